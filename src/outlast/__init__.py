@@ -1,0 +1,1 @@
+"""Outlast: LLM agents that outlive their process."""

@@ -1,0 +1,148 @@
+"""A conversation in a form that belongs to no provider."""
+
+import mimetypes
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+
+from outlast.errors import UsageError
+
+MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+MAX_ATTACHMENT_BYTES = 32 * 2**20
+
+
+class _Part(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
+    pass
+
+
+class Text(_Part, frozen=True, tag="text"):
+    text: str
+    extra: dict[str, Any] | None = None
+    """Provider fields that return with the part, to the model that wrote it alone."""
+
+
+class Attachment(_Part, frozen=True, tag="attachment"):
+    """An image or a PDF, in a prompt or a tool's result."""
+
+    data: bytes
+    media_type: str
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.media_type not in MEDIA_TYPES:
+            raise UsageError(f"An attachment must be one of {', '.join(MEDIA_TYPES)}, not {self.media_type!r}.")
+        if not isinstance(self.data, bytes) or not 0 < len(self.data) <= MAX_ATTACHMENT_BYTES:
+            raise UsageError(f"An attachment's data must be bytes: at least one, at most {MAX_ATTACHMENT_BYTES:,}.")
+
+    @classmethod
+    def from_path(cls, path: str | Path) -> Self:
+        """Read a file, and take its type from its name."""
+        path = Path(path)
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_ATTACHMENT_BYTES + 1)
+        except OSError as error:
+            raise UsageError(f"Cannot read the attachment {path}: {error.strerror}.") from error
+        # Python lists WebP only from 3.13.
+        known = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path)[0]
+        return cls(data, known or path.name, path.name)
+
+
+class Opaque(_Part, frozen=True, tag="opaque"):
+    """A provider's block that must return verbatim, such as signed thinking."""
+
+    data: dict[str, Any]
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    """A call as a model wrote it. Any field may be illegal, and `arguments` may be raw, even broken, JSON."""
+
+    id: str
+    name: str
+    arguments: Any
+    extra: dict[str, Any] | None = None
+
+
+class Call(_Part, frozen=True, tag="call"):
+    """A call as it is recorded: legal in every protocol."""
+
+    id: str
+    """Minted by the runtime. Unique in the tree of sessions."""
+    label: str
+    """The id on the wire: the model's own, unless that was illegal or taken."""
+    name: str
+    arguments: dict[str, Any]
+    fault: str | None = None
+    """Why the call must not run, if it came cut off or broken."""
+    extra: dict[str, Any] | None = None
+
+
+Content = str | tuple[Text | Attachment, ...]
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="role"):
+    seq: int = 0
+    """The event that this message comes from."""
+
+
+class UserMessage(_Message, frozen=True, tag="user"):
+    content: Content
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    parts: tuple[Text | Call | Opaque, ...]
+    origin: str = ""
+    """The `Model.name` that wrote it. Opaque parts and `extra` fields go to no other model."""
+
+
+class ToolMessage(_Message, frozen=True, tag="tool"):
+    label: str
+    name: str
+    content: Content
+    is_error: bool = False
+
+
+Message = UserMessage | AssistantMessage | ToolMessage
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Tokens, as providers report them. `input_tokens` includes those read from and written to the cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+        )
+
+
+NO_USAGE = Usage()
+
+Stop = Literal["end", "tool_use", "truncated", "pause", "refused"]
+"""Why a reply ended. `pause` asks to be sent back as it is. `refused` covers filters and unknown reasons."""
+
+
+class Reply(Struct, frozen=True):
+    """What a model wrote, once its stream has ended properly."""
+
+    parts: tuple[Text | ToolCall | Opaque, ...]
+    stop: Stop = "end"
+    usage: Usage = NO_USAGE
+    detail: str | None = None
+    """The provider's own word for a `refused` reply."""
+
+
+def text_of(content: str | tuple[Text | Attachment | Call | Opaque, ...]) -> str:
+    """The text alone."""
+    return content if isinstance(content, str) else "".join(part.text for part in content if isinstance(part, Text))

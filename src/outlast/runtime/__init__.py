@@ -1,0 +1,1 @@
+"""The only code that orders effects: decide, commit, act, commit."""
