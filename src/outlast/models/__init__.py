@@ -1,0 +1,22 @@
+"""Models: the protocol, and adapters for three provider APIs. No SDK is imported before the first request."""
+
+from outlast.errors import UsageError
+from outlast.models.anthropic import AnthropicModel
+from outlast.models.base import Model, Request, ToolSpec
+from outlast.models.openai_chat import OpenAIChatModel
+from outlast.models.openai_responses import OpenAIResponsesModel
+
+__all__ = ["AnthropicModel", "Model", "OpenAIChatModel", "OpenAIResponsesModel", "Request", "ToolSpec"]
+
+
+def resolve_model(model: str | Model) -> Model:
+    """The model that a string such as `anthropic:NAME` stands for."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, str):
+        prefix, _, name = model.partition(":")
+        for adapter in (AnthropicModel, OpenAIResponsesModel, OpenAIChatModel):
+            if prefix == adapter._prefix and name:
+                return adapter(name)
+    given = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
+    raise UsageError(f"A model is 'anthropic:NAME', 'openai:NAME', 'openai-chat:NAME' or a Model object, not {given}.")

@@ -1,0 +1,111 @@
+"""Pure pieces of request bodies that the protocols share."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from outlast.messages import Attachment, Content, Text, ToolMessage, text_of
+from outlast.models.base import Request
+
+Json = dict[str, Any]
+
+EMPTY = "(empty)"
+"""Stands in for blank text, which providers refuse."""
+
+
+def dumps(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def pieces(content: Content) -> list[str | Attachment]:
+    """Text that is not blank, and attachments, in order. Never none."""
+    parts = (Text(content),) if isinstance(content, str) else content
+    found = [part.text if isinstance(part, Text) else part for part in parts]
+    return [piece for piece in found if not isinstance(piece, str) or piece.strip()] or [EMPTY]
+
+
+def attachments(content: Content) -> list[Attachment]:
+    return [] if isinstance(content, str) else [part for part in content if isinstance(part, Attachment)]
+
+
+def result_text(result: ToolMessage) -> str:
+    """A result's text, for where its attachments must travel apart."""
+    text = text_of(result.content)
+    if text.strip():
+        return text
+    return "(see the attachment)" if attachments(result.content) else "(error)" if result.is_error else EMPTY
+
+
+def moved_attachments(result: ToolMessage) -> list[str | Attachment]:
+    found = attachments(result.content)
+    return [f"Attached to the result of {result.name} ({result.label}):", *found] if found else []
+
+
+def base64_of(attachment: Attachment) -> str:
+    return base64.b64encode(attachment.data).decode()
+
+
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{base64_of(attachment)}"
+
+
+def pdf_fields(attachment: Attachment) -> Json:
+    return {
+        "filename": (attachment.name or "document").removesuffix(".pdf") + ".pdf",
+        "file_data": data_url(attachment),
+    }
+
+
+def system_text(request: Request) -> str:
+    """The schema is stated beside any native format too, since a compatible server may ignore that silently."""
+    texts = [request.instructions] if request.instructions.strip() else []
+    if request.output_schema is not None:
+        texts.append(f"Give your final answer as JSON alone, valid under this schema:\n{dumps(request.output_schema)}")
+    return "\n\n".join(texts)
+
+
+def cache_key(request: Request) -> str | None:
+    """A digest, since OpenAI takes at most 64 characters."""
+    return hashlib.sha256(request.cache_key.encode()).hexdigest()[:32] if request.cache_key else None
+
+
+def subschemas(schema: Any) -> Iterator[Json]:
+    if isinstance(schema, dict):
+        yield schema
+        named = [child for key in ("properties", "$defs") for child in schema.get(key, {}).values()]
+        listed = [child for key in ("anyOf", "oneOf", "allOf", "prefixItems") for child in schema.get(key, ())]
+        for child in (*named, *listed, schema.get("items")):
+            yield from subschemas(child)
+
+
+def can_constrain(schema: Json) -> bool:
+    """Constrained decoding needs a type for each value and a name for each key."""
+    return all(
+        node.keys() & {"type", "$ref", "anyOf", "enum", "const"}
+        and "prefixItems" not in node
+        and (node.get("type") != "object" or ("properties" in node and not node.get("additionalProperties")))
+        for node in subschemas(schema)
+    )
+
+
+def is_openai(host: str) -> bool:
+    return host.endswith((".openai.com", ".openai.azure.com"))
+
+
+def openai_format(request: Request, host: str, model: str) -> Json | None:
+    """OpenAI's native format. Other servers apply it to every reply, which leaves no way to call a tool."""
+    if request.output_schema is None or request.output_schema.get("type") != "object":
+        return None
+    if request.tools and not (is_openai(host) or re.match(r"(openai/)?(gpt-|o)\d", model)):
+        return None
+    schema = msgspec.json.decode(dumps(request.output_schema))
+    objects = [node for node in subschemas(schema) if "properties" in node]
+    strict = can_constrain(schema) and all(set(node["properties"]) == set(node.get("required", ())) for node in objects)
+    if strict:
+        for node in objects:
+            node["additionalProperties"] = False
+    return {"name": "answer", "schema": schema, "strict": strict}
