@@ -1,0 +1,132 @@
+"""The rules of Chat Completions. A piece is a message, or one of the calls of the message before it."""
+
+from typing import Any
+
+from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
+from outlast.history.values import Json, as_arguments, as_text, blocks_of, is_json, is_legal, legal, shown, text_in
+
+ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "model",
+    "tool": "tool",
+    "function": "user",
+}
+SUBSTANCE = ("content", "tool_calls", "refusal", "audio", "function_call")
+REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+
+
+class Chat(Draft):
+    prefix = "c"
+    unanswered_rule = "c-answered"
+    orphan_rule = "c-orphan"
+    id_rule = "c-shape"
+    result_role = "tool"
+    replies_merge = False
+
+    def read(self, index: int, message: Json) -> None:
+        piece = Piece(index, None, index, role_of(index, message.get("role"), ROLES), message)
+        calls = message.get("tool_calls")
+        if piece.role == "tool":
+            self._read_result(piece)
+        elif not isinstance(message.get("content"), str):
+            check_content(piece, required=piece.role != "model" and message["role"] != "function")
+        if piece.role == "model":
+            if not any(map(message.get, SUBSTANCE)):
+                problem = "The assistant message has neither content nor calls."
+                if not any(map(message.get, REASONING)):
+                    return self.error("c-empty", piece, problem, "Removed it.")
+                piece.data = {**message, "content": "[The reply was cut off.]"}
+                self.error("c-empty", piece, problem, "Added a note that it was cut off.")
+            if calls and index and message == self.messages[index - 1]:
+                return self.error("c-answered", piece, "A message with calls is there twice.", "Removed the copy.")
+            if calls == []:
+                self.warn("c-shape", piece, "Some hosts refuse an empty 'tool_calls'.")
+        elif calls:
+            raise malformed(index, None, "has 'tool_calls' but is not from the assistant")
+        elif piece.role == "system" and self.pieces and self.pieces[-1].role != "system":
+            self.warn("c-template", piece, "Some models take a system message only at the start.")
+        self.pieces.append(piece)
+        if calls:
+            for part, call in objects(index, message, "tool_calls"):
+                self._read_call(Piece(index, part, index, "model", call, "call"))
+
+    def _read_call(self, piece: Piece) -> None:
+        piece.id = string(piece, piece.data, "id")
+        self.pieces.append(piece)
+        if len(piece.id) > 40:
+            self.warn("c-id-length", piece, "OpenAI refuses an id of more than 40 characters.")
+        function = piece.data.get("function")
+        if function is None and isinstance(piece.data.get("custom"), dict):
+            return
+        if not isinstance(function, dict):
+            raise malformed(piece.index, piece.part, "is a tool call without a 'function' object")
+        name = string(piece, function, "name")
+        if len(name) > 64 or not is_legal(name):
+            function = {**function, "name": legal(name, 64)}
+            self.error("c-shape", piece, f"{shown(name)} is not a legal name.", f"Named it {function['name']!r}.")
+        if not is_json(function.get("arguments")):
+            function = {**function, "arguments": as_text(as_arguments(function.get("arguments")))}
+            self.error("c-args-json", piece, "The call's arguments are not JSON text.", "Wrote them as a JSON object.")
+        if function is not piece.data["function"]:
+            piece.data = {**piece.data, "function": function}
+
+    def _read_result(self, piece: Piece) -> None:
+        piece.kind, piece.id = "result", string(piece, piece.data, "tool_call_id")
+        content = piece.data.get("content")
+        if isinstance(content, str):
+            return
+        media = [block for block in blocks_of(content) if block["type"] != "text"]
+        if media or not content or blocks_of(content) is not content:
+            piece.data = {**piece.data, "content": text_in(content)}
+            if files := [block for block in media if block["type"] in ("image_url", "file", "input_audio")]:
+                piece.spill = [Piece(piece.index, None, NEW, "user", {"role": "user", "content": files})]
+            change = "Moved its files into a user message." if files else "Wrote it as text."
+            self.error("c-shape", piece, "The result is not text.", change)
+
+    def finish(self) -> None:
+        """Only some hosts want reasoning back. A history that has it in places is taken to be for one of them."""
+        firsts = [piece for piece in self.pieces if piece.kind == "call" and piece.part == 0]
+        for rule, field, holders in (
+            ("deepseek-reasoning", "reasoning_content", [self.messages[piece.index] for piece in firsts]),
+            ("compat-signature", "extra_content", [piece.data for piece in firsts]),
+        ):
+            if any(holder.get(field) for holder in holders):
+                for piece, holder in zip(firsts, holders, strict=True):
+                    if holder.get(field) is None:
+                        self.warn(rule, piece, f"Other calls come with '{field}', and this one does not.")
+
+    def write(self) -> list[Json]:
+        groups: list[tuple[Json, list[Json]]] = []
+        for piece in self.pieces:
+            if piece.kind == "call":
+                groups[-1][1].append(piece.data)
+            else:
+                groups.append((piece.data, []))
+        return [
+            {**message, "tool_calls": calls} if calls and calls != message["tool_calls"] else message
+            for message, calls in groups
+        ]
+
+    def made_up(self, call: Piece) -> Json:
+        return {"role": "tool", "tool_call_id": call.id, "content": MADE_UP}
+
+    def content(self, result: Piece) -> Any:
+        return result.data["content"]
+
+    def rename(self, piece: Piece, new_id: str) -> None:
+        piece.id, piece.data = new_id, {**piece.data, "id" if piece.kind == "call" else "tool_call_id": new_id}
+
+    def text(self, text: str, role: Role) -> Json:
+        return {"role": "assistant" if role == "model" else role, "content": text}
+
+
+def check_content(piece: Piece, required: bool) -> None:
+    """Refuse an OpenAI message whose content, not being a string, is no list of OpenAI's blocks either."""
+    if required or piece.data.get("content") is not None:
+        for part, block in objects(piece.index, piece.data, "content"):
+            if not isinstance(block.get("type"), str):
+                raise malformed(piece.index, part, "has no 'type'")
+            if block["type"] in ("tool_use", "tool_result"):
+                raise malformed(piece.index, part, f"is a {block['type']} block, which belongs to the format anthropic")

@@ -1,0 +1,116 @@
+"""The rules of Gemini's generateContent. A piece is a part. Keys come in camelCase or snake_case."""
+
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from outlast.history.draft import MADE_UP, NEW, NO_START, Draft, Piece, Role, malformed, objects, role_of, string
+from outlast.history.values import Json, as_arguments, as_text
+
+ROLES: dict[str, Role] = {"user": "user", "model": "model", "function": "user", "tool": "user"}
+CALL_KEYS = ("functionCall", "function_call")
+RESULT_KEYS = ("functionResponse", "function_response")
+
+
+class Gemini(Draft):
+    prefix = "g"
+    unanswered_rule = orphan_rule = id_rule = "g-count"
+    result_role = "user"
+    ids_required = False
+
+    def read(self, index: int, message: Json) -> None:
+        role = role_of(index, message.get("role") or "user", ROLES)
+        parts = message.get("parts")
+        if parts == [] or (parts is None and message.get("role") and "content" not in message):
+            return self.error("g-empty", Piece(index, None, index, role, message), "The turn is empty.", "Removed it.")
+        for number, part in objects(index, message, "parts"):
+            piece = Piece(index, number, index, role, part)
+            if key := function_key(part):
+                self._read_function(piece, key)
+            self.pieces.append(piece)
+
+    def _read_function(self, piece: Piece, key: str) -> None:
+        function = piece.data[key]
+        if not isinstance(function, dict):
+            raise malformed(piece.index, piece.part, f"has a '{key}' that is not an object")
+        piece.id, piece.name = string(piece, function, "id"), string(piece, function, "name")
+        if key in CALL_KEYS:
+            if piece.role != "model":
+                raise malformed(piece.index, piece.part, "is a function call outside a model turn")
+            piece.kind = "call"
+            if not isinstance(function.get("args"), dict | None):
+                piece.data = {**piece.data, key: {**function, "args": as_arguments(function["args"])}}
+                self.error("g-shape", piece, "The call's arguments are not an object.", "Made them an object.")
+            return
+        piece.kind, response = "result", function.get("response")
+        # Beside `parts`, a `$ref` points at one of them.
+        refers = not function.get("parts") and _has_ref(response)
+        if refers or not isinstance(response, dict):
+            piece.data = {**piece.data, key: {**function, "response": {"output": as_text(response)}}}
+            problem = "The response has a '$ref' key." if refers else "The response is not an object."
+            self.error("g-ref", piece, problem, "Wrote it as text under 'output'.")
+
+    def finish(self) -> None:
+        pieces = []
+        for _, group in groupby(self.pieces, attrgetter("home", "role")):
+            pieces += self._responses_alone(list(group))
+        self.pieces = pieces
+        runs = self.runs()
+        if not runs:
+            return
+        if any(piece.kind == "call" for piece in runs[0]):
+            self.error("g-call-position", runs[0][0], "The history starts with a call.", "Put a user turn before it.")
+            self.pieces.insert(0, self.note(runs[0][0], NO_START))
+        if runs[-1][0].role == "model":
+            self.warn("g-last", runs[-1][-1], "Newer models refuse a history that ends with the model.")
+        for run in reversed(runs):  # Signatures are checked back to the user's last words.
+            if run[0].role == "user" and run[-1].kind != "result":
+                break
+            call = next((piece for piece in run if piece.kind == "call"), None)
+            if call and not (call.data.get("thoughtSignature") or call.data.get("thought_signature")):
+                self.warn("g-signature", call, "Gemini 3 and later need the signature of a step's first call.")
+
+    def _responses_alone(self, turn: list[Piece]) -> list[Piece]:
+        results = [piece for piece in turn if piece.kind == "result"] if len(turn) > 1 else []
+        if not results or turn[-len(results) :] == results:
+            return turn
+        others = [piece for piece in turn if piece.kind != "result"]
+        problem = "Other content follows a function response in its turn."
+        self.error("g-response-only", others[-1], problem, "Moved it into a turn of its own.")
+        for piece in others:
+            piece.home = NEW
+        return results + others
+
+    def write(self) -> list[Json]:
+        return self.write_blocks("parts", "model")
+
+    def made_up(self, call: Piece) -> Json:
+        key = RESULT_KEYS[CALL_KEYS.index(function_key(call.data))]
+        return {key: ({"id": call.id} if call.id else {}) | {"name": call.name, "response": {"error": MADE_UP}}}
+
+    def content(self, result: Piece) -> Any:
+        response = result.data[function_key(result.data)]["response"]
+        if len(response) == 1 and isinstance(text := response.get("output", response.get("error")), str):
+            return text
+        return as_text(response)
+
+    def rename(self, piece: Piece, new_id: str) -> None:
+        key = function_key(piece.data)
+        piece.id, piece.data = new_id, {**piece.data, key: {**piece.data[key], "id": new_id}}
+
+    def text(self, text: str, role: Role) -> Json:
+        return {"text": text}
+
+
+def function_key(part: Json) -> str:
+    """The key under which a part holds a call or a response, if it does."""
+    for key in CALL_KEYS + RESULT_KEYS:
+        if part.get(key) is not None:
+            return key
+    return ""
+
+
+def _has_ref(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "$ref" in value or any(map(_has_ref, value.values()))
+    return isinstance(value, list) and any(map(_has_ref, value))

@@ -1,0 +1,85 @@
+"""Small functions over the JSON values in a history."""
+
+import re
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 100
+
+_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def is_legal(name: str) -> bool:
+    return bool(name) and not _ILLEGAL.search(name)
+
+
+def legal(name: str, length: int) -> str:
+    """The nearest id or name that every provider takes."""
+    return _ILLEGAL.sub("_", name[:length]) or "unnamed"
+
+
+def shown(value: object) -> str:
+    """A value for a sentence: quoted, short, and without control characters."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    return room == 0 or any(too_deep(item, room - 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
+def without_surrogates(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    return [without_surrogates(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def without(data: Json, key: str) -> Json:
+    return {name: value for name, value in data.items() if name != key}
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def is_json(text: Any) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError, TypeError):
+        return False
+    return isinstance(text, str)
+
+
+def as_arguments(value: Any) -> Json:
+    """A call's arguments as an object. What is no object, or cannot be parsed into one, is kept under one key."""
+    if isinstance(value, dict):
+        return value
+    if value is None or value == "":
+        return {}
+    parsed = msgspec.json.decode(value) if is_json(value) else None
+    return parsed if isinstance(parsed, dict) and not too_deep(parsed, MAX_DEPTH - 10) else {"raw_arguments": value}
+
+
+def blocks_of(content: Any) -> list[Json]:
+    """Any content as a list of typed blocks."""
+    if isinstance(content, list) and all(isinstance(b, dict) and isinstance(b.get("type"), str) for b in content):
+        return content
+    return [] if content is None else [{"type": "text", "text": as_text(content)}]
+
+
+def text_in(content: Any) -> str:
+    """Any content as text, with a note for each block that is none."""
+    return "\n".join(
+        block["text"] if isinstance(block.get("text"), str) else left_out(block["type"]) for block in blocks_of(content)
+    )
+
+
+def left_out(what: object) -> str:
+    return f"[Left out: content of type {shown(what)}.]"
