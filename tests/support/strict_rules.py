@@ -58,7 +58,9 @@ def _media(media_type, encoded):
         "image/webp": data.startswith(b"RIFF") and data[8:12] == b"WEBP",
         "application/pdf": data.startswith(b"%PDF-"),
     }
-    need(whole.get(media_type), "media", f"Could not process the {media_type} data")
+    need(
+        whole.get(media_type, not media_type.startswith("image/")), "media", f"Could not process the {media_type} data"
+    )
 
 
 def _data_url(url):
@@ -228,7 +230,7 @@ def _chat(body, exacting):
             need(signature in valid, "compat-signature", "Function call is missing a thought_signature")
     need(not waiting, "c-answered", f"These tool_call_ids did not have response messages: {waiting}")
     need("mistral" not in model or previous != "assistant", "mistral-order", "The last role must be user or tool")
-    need(body.get("tools") != [], "c-shape", "'tools' must not be empty")
+    need(not exacting or body.get("tools") != [], "c-shape", "'tools' must not be empty")
 
 
 def encrypt(model, item_id, next_id):

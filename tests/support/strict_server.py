@@ -21,10 +21,7 @@ from socket import SHUT_RDWR
 from tests.support.strict_rules import refusal
 from tests.support.strict_streams import Answer, Call, Item, Think, events, sse, view
 
-__all__ = [
-    *("KEY", "MODELS", "PDF", "PNG", "PROTOCOLS", "Answer", "Call", "Cut", "Fail", "Hang", "Item", "Raw", "Seen"),
-    *("StrictServer", "Think", "refusal"),
-]
+__all__ = ["Answer", "Call", "Cut", "Fail", "Hang", "Item", "Raw", "Seen", "StrictServer", "Think", "refusal"]
 
 MODELS = {"anthropic": "anthropic:strict", "openai-responses": "openai:strict", "openai-chat": "openai-chat:strict"}
 PROTOCOLS = tuple(MODELS)
@@ -264,8 +261,8 @@ class _Handler(BaseHTTPRequestHandler):
             elif not outcome.clean:
                 raise ConnectionError
         else:
-            self._write(strict._events(outcome, seen, body))
-        self.wfile.write(b"0\r\n\r\n")
+            return self._write([*strict._events(outcome, seen, body), b""])
+        self._write([b""])
 
     def _write(self, chunks):
         self.wfile.write(b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks))

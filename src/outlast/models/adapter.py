@@ -101,6 +101,8 @@ class Adapter(Model):
             raise UsageError(f"A model's settings must be a dict of JSON values: {error}.") from error
         if reserved := sorted(_RESERVED & self._settings.keys()):
             raise UsageError(f"Outlast writes {reserved[0]!r} itself, so it cannot be in a model's settings.")
+        if not isinstance(self._settings.get("thinking") or {}, dict):
+            raise UsageError("The 'thinking' setting must be a dict, such as {'type': 'adaptive'}.")
         self.name = f"{self._prefix}:{name}"
         self.retries = retries
         self._model = name
@@ -224,7 +226,9 @@ class Adapter(Model):
                 raise self._refused(response, getattr(error, "body", None), ours) from None
             # Only the type is named, since the text of a bad header's error holds the key.
             cause = error.__cause__ or error
-            passing = isinstance(cause, httpx2.TransportError | OSError) or "Connection" in type(error).__name__
+            passing = isinstance(cause, OSError | httpx2.TransportError) or (
+                cause is not error and "Connection" in type(error).__name__
+            )
             if passing and not isinstance(cause, httpx2.LocalProtocolError | httpx2.UnsupportedProtocol):
                 raise ModelError(
                     f"no answer from {client.base_url.host} ({type(cause).__name__}).", "transient"
