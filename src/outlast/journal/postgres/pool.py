@@ -1,0 +1,167 @@
+"""Connections: the URL, the schema, and a pool that serves any thread and event loop.
+
+psycopg's own async pool is tied to the loop that opened it, and `run_sync` makes a new loop each time.
+"""
+
+import asyncio
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from importlib.resources import files
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from outlast.errors import StoreError, UsageError
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+Cursor = psycopg.AsyncCursor[Row]
+
+RETRY_SECONDS = 0.1
+_VERSION = 1
+_DEFAULTS = {
+    "application_name": "outlast",
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+}
+_SETTINGS = """
+    select set_config('default_transaction_isolation', 'read committed', false);
+    select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'
+"""
+
+connections: WeakSet[psycopg.BaseConnection[Row]] = WeakSet()
+
+
+def _close_in_child() -> None:
+    # The sockets are the parent's: the child must neither keep them open nor say goodbye on them.
+    with open(os.devnull) as nowhere:
+        for connection in connections:
+            if not connection.closed:
+                os.dup2(nowhere.fileno(), connection.fileno(), inheritable=False)
+                connection.pgconn.finish()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def parse_url(url: str) -> tuple[dict[str, Any], str]:
+    """The arguments for connecting, and the URL without its secrets."""
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):  # Its message may quote the password.
+        given = None
+    # An unescaped @ or / would turn part of a password into a host, a port or a database, which errors show.
+    shape = re.fullmatch(r"postgres(?:ql)?://(?:[^@/]*@)?([^@?]*)(?:\?.*)?", url)
+    if given is None or not shape or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
+        raise UsageError(
+            "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE, "
+            "with any @, / or % in the password percent-encoded."
+        )
+    user = f"{given['user']}@" if "user" in given else ""
+    return _DEFAULTS | given | {"autocommit": True}, f"postgresql://{user}{shape[1]}"
+
+
+class Pool:
+    """At most `size` connections, opened when needed and lent to one task at a time."""
+
+    def __init__(self, arguments: dict[str, Any], name: str, size: int) -> None:
+        self._arguments, self._name = arguments, name
+        self._lock = threading.Lock()
+        self._free: list[Cursor | None] = [None] * size
+        self._waiting: deque[Future[Cursor | None]] = deque()
+
+    async def run(self, work: Callable[[Cursor], Awaitable[T]], patience: float) -> T:
+        """Do work that is safe to repeat. If the connection is lost, try once more, and on for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        cursor = await self._take()
+        first_try = True
+        try:
+            while True:
+                try:
+                    if cursor is None or cursor.connection.closed:
+                        cursor = None
+                        cursor = await self._connect()
+                    return await work(cursor)
+                except psycopg.Error as error:
+                    lost = cursor.connection.closed if cursor else isinstance(error, psycopg.OperationalError)
+                    if not (lost and (time.monotonic() < deadline or (cursor and first_try))):
+                        raise describe(error, self._name) from error
+                await asyncio.sleep(0 if first_try else RETRY_SECONDS)
+                first_try = False
+        finally:
+            if cursor and cursor.connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                cursor.connection.pgconn.finish()
+            self._give(cursor)
+
+    def close(self) -> None:
+        """Close the connections that are not lent."""
+        with self._lock:
+            for cursor in filter(None, self._free):
+                cursor.connection.pgconn.finish()
+
+    async def _take(self) -> Cursor | None:
+        with self._lock:
+            if self._free:
+                return self._free.pop()
+            turn: Future[Cursor | None] = Future()
+            self._waiting.append(turn)
+        try:
+            return await asyncio.wrap_future(turn)
+        except asyncio.CancelledError:
+            if not turn.cancel():
+                self._give(turn.result())
+            raise
+
+    def _give(self, cursor: Cursor | None) -> None:
+        with self._lock:
+            while self._waiting:
+                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
+                    return turn.set_result(cursor)
+            self._free.append(cursor)
+
+    async def _connect(self) -> Cursor:
+        connection = await psycopg.AsyncConnection.connect(**self._arguments)
+        connections.add(connection)
+        try:
+            await connection.execute(_SETTINGS)
+            if (version := await _ensure_schema(connection.cursor())) > _VERSION:
+                raise StoreError(
+                    f"{self._name} has schema version {version}, and this Outlast knows only {_VERSION}. Upgrade it."
+                )
+        except BaseException:
+            connection.pgconn.finish()
+            raise
+        return psycopg.AsyncRawCursor(connection)
+
+
+def describe(error: psycopg.Error, name: str) -> StoreError:
+    return StoreError(f"Cannot use {name}: {error.diag.message_primary or ' '.join(str(error).split())}")
+
+
+async def value(cursor: Cursor, query: str, *parameters: object) -> Any:
+    """The first column of the first row, or None."""
+    await cursor.execute(query, parameters or None)
+    row = await cursor.fetchone()
+    return row[0] if row else None
+
+
+async def _ensure_schema(cursor: Cursor) -> int:
+    is_made = "select to_regclass('outlast.version')"
+    if not await value(cursor, is_made):
+        await cursor.execute("select pg_advisory_lock(hashtext('outlast schema'), 0)")
+        if not await value(cursor, is_made):
+            # An administrator may have made the schema, empty, for a role that cannot.
+            if not await value(cursor, "select to_regnamespace('outlast')"):
+                await cursor.execute("create schema outlast")
+            await cursor.execute(files(__package__).joinpath("schema.sql").read_bytes())
+        await cursor.execute("select pg_advisory_unlock_all()")
+    return int(await value(cursor, "select number from outlast.version"))

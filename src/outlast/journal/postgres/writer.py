@@ -1,0 +1,98 @@
+"""Writing under an epoch, which the database checks in the same transaction."""
+
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import Any, Protocol
+
+import msgspec
+
+from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
+from outlast.journal.postgres.pool import Cursor, value
+from outlast.journal.postgres.presence import RELEASE, Lease
+from outlast.journal.summary import Rest, read_head, read_rest
+
+SIZE = "select coalesce(max(stop), 0) from outlast.chunks where session_id = $1"
+
+
+class Run(Protocol):
+    def __call__(self, work: Callable[[Cursor], Awaitable[Any]], *, patient: bool = True) -> Awaitable[Any]: ...
+
+
+def first_line(lines: bytes) -> bytes:
+    return lines[: lines.find(b"\n")]
+
+
+def last_line(lines: bytes) -> bytes:
+    return lines[lines.rfind(b"\n", 0, -1) + 1 :]
+
+
+def head_columns(session_id: str, line: bytes) -> tuple[str, bytes | None]:
+    head = read_head(line)
+    return (head.root or session_id, msgspec.json.encode(head)) if head else (session_id, None)
+
+
+def rest_columns(rest: Rest | None) -> tuple[bytes | None, str]:
+    return (msgspec.json.encode(rest), rest.reason) if rest else (None, "open")
+
+
+def displaced(root_id: str) -> WriterDisplaced:
+    return WriterDisplaced(f"Another writer took over session {root_id!r}.")
+
+
+class PostgresWriter:
+    def __init__(self, run: Run, lease: Lease, forget: Callable[[], object]) -> None:
+        self._run, self._lease, self._forget = run, lease, forget
+
+    async def open(self, session_id: str, size: int) -> "PostgresLog":
+        if await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:
+            raise JournalWriteError(f"The journal of {session_id!r} has changed since it was read.")
+        return PostgresLog(self, session_id, size)
+
+    def has_mail(self) -> bool:
+        return self._lease.has_mail()
+
+    async def clear_mail(self, items: Collection[bytes]) -> None:
+        await self.fenced("select outlast.clear_mail($1, $2, $3)", list(items))
+
+    async def release(self) -> None:
+        self._forget()  # If the query fails or is cancelled, the next sweep releases.
+        with suppress(StoreError):
+            await self._run(lambda cur: cur.execute(RELEASE, [self._lease.root_id, self._lease.epoch]), patient=False)
+
+    async def fenced(self, query: str, *parameters: object) -> None:
+        """Call a function that checks the epoch, and answers whether there is mail."""
+        lease, news = self._lease, self._lease.news
+        mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch, *parameters))
+        lease.note(mail, news)
+        if mail is None:
+            raise displaced(lease.root_id)
+
+
+class PostgresLog:
+    def __init__(self, writer: PostgresWriter, session_id: str, size: int) -> None:
+        self._writer, self._session_id, self._size = writer, session_id, size
+        self._listed_open = False
+        self._failure: JournalWriteError | None = None
+
+    async def append(self, lines: bytes) -> None:
+        if self._failure:
+            raise self._failure
+        if not lines:
+            return
+        rest = read_rest(last_line(lines))
+        query = "select outlast.append($1, $2, $3, $4, $5)"
+        parameters: list[object] = [self._session_id, self._size + len(lines), lines]
+        if rest or not self._listed_open:
+            query = "select outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+            parameters += (None, None) if self._size else head_columns(self._session_id, first_line(lines))
+            parameters += (*rest_columns(rest), bool(rest and rest.runnable))
+        try:
+            await self._writer.fenced(query, *parameters)
+        except StoreError as error:
+            self._failure = JournalWriteError(f"An append to {self._session_id!r} was not acknowledged. {error}")
+            raise self._failure from error
+        self._size += len(lines)
+        self._listed_open = rest is None
+
+    async def close(self) -> None:
+        """A log holds no connection between appends."""

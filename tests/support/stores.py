@@ -1,0 +1,97 @@
+"""For tests that use a `Store` directly. Run as a module, it is a writer for them to kill."""
+
+import asyncio
+import inspect
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from outlast.errors import SessionBusy
+
+
+def open_store(where):
+    if where.startswith("postgresql://"):
+        from outlast.journal.postgres import PostgresStore
+
+        return PostgresStore(where)
+    from outlast.journal.files import FileStore
+
+    return FileStore(Path(where))
+
+
+def line(type="note", **fields):
+    return json.dumps({"type": type, "ts": "2026-01-01T00:00:00Z", **fields}).encode() + b"\n"
+
+
+def head(session_id="s", **fields):
+    return line("session_start", seq=1, format=1, id=session_id, agent="a", **fields)
+
+
+def rest(reason="completed", **fields):
+    return line("in_flight_end", reason=reason, **fields)
+
+
+async def pieces(*each):
+    for piece in each:
+        yield piece
+
+
+async def read_all(store, session_id="s"):
+    data = b""
+    while more := await store.read(session_id, len(data)):
+        assert more.endswith(b"\n")
+        data += more
+    return data
+
+
+async def eventually(probe):
+    """The first true answer of a function, sync or async."""
+    async with asyncio.timeout(60):
+        while True:
+            answer = probe()
+            if answer := await answer if inspect.isawaitable(answer) else answer:
+                return answer
+            await asyncio.sleep(0.01)
+
+
+async def try_acquire(store, root_id="s"):
+    try:
+        return await store.acquire(root_id)
+    except SessionBusy:
+        return None
+
+
+@contextmanager
+def writer_process(where, mode):
+    """A process that holds session "s" by the time the block begins."""
+    command, pipe = [sys.executable, "-m", __name__, where, mode], subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe) as process:
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            yield process
+        finally:
+            process.kill()
+
+
+async def _write(where, mode):
+    writer = await open_store(where).acquire("s")
+    log = await writer.open("s", 0)
+    await log.append(head())
+    if mode == "fork" and os.fork() == 0:
+        print("ready", flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    if mode != "fork":
+        print("ready", flush=True)
+    if mode != "append":
+        sys.stdin.readline()
+    for number in range(sys.maxsize):
+        await log.append(line(n=number))
+        print(number, flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(_write(*sys.argv[1:]))

@@ -1,0 +1,375 @@
+"""What only the PostgreSQL store does, and how it fails."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from urllib.parse import urlsplit
+
+import psycopg
+import pytest
+
+from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
+from outlast.journal.postgres import PostgresStore
+from tests.support.postgres import PASSWORD, free_port, sql
+from tests.support.stores import eventually, head, line, pieces, read_all, rest, try_acquire, writer_process
+
+
+@pytest.fixture
+def connect(postgres_url):
+    stores = []
+
+    def connect(url=postgres_url, **options):
+        stores.append(PostgresStore(url, **options))
+        return stores[-1]
+
+    yield connect
+    for store in stores:
+        store.close()
+
+
+async def begin(store, session_id="s", **options):
+    writer = await store.acquire(session_id, **options)
+    log = await writer.open(session_id, 0)
+    await log.append(head(session_id))
+    return writer, log
+
+
+async def is_running(store):
+    return (await store.summary("s")).state == "running"
+
+
+def count_connections(url):
+    query = "select count(*) from pg_stat_activity where datname = current_database() and application_name = 'outlast'"
+    return sql(url, query)[0][0]
+
+
+class Proxy:
+    """Passes connections on to the server, and can hang up in place of one reply."""
+
+    def __init__(self, url):
+        self._port, self.lose_reply_to, self.lost = urlsplit(url).port, None, 0
+        self._url, self._tasks = url, []
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = self._url.replace(f":{self._port}/", f":{self._server.sockets[0].getsockname()[1]}/")
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+
+    async def _serve(self, from_client, to_client):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+        doomed = False
+
+        async def upstream():
+            nonlocal doomed
+            while data := await from_client.read(65536):
+                if self.lose_reply_to and self.lose_reply_to in data:
+                    doomed, self.lose_reply_to = True, None
+                to_server.write(data)
+            to_server.close()
+
+        self._tasks.append(asyncio.create_task(upstream()))
+        try:
+            while (data := await from_server.read(65536)) and not doomed:
+                to_client.write(data)
+            self.lost += doomed
+        finally:
+            to_client.close()
+            to_server.close()
+
+
+@pytest.fixture
+async def proxy(postgres_url):
+    async with Proxy(postgres_url) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("same_process", [False, True])
+async def test_a_displaced_writer_records_nothing(connect, same_process):
+    store = connect()
+    old, log = await begin(store)
+    await store.post("s", b"mail")
+    new = await (store if same_process else connect()).acquire("s", takeover=1)
+    for attempt in log.append(line()), log.append(rest()), old.clear_mail([b"mail"]):
+        with pytest.raises(WriterDisplaced):
+            await attempt
+    await old.release()
+    assert await try_acquire(connect()) is None
+    await (await new.open("s", len(head()))).append(line(n=2))
+    assert (await read_all(store), await store.inbox("s")) == (head() + line(n=2), [b"mail"])
+
+
+async def test_an_idle_writer_learns_that_it_was_displaced(connect):
+    store = connect()
+    writer, _ = await begin(store)
+    await connect().acquire("s", takeover=1)
+    await eventually(writer.has_mail)
+    with pytest.raises(WriterDisplaced):
+        await store.inbox("s")
+
+
+async def test_an_older_token_is_refused_even_with_no_writer(connect):
+    store, token = connect(), 2**70
+    await (await store.acquire("s", takeover=token)).release()
+    await (await store.acquire("s")).release()
+    with pytest.raises(SessionBusy, match="token"):
+        await store.acquire("s", takeover=token - 1)
+    await store.acquire("s", takeover=token)
+    await connect().acquire("s", takeover=token + 1)
+
+
+async def test_a_frozen_writer_keeps_its_lock_until_taken_over_and_is_fenced_on_waking(connect, postgres_url, capfd):
+    store = connect()
+    with writer_process(postgres_url, "pause") as process:
+        process.send_signal(signal.SIGSTOP)
+        assert await try_acquire(store) is None
+        await (await store.acquire("s", takeover=1)).release()
+        assert not await is_running(store)
+        process.send_signal(signal.SIGCONT)
+        assert process.communicate(b"\n")[0] == b""
+    assert "WriterDisplaced" in capfd.readouterr().err
+    assert await read_all(store) == head()
+
+
+async def test_nothing_lands_after_a_takeover_has_returned(connect):
+    store, rival = connect(), connect()
+
+    async def scribble(log):
+        with pytest.raises(WriterDisplaced):
+            while True:
+                await log.append(line())
+
+    for name in map(str, range(15)):
+        task = asyncio.create_task(scribble((await begin(store, name))[1]))
+        await rival.acquire(name, takeover=1)
+        seen = await rival.read(name)
+        await task
+        assert await rival.read(name) == seen
+
+
+async def test_a_writer_that_read_too_little_cannot_open(connect):
+    writer, _ = await begin(connect())
+    with pytest.raises(JournalWriteError, match="changed"):
+        await writer.open("s", 0)
+
+
+async def test_a_commit_whose_reply_was_lost_counts_once(connect, proxy):
+    store, lines = connect(proxy.url), [head(), line(n=1), rest()]
+    await store.read("s")
+    proxy.lose_reply_to = b"outlast.acquire"
+    log = await (await store.acquire("s")).open("s", 0)
+    for each in lines:
+        proxy.lose_reply_to = each
+        await log.append(each)
+    proxy.lose_reply_to = b"my-decision"
+    assert await store.post("s", b"my-decision", "claim") is None
+    await store.create("warm", pieces(head("warm")))
+    proxy.lose_reply_to = b"COMMIT"
+    await store.create("t", pieces(head("t")))
+    assert proxy.lost == 6
+    assert (await read_all(store), await store.inbox("s")) == (b"".join(lines), [b"my-decision"])
+    assert await read_all(store, "t") == head("t")
+    await asyncio.to_thread(store.close)
+
+
+async def test_a_restart_in_mid_write_loses_nothing_and_the_lock_is_taken_again(connect, postgres_cluster):
+    store, other = connect(), connect()
+    writer, log = await begin(store)
+    restart, count = asyncio.create_task(asyncio.to_thread(postgres_cluster.restart)), 0
+    while not restart.done():
+        await log.append(line(n=count))
+        count += 1
+    await restart
+    await log.append(line(n=count))
+    assert await read_all(other) == head() + b"".join(line(n=n) for n in range(count + 1))
+    await eventually(lambda: is_running(other))
+    assert await try_acquire(other) is None
+    await other.post("s", b"mail")
+    await eventually(writer.has_mail)
+
+
+async def test_a_long_outage_ends_the_writer_and_its_session_is_freed_afterwards(connect, postgres_cluster):
+    store, other = connect(patience=0.2), connect()
+    writer, log = await begin(store)
+    postgres_cluster.stop()
+    with pytest.raises(JournalWriteError, match="not acknowledged"):
+        await log.append(line())
+    await writer.release()
+    postgres_cluster.start()
+    with pytest.raises(JournalWriteError):
+        await log.append(line())
+    await begin(store, "t")  # The process shows as alive again.
+    await eventually(lambda: try_acquire(other))
+    assert await read_all(store) == head()
+
+
+async def test_cancelled_calls_leave_no_lock_and_use_up_no_connection(connect):
+    store = connect(connections=1)
+    await begin(store)
+    for steps in range(12):
+        tasks = [asyncio.create_task(store.acquire(f"t{steps}-{n}")) for n in range(3)]
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        for n, task in [(n, task) for n, task in enumerate(tasks) if task.cancel()]:
+            await asyncio.wait([task])
+            assert task.cancelled()
+            await store.acquire(f"t{steps}-{n}")
+
+
+async def test_appends_notify_only_while_somebody_follows(connect, postgres_url):
+    store, follower = connect(), connect()
+    _, log = await begin(store)
+    with psycopg.connect(postgres_url, autocommit=True) as listener:
+        listener.execute("listen outlast")
+        await log.append(line())
+        await store.post("s", b"mail")
+        waiting = asyncio.create_task(follower.wait("s", len(head() + line())))
+        await eventually(lambda: sql(postgres_url, "select 1 from pg_locks where locktype='advisory' and objsubid=2"))
+        assert not waiting.done()
+        await log.append(line())
+        await asyncio.wait_for(waiting, 20)
+        heard = [notice.payload for notice in listener.notifies(timeout=20, stop_after=3)]
+    assert heard == ["outbox", "mail s", "grew s"]
+
+
+async def test_the_outbox_holds_each_root_with_work_once(connect):
+    store = connect()
+    _, log = await begin(store)
+    await log.append(rest())
+    await store.create("idle", pieces(head("idle"), rest()))
+    assert await store.outbox() == {}
+    await log.append(rest("suspended", runnable=True))
+    await store.create("copied", pieces(head("copied"), rest("suspended", runnable=True)))
+    for _ in range(3):
+        await store.post("mailed", b"mail")
+    assert list(await store.outbox()) == ["s", "copied", "mailed"]
+    await store.acknowledge(await store.outbox(limit=2))
+    assert list(await store.outbox()) == ["mailed"]
+
+
+async def test_a_wake_up_between_reading_and_acknowledging_is_kept(connect):
+    store, relay = connect(), connect()
+    waiting = asyncio.create_task(relay.wait_for_outbox())
+    await store.post("s", b"first")
+    await asyncio.wait_for(waiting, 20)
+    entries = await relay.outbox()
+    await store.post("s", b"second")
+    await relay.acknowledge(entries)
+    await asyncio.wait_for(relay.wait_for_outbox(), 20)
+    assert list(await relay.outbox()) == ["s"]
+
+
+async def test_many_first_users_make_the_schema_once(connect):
+    stores = [connect() for _ in range(16)]
+    await asyncio.gather(*(begin(store, f"s{n}") for n, store in enumerate(stores)))
+    assert len(await stores[0].summaries(states=["running"])) == 16
+
+
+async def test_running_sessions_share_a_few_connections(connect, postgres_url):
+    store = connect(connections=3)
+    await asyncio.gather(*(begin(store, f"s{n}") for n in range(100)))
+    assert count_connections(postgres_url) == 4
+    store.close()
+    await eventually(lambda: count_connections(postgres_url) == 0)
+
+
+def test_successive_loops_leak_nothing(connect, postgres_url):
+    store = connect()
+
+    async def turn(name):
+        await (await begin(store, name))[0].release()
+
+    asyncio.run(turn("first"))
+    files, threads = len(os.listdir("/dev/fd")), threading.active_count()
+    for number in range(20):
+        asyncio.run(turn(str(number)))
+    assert len(os.listdir("/dev/fd")) <= files and threading.active_count() <= threads
+    assert count_connections(postgres_url) == 2
+
+
+def python(code, *arguments):
+    return subprocess.run([sys.executable, "-X", "dev", "-c", code, *arguments], capture_output=True, text=True)
+
+
+def test_a_process_exits_quietly_and_its_forked_child_can_use_the_store(postgres_url):
+    code = """if True:
+        import asyncio, os, sys, warnings
+        from outlast.journal.postgres import PostgresStore
+        warnings.filterwarnings("ignore", ".*use of fork")
+        store = PostgresStore(sys.argv[1])
+        asyncio.run(store.acquire("parent"))
+        if os.fork():
+            os.wait()
+        asyncio.run(store.post("s", b"mail"))
+        asyncio.run(store.acquire(str(os.getpid())))
+        print(len(asyncio.run(store.inbox("s"))))
+    """
+    done = python(code, postgres_url)
+    errors = [each for each in done.stderr.splitlines() if not each.startswith("Executing <")]  # Slow callbacks.
+    assert (done.returncode, done.stdout, errors) == (0, "1\n2\n", [])
+
+
+def test_without_psycopg_the_extra_is_named():
+    done = python("import sys; sys.modules['psycopg'] = None; import outlast.journal.postgres")
+    assert "MissingExtra: This needs the 'postgres' extra" in done.stderr
+
+
+async def test_a_newer_schema_is_refused_and_left_alone(connect, postgres_url):
+    await connect().read("s")
+    sql(postgres_url, "update outlast.version set number = 2")
+    with pytest.raises(StoreError, match="schema version 2"):
+        await connect().acquire("s")
+    assert sql(postgres_url, "select number, (select count(*) from outlast.trees) from outlast.version") == [(2, 0)]
+
+
+async def test_missing_rights_are_named_and_an_empty_schema_of_ones_own_is_enough(connect, postgres_url):
+    sql(postgres_url, f"create role guest login password '{PASSWORD}'")
+    store = connect(postgres_url.replace("//postgres:", "//guest:"))
+    with pytest.raises(StoreError, match="permission denied for database"):
+        await store.acquire("s")
+    sql(postgres_url, "create schema outlast authorization guest")
+    await begin(store)
+    assert await is_running(store)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("password", "authentication failed"), ("database", "does not exist"), ("port", "refused")],
+)
+async def test_a_failed_connection_names_its_cause_and_no_password(connect, postgres_url, caplog, fault, cause):
+    caplog.set_level(logging.DEBUG, "psycopg")
+    urls = {
+        "password": postgres_url.replace(PASSWORD, f"{PASSWORD}-not"),
+        "database": f"{postgres_url}-not",
+        "port": f"postgresql://127.0.0.1:{free_port()}/db?password={PASSWORD}",
+    }
+    store = connect(urls[fault])
+    for call in store.read("s"), store.acquire("s"), store.wait("s", 0), store.create("s", pieces(head())):
+        with pytest.raises(StoreError, match=cause) as caught:
+            await call
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text + store.locate("s")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hunter2%zz@127.0.0.1/db",
+        "postgresql://me:a@hunter2@127.0.0.1/db",
+        "postgresql://me:1/hunter2@127.0.0.1/db",
+        "postgresql://me:hunter2/db",
+        "postgresql://me:hunter2@[::1/db",
+        "postgresql://me:hunter2@127.0.0.1/db?nonsense=1",
+        "password=hunter2",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(url):
+    with pytest.raises(UsageError, match="URL cannot be read") as caught:
+        PostgresStore(url)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

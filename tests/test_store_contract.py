@@ -1,0 +1,256 @@
+"""What every store promises."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from outlast.errors import SessionBusy, SessionExists
+from outlast.journal.store import Store
+from tests.support.stores import eventually, head, line, open_store, pieces, read_all, rest, try_acquire, writer_process
+
+
+@pytest.fixture
+def store(any_store):
+    return open_store(any_store)
+
+
+@pytest.fixture
+def other(any_store):
+    """The same journals, as another process would see them."""
+    return open_store(any_store)
+
+
+@pytest.fixture
+async def writer(store):
+    writer = await store.acquire("s")
+    yield writer
+    await writer.release()
+
+
+@pytest.fixture
+async def log(writer):
+    log = await writer.open("s", 0)
+    await log.append(head())
+    yield log
+    await log.close()
+
+
+async def write(store, session_id, lines):
+    writer = await store.acquire(session_id)
+    log = await writer.open(session_id, len(await read_all(store, session_id)))
+    await log.append(lines)
+    await log.close()
+    await writer.release()
+
+
+async def listed(store, **filters):
+    return [summary.id for summary in await store.summaries(**filters)]
+
+
+async def test_an_empty_store_has_nothing(store):
+    assert isinstance(store, Store)
+    assert (await store.read("s"), await store.inbox("s")) == (b"", [])
+    assert (await store.summary("s"), await store.summaries()) == (None, [])
+    assert "ticket-42" in store.locate("ticket-42")
+
+
+async def test_lines_come_back_exactly_from_any_line_on(log, other):
+    lines = [head(), b'{"nul":"\\u0000"}\n', "\u2028 \r \0 \\ ' %s é\n".encode(), b"\xff\n", line()]
+    await log.append(b"".join(lines[1:4]))
+    await log.append(lines[4])
+    assert await read_all(other) == b"".join(lines)
+    for index, first in enumerate(lines):
+        assert (await other.read("s", len(b"".join(lines[:index])))).startswith(first)
+    assert await other.read("s", len(b"".join(lines))) == b""
+
+
+async def test_a_large_journal_comes_in_whole_lines(log, other):
+    lines = [line(text="x" * size) for size in (700_000, 10, 5_000_000, 700_000, 700_000)]
+    for each in lines:
+        await log.append(each)
+    assert await read_all(other) == head() + b"".join(lines)
+
+
+async def test_a_later_writer_goes_on_from_the_end(store, other):
+    await write(store, "s", head())
+    await write(other, "s", line(n=1))
+    await write(store, "s", line(n=2))
+    assert await read_all(other) == head() + line(n=1) + line(n=2)
+
+
+async def test_a_tree_has_one_writer(store, other):
+    writer = await store.acquire("s")
+    for rival in store, other:
+        with pytest.raises(SessionBusy):
+            await rival.acquire("s")
+    await (await other.acquire("t")).release()
+    await writer.release()
+    await (await other.acquire("s")).release()
+
+
+async def test_of_racing_writers_one_wins(store, other):
+    [winner] = filter(None, await asyncio.gather(*(try_acquire(each) for each in [store, other] * 8)))
+    await winner.release()
+
+
+async def test_a_killed_writer_loses_nothing_acknowledged_and_frees_its_session(any_store, store):
+    with writer_process(any_store, "append") as process:
+        for _ in range(20):
+            last = process.stdout.readline()
+        assert await try_acquire(store) is None
+        assert (await store.summary("s")).state == "running"
+        process.kill()
+        acknowledged = int([last, *process.stdout][-1]) + 1
+    await (await eventually(lambda: try_acquire(store))).release()
+    summary = await store.summary("s")
+    assert (summary.state, summary.runnable) == ("crashed", True)
+    await write(store, "s", rest())
+    first, *middle, last = (await read_all(store)).splitlines(keepends=True)
+    assert (first, last) == (head(), rest())
+    assert middle == [line(n=n) for n in range(len(middle))]
+    assert len(middle) - acknowledged in (0, 1)
+
+
+async def test_a_forked_child_neither_frees_nor_keeps_the_session(any_store, store):
+    with writer_process(any_store, "fork") as process:
+        assert await try_acquire(store) is None
+        process.kill()
+        await (await eventually(lambda: try_acquire(store))).release()
+
+
+async def test_a_child_is_written_under_its_roots_lock_and_is_not_listed(writer, log, other):
+    child = await writer.open("c", 0)
+    await asyncio.gather(child.append(head("c", parent="s", root="s")), log.append(line()))
+    await child.close()
+    summary = await other.summary("c")
+    assert (summary.state, summary.parent) == ("running", "s")
+    assert await listed(other) == ["s"]
+
+
+async def test_a_follower_is_woken_by_an_append(log, other):
+    async def follow():
+        while not (more := await other.read("s", len(head()))):
+            await other.wait("s", len(head()))
+        return more
+
+    await asyncio.wait_for(other.wait("s", 0), 20)
+    follower = asyncio.create_task(follow())
+    await other.summaries()
+    await log.append(line())
+    assert await asyncio.wait_for(follower, 20) == line()
+
+
+async def test_create_makes_a_journal_that_can_go_on(store):
+    lines = [head(), *[line(text="x" * 600_000)] * 4, rest("waiting", undecided=1)]
+    await store.create("s", pieces(*lines))
+    assert (await store.summary("s")).state == "waiting"
+    with pytest.raises(SessionExists):
+        await store.create("s", pieces(head()))
+    await write(store, "s", rest())
+    assert await read_all(store) == b"".join(lines) + rest()
+
+
+async def test_create_makes_all_or_nothing(store, other):
+    async def failing():
+        for _ in range(3):
+            yield head() + line(text="x" * 2_000_000)
+        assert await other.read("s") == b""
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        await store.create("s", failing())
+    assert (await store.read("s"), await store.summaries()) == (b"", [])
+    results = await asyncio.gather(*(s.create("s", pieces(head())) for s in (store, other)), return_exceptions=True)
+    assert {type(result) for result in results} == {type(None), SessionExists}
+
+
+async def test_many_creates_may_read_from_their_own_store(store):
+    async def source():
+        yield await read_all(store)
+
+    await write(store, "s", head())
+    await asyncio.gather(*(store.create(f"copy{n}", source()) for n in range(20)))
+    assert len(await store.summaries()) == 21
+
+
+async def test_mail_is_noticed_kept_in_order_and_cleared(writer, log, other):
+    assert not writer.has_mail()
+    items = [b'{"n":1}', b'{"n":2}', b'{"n":3}']
+    for item in items:
+        assert await other.post("s", item) is None
+    await log.append(line())
+    assert writer.has_mail()
+    assert (await other.inbox("s"), await other.inbox("t")) == (items, [])
+    await writer.clear_mail(items[:2])
+    assert writer.has_mail()
+    assert await other.inbox("s") == items[2:]
+    await writer.clear_mail(items[2:])
+    await eventually(lambda: not writer.has_mail())
+    await other.post("s", b"{}")
+    await eventually(writer.has_mail)
+
+
+async def test_mail_waits_for_the_next_writer_and_makes_a_session_runnable(store):
+    await write(store, "s", head() + rest())
+    assert not (await store.summary("s")).runnable
+    await store.post("s", b"{}")
+    assert [summary.runnable for summary in await store.summaries()] == [True]
+    writer = await store.acquire("s")
+    assert writer.has_mail()
+    await writer.release()
+
+
+async def test_of_racing_claims_one_stands(log, store, other):
+    claim = "call \0 \n é"
+    posts = [each.post("s", b'{"n":%d}' % n, claim) for n, each in enumerate([store, other] * 6)]
+    answers = await asyncio.gather(*posts)
+    [winner] = await store.inbox("s")
+    assert (answers.count(None), answers.count(winner)) == (1, 11)
+    assert await store.post("s", b"{}", "another") is None
+
+
+async def test_items_posted_while_the_inbox_is_drained_arrive_once_and_never_jump_ahead(writer, log, store, other):
+    items, taken = [b'{"n":%d}' % n for n in range(80)], []
+    posting = asyncio.gather(*(other.post("s", item) for item in items))
+    while not posting.done() or await store.inbox("s"):
+        seen = await store.inbox("s")
+        assert (await store.inbox("s"))[: len(seen)] == seen
+        await writer.clear_mail(seen)
+        taken += seen
+        await asyncio.sleep(0)
+    await posting
+    assert sorted(taken) == sorted(items)
+
+
+async def test_a_summary_follows_the_last_line(log, other):
+    await log.append(rest("waiting", undecided=2, detail="why \0"))
+    summary = await other.summary("s")
+    assert (summary.state, summary.agent, summary.undecided, summary.detail) == ("waiting", "a", 2, "why \0")
+    assert abs(summary.updated - datetime.now(UTC)) < timedelta(hours=1)
+    for lines, state in (rest() + line(), "running"), (line(), "running"), (line() + rest("stopped"), "stopped"):
+        await log.append(lines)
+        assert (await other.summary("s")).state == state
+
+
+async def test_summaries_are_filtered_and_paged_in_order_of_id(log, store):
+    journals = {"b": head("b") + rest(), "a.1": head("a.1"), "a": head("a") + rest("waiting"), "Z": b"junk\n" + rest()}
+    for session_id, lines in journals.items():
+        await write(store, session_id, lines)
+    assert await listed(store) == ["Z", "a", "a.1", "b", "s"]
+    assert await listed(store, after="a", limit=2) == ["a.1", "b"]
+    for state, session_id in {"completed": "b", "crashed": "a.1", "running": "s", "damaged": "Z"}.items():
+        assert await listed(store, states=[state], limit=1) == [session_id]
+    assert await listed(store, states={"running", "crashed", "waiting"}, after="a") == ["a.1", "s"]
+
+
+def test_one_store_serves_many_threads_and_loops(store):
+    def work(name):
+        for _ in range(3):
+            asyncio.run(write(store, name, head(name)))
+        return asyncio.run(read_all(store, name))
+
+    names = [f"s{n}" for n in range(16)]
+    with ThreadPoolExecutor(16) as threads:
+        assert list(threads.map(work, names)) == [head(name) * 3 for name in names]
