@@ -138,20 +138,21 @@ async def test_a_frozen_writer_keeps_its_lock_until_taken_over_and_is_fenced_on_
     assert await read_all(store) == head()
 
 
-async def test_nothing_lands_after_a_takeover_has_returned(connect):
-    store, rival = connect(), connect()
+async def test_a_takeover_waits_for_an_append_that_has_passed_the_fence(connect, postgres_url):
+    _, log = await begin(connect())
 
-    async def scribble(log):
-        with pytest.raises(WriterDisplaced):
-            while True:
-                await log.append(line())
+    def blocked():
+        return sql(postgres_url, "select count(*) from pg_locks where not granted")[0][0]
 
-    for name in map(str, range(15)):
-        task = asyncio.create_task(scribble((await begin(store, name))[1]))
-        await rival.acquire(name, takeover=1)
-        seen = await rival.read(name)
-        await task
-        assert await rival.read(name) == seen
+    with psycopg.connect(postgres_url) as obstacle:
+        obstacle.execute("lock table outlast.chunks in share mode")
+        append = asyncio.create_task(log.append(line()))
+        await eventually(blocked)
+        takeover = asyncio.create_task(connect().acquire("s", takeover=1))
+        await eventually(lambda: takeover.done() or blocked() == 2)
+        assert not takeover.done()
+    await (await takeover).open("s", len(head() + line()))
+    await append
 
 
 async def test_a_writer_that_read_too_little_cannot_open(connect):

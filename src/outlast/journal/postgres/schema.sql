@@ -16,12 +16,13 @@ create table outlast.chunks (
 create table outlast.sessions (
     id text collate "C" primary key,
     root_id text collate "C" not null,
+    is_root boolean generated always as (id = root_id) stored,
     head bytea,
     rest bytea,
-    reason text not null,
+    reason text not null default 'open',
     state text not null generated always as (case when head is null then 'damaged' else reason end) stored
 );
-create index on outlast.sessions (state, id) where id = root_id;
+create index on outlast.sessions (state, id) where is_root;
 
 -- Who may write a root and its children. `epoch` names one writer and `holder` its process.
 create table outlast.trees (
@@ -128,8 +129,8 @@ begin
     if new_root is null then
         update outlast.sessions set rest = new_rest, reason = new_reason where id = journal;
     else
-        insert into outlast.sessions values (journal, new_root, new_head, new_rest, new_reason)
-        on conflict do nothing;
+        insert into outlast.sessions (id, root_id, head, rest, reason)
+        values (journal, new_root, new_head, new_rest, new_reason) on conflict do nothing;
         -- A lone chunk is this one, from a first try that committed a moment ago.
         if not found and (select min(stop) <> max(stop) from outlast.chunks where session_id = journal) then
             raise 'the journal was made by another meanwhile';

@@ -99,7 +99,7 @@ class PostgresStore:
             nonlocal begun, ending
             async with cursor.connection.transaction():
                 # On a second try, this waits until the first has committed or failed.
-                claim = "insert into outlast.sessions values ($1, $1, null, null, 'open') on conflict do nothing"
+                claim = "insert into outlast.sessions values ($1, $1) on conflict do nothing"
                 taken = not (await cursor.execute(claim, [session_id])).rowcount
                 made = "select lines = $3 from outlast.chunks where session_id = $1 and stop = $2"
                 if taken and ending and await value(cursor, made, session_id, *ending):
@@ -158,7 +158,7 @@ class PostgresStore:
     async def summaries(
         self, *, states: Collection[SessionState] = (), after: str = "", limit: int | None = None
     ) -> list[Summary]:
-        query, parameters = f"{_SUMMARY} where id = root_id and id > $1", list[object]((after, limit))
+        query, parameters = f"{_SUMMARY} where is_root and id > $1", list[object]((after, limit))
         if states:
             query += f" and state = any ($3) and (state <> 'open' or {_LIVE} = any ($4))"
             stored = {"open" if state in ("running", "crashed") else state for state in states}
