@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from outlast.errors import SessionBusy, SessionExists
+from outlast.errors import SessionBusy, SessionExists, UsageError
 from outlast.journal.store import Store
 from tests.support.stores import eventually, head, line, open_store, pieces, read_all, rest, try_acquire, writer_process
 
@@ -54,6 +54,13 @@ async def test_an_empty_store_has_nothing(store):
     assert (await store.read("s"), await store.inbox("s")) == (b"", [])
     assert (await store.summary("s"), await store.summaries()) == (None, [])
     assert "ticket-42" in store.locate("ticket-42")
+
+
+@pytest.mark.parametrize("bad", ["", "../s", "a\0", "x" * 129])
+async def test_a_bad_id_is_refused(store, bad):
+    for call in store.read(bad), store.acquire(bad), store.post(bad, b"{}"), store.create(bad, pieces(head())):
+        with pytest.raises(UsageError):
+            await call
 
 
 async def test_lines_come_back_exactly_from_any_line_on(log, other):

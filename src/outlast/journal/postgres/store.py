@@ -13,6 +13,7 @@ from uuid import uuid4
 
 import psycopg
 
+from outlast.core.ids import check_session_id
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
 from outlast.journal.postgres import writer
 from outlast.journal.postgres.pool import Cursor, Pool, Row, parse_url, value
@@ -82,16 +83,17 @@ class PostgresStore:
         self._start()
 
     def locate(self, session_id: str) -> str:
-        return f"{self._name}#{session_id}"
+        return f"{self._name}#{check_session_id(session_id)}"
 
     async def read(self, session_id: str, offset: int = 0) -> bytes:
-        rows = await self._rows(_READ, session_id, offset)
+        rows = await self._rows(_READ, check_session_id(session_id), offset)
         return b"".join(lines[max(0, len(lines) - (stop - offset)) :] for stop, lines in rows)
 
     async def wait(self, session_id: str, size: int) -> None:
         await self._wait(session_id, f"select ({writer.SIZE}) > $2", session_id, size)
 
     async def create(self, session_id: str, lines: AsyncIterable[bytes]) -> None:
+        check_session_id(session_id)
         begun = False
         ending: tuple[int, bytes] | None = None
 
@@ -114,7 +116,7 @@ class PostgresStore:
         await self._create_pool.run(work, self._current_patience())
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
-        presence, lease = self._presence, Lease(root_id)
+        presence, lease = self._presence, Lease(check_session_id(root_id))
         if presence.connection is None or presence.connection.closed:
             await self._follow()
         query = "select epoch, holder, takeover, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
@@ -138,6 +140,7 @@ class PostgresStore:
         return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None))
 
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
+        check_session_id(root_id)
         encoded = None if claim is None else claim.encode(errors="surrogatepass")
         rows = await self._rows("select outlast.post($1, $2, $3, $4)", root_id, uuid4(), encoded, item)
         earlier: bytes | None = rows[0][0]
