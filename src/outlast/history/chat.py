@@ -3,7 +3,17 @@
 from typing import Any
 
 from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
-from outlast.history.values import Json, as_arguments, as_text, blocks_of, is_json, is_legal, legal, shown, text_in
+from outlast.history.values import (
+    Json,
+    as_arguments,
+    as_text,
+    blocks_of,
+    is_legal,
+    legal,
+    parsed_object,
+    shown,
+    text_in,
+)
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -62,13 +72,10 @@ class Chat(Draft):
             return
         if not isinstance(function, dict):
             raise malformed(piece.index, piece.part, "is a tool call without a 'function' object")
-        name = string(piece, function, "name")
-        if len(name) > 64 or not is_legal(name):
-            function = {**function, "name": legal(name, 64)}
-            self.error("c-shape", piece, f"{shown(name)} is not a legal name.", f"Named it {function['name']!r}.")
-        if not is_json(function.get("arguments")):
+        function = with_legal_name(self, "c-shape", piece, function)
+        if parsed_object(function.get("arguments")) is None:
             function = {**function, "arguments": as_text(as_arguments(function.get("arguments")))}
-            self.error("c-args-json", piece, "The call's arguments are not JSON text.", "Wrote them as a JSON object.")
+            self.error("c-args-json", piece, "The call's arguments are no JSON object.", "Wrote them as one.")
         if function is not piece.data["function"]:
             piece.data = {**piece.data, "function": function}
 
@@ -120,6 +127,14 @@ class Chat(Draft):
 
     def text(self, text: str, role: Role) -> Json:
         return {"role": "assistant" if role == "model" else role, "content": text}
+
+
+def with_legal_name(draft: Draft, rule: str, call: Piece, function: Json) -> Json:
+    name = string(call, function, "name")
+    if len(name) <= 64 and is_legal(name):
+        return function
+    draft.error(rule, call, f"{shown(name)} is not a legal name.", f"Named it {legal(name, 64)!r}.")
+    return {**function, "name": legal(name, 64)}
 
 
 def check_content(piece: Piece, required: bool) -> None:

@@ -1,6 +1,6 @@
 """The formats, and the order in which their rules run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from outlast.errors import UsageError
@@ -10,7 +10,7 @@ from outlast.history.draft import NEW, Change, Draft, Piece
 from outlast.history.gemini import Gemini
 from outlast.history.pairing import Pairing
 from outlast.history.responses import Responses
-from outlast.history.values import shown
+from outlast.history.values import Json, shown
 
 Format = Literal["anthropic", "openai-chat", "openai-responses", "gemini"]
 
@@ -21,6 +21,16 @@ DRAFTS: dict[str, type[Draft]] = {
     "gemini": Gemini,
 }
 
+_BLOCK_SIGNS = {
+    block: format
+    for format, blocks in {
+        "anthropic": "tool_use tool_result server_tool_use redacted_thinking image document",
+        "openai-chat": "image_url file",
+        "openai-responses": "input_text output_text input_image input_file",
+    }.items()
+    for block in blocks.split()
+}
+
 
 def mend(messages: Sequence[Any], format: str) -> Draft:
     if not isinstance(format, str) or format not in DRAFTS:
@@ -29,15 +39,50 @@ def mend(messages: Sequence[Any], format: str) -> Draft:
     for index, message in enumerate(draft.messages):
         draft.read(index, message)
     Pairing(draft).run()
-    if draft.changes:
-        _keep_ending(draft)
+    _keep_ending(draft)
     draft.finish()
+    _keep_ending(draft)
     return draft
 
 
 def _keep_ending(draft: Draft) -> None:
     """A history that left the next word to the model still does, even if its last message was moved or removed."""
+    if not draft.changes:
+        return
     last, index = draft.messages[-1], len(draft.messages) - 1
     if not draft.pieces or (draft.pieces[-1].role == "model" and last.get("role") in ("user", "tool")):
         draft.pieces.append(Piece(index, None, NEW, "user", draft.text("[Continue.]", "user")))
         draft.changes.append(Change(draft.changes[-1].rule, index, None, "Added a user message to end with."))
+
+
+def guess_format(messages: Sequence[Any], has_system_field: bool = False) -> str | None:
+    """The format that the content points to. None if it points to several, or to none and the choice would matter."""
+    objects = [message for message in messages if isinstance(message, dict)]
+    found = {sign for message in objects for sign in _signs(message)}
+    if found:
+        return found.pop() if len(found) == 1 else None
+    if has_system_field:
+        return "anthropic"
+    if any(message.get("role") in ("system", "developer") for message in objects[:1]):
+        return "openai-chat"
+    chat = mend(messages, "openai-chat")
+    try:
+        return None if chat.changes or mend(messages, "anthropic").changes else "openai-chat"
+    except UsageError:
+        return "openai-chat"
+
+
+def _signs(message: Json) -> Iterator[str]:
+    if "parts" in message:
+        yield "gemini"
+    if message.get("tool_calls") is not None or message.get("role") in ("tool", "function"):
+        yield "gemini" if "parts" in message else "openai-chat"
+    # Anthropic's replies have the type `message` too, and some people store them whole.
+    if message.get("type") and "stop_reason" not in message and ("role" not in message or message["type"] == "message"):
+        yield "openai-responses"
+    content = message.get("content")
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, dict) and (sign := _BLOCK_SIGNS.get(str(block.get("type")))):
+            yield sign
+        elif isinstance(block, dict) and "signature" in block:
+            yield "anthropic"

@@ -1,6 +1,6 @@
 """The rules of Gemini's generateContent. A piece is a part. Keys come in camelCase or snake_case."""
 
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ from outlast.history.values import Json, as_arguments, as_text
 ROLES: dict[str, Role] = {"user": "user", "model": "model", "function": "user", "tool": "user"}
 CALL_KEYS = ("functionCall", "function_call")
 RESULT_KEYS = ("functionResponse", "function_response")
+_FUNCTION_KEYS = CALL_KEYS + RESULT_KEYS
 
 
 class Gemini(Draft):
@@ -23,10 +24,15 @@ class Gemini(Draft):
         parts = message.get("parts")
         if parts == [] or (parts is None and message.get("role") and "content" not in message):
             return self.error("g-empty", Piece(index, None, index, role, message), "The turn is empty.", "Removed it.")
+        responded = False
         for number, part in objects(index, message, "parts"):
             piece = Piece(index, number, index, role, part)
             if key := function_key(part):
                 self._read_function(piece, key)
+                responded = piece.kind == "result"
+            elif responded and role == "user":
+                problem = "Other content follows a function response in its turn."
+                self.error("g-response-only", piece, problem, "Moved it into a turn of its own.")
             self.pieces.append(piece)
 
     def _read_function(self, piece: Piece, key: str) -> None:
@@ -51,35 +57,30 @@ class Gemini(Draft):
             self.error("g-ref", piece, problem, "Wrote it as text under 'output'.")
 
     def finish(self) -> None:
-        pieces = []
-        for _, group in groupby(self.pieces, attrgetter("home", "role")):
-            pieces += self._responses_alone(list(group))
-        self.pieces = pieces
-        runs = self.runs()
-        if not runs:
-            return
-        if any(piece.kind == "call" for piece in runs[0]):
-            self.error("g-call-position", runs[0][0], "The history starts with a call.", "Put a user turn before it.")
-            self.pieces.insert(0, self.note(runs[0][0], NO_START))
-        if runs[-1][0].role == "model":
-            self.warn("g-last", runs[-1][-1], "Newer models refuse a history that ends with the model.")
-        for run in reversed(runs):  # Signatures are checked back to the user's last words.
-            if run[0].role == "user" and run[-1].kind != "result":
+        if self.changes:
+            self._separate_responses()
+        opening = list(takewhile(lambda piece: piece.role == "model", self.pieces))
+        if any(piece.kind == "call" for piece in opening):
+            self.error("g-call-position", opening[0], "The history starts with a call.", "Put a user turn before it.")
+            self.pieces.insert(0, self.note(opening[0], NO_START))
+        if self.pieces and self.pieces[-1].role == "model":
+            self.warn("g-last", self.pieces[-1], "Newer models refuse a history that ends with the model.")
+        for role, backwards in groupby(reversed(self.pieces), attrgetter("role")):
+            run = list(backwards)
+            if role == "user" and run[0].kind != "result":  # Signatures are checked back to the user's last words.
                 break
-            call = next((piece for piece in run if piece.kind == "call"), None)
+            call = next((piece for piece in reversed(run) if piece.kind == "call"), None)
             if call and not (call.data.get("thoughtSignature") or call.data.get("thought_signature")):
                 self.warn("g-signature", call, "Gemini 3 and later need the signature of a step's first call.")
 
-    def _responses_alone(self, turn: list[Piece]) -> list[Piece]:
-        results = [piece for piece in turn if piece.kind == "result"] if len(turn) > 1 else []
-        if not results or turn[-len(results) :] == results:
-            return turn
-        others = [piece for piece in turn if piece.kind != "result"]
-        problem = "Other content follows a function response in its turn."
-        self.error("g-response-only", others[-1], problem, "Moved it into a turn of its own.")
-        for piece in others:
-            piece.home = NEW
-        return results + others
+    def _separate_responses(self) -> None:
+        """Whatever follows a response in its turn moves into a new one."""
+        responses_home = None
+        for piece in self.pieces:
+            if piece.kind == "result":
+                responses_home = piece.home
+            elif piece.home == responses_home and piece.role == "user":
+                piece.home = NEW
 
     def write(self) -> list[Json]:
         return self.write_blocks("parts", "model")
@@ -104,7 +105,7 @@ class Gemini(Draft):
 
 def function_key(part: Json) -> str:
     """The key under which a part holds a call or a response, if it does."""
-    for key in CALL_KEYS + RESULT_KEYS:
+    for key in _FUNCTION_KEYS:
         if part.get(key) is not None:
             return key
     return ""

@@ -25,8 +25,8 @@ class Pairing:
         """Results that may stay where they are."""
         self.moved: set[Piece] = set()
         self.dropped: set[Piece] = set()
-        self.updates: list[tuple[Piece, Piece]] = []
-        """Calls that said they were still running, each with a later result."""
+        self.updates: dict[Piece, Piece] = {}
+        """Later results of calls whose first result said that they were still running, each with its call."""
         self.last_call: dict[str, Piece] = {}
         self.taken = {piece.id for piece in draft.pieces}
         self.numbers = count(2)
@@ -39,7 +39,7 @@ class Pairing:
         for exchange in self.exchanges:
             if exchange.calls:
                 self._mend_ids(exchange)
-        for call, update in self.updates:
+        for update, call in self.updates.items():
             if update.id != call.id:
                 self.draft.rename(update, call.id)
         self.draft.pieces = [piece for exchange in self.exchanges for piece in self._arranged(exchange)]
@@ -87,7 +87,7 @@ class Pairing:
                     calls.pop().answer = piece
                     (self.settled if self.draft.results_anywhere else self.moved).add(piece)
                 elif before and _is_running(before) and piece.role == "user":
-                    self.updates.append((before, piece))
+                    self.updates[piece] = before
                     self.settled.add(piece)
                 else:
                     orphans.append(piece)
@@ -108,15 +108,16 @@ class Pairing:
             if twin and clash and twin.data == call.data and not call.answer:
                 self._drop(draft.id_rule, call, "call")
                 continue
+            if not clash:
+                self.last_call[call.id] = call
             if not draft.ids_required:
-                pass
-            elif clash:
+                continue
+            if clash:
                 self._rename(draft.id_rule, call, f"Two open calls have the id {shown(call.id)}.")
             elif not call.id or (draft.ids_legal_rule and not is_legal(call.id)):
                 self._rename(draft.ids_legal_rule or draft.id_rule, call, f"{shown(call.id)} is not a legal id.")
             elif twin:
                 draft.warn(draft.id_rule, call, f"An earlier call has the id {shown(call.id)}. Some hosts refuse that.")
-            self.last_call[call.id] = call
 
     def _overlap(self, earlier: Piece, call: Piece, exchange: _Exchange) -> bool:
         """Whether the earlier call is still open when the later one is made."""
@@ -138,23 +139,28 @@ class Pairing:
         if call.answer:
             self.draft.rename(call.answer, new_id)
 
-    def _arranged(self, exchange: _Exchange) -> list[Piece]:
-        draft, settled = self.draft, self.settled
-        sound = all(call.answer in settled and not call.answer.spill for call in exchange.calls if call.answer)
-        sound = sound and all(call.answer for call in exchange.calls)
-        blocked = False
+    def _is_sound(self, exchange: _Exchange) -> bool:
+        sound, blocked = True, False
+        for piece in exchange.reply:
+            if piece.kind == "result" or (piece.kind == "call" and piece.answer not in self.settled):
+                sound = False
         for piece in exchange.window:
             if piece.kind != "result":
                 blocked = True
-            elif piece not in settled:
+            elif piece not in self.settled:
                 sound = False
-            elif blocked and draft.results_first_rule:
+            elif blocked and piece not in self.updates and (rule := self.draft.results_first_rule):
                 problem = f"The result for {shown(piece.id)} follows other content."
-                draft.error(draft.results_first_rule, piece, problem, "Moved the result to the front.")
+                self.draft.error(rule, piece, problem, "Moved the result to the front.")
                 sound = False
-        if sound and not any(piece.kind == "result" for piece in exchange.reply):
-            return exchange.reply + exchange.window
+            elif piece.spill:
+                sound = False
+        return sound
 
+    def _arranged(self, exchange: _Exchange) -> list[Piece]:
+        if self._is_sound(exchange):
+            return exchange.reply + exchange.window
+        draft, settled = self.draft, self.settled
         window = set(exchange.window)
         for call in exchange.calls:
             self._answer(call)

@@ -1,9 +1,10 @@
 """The rules of OpenAI's Responses API. A piece is an input item."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-from outlast.history.chat import check_content
+from outlast.history.chat import check_content, with_legal_name
 from outlast.history.draft import MADE_UP, Draft, Piece, Role, malformed, role_of, string
 from outlast.history.values import Json, as_arguments, as_text, blocks_of, is_legal, shown, without
 
@@ -66,8 +67,11 @@ class Responses(Draft):
         self.call_ids.add(piece.id)
         if len(piece.id) > 64:
             self.warn("r-call-id", piece, "OpenAI refuses a 'call_id' of more than 64 characters.")
-        if item["type"] == "function_call" and not isinstance(item.get("arguments"), str):
-            piece.data = {**item, "arguments": as_text(as_arguments(item.get("arguments")))}
+        if item["type"] != "function_call":
+            return
+        piece.data = with_legal_name(self, "r-shape", piece, item)
+        if not isinstance(item.get("arguments"), str):
+            piece.data = {**piece.data, "arguments": as_text(as_arguments(item.get("arguments")))}
             self.error("r-shape", piece, "The call's arguments are not text.", "Wrote them as a JSON object.")
 
     def _read_output(self, piece: Piece) -> None:
@@ -106,6 +110,9 @@ class Responses(Draft):
                 self.error("r-reason-next", run.pop(), "The reasoning has lost the item after it.", "Removed it.")
             if run and run[0].role == "model" and run[0].data.get("id") and run[0].data.get("type") != "reasoning":
                 self.warn("r-reason-before", run[0], "An item with an id needs the reasoning that came before it.")
+            for piece, after in pairwise(run):
+                if piece.data.get("type") == "reasoning" and piece.data.get("id") and not after.data.get("id"):
+                    self.warn("r-reason-next", piece, "The item after the reasoning has lost its id.")
         self.pieces = [piece for run in runs for piece in run]
 
     def write(self) -> list[Json]:

@@ -49,12 +49,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def is_json(text: Any) -> bool:
+def parsed_object(text: Any) -> Json | None:
     try:
-        msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError, TypeError):
-        return False
-    return isinstance(text, str)
+        value = msgspec.json.decode(text) if isinstance(text, str) else None
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def as_arguments(value: Any) -> Json:
@@ -63,8 +63,9 @@ def as_arguments(value: Any) -> Json:
         return value
     if value is None or value == "":
         return {}
-    parsed = msgspec.json.decode(value) if is_json(value) else None
-    return parsed if isinstance(parsed, dict) and not too_deep(parsed, MAX_DEPTH - 10) else {"raw_arguments": value}
+    parsed = parsed_object(value)
+    # The object must leave room for the message around it.
+    return {"raw_arguments": value} if parsed is None or too_deep(parsed, MAX_DEPTH - 10) else parsed
 
 
 def blocks_of(content: Any) -> list[Json]:
