@@ -225,6 +225,11 @@ def format_of(rule):
             [HI, assistant(use("a")), user(result("a", content={"n": 1}))],
             [HI, assistant(use("a")), user(result("a", content=[text('{"n":1}')]))],
         ),
+        (
+            "a-shape",
+            [HI, assistant(use("a", name="")), user(result("a"))],
+            [HI, assistant(use("a", name="unnamed")), user(result("a"))],
+        ),
         ("a-prefill", [HI, assistant(text("It is "))], [HI, assistant(text("It is"))]),
         ("a-system", [SYSTEM, HI], [user(text("[System]\nBe brief.")), HI]),
         (

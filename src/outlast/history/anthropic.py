@@ -49,8 +49,11 @@ class Anthropic(Draft):
             if piece.role != "model":
                 raise malformed(piece.index, piece.part, "is a tool call outside an assistant message")
             piece.kind, piece.id = "call", string(piece, block, "id")
+            if not string(piece, block, "name"):
+                piece.data = {**block, "name": "unnamed"}
+                self.error("a-shape", piece, "The call has no name.", "Named it 'unnamed'.")
             if not isinstance(block.get("input"), dict):
-                piece.data = {**block, "input": as_arguments(block.get("input"))}
+                piece.data = {**piece.data, "input": as_arguments(block.get("input"))}
                 self.error("a-input", piece, "The call's input is not an object.", "Made it an object.")
         elif kind == "tool_result":
             piece.kind, piece.id = "result", string(piece, block, "tool_use_id")
