@@ -143,6 +143,6 @@ class Reply(Struct, frozen=True):
     """The provider's own word for a `refused` reply."""
 
 
-def text_of(content: str | tuple[Text | Attachment | Call | Opaque, ...]) -> str:
+def text_of(content: str | tuple[Text | Attachment | Call | ToolCall | Opaque, ...]) -> str:
     """The text alone."""
     return content if isinstance(content, str) else "".join(part.text for part in content if isinstance(part, Text))

@@ -1,0 +1,90 @@
+"""The live history: what the model is sent."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from outlast.events import CallResult
+from outlast.messages import AssistantMessage, Attachment, Call, Content, Message, Opaque, Text, ToolMessage, text_of
+
+CHARS_PER_TOKEN = 4
+_ATTACHMENT_TOKENS = 1_600
+_WITHHELD = "[This content was withheld.]"
+
+
+class Context:
+    """It only grows. Any other change makes a new one, which is how caches and signatures learn of it."""
+
+    def __init__(self, messages: Iterable[Message] = (), heard: int = 0) -> None:
+        self.messages: list[Message] = []
+        self.labels: set[str] = set()
+        self.estimate = 0
+        """Its size in tokens, guessed from its length."""
+        self.unseen_tokens = 0
+        """How far the provider's last count was above that."""
+        self.heard = heard
+        """The root's `seq` up to which resolutions have been passed on."""
+        self.memo: dict[str, Any] = {}
+        for message in messages:
+            self.add(message)
+        self.bound_from = len(self.messages)
+
+    @property
+    def tokens(self) -> int:
+        return self.estimate + self.unseen_tokens
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        self.estimate += estimate(message)
+        if isinstance(message, AssistantMessage):
+            self.labels.update(part.label for part in message.parts if isinstance(part, Call))
+
+    def rebuilt(self, messages: Iterable[Message]) -> "Context":
+        return Context(messages, self.heard)
+
+    def without(self, withheld: Container[int]) -> "Context":
+        """A copy with some messages blanked."""
+        copy = self.rebuilt(blanked(message) if message.seq in withheld else message for message in self.messages)
+        if copy.messages == self.messages:
+            copy.bound_from = self.bound_from
+        return copy
+
+    def without_reasoning(self) -> "Context":
+        return self.rebuilt(replace(m, origin="") if isinstance(m, AssistantMessage) else m for m in self.messages)
+
+
+def estimate(message: Message) -> int:
+    parts = message.parts if isinstance(message, AssistantMessage) else message.content
+    return 4 + (len(parts) // CHARS_PER_TOKEN if isinstance(parts, str) else sum(map(_part_tokens, parts)))
+
+
+def _part_tokens(part: Text | Attachment | Call | Opaque) -> int:
+    if isinstance(part, Attachment):
+        return _ATTACHMENT_TOKENS
+    if isinstance(part, Text):
+        return len(part.text) // CHARS_PER_TOKEN
+    return 4 + len(msgspec.json.encode(part.data if isinstance(part, Opaque) else part.arguments)) // CHARS_PER_TOKEN
+
+
+def blanked(message: Message) -> Message:
+    """The message without its content. Calls and results stay, so that they still pair."""
+    if not isinstance(message, AssistantMessage):
+        return replace(message, content=_WITHHELD)
+    calls = (replace(part, arguments={}, extra=None) for part in message.parts if isinstance(part, Call))
+    return AssistantMessage((Text(_WITHHELD), *calls), seq=message.seq)
+
+
+def tool_message(call: Call, result: CallResult) -> ToolMessage:
+    content: Content = result.content
+    if result.shown is not None:
+        whole = text_of(content)
+        cut = whole[: result.shown] + more(result.seq, result.shown, len(whole))
+        attachments = [part for part in content if isinstance(part, Attachment)] if isinstance(content, tuple) else []
+        content = (Text(cut), *attachments) if attachments else cut
+    return ToolMessage(call.label, call.name, content, result.is_error, seq=result.seq)
+
+
+def more(seq: int, offset: int, length: int) -> str:
+    return f"\n[Cut at character {offset} of {length}. For more, call read_result with id={seq} and offset={offset}.]"

@@ -1,0 +1,43 @@
+"""Small rules for text that enters a journal."""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def scrub(value: Any) -> Any:
+    """JSON-like data with each lone surrogate replaced by U+FFFD."""
+    if isinstance(value, str):
+        return (
+            value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if _SURROGATES.search(value) else value
+        )
+    if isinstance(value, dict):
+        return {scrub(key): scrub(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [scrub(item) for item in value]
+    return value
+
+
+def as_json(value: Any) -> str:
+    return msgspec.json.encode(scrub(value)).decode()
+
+
+def digest(*values: Any) -> str:
+    """128 bits, in hex."""
+    return hashlib.blake2b(msgspec.json.encode(values), digest_size=16).hexdigest()
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:  # An exception's own __str__ is user code too.
+        message = ""
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,80 @@
+"""The plain values that users pass in and get back."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, Literal, TypeVar
+
+from outlast.errors import UsageError
+from outlast.messages import NO_USAGE, ToolCall, Usage
+
+OutputT = TypeVar("OutputT")
+Status = Literal["completed", "waiting", "suspended", "cancelled", "stopped"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds for each turn. `None` means no bound."""
+
+    steps: int | None = None
+    """Replies from the model."""
+    tokens: int | None = None
+    """Input and output tokens, those of children included."""
+    seconds: float | None = None
+    """Time spent running. Waiting is free."""
+    depth: int = 3
+    """Levels of sub-agents below this one."""
+    children: int = 8
+    """Sub-agents that run at once."""
+    calls: int = 16
+    """Tools that run at once."""
+    context_tokens: int | None = 150_000
+    """The size of the history at which it is compacted."""
+    result_chars: int | None = 40_000
+    """How much of one result the model gets before it has to ask for more."""
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            value = getattr(self, limit.name)
+            if value is None and limit.name not in ("depth", "children", "calls"):
+                continue
+            kind, least = (int | float if limit.name == "seconds" else int), limit.name in ("depth", "steps", "tokens")
+            if not isinstance(value, kind) or not (value >= 0 if least else value > 0):
+                raise UsageError(f"Limits.{limit.name} must be a positive number, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Happened:
+    """The call took effect, and `output` is its result."""
+
+    output: Any = "It took effect."
+
+
+@dataclass(frozen=True)
+class NotHappened:
+    """The call had no effect, and may run."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A question for a person."""
+
+    id: str
+    kind: Literal["approval", "unknown_outcome"]
+    tool: str
+    arguments: dict[str, Any]
+    session_id: str
+    held: ToolCall | None = None
+    """The new call that waits behind this unknown one."""
+    message: str = ""
+    idempotency_key: str | None = None
+    """The key that the unknown call ran under: what to look for at the service."""
+
+
+@dataclass(frozen=True)
+class Result(Generic[OutputT]):
+    status: Status
+    output: OutputT
+    """The answer. `None` unless the turn completed."""
+    session_id: str
+    reason: str | None = None
+    pending: list[Pending] = field(default_factory=list)
+    usage: Usage = NO_USAGE

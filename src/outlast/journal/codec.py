@@ -1,0 +1,88 @@
+"""Events as lines, and a journal's bytes as events."""
+
+import codecs
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from outlast import events as ev
+from outlast.core.text import scrub
+from outlast.errors import JournalDamaged
+from outlast.journal.store import Store
+
+E = TypeVar("E", bound=ev.Event)
+_encoder = msgspec.json.Encoder()
+decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def encode(event: ev.Event) -> bytes:
+    """Raises `UnicodeEncodeError` for a lone surrogate, which is cheaper than looking for one."""
+    return _encoder.encode(event) + b"\n"
+
+
+def scrubbed(event: E) -> E:
+    return msgspec.convert(scrub(msgspec.to_builtins(event)), type(event))
+
+
+def split(chunk: bytes) -> list[bytes]:
+    """The lines of a chunk from `Store.read`."""
+    return chunk.removeprefix(codecs.BOM_UTF8).split(b"\n")[:-1]
+
+
+def damaged(where: str, number: int, problem: object) -> JournalDamaged:
+    return JournalDamaged(
+        f"{where}, line {number}, is damaged: {problem}. Nothing was changed. "
+        "`outlast salvage` makes a working session from what is left."
+    )
+
+
+def decode(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
+    """Each event with its line number."""
+    for number, line in enumerate(split(chunk), lines_before + 1):
+        try:
+            event = decoder.decode(line)
+        except (ValueError, RecursionError) as error:
+            if not line.strip():
+                continue
+            _check_format(line, where, number)
+            raise damaged(where, number, error) from error
+        if event.seq == 1:
+            _check_format(line, where, number)
+        yield number, event
+
+
+def _check_format(line: bytes, where: str, number: int) -> None:
+    with suppress(ValueError, RecursionError):
+        if (format := msgspec.json.decode(line, type=_Versioned).format) > ev.FORMAT:
+            raise JournalDamaged(
+                f"{where}, line {number}, has format {format}, and this Outlast reads format {ev.FORMAT}: upgrade it."
+            )
+
+
+async def chunks(store: Store, session_id: str, offset: int = 0) -> AsyncIterator[bytes]:
+    while chunk := await store.read(session_id, offset):
+        offset += len(chunk)
+        yield chunk
+
+
+async def scan(store: Store, session_id: str, after: int = 0, follow: bool = False) -> AsyncIterator[ev.Event]:
+    """The events past `after`, in bounded memory. Following ends with the session."""
+    where, offset, lines, seq = store.locate(session_id), 0, 0, 0
+    while True:
+        async for chunk in chunks(store, session_id, offset):
+            for number, event in decode(chunk, where, lines):
+                if event.seq != (seq := seq + 1):
+                    raise damaged(where, number, f"seq is {event.seq} where {seq} belongs")
+                if seq > after:
+                    yield event
+                follow = follow and not isinstance(event, ev.SessionEnd)
+            offset, lines = offset + len(chunk), lines + chunk.count(b"\n")
+        if not follow:
+            return
+        await store.wait(session_id, offset)
