@@ -1,0 +1,84 @@
+"""`Agent`: a model with instructions, tools and sub-agents."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any, Generic
+
+from outlast.core.values import Limits, Result
+from outlast.errors import UsageError
+from outlast.journal import StoreLike
+from outlast.models import Model
+from outlast.runtime import clock
+from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.journal import Listener
+from outlast.runtime.signals import with_signals
+from outlast.session import OutputT, Prompt, Session
+from outlast.toolsets.tool import Toolset
+
+
+class Agent(Blueprint, Generic[OutputT]):
+    """A definition. It holds no state, so one object serves any number of sessions at once.
+
+    Args:
+        model: `anthropic:NAME`, `openai:NAME`, `openai-chat:NAME` or a `Model`.
+        name: Recorded in each session, which no agent of another name may run. As a sub-agent, its tool's name.
+        description: What a parent's model is told of it.
+        tools: Functions, with or without `@tool`, and MCP servers.
+        output_type: The type of `Result.output`, if not text.
+        on_event: Called with each event of its sessions and their children.
+    """
+
+    def __init__(
+        self,
+        model: str | Model,
+        *,
+        name: str = "agent",
+        description: str = "",
+        instructions: str = "",
+        tools: Iterable[Callable[..., Any] | Toolset] = (),
+        subagents: Iterable["Agent[Any]"] = (),
+        output_type: type[OutputT] | None = None,
+        limits: Limits | None = None,
+        on_event: Listener | None = None,
+    ) -> None:
+        super().__init__(model, name, description, instructions, tools, subagents, output_type, limits, on_event)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name} on {self.model.name}>"
+
+    def session(self, id: str | None = None, *, store: StoreLike = None, deps: Any = None) -> Session[OutputT]:
+        """The session of this id, or one with a fresh id. Nothing is read or written yet."""
+        if id is None:
+            id = f"{clock.now():%Y%m%d-%H%M%S}-{clock.token()[:10]}"
+        return Session(id, store=store, agent=self, deps=deps)
+
+    async def run(
+        self,
+        prompt: Prompt,
+        *,
+        session: str | None = None,
+        request_id: str | None = None,
+        store: StoreLike = None,
+        deps: Any = None,
+    ) -> Result[OutputT]:
+        """Run one turn. After a crash, the same call goes on where it stopped."""
+        return await self.session(session, store=store, deps=deps).run(prompt, request_id)
+
+    def run_sync(
+        self,
+        prompt: Prompt,
+        *,
+        session: str | None = None,
+        request_id: str | None = None,
+        store: StoreLike = None,
+        deps: Any = None,
+    ) -> Result[OutputT]:
+        """`run`, for code with no event loop. Ctrl-C cancels the turn, and then raises `KeyboardInterrupt`."""
+        if asyncio._get_running_loop():
+            raise UsageError("run_sync cannot be called inside an event loop: use `await agent.run(...)`.")
+        opened = self.session(session, store=store, deps=deps)
+        result, caught = asyncio.run(with_signals(opened.run(prompt, request_id), {signal.SIGINT: opened.cancel}))
+        if caught or result is None:
+            raise KeyboardInterrupt
+        return result

@@ -1,0 +1,39 @@
+"""The options that commands share."""
+
+import importlib
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from outlast.agent import Agent
+from outlast.core.text import describe
+from outlast.errors import UsageError
+
+AgentOption = Annotated[
+    str, typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to run.")
+]
+StoreOption = Annotated[
+    str | None, typer.Option("--store", help="A folder or a postgresql:// URL. Default: $OUTLAST_STORE, else .outlast.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_object(spec: str) -> Any:
+    """What `module:name` or `path/to/file.py:name` names. The current folder is searched first."""
+    source, colon, name = spec.rpartition(":")
+    if not (source and colon and name):
+        raise UsageError(f"{spec!r} should have the form module:name, such as support:agent.")
+    folder, module = os.path.split(source.removesuffix(".py"))
+    sys.path[:0] = [os.path.abspath(folder), os.getcwd()]
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise UsageError(f"Cannot load {spec}: {describe(error)}") from error
+
+
+def load_agent(spec: str) -> Agent[Any]:
+    if not isinstance(agent := load_object(spec), Agent):
+        raise UsageError(f"{spec} is a {type(agent).__name__}, not an Agent.")
+    return agent

@@ -1,0 +1,102 @@
+"""Running one tool, asking its `verify`, and recording what came of it."""
+
+import inspect
+from functools import partial
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import gate
+from outlast.core.compaction import list_children
+from outlast.core.context import more
+from outlast.core.state import CallState, Doubt
+from outlast.core.values import Happened, NotHappened
+from outlast.messages import text_of
+from outlast.runtime.holding import outcome_of, record_doubt, unsettled
+from outlast.runtime.jobs import Job
+from outlast.runtime.journal import log
+from outlast.runtime.scope import Scope
+from outlast.toolsets import outcomes
+from outlast.toolsets.tool import AnyTool, ToolContext
+
+VERIFY_SECONDS = 60
+
+
+def answer(scope: Scope, result: ev.CallResult) -> None:
+    limit = scope.agent.limits.result_chars
+    too_long = limit is not None and len(text_of(result.content)) > limit
+    scope.journal.record(replace(result, shown=limit) if too_long else result)
+
+
+async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) -> None:
+    tree, id = scope.tree, call.call.id
+    borrowed = run.key if run.key != call.key else None
+    scope.journal.record(ev.CallStarted(id, tool.name, run.attempt, tool.if_interrupted, borrowed, tool.verifiable))
+    await scope.journal.sync()
+
+    context = ToolContext(run.key, run.attempt, scope.journal.id, scope.deps)
+    arguments = run.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
+    job = Job(partial(tool.function, **arguments), tool.is_async)
+    unsettled[id, run.attempt] = (job, tool)
+    in_time = await scope.watch(job, lambda: scope.interrupted, tool.timeout)
+    outcome = None
+    if job.ending.done():
+        del unsettled[id, run.attempt]
+        outcome = outcome_of(job, tool)
+    # An error raised on the way out of an interruption says nothing of the effect.
+    if outcome is None or (not in_time and (isinstance(outcome, outcomes.Unknown) or outcome.is_error)):
+        outcome = outcomes.Unknown(
+            "it was interrupted" if scope.interrupted else f"it timed out after {tool.timeout} s"
+        )
+
+    if isinstance(outcome, outcomes.Unknown):
+        await record_doubt(tree, gate.doubt_about(call, scope.journal.id, outcome.cause))
+        return
+    for doubt in tree.root.state.doubts.values():
+        if doubt.record.key == run.key:
+            tree.admit(ev.Resolved(doubt.record.call, True, "retry", *outcome))
+    answer(scope, ev.CallResult(id, tool.name, *outcome))
+
+
+async def verify(scope: Scope, tool: AnyTool, doubt: Doubt) -> None:
+    """Resolve the doubt if the tool's `verify` can."""
+    record = doubt.record
+    if tool.verify is None:
+        return
+    await scope.journal.sync()
+    try:
+        context = ToolContext(record.key, record.attempt, record.session_id, scope.deps)
+        job = Job(
+            partial(tool.verify, context, tool.validate(record.arguments)), inspect.iscoroutinefunction(tool.verify)
+        )
+        in_time = await scope.watch(job, lambda: scope.interrupted, VERIFY_SECONDS)
+        found = job.future.result() if in_time and not job.future.cancelled() else None
+    except Exception:
+        log.warning("The verify of %s failed, so the outcome stays unknown.", tool.name, exc_info=True)
+        return
+    if isinstance(found, Happened):
+        scope.tree.admit(ev.Resolved(record.call, True, "verify", *outcomes.returned(found.output)))
+    elif isinstance(found, NotHappened):
+        # A retry that began meanwhile makes the answer stale.
+        if gate.trusts_absence(doubt):
+            scope.tree.admit(ev.Resolved(record.call, False, "verify", attempt=record.attempt))
+    elif found is not None:
+        log.warning("The verify of %s returned %r, not Happened(...), NotHappened() or None.", tool.name, found)
+
+
+def list_agents(scope: Scope, call: CallState) -> ev.CallResult:
+    return ev.CallResult(call.call.id, call.call.name, list_children(scope.state) or "You have no sub-agents yet.")
+
+
+async def read_result(scope: Scope, call: CallState, id: int, offset: int) -> ev.CallResult:
+    await scope.journal.sync()
+    event = await scope.journal.event(id)
+    if not isinstance(event, ev.CallResult) or id in scope.state.withheld:
+        return gate.refusal(call.call, f"There is no result with id={id} to read.")
+    whole = text_of(event.content)
+    if not 0 <= offset < len(whole):
+        return gate.refusal(call.call, f"The offset must be from 0 to {len(whole) - 1}.")
+    end = offset + (scope.agent.limits.result_chars or len(whole))
+    return ev.CallResult(
+        call.call.id, call.call.name, whole[offset:end] + (more(id, end, len(whole)) if end < len(whole) else "")
+    )

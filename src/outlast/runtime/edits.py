@@ -1,0 +1,174 @@
+"""Changing which history a session has: rewind, fork, import, and ending it."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import ids
+from outlast.core.text import as_json, clip
+from outlast.errors import JournalDamaged, UsageError
+from outlast.journal import Store, codec
+from outlast.messages import AssistantMessage, Call, Message, ToolMessage, text_of
+from outlast.runtime import clock
+from outlast.runtime.closing import close_turn
+from outlast.runtime.holding import recover
+from outlast.runtime.journal import Journal
+from outlast.runtime.requests import check_open
+from outlast.runtime.tree import Tree, View
+
+_LISTED = 50
+_CONTENT = ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported
+
+
+async def cancel_open_turn(tree: Tree, reason: str) -> None:
+    if turn := tree.root.state.turn:
+        await recover(tree)
+        await close_turn(tree, tree.root, tree.root.record(ev.TurnStopping(turn.seq, "cancelled", reason)))
+
+
+async def end(tree: Tree, journal: Journal) -> None:
+    """End a session whose turn is closed, its children first."""
+    for handle in journal.state.handles:
+        if child := await tree.load_child(handle.identity.id):
+            await child.open(tree.writer)
+            await end(tree, child)
+            await child.close()
+    if not journal.state.end:
+        journal.record(ev.SessionEnd("ended"))
+        await journal.sync()
+
+
+async def check_checkpoint(journal: Journal, seq: int) -> None:
+    if not isinstance(seq, int) or not isinstance(await journal.event(seq), ev.Checkpoint):
+        found = [event.seq async for event in codec.scan(journal.store, journal.id) if isinstance(event, ev.Checkpoint)]
+        raise UsageError(f"{seq!r} is not a checkpoint of session {journal.id}. Its latest are {found[-20:]}.")
+
+
+async def calls_since(journal: Journal, checkpoint: int) -> str | None:
+    """Tell a model which calls ran in the part that it no longer sees."""
+    asked: dict[str, Call] = {}
+    ran: dict[str, tuple[str, str, str]] = {}
+    async for event in codec.scan(journal.store, journal.id, after=checkpoint):
+        if isinstance(event, ev.Replied):
+            asked = {part.id: part for part in event.parts if isinstance(part, Call)}
+        elif isinstance(event, ev.CallStarted | ev.ChildPrepared):
+            ran[event.call] = (event.tool, clip(as_json(asked[event.call].arguments), 300), "may have taken effect")
+        elif isinstance(event, ev.CallResult) and event.call in ran:
+            if event.outcome == "not_started":
+                del ran[event.call]
+            elif not event.outcome:
+                outcome = f"{'failed' if event.is_error else 'returned'}: {clip(text_of(event.content), 200)}"
+                ran[event.call] = (*ran[event.call][:2], outcome)
+    if not ran:
+        return None
+    entries = list(ran.values())
+    lines = [f"- {count} earlier calls of {tool}" for tool, count in Counter(e[0] for e in entries[:-_LISTED]).items()]
+    lines += [f"- {tool}({arguments}) {outcome}" for tool, arguments, outcome in entries[-_LISTED:]]
+    return "\n".join(
+        ["[Outlast] A part of this conversation was taken back, but these calls in it were not undone:", *lines]
+    )
+
+
+async def rewind(tree: Tree, to: int) -> None:
+    root = tree.root
+    check_open(root.state)
+    await check_checkpoint(root, to)
+    if root.state.turn:
+        async with tree.errand(root, "closing its turn"):
+            await cancel_open_turn(tree, "rewound")
+    await root.reload(to)
+    await tree.load()
+    notice = await calls_since(root, to)
+    async with tree.errand(root, "rewinding"):
+        root.record(ev.Rewound(to, notice))
+
+
+async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event]) -> None:
+    """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat."""
+
+    async def batches() -> AsyncIterator[bytes]:
+        batch, seq = bytearray(), 0
+        async for event in events:
+            seq += 1
+            batch += codec.encode(event if event.seq else codec.scrubbed(replace(event, seq=seq, ts=clock.now())))
+            if len(batch) > 2**22:
+                yield bytes(batch)
+                batch.clear()
+        if batch:
+            yield bytes(batch)
+
+    await store.create(session_id, batches())
+
+
+async def forked(source: View, at: int, new_id: str) -> AsyncIterator[ev.Event]:
+    root, state = source.root, source.root.state
+    doubts = source.family.doubts(live=False)
+    news = [(d.record, d.resolution) for d in state.doubts.values() if d.resolution and d.resolution.news]
+    yield ev.SessionStart(ev.FORMAT, new_id, state.start.agent, clock.token())
+    async for event in codec.scan(root.store, root.id, after=1):
+        if event.seq == at:
+            break
+        yield event
+    yield ev.InFlightStart(f"forking {root.id} at {at}")
+    yield ev.Forked(root.id)
+    for target in sorted(state.withheld):
+        if target < at:
+            yield ev.Withheld(target)
+    for event in (*doubts, *(event for pair in news for event in pair)):
+        yield replace(event, seq=0)
+    if notice := await calls_since(root, at):
+        yield ev.Notice("history", notice)
+    yield ev.InFlightEnd("idle", undecided=len(doubts))
+
+
+async def imported(session_id: str, agent: str, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
+    from outlast.history.convert import is_made_up
+
+    nonce = clock.token()
+    yield ev.SessionStart(ev.FORMAT, session_id, agent, nonce)
+    yield ev.InFlightStart("importing a history")
+    calls: dict[str, Call] = {}
+    unknown: list[Call] = []
+    message = None
+    for index, message in enumerate(messages):
+        if isinstance(message, AssistantMessage):
+            parts = tuple(
+                replace(part, id=ids.call_id(nonce, -index, position)) if isinstance(part, Call) else part
+                for position, part in enumerate(message.parts)
+            )
+            calls, message = (
+                {part.label: part for part in parts if isinstance(part, Call)},
+                replace(message, parts=parts),
+            )
+        elif isinstance(message, ToolMessage) and is_made_up(message):
+            unknown.append(calls[message.label])
+        yield ev.Imported(message)
+    for call in unknown:
+        key = ids.call_key(nonce, call.id)
+        yield ev.Doubted(
+            call.id, session_id, call.name, call.arguments, key, "the imported history had no result for it"
+        )
+    if unknown:
+        labels, names = [call.label for call in unknown], [call.name for call in unknown]
+        yield ev.ReconciliationEvent(len(unknown), labels, names, "unknown", int(clock.now().timestamp() * 1000))
+    unanswered = message is not None and not isinstance(message, AssistantMessage)
+    if unanswered:
+        yield ev.Checkpoint()
+        yield ev.TurnStart()
+    yield ev.InFlightEnd("suspended" if unanswered else "idle", runnable=unanswered, undecided=len(unknown))
+
+
+async def withhold(tree: Tree, session_id: str, seq: int) -> None:
+    journal = tree.root if session_id == tree.root.id else tree.children.get(session_id)
+    if journal is None and (journal := await tree.load_child(session_id)):
+        await journal.open(tree.writer)
+    if journal is None:
+        raise JournalDamaged(tree.unreadable[session_id])
+    check_open(journal.state)
+    event = await journal.event(seq) if isinstance(seq, int) else None
+    if not isinstance(event, _CONTENT):
+        raise UsageError(f"Event {seq!r} of session {session_id} is not a prompt, message, reply or result.")
+    async with tree.errand(journal, "withholding"):
+        journal.record(ev.Withheld(seq))

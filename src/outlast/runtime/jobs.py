@@ -1,0 +1,80 @@
+"""User code that runs beside the loop, as a task or as a thread, and may outlast our patience."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+_background: set[asyncio.Future[Any]] = set()
+
+
+def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:
+    """Start work that nobody awaits. The loop itself would hold it only weakly."""
+    task = asyncio.ensure_future(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    return task
+
+
+class Job:
+    def __init__(self, function: Callable[[], Any], is_async: bool) -> None:
+        self._thread: concurrent.futures.Future[Any] | None = None
+        self.future: asyncio.Future[Any]
+        if is_async:
+            self.future = asyncio.create_task(_awaited(function))
+            return
+        self._thread = concurrent.futures.Future()
+        self._thread.set_running_or_notify_cancel()
+        self.future = asyncio.wrap_future(self._thread)
+        arguments = (_call, function, self._thread, asyncio.get_running_loop())
+        # A daemon, so that a tool that hangs cannot keep its process from ending.
+        threading.Thread(
+            target=contextvars.copy_context().run, args=arguments, name="outlast-tool", daemon=True
+        ).start()
+
+    @property
+    def ending(self) -> asyncio.Future[Any] | concurrent.futures.Future[Any]:
+        return self._thread or self.future
+
+    async def stop(self) -> None:
+        """Interrupt a task and give it a moment to clean up. A thread can only be left."""
+        if not self.future.done():
+            self.future.cancel()
+            if not self._thread:
+                await asyncio.wait([in_background(self.future)], timeout=1)
+        elif not self.future.cancelled():
+            self.future.exception()  # Or asyncio would log it as unseen: it is read from `ending`.
+
+    def afterwards(self, follow_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run something when the job ends, even if its event loop has gone by then."""
+
+        def start(_: object) -> None:
+            try:
+                asyncio.get_running_loop()
+            except RuntimeError:
+                asyncio.run(follow_up())
+            else:
+                in_background(follow_up())
+
+        self.ending.add_done_callback(start)
+
+
+async def _awaited(function: Callable[[], Awaitable[Any]]) -> Any:
+    return await function()
+
+
+def _call(function: Callable[[], Any], future: concurrent.futures.Future[Any], loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        value = function()
+        if inspect.isawaitable(value):  # A plain wrapper around an async function.
+            awaitable = value
+            value = asyncio.run_coroutine_threadsafe(_awaited(lambda: awaitable), loop).result()
+    except StopIteration as error:  # No asyncio future can hold one.
+        future.set_exception(RuntimeError(repr(error)))
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)

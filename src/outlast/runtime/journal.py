@@ -1,0 +1,157 @@
+"""One session's journal, folded. `record` changes the state at once, and no effect may follow before `sync`."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.state import Inconsistent, MarkNeeded, State
+from outlast.errors import HandleError, JournalDamaged, JournalWriteError
+from outlast.journal import Log, Store, Writer, codec
+from outlast.runtime import clock
+
+E = TypeVar("E", bound=ev.Event)
+Listener = Callable[[ev.Event], object]
+log = logging.getLogger("outlast")
+
+
+class Journal:
+    def __init__(self, store: Store, session_id: str, root: "Journal | None" = None) -> None:
+        self.store, self.id, self.root = store, session_id, root
+        self.listeners: tuple[Listener, ...] = ()
+        self._log: Log | None = None
+        self._reset([])
+
+    def _reset(self, marks: list[int]) -> None:
+        self.state = State(marks)
+        self.size = self._lines = self._synced = 0
+        self._last_line = b""
+        self._unsynced: list[tuple[ev.Event, bytes]] = []
+        self._flushing: asyncio.Task[None] | None = None
+        self._failure: BaseException | None = None
+
+    # Reading
+
+    async def refresh(self) -> None:
+        """Fold what others have appended."""
+        try:
+            if await self._read_on():
+                return
+        except (MarkNeeded, JournalDamaged):
+            pass  # What looks like damage may be a torn tail that a writer replaced between two reads.
+        except BaseException:
+            self._reset([])
+            raise
+        await self.reload()
+
+    async def reload(self, *marks: int) -> None:
+        """Fold from the start, keeping the context at each checkpoint that is or will be rewound to."""
+        try:
+            targets = [event.to async for event in codec.scan(self.store, self.id) if isinstance(event, ev.Rewound)]
+            self._reset([*targets, *marks])
+            await self._read_on()
+        except BaseException as error:
+            self._reset([])
+            if not isinstance(error, MarkNeeded):
+                raise
+            await self.reload(*marks)  # Another rewind landed between the two passes.
+
+    async def _read_on(self) -> bool:
+        """False if the line that was read last is gone, as after a failed sync."""
+        where, overlap = self.store.locate(self.id), self._last_line
+        async for chunk in codec.chunks(self.store, self.id, self.size - len(overlap)):
+            if not chunk.startswith(overlap):
+                return False
+            new, overlap = chunk[len(overlap) :], b""
+            for number, event in codec.decode(new, where, self._lines):
+                try:
+                    self.state.apply(event)
+                except (Inconsistent, HandleError) as error:
+                    raise codec.damaged(where, number, error) from error
+                if event.seq == 1 and self.state.id != self.id:
+                    raise JournalDamaged(f"{where} is the journal of session {self.state.id}: give it that name back.")
+            self.size, self._lines = self.size + len(new), self._lines + new.count(b"\n")
+            self._last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 :]
+            self._synced = self.state.seq
+            await asyncio.sleep(0)
+        return not overlap
+
+    async def event(self, seq: int) -> ev.Event | None:
+        """One event that the state no longer holds."""
+        async for event in codec.scan(self.store, self.id, after=seq - 1):
+            return event if event.seq == seq else None
+        return None
+
+    # Writing
+
+    async def open(self, writer: Writer) -> None:
+        self._log = await writer.open(self.id, self.size)
+
+    async def close(self) -> None:
+        if self._flushing:
+            await asyncio.wait([self._flushing])
+        if self._log:
+            await self._log.close()
+        self._log = None
+        if self._failure or self._unsynced:
+            self._reset([])  # The state ran ahead of the store.
+
+    def record(self, event: E) -> E:
+        if self._failure:
+            raise self._failure
+        event = replace(event, seq=self.state.seq + 1, ts=clock.now())
+        try:
+            line = codec.encode(event)
+        except UnicodeEncodeError:
+            event = codec.scrubbed(event)
+            line = codec.encode(event)
+        try:
+            self.state.apply(event)
+        except BaseException as error:
+            self._failure = error
+            raise
+        self._unsynced.append((event, line))
+        return event
+
+    async def sync(self) -> None:
+        """Return once all that is recorded is durable. What is recorded at about the same time shares one sync."""
+        target = self.state.seq
+        while self._synced < target and not self._failure:
+            self._flushing = self._flushing or asyncio.create_task(self._flush())
+            await asyncio.shield(self._flushing)
+        if self._failure:
+            raise self._failure
+        if self.root:
+            await self.root.sync()
+
+    async def _flush(self) -> None:
+        batch, self._unsynced = self._unsynced, []
+        data = b"".join([line for _, line in batch])
+        try:
+            if self.root:
+                await self.root.sync()  # A child's events rest on the root's doubts and decisions.
+            if self._log is None:
+                raise JournalWriteError(f"Session {self.id} is not open for writing.")
+            await self._log.append(data)
+        except BaseException as error:
+            self._failure = error
+            return
+        finally:
+            self._flushing = None
+        self.size, self._lines, self._last_line = self.size + len(data), self._lines + len(batch), batch[-1][1]
+        self._synced = batch[-1][0].seq
+        if self.listeners:
+            for event, _ in batch:
+                self.emit(event)
+
+    def emit(self, event: ev.Event) -> None:
+        if self.root and self.listeners:
+            event = replace(event, origin=self.id)
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except Exception:
+                log.exception("on_event raised for %s", event.type)

@@ -1,0 +1,264 @@
+"""`Session`: one conversation, from any process."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
+
+from outlast import events as ev
+from outlast.core.compaction import plan_cut
+from outlast.core.ids import check_session_id
+from outlast.core.text import scrub
+from outlast.core.values import Happened, NotHappened, Pending, Result
+from outlast.errors import SessionBusy, SessionNotFound, UsageError
+from outlast.journal import StoreLike, codec, open_store
+from outlast.messages import Attachment
+from outlast.runtime import edits, holding, requests
+from outlast.runtime.asking import summarise
+from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.journal import Journal, Listener
+from outlast.runtime.scope import Scope
+from outlast.runtime.tree import Tree, View
+from outlast.toolsets.outcomes import content_of, prompt_of
+
+if TYPE_CHECKING:
+    from outlast.history import Change, Format
+
+T = TypeVar("T")
+OutputT = TypeVar("OutputT", default=str)
+Prompt = str | Attachment | Sequence[str | Attachment]
+
+GRACE_SECONDS = 10.0
+
+
+class Session(Generic[OutputT]):
+    """Get one from `Agent.session`. One made without an agent can do all but run turns.
+
+    It holds nothing between calls but its folded state, and each call first reads what others have appended.
+    """
+
+    def __init__(self, id: str, *, store: StoreLike = None, agent: Blueprint | None = None, deps: Any = None) -> None:
+        self.id = check_session_id(id)
+        self.store = open_store(store)
+        self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
+        self._idle_journals: list[Journal] = []
+
+    def __repr__(self) -> str:
+        return f"<Session {self.store.locate(self.id)}>"
+
+    # Running
+
+    async def run(self, prompt: Prompt, request_id: str | None = None) -> Result[OutputT]:
+        """Start a turn. A `request_id` seen before resumes its turn, or returns its recorded result."""
+        return await self._advance(prompt, request_id)
+
+    async def resume(self) -> Result[OutputT]:
+        """Do the work that the journal or the inbox holds. With none, return the last result and call nothing."""
+        return await self._advance()
+
+    async def stream(self, prompt: Prompt | None = None, request_id: str | None = None) -> AsyncIterator[ev.Event]:
+        """Run, or resume, and yield each event once it is durable, text as it is written, and `Finished` last."""
+        queue: asyncio.Queue[ev.Event | None] = asyncio.Queue()
+        task = asyncio.create_task(self._advance(prompt, request_id, listener=queue.put_nowait))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                yield event
+            yield ev.Finished(task.result())
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _advance(
+        self,
+        prompt: Prompt | None = None,
+        request_id: str | None = None,
+        *,
+        listener: Listener | None = None,
+        takeover: int | None = None,
+    ) -> Result[OutputT]:
+        agent = self._needs_agent()
+        content, request_id = None if prompt is None else prompt_of(prompt), _checked(request_id)
+
+        def work(tree: Tree) -> Awaitable[Result[OutputT]]:
+            scope = Scope(tree, tree.root, agent, self._deps)
+            return requests.resume(scope) if content is None else requests.run(scope, content, request_id)
+
+        return await self._write(work, listener, may_create=content is not None, takeover=takeover)
+
+    # Reading
+
+    async def events(self, after: int = 0, follow: bool = False) -> AsyncIterator[ev.Event]:
+        """The journal's events past `after`. With `follow`, also those to come, until the session ends."""
+        if not follow and not await self.store.read(self.id):
+            raise SessionNotFound(f"There is no session {self.id} at {self.store.locate(self.id)}.")
+        async for event in codec.scan(self.store, self.id, after, follow):
+            yield event
+
+    async def pending(self) -> list[Pending]:
+        """All that a person can decide: what the turn waits for, then the other unknown outcomes."""
+        with self._journal() as journal:
+            summary = await self.store.summary(self.id)
+            view = await self._view(journal)
+            return [] if journal.state.end else view.family.undecided(live=bool(summary and summary.state == "running"))
+
+    async def checkpoints(self) -> list[int]:
+        """The `seq` of each checkpoint. One precedes each turn."""
+        return [event.seq async for event in self.events() if isinstance(event, ev.Checkpoint)]
+
+    # Deciding and steering, whoever the writer is
+
+    async def approve(self, id: str) -> None:
+        """Let a waiting call run, with the arguments on record. `resume` acts on it."""
+        await self._decide(id, ev.Decided("", True))
+
+    async def deny(self, id: str, reason: str | None = None) -> None:
+        """Refuse a waiting call. The model reads the reason."""
+        await self._decide(id, ev.Decided("", False, str(reason) if reason else None))
+
+    async def resolve(self, id: str, outcome: Happened | NotHappened) -> None:
+        """Say what became of a call of unknown outcome."""
+        if not isinstance(outcome, Happened | NotHappened):
+            raise UsageError(f"An outcome is Happened(output) or NotHappened(), not {outcome!r}.")
+        try:
+            content = content_of(outcome.output) if isinstance(outcome, Happened) else ""
+        except Exception as error:
+            raise UsageError(f"The output cannot be encoded: {error}") from error
+        await self._decide(id, ev.Resolved("", isinstance(outcome, Happened), "person", content))
+
+    async def send(self, text: Prompt, request_id: str | None = None) -> None:
+        """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
+        content, request_id = prompt_of(text), _checked(request_id)
+        if self._agent and not await self.store.summary(self.id):
+            with suppress(SessionBusy):
+                await self._write(lambda _: holding.nothing(), may_create=True)
+        with self._journal() as journal:
+            await requests.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
+
+    async def cancel(self) -> bool:
+        """End the open turn for good. Returns once that is on record, with whether there was one."""
+        return await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled"))
+
+    async def suspend(self, grace: float = GRACE_SECONDS) -> bool:
+        """Stop the running turn resumably, giving its tools `grace` seconds. Returns whether one was running."""
+        summary = await self.store.summary(self.id)
+        return await self._stop(
+            lambda turn: ev.SuspendRequested(turn, grace), bool(summary and summary.state == "running")
+        )
+
+    # Changing the session, as its writer
+
+    async def end(self) -> None:
+        """Cancel the open turn, and end the session and its children. They can still be read and forked."""
+
+        async def work(tree: Tree) -> None:
+            if tree.root.state.turn:
+                async with tree.errand(tree.root, "closing its turn"):
+                    await edits.cancel_open_turn(tree, "ended")
+            await edits.end(tree, tree.root)
+
+        await self.cancel()
+        await self._write(work, patience=GRACE_SECONDS)
+
+    async def compact(self, summarize: bool = True) -> bool:
+        """Replace the older history by the model's summary, or by excerpts. Returns whether there was any to cut."""
+        agent = self._needs_agent() if summarize else None
+
+        async def work(tree: Tree) -> bool:
+            state = tree.root.state
+            requests.check_open(state)
+            if (cut := plan_cut(state, state)) is None:
+                return False
+            event = await summarise(Scope(tree, tree.root, agent, self._deps), cut) if agent else cut.event()
+            if event:
+                async with tree.errand(tree.root, "compacting"):
+                    tree.root.record(event)
+            return event is not None
+
+        return await self._write(work)
+
+    async def withhold(self, seq: int) -> None:
+        """Keep one prompt, message, reply or result out of later requests. It stays in the journal."""
+        with self._journal() as journal:
+            await journal.refresh()
+            root_id = journal.state.start.root
+        owner = Session[str](root_id, store=self.store) if root_id else self
+        await owner._write(lambda tree: edits.withhold(tree, self.id, seq))
+
+    async def rewind(self, to: int) -> None:
+        """Go back to a checkpoint, cancelling any open turn. Nothing is erased, and no effect is undone."""
+        await self._write(lambda tree: edits.rewind(tree, to))
+
+    async def fork(self, at: int, new_id: str) -> "Session[OutputT]":
+        """A new session with this one's history up to a checkpoint, its own keys, and no children."""
+        fork = Session[OutputT](new_id, store=self.store, agent=self._agent, deps=self._deps)
+        with self._journal() as journal:
+            view = await self._view(journal)
+            await edits.check_checkpoint(journal, at)
+            await edits.create(self.store, new_id, edits.forked(view, at, new_id))
+        return fork
+
+    async def import_history(self, messages: Sequence[Any], *, format: "Format") -> "list[Change]":
+        """Make this new session from a provider's message list, and return what had to be repaired."""
+        from outlast.history import convert, repair
+
+        agent, repaired = self._needs_agent(), repair(messages, format=format)
+        await edits.create(
+            self.store, self.id, edits.imported(self.id, agent.name, convert.to_messages(messages, format))
+        )
+        with self._journal() as journal:
+            async for event in self.events():
+                journal.emit(event)
+        return repaired.changes
+
+    def _needs_agent(self) -> Blueprint:
+        if self._agent is None:
+            raise UsageError("This needs the agent's code: get the session from agent.session(...).")
+        return self._agent
+
+    @contextmanager
+    def _journal(self, listener: Listener | None = None) -> Iterator[Journal]:
+        """Each use has a folded journal to itself, so a call from another task or thread shares no state."""
+        try:
+            journal = self._idle_journals.pop()
+        except IndexError:
+            journal = Journal(self.store, self.id)
+        above = (listener,) if listener else ()
+        journal.listeners = self._agent.listeners(above) if self._agent else above
+        try:
+            yield journal
+        finally:
+            journal.listeners = ()
+            self._idle_journals = [journal]
+
+    async def _view(self, journal: Journal, may_create: bool = False) -> View:
+        view = View(journal)
+        await view.load()
+        holding.check_root(journal, self._name, may_create)
+        return view
+
+    async def _write(self, work: Callable[[Tree], Awaitable[T]], listener: Listener | None = None, **how: Any) -> T:
+        with self._journal(listener) as journal:
+            tree = Tree(journal)
+            return await holding.write(tree, lambda: work(tree), agent=self._name, **how)
+
+    async def _decide(self, id: str, answer: ev.Decided | ev.Resolved) -> None:
+        with self._journal() as journal:
+            await requests.decide(await self._view(journal), id, answer)
+
+    async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
+        with self._journal() as journal:
+            await self._view(journal)
+            if not wanted or not journal.state.turn or journal.state.end:
+                return False
+            await self.store.post(self.id, holding.sealed(mail(journal.state.turn.seq))[1])
+            await holding.deliver_mail(journal)
+            return True
+
+
+def _checked(request_id: str | None) -> str | None:
+    if not isinstance(request_id, str | None):
+        raise UsageError(f"A request id is a string, not {request_id!r}.")
+    return request_id and str(scrub(request_id))
