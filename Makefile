@@ -15,6 +15,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+include $(wildcard mk/*.mk)
+
 ifeq ($(shell command -v uv),)
 VENV := $(PYTHON) -m venv .venv
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
