@@ -68,7 +68,7 @@ class Tree(View):
         self.failure: BaseException | None = None
         self.answers = 0
         """Grows whenever a waiting call may have been freed."""
-        self._sleepers: set[asyncio.Future[None]] = set()
+        self._sleepers: dict[asyncio.Future[None], None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
         self._grace: asyncio.TimerHandle | None = None
 
@@ -110,11 +110,11 @@ class Tree(View):
         timer = None if deadline is None else loop.call_at(deadline, _set, sleeper)
         if until:
             until.add_done_callback(lambda _: _set(sleeper))
-        self._sleepers.add(sleeper)
+        self._sleepers[sleeper] = None
         try:
             await sleeper
         finally:
-            self._sleepers.discard(sleeper)
+            del self._sleepers[sleeper]
             if timer:
                 timer.cancel()
 
