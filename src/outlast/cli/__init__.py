@@ -1,22 +1,67 @@
 """The `outlast` command."""
 
+import io
+import logging
 import sys
+from typing import Annotated
 
 import typer
 
-from outlast.cli import crash_test, fleet, histories, salvage, serve
-from outlast.errors import OutlastError, UsageError
+from outlast.cli import crash_test, deciding, demo, editing, exits, fleet, histories, reading, running, salvage, serve
+from outlast.cli.terminal import complain, out, safe
+from outlast.errors import OutlastError
 
-app = typer.Typer(help="Run LLM agents that outlive their process.", no_args_is_help=True, add_completion=False)
-app.command()(histories.check)
-app.command()(histories.repair)
-for module in (salvage, crash_test, serve, fleet):
-    app.add_typer(module.app)
+_GROUPS = {
+    "Run": (running, demo),
+    "Look": (reading,),
+    "Decide and steer": (deciding,),
+    "Change a session": (editing, salvage),
+    "Test and mend": (crash_test, histories),
+    "Serve": (serve, fleet),
+}
+
+app = typer.Typer(
+    help="Run LLM agents that outlive their process. To see how, try: outlast demo",
+    epilog=exits.HELP,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for title, modules in _GROUPS.items():
+    for module in modules:
+        for command in (*module.app.registered_commands, *module.app.registered_groups):
+            command.rich_help_panel = title
+        app.add_typer(module.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        out.line(f"outlast {version('outlast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+class _SafeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return safe(super().format(record))
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_SafeFormatter())
     try:
-        app()
+        app(prog_name="outlast")
     except OutlastError as error:
-        print(f"outlast: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        complain(error)
+        sys.exit(exits.for_error(error))

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
@@ -13,16 +12,17 @@ import msgspec
 import typer
 
 from outlast import history
+from outlast.cli.terminal import count, dump_json, err, out
 from outlast.errors import UsageError
 from outlast.history.draft import place
 from outlast.history.formats import DRAFTS, guess_format
 from outlast.history.values import MAX_DEPTH, shown, too_deep, without
 
+app = typer.Typer()
+
 MAX_BYTES = 256 * 2**20
 
 _SPACE = re.compile(r"\s*")
-# What JSON may hold raw, but a terminal would act on or UTF-8 cannot carry.
-_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BODY_KEYS = {"messages": None, "input": "openai-responses", "contents": "gemini"}
 
 File = Annotated[
@@ -40,22 +40,24 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, for
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the history here, not to standard output.")]
 
 
+@app.command()
 def check(file: File, format: FormatOption = None, as_json: AsJson = False) -> None:
     """Say what a provider would refuse in a message history. Exits with 1 if there are errors."""
     source = _read(file, format)
     problems = history.check(source.messages, format=source.format)
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
-        _print(_dump({"format": source.format, "problems": msgspec.to_builtins(problems)}))
+        out.line(dump_json({"format": source.format, "problems": msgspec.to_builtins(problems)}))
     else:
         for problem in problems:
-            _print(f"{place(problem.index, problem.part)}: {problem.severity} {problem.rule}: {problem.message}")
-        found = f"{_count(errors, 'error')}, {_count(len(problems) - errors, 'warning')}"
-        _print(f"{found} in {_count(len(source.messages), 'message')} ({source.format}).")
+            out.line(f"{place(problem.index, problem.part)}: {problem.severity} {problem.rule}: {problem.message}")
+        found = f"{count(errors, 'error')}, {count(len(problems) - errors, 'warning')}"
+        out.line(f"{found} in {count(len(source.messages), 'message')} ({source.format}).")
     if errors:
         raise typer.Exit(1)
 
 
+@app.command()
 def repair(file: File, format: FormatOption = None, output: Output = None, as_json: AsJson = False) -> None:
     """Write a mended copy of a message history, and list the changes on standard error."""
     source = _read(file, format)
@@ -69,13 +71,13 @@ def repair(file: File, format: FormatOption = None, output: Output = None, as_js
             raise UsageError(f"Cannot write {str(output)!r}: {error.strerror}.") from error
     if as_json:
         report = {"format": source.format, "changes": msgspec.to_builtins(repaired.changes)}
-        _print(_dump(report if output else report | {"history": document}))
+        out.line(dump_json(report if output else report | {"history": document}))
         return
     if not output:
-        _print(source.dump(document))
+        out.line(source.dump(document))
     for change in repaired.changes:
-        print(f"{place(change.index, change.part)}: {change.rule}: {change.message}", file=sys.stderr)
-    print(f"{_count(len(repaired.changes), 'change')} ({source.format}).", file=sys.stderr)
+        err.line(f"{place(change.index, change.part)}: {change.rule}: {change.message}")
+    err.line(f"{count(len(repaired.changes), 'change')} ({source.format}).")
 
 
 @dataclass
@@ -96,8 +98,8 @@ class _Source:
 
     def dump(self, document: Any) -> str:
         if self.as_lines:
-            return "\n".join(map(_dump, document))
-        return _dump(document, self.indent)
+            return "\n".join(map(dump_json, document))
+        return dump_json(document, self.indent)
 
 
 def _read(file: str, format: str | None) -> _Source:
@@ -180,16 +182,3 @@ def _refuse_overwrite(source: _Source, output: Path | None) -> None:
         return
     if S_ISREG(target.st_mode) and os.path.samestat(target, source.stat):
         raise UsageError("The output is the input file, and repair never writes over that. Name another file with -o.")
-
-
-def _dump(value: Any, indent: int | None = None) -> str:
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False, indent=indent))
-
-
-def _print(text: str) -> None:
-    """In UTF-8, whatever the locale."""
-    typer.echo(text.encode())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -15,9 +16,16 @@ AgentOption = Annotated[
     str, typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to run.")
 ]
 StoreOption = Annotated[
-    str | None, typer.Option("--store", help="A folder or a postgresql:// URL. Default: $OUTLAST_STORE, else .outlast.")
+    str | None,
+    typer.Option(
+        "--store", metavar="STORE", help="A folder or a postgresql:// URL. Default: $OUTLAST_STORE, else .outlast."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
+RequestIdOption = Annotated[
+    str | None, typer.Option("--request-id", metavar="ID", help="Makes a repeat of this command do nothing twice.")
+]
 
 
 def load_object(spec: str) -> Any:
@@ -28,7 +36,8 @@ def load_object(spec: str) -> Any:
     folder, module = os.path.split(source.removesuffix(".py"))
     sys.path[:0] = [os.path.abspath(folder), os.getcwd()]
     try:
-        return getattr(importlib.import_module(module), name)
+        with redirect_stdout(sys.stderr):  # What the module prints is no part of a command's output.
+            return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise UsageError(f"Cannot load {spec}: {describe(error)}") from error
 
@@ -37,3 +46,15 @@ def load_agent(spec: str) -> Agent[Any]:
     if not isinstance(agent := load_object(spec), Agent):
         raise UsageError(f"{spec} is a {type(agent).__name__}, not an Agent.")
     return agent
+
+
+def text_or_stdin(text: str | None) -> str:
+    """The argument, or standard input if that is `-` or left out."""
+    if text is None and sys.stdin.isatty():
+        raise UsageError("Give the text as an argument, or on standard input.")
+    if text is not None and text != "-":
+        return text
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").strip("\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"Standard input is not UTF-8 text, at byte {error.start}.") from error

@@ -1,0 +1,71 @@
+"""What a person is asked, and the commands that answer."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from outlast.cli.terminal import BOLD, CYAN, DIM, YELLOW, Screen
+from outlast.core.text import as_json
+from outlast.core.values import Pending
+
+
+def without_password(store: str) -> str:
+    if "://" not in store:
+        return store
+    address, _, query = re.sub(r"^(\w+://[^:@/]*):[^@/]*@", r"\1@", store).partition("?")
+    kept = [pair for pair in query.split("&") if not re.search("password|secret|_key", unquote(pair.split("=")[0]))]
+    return f"{address}?{'&'.join(kept)}".removesuffix("?")
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Spells commands for one session, with the `--store` and `-A` that this one was given."""
+
+    screen: Screen
+    session_id: str
+    store: str | None
+    agent: str | None = None
+
+    def command(self, name: str, *arguments: str, comment: str = "") -> None:
+        by_path = os.path.basename(sys.argv[0]) == "outlast" and not shutil.which("outlast")
+        words = [sys.argv[0] if by_path else "outlast", name, self.session_id, *arguments]
+        if self.store is not None:
+            words += ["--store", without_password(self.store)]
+            if words[-1] != self.store:
+                comment = f"{comment} (set PGPASSWORD)".lstrip()
+        self.screen.line("  ", (shlex.join(words), CYAN), (f"  # {comment}" if comment else "", DIM))
+
+    def resume(self, lead: str) -> None:
+        self.screen.line(lead)
+        self.command("resume", "-A", self.agent or os.environ.get("OUTLAST_AGENT") or "MODULE:NAME")
+
+    def question(self, pending: Pending) -> None:
+        """Arguments are shown whole, since an approval covers exactly them."""
+        screen = self.screen
+        where = "" if pending.session_id == self.session_id else f" (in {pending.session_id})"
+        title = "Needs approval" if pending.kind == "approval" else "Outcome unknown"
+        screen.line((f"{title}{where}: ", YELLOW), (f"{pending.tool} {as_json(pending.arguments)}", BOLD))
+        screen.prose(pending.message, indent=2)
+        if pending.idempotency_key:
+            screen.line(f"  Its idempotency key: {pending.idempotency_key}")
+        if pending.held:
+            screen.line("  The held call: ", (f"{pending.held.name} {as_json(pending.held.arguments)}", BOLD))
+
+    def answers(self, pending: Pending) -> None:
+        if pending.kind == "unknown_outcome":
+            self.command("resolve", pending.id, "--happened")
+            self.command("resolve", pending.id, "--not-happened")
+        if pending.kind == "approval" or pending.held:
+            self.command("approve", pending.id, comment="run the held call anyway" if pending.held else "")
+            self.command("deny", pending.id, comment="refuse the held call" if pending.held else "")
+
+    def ask(self, questions: list[Pending]) -> None:
+        for pending in questions:
+            self.screen.line()
+            self.question(pending)
+            self.screen.line("Answer with one of:")
+            self.answers(pending)

@@ -1,0 +1,88 @@
+"""What a stopped turn had in flight, and what `resume` will do, from its journals alone."""
+
+from collections.abc import Container
+from typing import Any
+
+from msgspec import Struct
+
+from outlast.core.gate import MAX_ATTEMPTS, undoubted
+from outlast.core.state import CallState, State
+from outlast.runtime.tree import View
+
+
+class Finding(Struct, frozen=True):
+    session_id: str
+    tool: str | None
+    """None if it is about the turn, and not about a call."""
+    arguments: dict[str, Any] | None
+    known: str
+    on_resume: str
+
+
+def diagnose(view: View, state: State, verifiable: Container[str]) -> list[Finding]:
+    """`verifiable` holds the calls whose tool had a `verify` when they started."""
+    turn = state.turn
+    if not turn or not turn.open:
+        return [Finding(state.id, None, None, *_between_calls(view, state))]
+    found = []
+    for call in turn.batch:
+        known, plan = _delegation(view, state, call) if call.child else _call(view, call, call.call.id in verifiable)
+        if call.result:
+            known, plan = "It has its result.", "keeps that."
+        elif _stopping(view, state):
+            plan = "runs nothing, and finishes stopping the turn."
+        found.append(Finding(state.id, call.call.name, call.call.arguments, known, plan))
+        if not call.result and (delivered := view.family.delivery(call)) and delivered[0].turn:
+            found += diagnose(view, delivered[0], verifiable)
+    return found
+
+
+def _stopping(view: View, state: State) -> bool:
+    return any(each.turn and each.turn.stopping for each in (view.root.state, state))
+
+
+def _between_calls(view: View, state: State) -> tuple[str, str]:
+    if not state.turn:
+        return "No turn is open.", "starts one with the queued messages." if state.queue else "calls nothing."
+    if _stopping(view, state):
+        return "No call is open.", "finishes stopping the turn."
+    if state.turn.reply and state.turn.reply.stop == "end" and not state.queue:
+        return "The model's answer is on record.", "ends the turn with it."
+    return "No call is open. A reply that was being written has run nothing.", "asks the model."
+
+
+def _delegation(view: View, state: State, call: CallState) -> tuple[str, str]:
+    child = call.child.agent_id if call.child else ""
+    handle, delivered = state.handles.get(child), view.family.delivery(call)
+    if child in view.unreadable and handle and handle.phase == "running":
+        return f"The journal of {child} cannot be read.", "tells the model that the outcome is unknown."
+    if not delivered:
+        return f"The message has not reached {child}.", "delivers it, once."
+    if delivered[1].end:
+        return f"{child} has ended its turn.", "passes on its result."
+    return f"{child} has the message, and is at work on it.", "goes on inside that same sub-agent."
+
+
+def _call(view: View, call: CallState, verifiable: bool) -> tuple[str, str]:
+    root = view.root.state
+    if not call.attempt:
+        if view.family.blocked(call):
+            return "It has not started.", "waits for a person."
+        if decision := root.decisions.get(call.call.id):
+            approved = "It is approved, and has not started.", "runs it."
+            return approved if decision.approved else ("It is denied.", "tells the model so.")
+        return "It has not started.", "runs it, unless it is invalid, needs approval or may repeat an earlier call."
+    resolution = None if undoubted(call, root) else root.doubts[call.call.id].resolution
+    if resolution and resolution.happened:
+        return "It is known to have happened.", "gives the model its output, and does not run it again."
+    if resolution:
+        return "It is known not to have happened.", "runs it again, under the same key."
+    if call.policy == "ask" or call.attempt >= MAX_ATTEMPTS:
+        plan = "waits for a person to resolve it."
+    elif call.policy == "retry":
+        plan = "runs it again under the same key, as its tool allows."
+    else:
+        plan = "does not run it again. It tells the model that the outcome is unknown, and holds any repeat."
+    attempts = "" if call.attempt == 1 else f" {call.attempt} times"
+    known = f"It started{attempts} and has no result, so it may have taken effect."
+    return known, f"asks the tool's verify. If that cannot tell, it {plan}" if verifiable else plan

@@ -1,0 +1,208 @@
+"""`ls`, `show` and `pending`. They take no lock, and need no agent's code."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
+
+import typer
+from msgspec import Struct
+
+from outlast import events as ev
+from outlast.cli import exits
+from outlast.cli.advice import Advice
+from outlast.cli.diagnosis import Finding, diagnose
+from outlast.cli.live import MARKS
+from outlast.cli.options import JsonOption, SessionArgument, StoreOption
+from outlast.cli.terminal import BOLD, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
+from outlast.core.text import as_json as json_text
+from outlast.core.text import clip
+from outlast.core.timeline import Entry, Timeline
+from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
+from outlast.journal import SessionState, Store, Summary, codec, open_store
+from outlast.runtime.journal import Journal
+from outlast.runtime.tree import View
+from outlast.session import Session
+
+app = typer.Typer()
+
+_BODY_CHARS = 600
+
+
+@app.command()
+def ls(
+    state: Annotated[
+        list[str] | None, typer.Option("--state", metavar="STATE", help="Only those in this state. May be repeated.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the sessions and how each stands, the latest last."""
+    states: Any = state or ()
+    if strange := set(states) - set(get_args(SessionState)):
+        raise UsageError(f"{min(strange)!r} is not a state. They are: {', '.join(get_args(SessionState))}.")
+    summaries = sorted(asyncio.run(open_store(store).summaries(states=states)), key=lambda summary: summary.updated)
+    if as_json:
+        out.json(summaries)
+    elif not summaries:
+        err.line("No sessions.")
+    else:
+        ids, agents = max(7, *(len(s.id) for s in summaries)), max(5, *(len(s.agent) for s in summaries))
+        row = f"%-{ids}s  %-{agents}s  %-11s  %-19.19s  %s"
+        out.line((row % ("SESSION", "AGENT", "STATE", "UPDATED (UTC)", "NOTE"), BOLD))
+        out.line("\n".join([(row % (s.id, s.agent, s.state, s.updated, _note(s))).rstrip() for s in summaries]))
+
+
+def _note(summary: Summary) -> str:
+    notes = ["can be resumed"] if summary.runnable else []
+    if summary.undecided:
+        notes.append(f"{summary.undecided} to decide")
+    if summary.detail and summary.detail != summary.state:
+        notes.append(clip(one_line(summary.detail), 60))
+    return "; ".join(notes)
+
+
+class _Child(Struct):
+    id: str
+    state: str
+    children: "list[_Child]"
+
+
+@app.command()
+def show(
+    session: SessionArgument,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Draw a session's timeline. After a crash, say what was in flight and what resume will do."""
+    asyncio.run(_show(session, store, full, as_json))
+
+
+async def _show(id: str, location: str | None, full: bool, as_json: bool) -> None:
+    store = open_store(location)
+    where = store.locate(id)
+    if (summary := await store.summary(id)) is None:
+        raise SessionNotFound(f"There is no session {id} at {where}.")
+    entries: list[Entry] = []
+    verifiable: set[str] = set()
+    if not as_json:
+        parent = f", sub-agent of {summary.parent}" if summary.parent else ""
+        state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged") else BOLD)
+        out.line((id, BOLD), f" (agent {summary.agent}{parent}): ", state)
+    # Drawn as it is read, so that all before any damage is shown.
+    children = await _walk(store, id, verifiable, entries.append if as_json else lambda entry: _draw(entry, full))
+
+    findings, questions = [], []
+    if not summary.parent:  # A child's doubts and decisions are its root's.
+        view = View(Journal(store, id))
+        await view.load()
+        if not view.root.state.end:
+            questions = view.family.undecided(live=summary.state == "running")
+        if summary.runnable:
+            findings = diagnose(view, view.root.state, verifiable)
+    if as_json:
+        report = {"timeline": entries, "children": children, "in_flight": findings, "pending": questions}
+        out.json(plain_data(summary) | report)
+        return
+    if children:
+        out.line("\n", ("Sub-agents", BOLD))
+        _draw_tree(children, "  ")
+    advice = Advice(out, id, location)
+    if findings:
+        _draw_findings(summary, findings, len(await store.inbox(id)))
+    # A call that is still open has just been explained, and `resume` may settle it unaided.
+    explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
+    awaited = view.family.pending() if questions else []
+    advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])
+    if summary.runnable or summary.state == "waiting":
+        advice.resume("\nGo on with:" if summary.runnable else "Then go on with:")
+
+
+async def _walk(store: Store, id: str, verifiable: set[str], on_entry: Callable[[Entry], None]) -> list[_Child]:
+    """Read a journal and those of its descendants, noting in `verifiable` which calls can be verified."""
+    timeline, children = Timeline(), []
+    async for event in codec.scan(store, id):
+        for entry in timeline.feed(event):
+            on_entry(entry)
+        if isinstance(event, ev.CallStarted):
+            (verifiable.add if event.verifiable else verifiable.discard)(event.call)
+        elif isinstance(event, ev.ChildPrepared) and not event.follow_up:
+            children.append(_Child(event.agent_id, "missing", []))
+        elif isinstance(event, ev.Forked):
+            children.clear()
+    for child in children:
+        if summary := await store.summary(child.id):
+            try:
+                child.state, child.children = summary.state, await _walk(store, child.id, verifiable, lambda _: None)
+            except JournalDamaged:
+                child.state = "damaged"
+    return children
+
+
+def _draw(entry: Entry, full: bool) -> None:
+    mark, style = MARKS[entry.kind]
+    head, body = f"{mark} {one_line(entry.title)}", entry.body.strip()
+    if not full and len(body) > _BODY_CHARS:
+        body = f"{body[:_BODY_CHARS]}… ({len(body):,} characters; --full shows all)"
+    costs = [f"{entry.seconds:.1f} s"] if entry.seconds and entry.seconds >= 0.1 else []
+    if entry.usage and entry.usage.total_tokens:
+        costs.append(count(entry.usage.total_tokens, "token"))
+    cost, margin = f"  ({', '.join(costs)})" if costs else "", f"{entry.seq:>4}  {entry.ts:%H:%M:%S}  "
+    inline = "\n" not in body and len(margin + head + body + cost) + 2 <= out.width
+    out.line((margin, DIM), (head, style), f"  {body}" if inline and body else "", (cost, DIM))
+    if not inline:
+        out.prose(body, indent=len(margin) + 2)
+
+
+def _draw_tree(children: list[_Child], prefix: str) -> None:
+    for child in children:
+        last = child is children[-1]
+        out.line((f"{prefix}{'└─' if last else '├─'} ", DIM), f"{child.id}: {child.state}")
+        _draw_tree(child.children, prefix + ("   " if last else "│  "))
+
+
+def _draw_findings(summary: Summary, findings: list[Finding], mail: int) -> None:
+    title = "Its process died. In flight:" if summary.state == "crashed" else "Work is left:"
+    out.line("\n", (title, BOLD))
+    for finding in findings:
+        subject = f"{finding.tool} {clip(json_text(finding.arguments), 200)}" if finding.tool else "The turn"
+        out.line(
+            "  ", (subject, YELLOW), ("" if finding.session_id == summary.id else f" in {finding.session_id}", DIM)
+        )
+        out.prose(f"{finding.known}\nResume {finding.on_resume}", indent=4)
+    if mail:
+        out.line(f"  First, resume reads {count(mail, 'item')} from the inbox, which may change this.")
+
+
+@app.command()
+def pending(
+    session: Annotated[str | None, typer.Argument(metavar="SESSION", help="Default: all in the store.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the approvals and unknown outcomes that a person can decide."""
+    raise typer.Exit(asyncio.run(_pending(session, store, as_json)))
+
+
+async def _pending(session: str | None, location: str | None, as_json: bool) -> int:
+    store, code, found = open_store(location), 0, []
+    # A writer that let go in order has counted its questions. The others have to be read.
+    unsure = ("running", "crashed", "failed", "damaged")
+    ids = [session] if session else [s.id for s in await store.summaries() if s.undecided or s.state in unsure]
+    for id in ids:
+        try:
+            questions = await Session(id, store=store).pending()
+        except OutlastError as error:
+            complain(error)
+            code = exits.for_error(error)
+            continue
+        found += [{"root": id} | plain_data(question) for question in questions]
+        if questions and not as_json:
+            out.write("\n" if len(found) > len(questions) else "")
+            out.line((f"Session {id}", BOLD))
+            Advice(out, id, location).ask(questions)
+    if as_json:
+        out.json(found)
+    elif not found and not code:
+        err.line("Nothing is pending.")
+    return code
