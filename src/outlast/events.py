@@ -59,6 +59,8 @@ class Checkpoint(Event, frozen=True, tag="checkpoint"):
 
 class InFlightStart(Event, frozen=True, tag="in_flight_start"):
     context: str
+    trace: str | None = None
+    """The `traceparent` of its span, for a later stretch to link to."""
 
 
 class InFlightEnd(Event, frozen=True, tag="in_flight_end"):

@@ -100,6 +100,7 @@ class State:
         self.suspending: ev.SuspendRequested | None = None
         self.items: set[str] = set()
         """The inbox items that have been moved here."""
+        self.trace: str | None = None
         self._clock: datetime | None = None
         self._marks = Counter(marks)
         self._marked: dict[int, tuple[Context, ev.Configured]] = {}
@@ -136,7 +137,7 @@ class State:
 
     def _in_flight_start(self, event: ev.InFlightStart) -> None:
         self.rest = self.suspending = None
-        self._clock = event.ts
+        self._clock, self.trace = event.ts, event.trace or self.trace
 
     def _in_flight_end(self, event: ev.InFlightEnd) -> None:
         self._tick(event)

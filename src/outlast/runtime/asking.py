@@ -10,6 +10,7 @@ from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import AssistantMessage, Reply, UserMessage, text_of
 from outlast.models import Request, ToolSpec
+from outlast.runtime import tracing
 from outlast.runtime.blueprint import READ_RESULT, builtin, read_result
 from outlast.runtime.jobs import Job
 from outlast.runtime.journal import log
@@ -146,7 +147,11 @@ async def _with_retries(scope: Scope, request: Request) -> Reply:
     failures = 0
     while True:
         try:
-            return await model.reply(request, on_text)
+            with tracing.model_call(scope, request) as span:
+                reply = await model.reply(request, on_text)
+                if span:
+                    span.replied(request, reply)
+                return reply
         except ModelError as error:
             if error.kind != "transient" or failures >= model.retries or (error.retry_after or 0) > LONGEST_PAUSE:
                 raise

@@ -12,6 +12,7 @@ from outlast.core.context import more
 from outlast.core.state import CallState, Doubt
 from outlast.core.values import Happened, NotHappened
 from outlast.messages import text_of
+from outlast.runtime import tracing
 from outlast.runtime.holding import outcome_of, record_doubt, unsettled
 from outlast.runtime.jobs import Job
 from outlast.runtime.journal import log
@@ -33,7 +34,20 @@ async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) 
     borrowed = run.key if run.key != call.key else None
     scope.journal.record(ev.CallStarted(id, tool.name, run.attempt, tool.if_interrupted, borrowed, tool.verifiable))
     await scope.journal.sync()
+    with tracing.tool_call(scope, call) as span:
+        outcome = await _attempt(scope, id, tool, run)
+        if span:
+            span.returned(call.call, outcome)
+    if isinstance(outcome, outcomes.Unknown):
+        await record_doubt(tree, gate.doubt_about(call, scope.journal.id, outcome.cause))
+        return
+    for doubt in tree.root.state.doubts.values():
+        if doubt.record.key == run.key:
+            tree.admit(ev.Resolved(doubt.record.call, True, "retry", *outcome))
+    answer(scope, ev.CallResult(id, tool.name, *outcome))
 
+
+async def _attempt(scope: Scope, id: str, tool: AnyTool, run: gate.Run) -> outcomes.Known | outcomes.Unknown:
     context = ToolContext(run.key, run.attempt, scope.journal.id, scope.deps)
     arguments = run.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
     job = Job(partial(tool.function, **arguments), tool.is_async)
@@ -48,14 +62,7 @@ async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) 
         outcome = outcomes.Unknown(
             "it was interrupted" if scope.interrupted else f"it timed out after {tool.timeout} s"
         )
-
-    if isinstance(outcome, outcomes.Unknown):
-        await record_doubt(tree, gate.doubt_about(call, scope.journal.id, outcome.cause))
-        return
-    for doubt in tree.root.state.doubts.values():
-        if doubt.record.key == run.key:
-            tree.admit(ev.Resolved(doubt.record.call, True, "retry", *outcome))
-    answer(scope, ev.CallResult(id, tool.name, *outcome))
+    return outcome
 
 
 async def verify(scope: Scope, tool: AnyTool, doubt: Doubt) -> None:

@@ -10,7 +10,7 @@ from outlast.core.state import CallState
 from outlast.core.text import clip, describe
 from outlast.errors import JournalWriteError, ModelError, OutlastError, StoreError
 from outlast.messages import Content, text_of
-from outlast.runtime import calls, children, closing
+from outlast.runtime import calls, children, closing, tracing
 from outlast.runtime.asking import Asker, offer_cut_results
 from outlast.runtime.blueprint import delegate, list_agents, read_result
 from outlast.runtime.holding import recover
@@ -19,17 +19,21 @@ from outlast.runtime.scope import Scope
 
 async def start_turn(scope: Scope, prompt: Content | None, request_id: str | None = None) -> None:
     journal = scope.journal
-    journal.record(ev.Checkpoint())
-    journal.record(ev.InFlightStart(f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"))
-    journal.record(ev.TurnStart(prompt, request_id))
-    await _Stretch(scope).run()
+    with tracing.turn(scope) as span:
+        journal.record(ev.Checkpoint())
+        context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
+        journal.record(ev.InFlightStart(context, span.reference if span else None))
+        journal.record(ev.TurnStart(prompt, request_id))
+        await _Stretch(scope).run(span)
 
 
 async def resume_turn(scope: Scope) -> None:
-    scope.journal.record(ev.InFlightStart(f"resuming turn {scope.state.open_turn.seq}"))
-    if not scope.parent:
-        await recover(scope.tree)
-    await _Stretch(scope).run()
+    with tracing.turn(scope, scope.state.trace) as span:
+        context = f"resuming turn {scope.state.open_turn.seq}"
+        scope.journal.record(ev.InFlightStart(context, span.reference if span else None))
+        if not scope.parent:
+            await recover(scope.tree)
+        await _Stretch(scope).run(span)
 
 
 async def supersede(scope: Scope) -> None:
@@ -71,7 +75,7 @@ class _Stretch:
         self._tool_slots = asyncio.Semaphore(scope.agent.limits.calls)
         self._child_slots = asyncio.Semaphore(scope.agent.limits.children)
 
-    async def run(self) -> None:
+    async def run(self, span: tracing.Span | None) -> None:
         scope, tree, journal = self._scope, self._tree, self._journal
         timer = None
         if (seconds := scope.agent.limits.seconds) is not None:
@@ -91,6 +95,8 @@ class _Stretch:
         finally:
             if timer:
                 timer.cancel()
+            if span and scope.state.rest:
+                span.rested(scope.state.rest.reason)
         await journal.sync()
 
     def _stop(self, reason: str) -> None:

@@ -1,0 +1,164 @@
+"""OpenTelemetry spans, by the GenAI conventions. A span covers work done now, so a resume repeats none."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from outlast.core.state import CallState
+from outlast.core.text import as_json
+from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
+from outlast.models import Request
+from outlast.runtime.scope import Scope
+from outlast.toolsets.outcomes import Known, Unknown
+
+_FINISH_REASONS = {"end": "stop", "tool_use": "tool_call", "truncated": "length", "refused": "content_filter"}
+
+
+@dataclass
+class Settings:
+    provider: Any = None
+    capture_content: bool | None = None
+
+
+settings = Settings()
+
+
+class Span:
+    def __init__(self, span: Any) -> None:
+        self._span = span
+        asked = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").lower()
+        by_variable = asked in ("true", "span_only", "span_and_event")
+        self._content = by_variable if settings.capture_content is None else settings.capture_content
+
+    @property
+    def reference(self) -> str:
+        """A W3C `traceparent`, for the journal."""
+        context = self._span.get_span_context()
+        return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
+
+    def fail(self, kind: str) -> None:
+        from opentelemetry.trace import StatusCode
+
+        # No message: an error's text may quote content.
+        self._span.set_attribute("error.type", kind)
+        self._span.set_status(StatusCode.ERROR)
+
+    def replied(self, request: Request, reply: Reply) -> None:
+        calls = any(isinstance(part, ToolCall) for part in reply.parts) and reply.stop == "end"
+        reason = "tool_call" if calls else _FINISH_REASONS.get(reply.stop, reply.stop)
+        self._span.set_attributes({"gen_ai.response.finish_reasons": [reason], **_usage(reply.usage)})
+        if self._content:
+            output = {"role": "assistant", "parts": _parts(reply.parts), "finish_reason": reason}
+            self._span.set_attributes(
+                {
+                    "gen_ai.system_instructions": as_json([{"type": "text", "content": request.instructions}]),
+                    "gen_ai.input.messages": as_json([_message(message) for message in request.messages]),
+                    "gen_ai.output.messages": as_json([output]),
+                }
+            )
+
+    def returned(self, call: Call, outcome: Known | Unknown) -> None:
+        if isinstance(outcome, Unknown) or outcome.is_error:
+            self.fail("outcome_unknown" if isinstance(outcome, Unknown) else "tool_error")
+        if self._content:
+            self._span.set_attribute("gen_ai.tool.call.arguments", as_json(call.arguments))
+            if isinstance(outcome, Known):
+                self._span.set_attribute("gen_ai.tool.call.result", text_of(outcome.content))
+
+    def rested(self, state: str) -> None:
+        self._span.set_attribute("outlast.state", state)
+
+
+_NO_SPAN = nullcontext()
+
+
+def _provider() -> Any:
+    # A program that has not imported OpenTelemetry has no provider, and should not pay to find that out.
+    if settings.provider is None and (trace := sys.modules.get("opentelemetry.trace")):
+        provider = trace.get_tracer_provider()
+        return None if isinstance(provider, trace.ProxyTracerProvider) else provider
+    return settings.provider
+
+
+def turn(scope: Scope, earlier: str | None = None) -> AbstractContextManager[Span | None]:
+    if not _provider():
+        return _NO_SPAN
+    attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope)}
+    return _span(scope, "invoke_agent", scope.agent.name, attributes, earlier)
+
+
+def model_call(scope: Scope, request: Request) -> AbstractContextManager[Span | None]:
+    if not _provider():
+        return _NO_SPAN
+    attributes = _model(scope) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
+    attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
+    return _span(scope, "chat", attributes["gen_ai.request.model"], attributes)
+
+
+def tool_call(scope: Scope, call: CallState) -> AbstractContextManager[Span | None]:
+    if not _provider():
+        return _NO_SPAN
+    name = call.call.name
+    attributes = {"gen_ai.tool.name": name, "gen_ai.tool.type": "function", "gen_ai.tool.call.id": call.call.label}
+    return _span(scope, "execute_tool", name, attributes | {"outlast.attempt": call.attempt})
+
+
+@contextmanager
+def _span(
+    scope: Scope, operation: str, subject: str, attributes: dict[str, Any], earlier: str | None = None
+) -> Iterator[Span]:
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    before = TraceContextTextMapPropagator().extract({"traceparent": earlier}) if earlier else None
+    with trace.get_tracer("outlast", tracer_provider=_provider()).start_as_current_span(
+        f"{operation} {subject}",
+        kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+        attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": scope.journal.id, **attributes},
+        links=[trace.Link(trace.get_current_span(before).get_span_context())] if before else [],
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as started:
+        span = Span(started)
+        try:
+            yield span
+        except Exception as error:
+            span.fail(type(error).__name__)
+            raise
+
+
+def _model(scope: Scope) -> dict[str, Any]:
+    protocol, _, name = scope.agent.model.name.partition(":")
+    return {"gen_ai.provider.name": protocol.removesuffix("-chat"), "gen_ai.request.model": name or protocol}
+
+
+def _usage(usage: Usage) -> dict[str, int]:
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+    }
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if isinstance(message, AssistantMessage):
+        return {"role": "assistant", "parts": _parts(message.parts)}
+    if isinstance(message, ToolMessage):
+        part = {"type": "tool_call_response", "id": message.label, "response": text_of(message.content)}
+        return {"role": "tool", "parts": [part]}
+    return {"role": "user", "parts": [{"type": "text", "content": text_of(message.content)}]}
+
+
+def _parts(parts: Sequence[object]) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    for part in parts:
+        if isinstance(part, Text):
+            found.append({"type": "text", "content": part.text})
+        elif isinstance(part, Call | ToolCall):
+            id = part.label if isinstance(part, Call) else part.id
+            found.append({"type": "tool_call", "id": id, "name": part.name, "arguments": part.arguments})
+    return found
