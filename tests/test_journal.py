@@ -1,0 +1,186 @@
+"""The journal file: its form, its syncs, damage, and disks that fail."""
+
+import asyncio
+import errno
+import json
+import os
+import stat
+import threading
+from datetime import datetime, timedelta
+
+import pytest
+
+from outlast import Agent, JournalDamaged, JournalWriteError, Session, StoreError, tool
+from outlast.journal import FileStore, linefile
+from outlast.journal.disk import Disk
+from tests.support.agents import Watched, call, events_of, until
+
+
+class FaultyDisk(Disk):
+    """Fails the write or the sync of data that holds a word, some number of times."""
+
+    def __init__(self, word=b"\0", failing=None, times=1):
+        self.word, self.failing, self.times = word, failing, times
+        self.unsynced, self.synced = b"", []
+
+    def _meet(self, operation, data):
+        if operation == self.failing and self.word in data and self.times:
+            self.times -= 1
+            code = errno.ENOSPC if operation == "write" else errno.EIO
+            raise OSError(code, os.strerror(code))
+
+    def append(self, descriptor, data):
+        self._meet("write", self.unsynced)
+        count = super().append(descriptor, data[:40])
+        self.unsynced += data[:count]
+        return count
+
+    def sync(self, descriptor):
+        data, self.unsynced = self.unsynced, b""
+        self._meet("sync", data)
+        super().sync(descriptor)
+        self.synced.append(data)
+
+    def truncate(self, descriptor, size):
+        self.unsynced = b""
+        super().truncate(descriptor, size)
+
+
+def payer(store, paid, *more):
+    model = Watched([call("pay")], "Done.", *more)
+    return Agent(model, tools=[tool(lambda: paid.append(1) or "paid", name="pay")]).session("s", store=store)
+
+
+@pytest.fixture
+async def journal(tmp_path):
+    await payer(tmp_path, []).run("Go")
+    return tmp_path / "s.jsonl"
+
+
+def test_the_form_of_a_journal(journal):
+    events = [json.loads(line) for line in journal.read_bytes().splitlines()]
+    assert [event["type"] for event in events] == [
+        "session_start", "checkpoint", "in_flight_start", "turn_start", "configured", "reply", "call_started",
+        "call_result", "reply", "turn_end", "in_flight_end",
+    ]  # fmt: skip
+    assert [event["seq"] for event in events] == list(range(1, 12))
+    assert {datetime.fromisoformat(event["ts"]).utcoffset() for event in events} == {timedelta(0)}
+    assert (events[0]["format"], stat.S_IMODE(journal.stat().st_mode)) == (1, 0o600)
+
+
+async def test_a_step_takes_two_syncs_and_the_start_is_synced_before_the_tool_runs(tmp_path):
+    disk, seen = FaultyDisk(), []
+    pay = tool(lambda: seen.append(disk.synced[-1]), name="pay")
+    await Agent(Watched([call("pay")], [call("pay")], "Done."), tools=[pay]).run("Go", store=FileStore(tmp_path, disk))
+    assert len(disk.synced) == 1 + 2 * 2 + 1
+    assert [[json.loads(line)["type"] for line in data.splitlines()] for data in seen] == [
+        ["reply", "call_started"]
+    ] * 2
+
+
+async def test_a_slow_sync_stalls_no_other_session(tmp_path):
+    inside, release = threading.Event(), threading.Event()
+
+    class SlowDisk(Disk):
+        def sync(self, descriptor):
+            inside.set()
+            release.wait()
+
+    slow = asyncio.create_task(payer(FileStore(tmp_path / "slow", SlowDisk()), []).run("Go"))
+    await until(inside.is_set)
+    assert (await payer(tmp_path / "quick", []).run("Go")).output == "Done."
+    release.set()
+    await slow
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
+        lambda data: data[:-1],
+        lambda data: data + b'{"type":"chec',
+        lambda data: data + b"\0" * 100,
+    ],
+    ids=["crlf", "bom", "blank lines", "no last line feed", "torn tail", "zeroed tail"],
+)
+async def test_a_resaved_or_torn_journal_reads_like_a_clean_one(journal, resave):
+    before = await events_of(Session("s", store=journal.parent))
+    journal.write_bytes(resave(journal.read_bytes()))
+    session = payer(journal.parent, [], "More.", "Last.")
+    assert await events_of(session) == before
+    assert [(await session.run(text)).output for text in ("a", "b")] == ["More.", "Last."]
+    assert (await events_of(Session("s", store=journal.parent)))[: len(before)] == before
+
+
+@pytest.mark.parametrize(
+    ("line", "spoil", "told"),
+    [
+        (6, lambda line: line[:30] + b"\n", "line 6"),
+        (6, lambda line: b"", "line 6, is damaged: seq is 7"),
+        (6, lambda line: line * 2, "line 7"),
+        (6, lambda line: line.replace(b"pay", b"\xff"), "line 6"),
+        (6, lambda line: line.replace(b'"reply"', b'"os.system"'), "line 6"),
+        (6, lambda line: b'{"x":' * 100_000 + b"\n", "line 6"),
+        (8, lambda line: line.replace(b'"call":"', b'"call":"x'), "line 8, is damaged: call x"),
+        (11, lambda line: b"junk\n", "line 11"),
+        (1, lambda line: line.replace(b'"format":1', b'"format":2'), "format 2.*upgrade"),
+        (1, lambda line: b'{"type":"session_start","format":2}\n', "format 2.*upgrade"),
+        (1, lambda line: line.replace(b'"id":"s"', b'"id":"copied"'), "journal of session copied"),
+    ],
+    ids=range(11),
+)
+async def test_damage_is_named_and_nothing_changes(journal, line, spoil, told):
+    lines = journal.read_bytes().splitlines(keepends=True)
+    lines[line - 1] = spoil(lines[line - 1])
+    journal.write_bytes(damaged := b"".join(lines) + b'{"torn')
+    with pytest.raises(JournalDamaged, match=rf"s\.jsonl.*{told}"):
+        await payer(journal.parent, []).run("More")
+    assert journal.read_bytes() == damaged
+
+
+async def test_a_session_object_notices_that_its_journal_was_cut_back(journal):
+    paid = []
+    session = payer(journal.parent, paid)
+    await session.resume()
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:6]))
+    assert ((await session.resume()).output, paid) == ("Done.", [1])
+
+
+async def test_a_failed_write_is_continued_and_the_tool_is_not(tmp_path):
+    paid = []
+    session = payer(FileStore(tmp_path, FaultyDisk(b"call_result", "write", times=2)), paid)
+    assert ((await session.run("Go")).output, paid) == ("Done.", [1])
+    assert [event.content for event in await events_of(session, "call_result")] == ["paid"]
+
+
+@pytest.mark.parametrize(("failing", "cause"), [("write", "No space left"), ("sync", "Input/output error")])
+@pytest.mark.parametrize(("word", "runs", "outcome"), [(b"call_started", 0, None), (b"call_result", 1, "unknown")])
+async def test_a_lasting_failure_raises_and_the_session_recovers(
+    tmp_path, monkeypatch, failing, cause, word, runs, outcome
+):
+    monkeypatch.setattr(linefile, "WRITE_PAUSES", (0, 0))
+    paid, disk = [], FaultyDisk(word, failing, times=100)
+    session = payer(FileStore(tmp_path, disk), paid)
+    with pytest.raises(JournalWriteError, match=cause):
+        await session.run("Go")
+    assert len(paid) == runs and (tmp_path / "s.jsonl").read_bytes() == b"".join(disk.synced)
+    disk.times = 0
+    assert ((await session.resume()).output, paid) == ("Done.", [1])
+    assert [event.outcome for event in await events_of(session, "call_result")] == [outcome]
+
+
+async def test_an_unusable_store_gets_one_sentence(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StoreError, match=r"Cannot use the store at .*file.*: Not a directory"):
+        await payer(tmp_path / "file", []).run("Go")
+
+
+async def test_a_waiting_session_holds_nothing(tmp_path):
+    agent = Agent(Watched([call("pay")]), tools=[tool(lambda: 1, name="pay", approval=True)])
+    await agent.run("Go", store=tmp_path)
+    before = (set(os.listdir("/dev/fd")), asyncio.all_tasks())
+    sessions = [agent.session(store=tmp_path) for _ in range(20)]
+    assert {(await session.run("Go")).status for session in sessions} == {"waiting"}
+    assert len(os.listdir("/dev/fd")) <= len(before[0]) and asyncio.all_tasks() == before[1]
