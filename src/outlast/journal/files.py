@@ -80,12 +80,12 @@ class FileStore:
             raise SessionBusy(f"Session {root_id} is being run by another writer.")
         return _Writer(self, root_id, descriptor)
 
-    async def create(self, session_id: str, lines: AsyncIterable[bytes]) -> None:
+    async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
         path = self.locate(session_id)
         descriptor = await self._lock(path)
         draft = LineFile(self.disk, f"{path}.draft", 0)
         try:
-            if descriptor is None or await self.read(session_id):
+            if descriptor is None or await self.read(session_id, replacing):
                 raise SessionExists(f"Session {session_id} already exists.")
             with self.explained():
                 try:
@@ -93,7 +93,7 @@ class FileStore:
                     async for chunk in lines:
                         await draft.append(chunk)
                 except BaseException:
-                    for leftover in (f"{path}.draft", path):
+                    for leftover in [f"{path}.draft"] if replacing else [f"{path}.draft", path]:
                         with suppress(OSError):
                             self.disk.remove(leftover)
                     raise

@@ -50,8 +50,11 @@ class Store(Protocol):
     async def wait(self, session_id: str, size: int) -> None:
         """Return when the journal may have grown past `size`. Returning early is allowed."""
 
-    async def create(self, session_id: str, lines: AsyncIterable[bytes]) -> None:
-        """Make a whole journal, durably, or none of it. Raise `SessionExists` if the id is taken."""
+    async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
+        """Make a whole journal, durably, or none of it. Raise `SessionExists` if the id is taken.
+
+        It may take the place of one that has no more than `replacing` bytes, as when a moved session comes back.
+        """
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
         """Become the one writer of a tree, or raise `SessionBusy` at once.

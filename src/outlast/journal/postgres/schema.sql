@@ -1,7 +1,8 @@
 -- Version 1. Each function is one round trip and one commit, and may be called again if its reply is lost.
 -- Whatever holds a user's text is bytea, since text and jsonb refuse NUL.
 
-create table outlast.version as select 1 as number;
+-- `identity` tells this database from the others that a fleet may serve.
+create table outlast.version as select 1 as number, left(gen_random_uuid()::text, 8) as identity;
 
 -- One row for each append. `stop` is the byte offset of its end.
 create table outlast.chunks (
@@ -12,13 +13,19 @@ create table outlast.chunks (
     primary key (session_id, stop)
 );
 
+create function outlast.agent_of(head bytea) returns text language sql immutable as $$
+    select substring(encode(head, 'escape') from '"agent":"([^"]*)"')
+$$;
+
 -- What a list needs, taken from a journal's first and last lines. `reason` is 'open' while `rest` is null.
 create table outlast.sessions (
     id text collate "C" primary key,
     root_id text collate "C" not null,
     is_root boolean generated always as (id = root_id) stored,
     head bytea,
+    agent text generated always as (outlast.agent_of(head)) stored,
     rest bytea,
+    given_up bytea,  -- Why the fleet has stopped trying, until the next wake-up.
     reason text not null default 'open',
     state text not null generated always as (case when head is null then 'damaged' else reason end) stored
 );
@@ -59,6 +66,7 @@ begin
 end $$;
 
 create function outlast.wake(root text) returns void language sql as $$
+    update outlast.sessions set given_up = null where id = root and given_up is not null;
     insert into outlast.outbox values (root) on conflict (root_id) do update set version = default;
     select pg_notify('outlast', 'outbox');
 $$;
@@ -127,7 +135,9 @@ begin
         return mail;
     end if;
     if new_root is null then
-        update outlast.sessions set rest = new_rest, reason = new_reason where id = journal;
+        update outlast.sessions set rest = new_rest, reason = new_reason,
+            given_up = case when new_reason = 'failed' then given_up end
+        where id = journal;
     else
         insert into outlast.sessions (id, root_id, head, rest, reason)
         values (journal, new_root, new_head, new_rest, new_reason) on conflict do nothing;
@@ -136,7 +146,8 @@ begin
             raise 'the journal was made by another meanwhile';
         end if;
     end if;
-    if runnable then
+    -- Whether a failed run is tried again is for whoever ran it to say, or a refused key would wake it for ever.
+    if runnable and journal = root and new_reason <> 'failed' then
         perform outlast.wake(root);
     end if;
     return mail;

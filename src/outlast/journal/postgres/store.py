@@ -14,12 +14,13 @@ from uuid import uuid4
 import psycopg
 
 from outlast.core.ids import check_session_id
+from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
 from outlast.journal.postgres import writer
 from outlast.journal.postgres.pool import Cursor, Pool, Row, parse_url, value
 from outlast.journal.postgres.presence import RELEASE, Lease, Presence
 from outlast.journal.store import Writer
-from outlast.journal.summary import SessionState, Summary, read_head, read_rest, summarize
+from outlast.journal.summary import Rest, SessionState, Summary, read_head, read_rest, summarize
 
 _PAGE_BYTES = 1024 * 1024
 _WAIT_SECONDS = 30
@@ -36,6 +37,9 @@ _SUMMARY = f"""
         (select written from outlast.chunks where session_id = id order by stop desc limit 1),
         state = 'open' and {_LIVE}
     from outlast.sessions
+"""
+_OUTBOX = """
+    from outlast.outbox where $1::text is null or $1 = (select agent from outlast.sessions where id = outbox.root_id)
 """
 
 _stores: weakref.WeakSet["PostgresStore"] = weakref.WeakSet()
@@ -92,7 +96,7 @@ class PostgresStore:
     async def wait(self, session_id: str, size: int) -> None:
         await self._wait(session_id, f"select ({writer.SIZE}) > $2", session_id, size)
 
-    async def create(self, session_id: str, lines: AsyncIterable[bytes]) -> None:
+    async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
         check_session_id(session_id)
         begun = False
         ending: tuple[int, bytes] | None = None
@@ -103,14 +107,16 @@ class PostgresStore:
                 # On a second try, this waits until the first has committed or failed.
                 claim = "insert into outlast.sessions values ($1, $1) on conflict do nothing"
                 taken = not (await cursor.execute(claim, [session_id])).rowcount
+                await cursor.execute("select from outlast.sessions where id = $1 for update", [session_id])
                 made = "select lines = $3 from outlast.chunks where session_id = $1 and stop = $2"
                 if taken and ending and await value(cursor, made, session_id, *ending):
                     return
-                if taken:
+                if taken and await value(cursor, writer.SIZE, session_id) > replacing:
                     raise SessionExists(f"Session {session_id!r} already exists in {self._name}.")
                 if begun:
                     raise StoreError(f"The connection to {self._name} was lost, so {session_id!r} was not made.")
                 begun = True
+                await cursor.execute("delete from outlast.chunks where session_id = $1", [session_id])
                 ending = await _fill(cursor, session_id, lines)
 
         await self._create_pool.run(work, self._current_patience())
@@ -168,18 +174,43 @@ class PostgresStore:
             parameters += list(stored), [state == "running" for state in states if state in ("running", "crashed")]
         return [_summarize(row) for row in await self._rows(f"{query} order by id limit $2", *parameters)]
 
-    async def outbox(self, limit: int = 100) -> dict[str, int]:
-        """The roots to wake, oldest first, each with the version to acknowledge."""
-        return dict(await self._rows("select root_id, version from outlast.outbox order by version limit $1", limit))
+    # For a fleet
+
+    async def identity(self) -> str:
+        """A random name that the database got with its schema."""
+        return str(await self._run(lambda cursor: value(cursor, "select identity from outlast.version")))
+
+    async def wake(self, root_id: str) -> None:
+        """Put a root in the outbox, as mail and unfinished work do."""
+        await self._rows("select outlast.wake($1)", root_id)
+
+    async def give_up(self, root_id: str, why: str, damaged: bool = False) -> None:
+        """Note why a root is no longer tried. A `damaged` journal cannot say so itself, so its listing does."""
+        why = clip(why, 400).encode(errors="replace").decode()
+        rest = writer.rest_columns(Rest("in_flight_end", "damaged", detail=why)) if damaged else (None, None)
+        query = """
+            update outlast.sessions set given_up = $2, rest = coalesce($3, rest), reason = coalesce($4, reason)
+            where id = $1 returning outlast.tell_followers(id)
+        """
+        await self._rows(query, root_id, why.encode(), *rest)
+
+    async def given_up(self, root_id: str) -> str | None:
+        """What `give_up` noted, unless the root has been woken or run since."""
+        why = await self._run(lambda cur: value(cur, "select given_up from outlast.sessions where id = $1", root_id))
+        return None if why is None else bytes(why).decode()
+
+    async def outbox(self, limit: int = 100, agent: str | None = None) -> dict[str, int]:
+        """The roots to wake, of one agent or of all, oldest first, each with the version to acknowledge."""
+        return dict(await self._rows(f"select root_id, version {_OUTBOX} order by version limit $2", agent, limit))
 
     async def acknowledge(self, entries: Mapping[str, int]) -> None:
         """Remove entries whose roots were woken. One that was renewed since it was read stays."""
         query = "delete from outlast.outbox where version = any ($1::bigint[])"
         await self._run(lambda cursor: cursor.execute(query, [list(entries.values())]))
 
-    async def wait_for_outbox(self) -> None:
+    async def wait_for_outbox(self, agent: str | None = None) -> None:
         """Return when the outbox may hold anything."""
-        await self._wait(None, "select exists (select from outlast.outbox)")
+        await self._wait(None, f"select exists (select {_OUTBOX})", agent)
 
     async def _wait(self, session_id: str | None, is_over: str, *parameters: object) -> None:
         """Listen first and look second, so that nothing lands unheard in between."""
@@ -236,11 +267,11 @@ async def _fill(cursor: Cursor, session_id: str, lines: AsyncIterable[bytes]) ->
     await flush()
     rest, (root_id, head) = read_rest(writer.last_line(page)), writer.head_columns(session_id, first)
     await cursor.execute(
-        "update outlast.sessions set root_id = $2, head = $3, rest = $4, reason = $5 where id = $1",
+        "update outlast.sessions set root_id = $2, head = $3, rest = $4, reason = $5, given_up = null where id = $1",
         [session_id, root_id, head, *writer.rest_columns(rest)],
     )
     await cursor.execute("select outlast.tell_followers($1)", [session_id])
-    if rest and rest.runnable:
+    if root_id == session_id and (rest is None or rest.runnable):
         await cursor.execute("select outlast.wake($1)", [root_id])
     return stop, page
 

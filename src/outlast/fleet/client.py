@@ -1,0 +1,88 @@
+"""Handing turns to the fleet. It takes only PostgreSQL: a write leaves a row in the outbox, which workers relay."""
+
+import asyncio
+from typing import Any, Generic
+
+from outlast.agent import Agent
+from outlast.core.state import Receipt
+from outlast.core.text import scrub
+from outlast.core.values import Result
+from outlast.errors import OutlastError, UsageError
+from outlast.journal import StoreLike, open_store
+from outlast.journal.postgres import PostgresStore
+from outlast.runtime import clock, holding, requests
+from outlast.runtime.journal import Journal
+from outlast.runtime.scope import Scope
+from outlast.runtime.tree import Tree
+from outlast.session import OutputT, Prompt
+
+_POLL_SECONDS = 0.25
+
+
+class GivenUp(OutlastError):
+    """The fleet has stopped trying a session, for a cause that no retry mends. Its turn stays resumable."""
+
+
+def shared_store(store: StoreLike) -> PostgresStore:
+    if not isinstance(opened := open_store(store), PostgresStore):
+        raise UsageError("A fleet shares its journals through PostgreSQL: give a postgresql:// URL as the store.")
+    return opened
+
+
+class Fleet(Generic[OutputT]):
+    """The workers of one agent, as a sender sees them. Decide, steer and cancel through `agent.session(...)`."""
+
+    def __init__(self, agent: Agent[OutputT], *, store: StoreLike = None) -> None:
+        self.agent, self.store = agent, shared_store(store)
+
+    async def run(self, prompt: Prompt, *, session: str, request_id: str | None = None) -> Result[OutputT]:
+        """`submit`, then `result`. With a `request_id`, a caller that died may simply call again."""
+        return await self.result(session, await self.submit(prompt, session=session, request_id=request_id))
+
+    async def submit(self, prompt: Prompt, *, session: str, request_id: str | None = None) -> str:
+        """Store the prompt durably, and return its request id. A turn that is open gets it as a message."""
+        request_id = clock.token() if request_id is None else request_id
+        await self.agent.session(session, store=self.store).send(prompt, request_id)
+        if await self.store.given_up(session):
+            await self.store.wake(session)
+        return request_id
+
+    async def resume(self, session: str) -> None:
+        """Have a worker look at a session: one that the fleet gave up on, or that crashed outside the fleet."""
+        journal = Journal(self.store, session)
+        await journal.refresh()
+        requests.check_open(holding.check_root(journal, self.agent.name))
+        await self.store.wake(session)
+
+    async def result(self, session: str, request_id: str | None = None) -> Result[OutputT]:
+        """Wait until the request's turn has ended or waits for a person. With no request, until nothing is left to run.
+
+        Raises `GivenUp`. It sets no time limit, and cancelling it leaves the turn alone.
+        """
+        tree = Tree(Journal(self.store, self.agent.session(session, store=self.store).id))
+        request_id = request_id and str(scrub(request_id))
+        while True:
+            mail = await self.store.inbox(session)  # First, so that an item on its way to the journal is not missed.
+            await tree.root.refresh()
+            state = holding.check_root(tree.root, self.agent.name)
+            receipt = None if request_id is None else state.requests.get(request_id, ("", None))[1]
+            if receipt and receipt.end:
+                return await self._result(tree, receipt)
+            requests.check_open(state)
+            if not mail and request_id is not None and request_id not in state.requests:
+                raise UsageError(f"Session {session} has no request {request_id!r}.")
+            if not mail and state.rest and not state.rest.runnable:
+                seq = state.seq
+                await tree.load()
+                if tree.root.state.seq == seq:
+                    return await self._result(tree, None)
+                continue
+            if why := await self.store.given_up(session):
+                raise GivenUp(f"The fleet has given up on session {session}: {why}")
+            if state.rest and (mail or state.rest.reason == "failed"):
+                await asyncio.sleep(_POLL_SECONDS)  # What comes next may append nothing.
+            else:
+                await self.store.wait(session, tree.root.size)
+
+    async def _result(self, tree: Tree, receipt: Receipt | None) -> Result[Any]:
+        return await requests._result(Scope(tree, tree.root, self.agent, None), receipt)

@@ -1,0 +1,244 @@
+"""Moving sessions between stores."""
+
+import itertools
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from outlast import Agent, ToolContext, tool
+from outlast.core.ids import call_key
+from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionExists, StoreError, UsageError
+from outlast.journal import FileStore, open_store
+from outlast.runtime.moving import move
+from outlast.testing import ScriptedModel
+from tests.fleet.rig import OUTLAST
+from tests.support.agents import Crash, call, events_of
+from tests.support.postgres import PASSWORD, free_port
+
+MAIL = b'{"type":"message","item":"i","content":"One more thing.","request_id":"mail"}'
+
+
+@pytest.fixture(params=["to postgres", "to files", "between folders"])
+def stores(request, tmp_path):
+    if request.param == "between folders":
+        return FileStore(tmp_path / "a"), FileStore(tmp_path / "b")
+    pair = FileStore(tmp_path / "a"), open_store(request.getfixturevalue("postgres_url"))
+    return pair if request.param == "to postgres" else pair[::-1]
+
+
+class Shop:
+    """A root with a parked child, and a second child that waits for approval."""
+
+    def __init__(self):
+        self.keys = []
+
+        @tool(approval=True)
+        def refund(ctx: ToolContext) -> str:
+            self.keys.append(ctx.idempotency_key)
+            return "refunded"
+
+        def follow_up(request):
+            return [call("reader", message="Again.", agent_id=request.messages[2].content.split()[1])]
+
+        reader = Agent(ScriptedModel(["Read.", "Read again."]), name="reader")
+        payer = Agent(ScriptedModel([[call("refund")], "Paid."]), name="payer", tools=[refund])
+        script = [[call("reader", message="Read.")], [call("payer", message="Pay.")], follow_up, "Done."]
+        self.agent = Agent(ScriptedModel(script), subagents=[reader, payer])
+
+    async def begin(self, store, id="s"):
+        [pending] = (await self.agent.run("Go.", session=id, store=store)).pending
+        [start] = await events_of(self.agent.session(pending.session_id, store=store), "session_start")
+        return pending, call_key(start.nonce, pending.id)
+
+    async def finish(self, store, pending, id="s"):
+        session = self.agent.session(id, store=store)
+        await session.approve(pending.id)
+        assert (await session.resume()).output == "Done."
+        assert (await events_of(session, "call_result"))[-1].content.endswith("Read again.")
+        return session
+
+
+async def test_a_waiting_tree_goes_on_at_the_other_end_with_its_keys_and_mail(stores):
+    (source, destination), shop = stores, Shop()
+    pending, key = await shop.begin(source)
+    await source.post("s", MAIL)
+    assert (await move("s", source, destination)).journals == 3
+
+    old = shop.agent.session("s", store=source)
+    for act in (old.resume, lambda: old.approve(pending.id), lambda: old.send("Hello?")):
+        with pytest.raises(SessionEnded, match="was moved to") as refusal:
+            await act()
+        assert destination.locate("s") in str(refusal.value) and PASSWORD not in str(refusal.value)
+    assert [(await store.summary("s")).state for store in stores] == ["moved", "waiting"]
+    session = await shop.finish(destination, pending)
+    assert shop.keys == [key]
+    assert len(await events_of(session, "message")) == 1
+
+
+async def test_a_session_comes_back_and_a_stale_command_revives_nothing(stores):
+    (home, away), shop = stores, Shop()
+    pending, key = await shop.begin(home)
+    kept = shop.agent.session("s", store=home)
+    await move("s", home, away)
+    assert await kept.pending() == []
+    await move("s", away, home)
+    assert await kept.pending() == [pending]
+
+    await move("s", home, away)
+    await shop.finish(away, pending)
+    await move("s", away, home)
+    assert (await kept.resume()).output == "Done." and shop.keys == [key]
+    assert (await move("s", away, home)).events == 0
+
+
+async def test_a_session_that_has_moved_on_is_not_made_twice(tmp_path):
+    a, b, c = (FileStore(tmp_path / name) for name in "abc")
+    await Shop().begin(a)
+    await move("s", a, b)
+    with pytest.raises(SessionEnded, match="was moved to"):
+        await move("s", a, c)
+    await move("s", b, c)
+    await move("s", a, b)
+    assert [(await store.summary("s")).state for store in (a, b, c)] == ["moved", "moved", "waiting"]
+
+
+class Dying:
+    """A store, or a part of one, whose process dies when `fuse` says so: before a write, or just after it."""
+
+    def __init__(self, inner, fuse):
+        self._inner, self._fuse = inner, fuse
+
+    def __getattr__(self, name):
+        async def write(*arguments):
+            self._fuse()
+            result = await method(*arguments)
+            if name in ("acquire", "open"):
+                return Dying(result, self._fuse)
+            self._fuse()
+            return result
+
+        method = getattr(self._inner, name)
+        return write if name in ("acquire", "open", "append", "create", "post", "clear_mail") else method
+
+
+@pytest.mark.parametrize("returning", [False, True])
+async def test_a_move_that_dies_at_any_write_leaves_one_runner_at_most_and_can_be_finished(stores, returning):
+    source, destination = stores
+    for last in itertools.count():
+        shop, id, steps = Shop(), f"s{last}", itertools.count()
+        pending, key = await shop.begin(destination if returning else source, id)
+        if returning:
+            await move(id, destination, source)
+        await source.post(id, MAIL)
+
+        def fuse(steps=steps, last=last):
+            if next(steps) >= last:
+                raise StoreError("dead")
+
+        try:
+            await move(id, Dying(source, fuse), Dying(destination, fuse))
+            break
+        except StoreError:
+            summaries = [await store.summary(id) for store in stores]
+            assert sum(summary is not None and summary.state != "moved" for summary in summaries) <= 1
+        await move(id, source, destination)
+        session = await shop.finish(destination, pending, id)
+        assert shop.keys == [key] and len(await events_of(session, "message")) == 1
+    assert last > 10
+
+
+async def test_mail_that_lands_as_the_source_closes_is_carried_over(stores, monkeypatch):
+    (source, destination), shop = stores, Shop()
+    pending, _ = await shop.begin(source)
+    inbox = source.inbox
+
+    async def after_a_late_sender(root_id):
+        if (await source.summary("s")).state == "moved" and not await destination.summary("s"):
+            await source.post("s", MAIL)
+        return await inbox(root_id)
+
+    monkeypatch.setattr(source, "inbox", after_a_late_sender)
+    await move("s", source, destination)
+    assert len(await events_of(await shop.finish(destination, pending), "message")) == 1
+
+
+async def test_a_crashed_call_stays_in_doubt_and_an_ended_session_stays_ended(stores):
+    source, destination = stores
+    runs = []
+
+    @tool(if_interrupted="ask")
+    async def charge() -> str:
+        runs.append(1)
+        raise Crash
+
+    agent = Agent(ScriptedModel([[call("charge")]]), tools=[charge])
+    with pytest.raises(Crash):
+        await agent.run("Go.", session="crashed", store=source)
+    await agent.session("ended", store=source).send("Hello.")
+    await agent.session("ended", store=source).end()
+    for id in ("crashed", "ended"):
+        await move(id, source, destination)
+    [pending] = (await agent.session("crashed", store=destination).resume()).pending
+    assert pending.kind == "unknown_outcome" and runs == [1]
+    assert (await destination.summary("ended")).state == "ended"
+
+
+async def test_a_refused_move_leaves_the_source_as_it_was(stores):
+    (source, destination), shop = stores, Shop()
+    pending, _ = await shop.begin(source)
+    await shop.begin(destination)
+    before = await source.read("s")
+    for other in (destination, source):
+        with pytest.raises(SessionExists, match="in the way"):
+            await move("s", source, other)
+    with pytest.raises(UsageError, match="sub-agent"):
+        await move(pending.session_id, source, destination)
+    writer = await source.acquire("s")
+    with pytest.raises(SessionBusy):
+        await move("s", source, destination)
+    await writer.release()
+    assert await source.read("s") == before
+
+
+async def test_a_damaged_parked_child_stops_the_move(tmp_path):
+    source = FileStore(tmp_path / "a")
+    await Shop().begin(source)
+    [parked] = Path(source.folder).glob("reader-*.jsonl")
+    parked.write_bytes(parked.read_bytes().replace(b'"seq":3,', b'"seq":?,'))
+    with pytest.raises(JournalDamaged, match="line 3"):
+        await move("s", source, FileStore(tmp_path / "b"))
+    assert (await source.summary("s")).state == "waiting"
+
+
+async def test_a_copy_that_reads_back_differently_is_reported(tmp_path):
+    class Garbling(FileStore):
+        async def read(self, session_id, offset=0):
+            return (await super().read(session_id, offset)).replace(b"Paid", b"Owed").replace(b"Pay", b"Owe")
+
+    source = FileStore(tmp_path / "a")
+    await Shop().begin(source)
+    with pytest.raises(StoreError, match="differs"):
+        await move("s", source, Garbling(tmp_path / "b"))
+    assert (await source.summary("s")).state == "waiting"
+
+
+async def test_the_command_moves_all_and_reads_a_journal_that_an_editor_saved(tmp_path, postgres_url):
+    def copy(*arguments):
+        return subprocess.run([*OUTLAST, "copy", "--store", tmp_path, *arguments], capture_output=True, text=True)
+
+    shop = Shop()
+    pending, _ = await shop.begin(tmp_path)
+    await shop.begin(tmp_path, "other")
+    journal = tmp_path / "s.jsonl"
+    journal.write_bytes(b"\xef\xbb\xbf" + journal.read_bytes().replace(b"\n", b"\r\n\r\n"))
+
+    down = copy("s", "--to", f"postgresql://u:{PASSWORD}@127.0.0.1:{free_port()}/db")
+    assert down.returncode == 1 and "Connection refused" in down.stderr
+    partly = copy("missing", "other", "--to", postgres_url)
+    assert partly.returncode == 1 and "no session missing" in partly.stderr and "verified" in partly.stdout
+    rest = copy("--all", "--to", postgres_url)
+    assert rest.returncode == 0 and "already there" in rest.stdout and "in 3 journals" in rest.stdout
+    assert PASSWORD not in down.stderr + rest.stdout + journal.read_text()
+    assert [summary.state for summary in await open_store(postgres_url).summaries()] == ["waiting"] * 2
+    await shop.finish(postgres_url, pending)
