@@ -132,6 +132,7 @@ class State:
         self.context.heard = event.heard
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
+        self.rest = None  # A crash may keep this line and lose the `in_flight_start` after it.
         if event.seq in self._marks:
             self._marked[event.seq] = (self.context.without(()), self.configured)
 
