@@ -307,7 +307,7 @@ class State:
         if earlier and not earlier.resolution:
             earlier.record = replace(event, left_running=event.left_running or earlier.record.left_running)
         else:
-            self.doubts[event.call] = Doubt(event, event.seq)
+            self.doubts[event.call] = Doubt(event, earlier.since if earlier else event.seq)
 
     def _resolution(self, event: ev.Resolved) -> None:
         if event.call not in self.doubts or self.doubts[event.call].resolution:
