@@ -13,7 +13,7 @@ from outlast.errors import SessionBusy, SessionExists, StoreError
 from outlast.journal.disk import Disk
 from outlast.journal.linefile import LineFile, close_locked, open_locked, read_lines
 from outlast.journal.store import Log, Writer
-from outlast.journal.summary import SessionState, Summary, read_head, read_rest, summarize
+from outlast.journal.summary import Head, SessionState, Summary, read_head, read_rest, summarize
 
 _POLL_SECONDS = 0.05
 _INBOX_PATIENCE = 30
@@ -195,7 +195,9 @@ class FileStore:
             first, ended, _ = start.removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")
             head, rest = read_head(first), read_rest(end.rstrip().rpartition(b"\n")[2])
             if not head and not ended and stat.st_size <= _GLANCE:
-                return None  # Its first line was never finished.
+                if not mail:
+                    return None  # Its first line was never finished.
+                head = Head(agent="")
             live = not rest and (self._held(head.root) if head and head.root else disk.is_locked(descriptor))
         finally:
             disk.close(descriptor)

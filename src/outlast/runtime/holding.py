@@ -51,10 +51,12 @@ async def write(
 
     async def hold_then_look_again() -> T:
         await tree.root.refresh()
-        check_root(tree.root, agent, may_create)
+        # Mail can outlive a first writer that died before it had made the session.
+        creating = may_create or bool(agent and not tree.root.state.seq and await tree.root.store.inbox(tree.root.id))
+        check_root(tree.root, agent, creating)
         writer = await _acquire(tree.root, takeover, patience)
         try:
-            return await _hold(tree, writer, work, agent, may_create)
+            return await _hold(tree, writer, work, agent, creating)
         finally:
             if tree.root.state.seq:  # A failed writer has forgotten its state, and leaves the mail to the next.
                 await deliver_mail(tree.root)
