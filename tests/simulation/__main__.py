@@ -1,0 +1,75 @@
+"""python -m tests.simulation: run seeds, trace one, or show that each planted fault is caught."""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from collections import Counter
+from contextlib import nullcontext
+
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.world import FAULTS, simulate
+
+_BATCH = 100
+
+
+def _run_batch(seeds):
+    counts, failures = Counter(), []
+    for outcome in map(simulate, seeds):
+        counts.update(outcome.counts)
+        if outcome.invariant:
+            failures.append(str(outcome))
+    return counts, failures
+
+
+def run_seeds(seeds, processes):
+    began, counts, failed = time.monotonic(), Counter(dict.fromkeys(FAULTS, 0)), 0
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+    with multiprocessing.Pool(processes) as pool:
+        for batch_counts, failures in pool.imap(_run_batch, batches):
+            counts.update(batch_counts)
+            failed += len(failures)
+            for failure in failures:
+                print(failure, flush=True)
+    for name, count in sorted(counts.items()):
+        print(f"{count:>12,}  {name}{'' if count else '  NEVER FIRED'}")
+    print(
+        f"{len(seeds):,} seeds from {seeds.start}, {failed} failed, {len(seeds) / (time.monotonic() - began):.0f} a second."
+    )
+    if failed:
+        print("To see one: python -m tests.simulation --seed SEED --trace")
+    return not failed
+
+
+def run_mutants(seeds):
+    missed = 0
+    for name, mutant in MUTANTS.items():
+        caught = mutant.hunt(seeds)
+        missed += not caught
+        print(f"{name:32} {mutant.invariant:30} {f'caught at seed {caught.seed}' if caught else 'MISSED'}", flush=True)
+    return not missed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--seed", type=int, help="run this seed alone")
+    parser.add_argument("--trace", action="store_true", help="print all that happens in --seed")
+    parser.add_argument("--start", type=int, default=0, help="the first seed of a range")
+    parser.add_argument("--count", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--processes", type=int, help="default: one for each core")
+    parser.add_argument("--mutants", action="store_true", help="look for each planted fault in the range")
+    parser.add_argument("--plant", choices=MUTANTS, help="run --seed with this fault planted")
+    options = parser.parse_args()
+    seeds = range(options.start, options.start + options.count)
+    if options.seed is not None:
+        with MUTANTS[options.plant].plant() if options.plant else nullcontext():
+            outcome = simulate(options.seed, options.trace)
+        print(f"{outcome} (digest {outcome.digest[:16]})")
+        return not outcome.invariant
+    if options.trace or options.plant:
+        parser.error("--trace and --plant need --seed")
+    return run_mutants(seeds) if options.mutants else run_seeds(seeds, options.processes)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

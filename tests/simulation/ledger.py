@@ -1,0 +1,282 @@
+"""The oracle's own reading of the journals: raw JSON, line by line as it becomes durable. It imports no Outlast."""
+
+import json
+from dataclasses import dataclass, field
+
+ROOT = "root"
+SECRET = "sk-simulated-secret"
+
+INTENT_FIRST = "1 intent first"
+RESULTS_AS_THEY_ARRIVE = "2 results as they arrive"
+NO_BLIND_REPEAT = "3 no blind repeat"
+EVERY_CALL_ANSWERED = "4 every call answered"
+ONLY_WHAT_IS_PROVED = "5 only what is proved"
+ONE_WRITER = "6 one writer"
+APPEND_ONLY = "7 append only"
+OWNED_CHILDREN = "8 owned children"
+JOURNAL_IS_DATA = "9 the journal is data"
+STABLE_PREFIX = "10 stable prefix"
+MAIL = "mail arrives once, in order"
+RUNS_END = "every run ends"
+NO_SURPRISE = "no unexpected error"
+
+
+@dataclass(eq=False)
+class Call:
+    id: str
+    session: "Journal"
+    name: str
+    arguments: dict
+    broken: bool
+    unknown_before: list
+    """The calls that were in doubt for the request that produced it."""
+    starts: list = field(default_factory=list)
+    runs: list = field(default_factory=list)
+    key: str | None = None
+    result: dict | None = None
+    doubt: dict | None = None
+    resolution: dict | None = None
+    """Of its latest doubt."""
+    resolutions: list = field(default_factory=list)
+    decision: dict | None = None
+    child: str | None = None
+    delivered: bool = False
+
+    def __str__(self):
+        return f"{self.name}({self.arguments}) [{self.id} in {self.session.id}]"
+
+
+@dataclass(eq=False)
+class Journal:
+    id: str
+    lines: bytes = b""
+    seq: int = 0
+    last: dict | None = None
+    turn: dict | None = None
+    stopping: dict | None = None
+    open: dict = field(default_factory=dict)
+    results: dict = field(default_factory=dict)
+    queue: list = field(default_factory=list)
+    inputs: list = field(default_factory=list)
+    """The prompts and messages delivered since the history was last cut."""
+    answers: list = field(default_factory=list)
+    settled_at: str = ""
+    """The time of its last result or turn start, which no later request can predate."""
+    told_at: str = ""
+    unknown_in_request: list = field(default_factory=list)
+    previous_request: tuple | None = None
+    """None once an event allows the prefix to change."""
+
+
+class Ledger:
+    def __init__(self, fail, count, trace):
+        self._fail, self.count, self.trace = fail, count, trace
+        self.journals = {ROOT: Journal(ROOT)}
+        self.calls, self.doubted = {}, {}
+        self.owners, self.confirmed = {}, set()
+        self.messages, self.items, self.request_ids = [], set(), set()
+        self.sessions_by_input = {}
+
+    def require(self, condition, invariant, *problem):
+        if not condition:
+            self._fail(invariant, " ".join(map(str, problem)))
+
+    def durable(self, session_id, data):
+        journal = self.journals.get(session_id) or self.journals.setdefault(session_id, Journal(session_id))
+        self.require(data.startswith(journal.lines), APPEND_ONLY, "synced lines changed in", session_id)
+        new = data[len(journal.lines) : data.rfind(b"\n") + 1]
+        self.require(SECRET.encode() not in new, JOURNAL_IS_DATA, "a secret is stored in", session_id)
+        journal.lines += new
+        for line in new.decode().split("\n")[:-1]:
+            self.trace(session_id, line)
+            try:
+                event = json.loads(line)
+            except ValueError:
+                self._fail(APPEND_ONLY, f"{session_id} holds a line that is no JSON: {line!r}")
+            self._read(journal, event)
+
+    def _read(self, journal, event):
+        journal.seq += 1
+        kind = event["type"]
+        self.require(event["seq"] == journal.seq, APPEND_ONLY, "seq", journal.seq, "of", journal.id, "is", event)
+        self.require((kind == "session_start") == (journal.seq == 1), APPEND_ONLY, "misplaced", event)
+        if item := event.get("item"):
+            self.require(item not in self.items, MAIL, "an inbox item came twice:", event)
+            self.items.add(item)
+        self.count(f"event: {kind}")
+        if read := getattr(self, f"_{kind}", None):
+            read(journal, event)
+        journal.last = event
+
+    def _open_call(self, journal, event, invariant):
+        self.require(event["call"] in journal.open, invariant, "its call is not open:", event)
+        return journal.open[event["call"]]
+
+    # Turns
+
+    def _turn_start(self, journal, event):
+        self.require(not journal.turn, EVERY_CALL_ANSWERED, "a turn began inside another in", journal.id)
+        journal.turn, journal.settled_at = event, instant(event)
+        self._steered(journal, event)
+        if "prompt" in event:
+            self._deliver(journal, event["prompt"])
+        if journal.id != ROOT:
+            self._delivery(journal, event)
+        elif request_id := event.get("request_id"):
+            self.require(request_id not in self.request_ids, MAIL, "a request began two turns:", event)
+            self.request_ids.add(request_id)
+
+    def _message(self, journal, event):
+        self.require(event["content"] not in self.messages, MAIL, "a message came twice:", event)
+        self.messages.append(event["content"])
+        journal.queue.append(event["content"])
+
+    def _steered(self, journal, _):
+        while journal.queue:
+            self._deliver(journal, journal.queue.pop(0))
+
+    def _deliver(self, journal, text):
+        journal.inputs.append(text)
+        self.sessions_by_input[text] = journal
+
+    def _reply(self, journal, event):
+        self.require(journal.turn and not journal.open, EVERY_CALL_ANSWERED, "a reply came too soon:", event)
+        if "replies_allowed" in journal.turn:
+            self.require(journal.turn["replies_allowed"], MAIL, "the turn went on after an acknowledged cancel")
+            journal.turn["replies_allowed"] -= 1
+        journal.answers.append("".join(part["text"] for part in event["parts"] if part["kind"] == "text"))
+        for part in event["parts"]:
+            if part["kind"] == "call":
+                self.require(part["id"] not in self.calls, EVERY_CALL_ANSWERED, "two calls share", part["id"])
+                broken = "fault" in part or event.get("stop") == "truncated"
+                call = Call(part["id"], journal, part["name"], part["arguments"], broken, journal.unknown_in_request)
+                self.calls[call.id] = journal.open[call.id] = call
+
+    def _notice(self, journal, event):
+        self.count(f"notice: {event['topic']}")
+        if event["topic"] == "resolutions":
+            journal.told_at = instant(event)
+
+    def _turn_stopping(self, journal, event):
+        journal.stopping = journal.stopping or event
+
+    def _turn_end(self, journal, event):
+        self.require(journal.turn and not journal.open, EVERY_CALL_ANSWERED, "a turn ended with", *journal.open)
+        status = journal.stopping["status"] if journal.stopping else "completed"
+        self.require(event["status"] == status, MAIL, "a turn that was to be", status, "ended with", event)
+        self.count(f"turn: {status} {event.get('reason', '').partition(' (')[0]}".strip())
+        journal.turn = journal.stopping = None
+
+    def _configured(self, journal, _):
+        journal.previous_request = None
+
+    _reasoning_dropped = _configured
+
+    def _compaction(self, journal, _):
+        journal.previous_request, journal.inputs = None, []
+
+    _rewind = _compaction
+
+    # Calls
+
+    def _call_started(self, journal, event):
+        call = self._open_call(journal, event, NO_BLIND_REPEAT)
+        self.require(not journal.stopping, MAIL, call, "started after its turn was stopped")
+        freed = call.resolution and not call.resolution["happened"]
+        call.starts.append(event | {"freed": freed})
+        if freed:
+            call.doubt = call.resolution = None
+            del self.doubted[call.id]
+
+    def _call_result(self, journal, event):
+        call = self._open_call(journal, event, EVERY_CALL_ANSWERED)
+        call.result = journal.results[event["seq"]] = event
+        journal.settled_at = instant(event)
+        del journal.open[call.id]
+        outcome, text = event.get("outcome"), event["content"]
+        if outcome:
+            self.count(f"result: {outcome}{' delegation' if call.child else ''}")
+            self.require(f"[{outcome}]" in text and event.get("is_error"), ONLY_WHAT_IS_PROVED, "unclear:", event)
+        if call.child:
+            self._settlement(call, event)
+        elif outcome == "not_started":
+            cleared = not call.starts or (call.resolution and not call.resolution["happened"])
+            acted = any(run.acted for run in call.runs)
+            self.require(cleared and not acted, ONLY_WHAT_IS_PROVED, call, "is said not to have started")
+        elif outcome == "unknown":
+            self.require(call.starts, ONLY_WHAT_IS_PROVED, call, "never started, yet is said to be unknown")
+            self.require(call.doubt, NO_BLIND_REPEAT, call, "is unknown, but the root has no doubt on record")
+        elif call.starts:
+            real = [run.output for run in call.runs if run.output]
+            real += [found["content"] for found in call.resolutions if found["happened"]]
+            self.require(any(output in text for output in real), ONLY_WHAT_IS_PROVED, call, "never gave", text)
+        elif "was not run, because the earlier" in text:
+            self.count("gate: repeat answered from the first call")
+            happened = [c for c in self.calls.values() if c.resolution and c.resolution["happened"]]
+            self.require(any(c.resolution["content"] in text for c in happened), ONLY_WHAT_IS_PROVED, "made up:", text)
+
+    def _call_waiting(self, journal, event):
+        doubt = event.get("doubt")
+        self.count(f"gate: {'approval asked' if not doubt else 'person asked' if doubt == event['call'] else 'held'}")
+
+    def _doubt(self, _, event):
+        # A child's start is durable before its doubt can arise, so the call is known.
+        self.require(event["call"] in self.calls, INTENT_FIRST, "a doubt about no recorded call:", event)
+        call = self.doubted[event["call"]] = self.calls[event["call"]]
+        if not call.doubt or call.resolution:
+            call.doubt, call.resolution = event, None
+        call.doubt["left_running"] = call.doubt.get("left_running") or event.get("left_running")
+        call.key = call.key or event["key"]
+
+    def _resolution(self, _, event):
+        call = self.calls[event["call"]]
+        self.require(call.doubt and not call.resolution, MAIL, call, "is not in doubt, but got", event)
+        self.count(f"resolved: {'happened' if event['happened'] else 'not happened'}, by {event['by']}")
+        call.resolution = event
+        call.resolutions.append(event)
+
+    def _decision(self, _, event):
+        call = self.calls[event["call"]]
+        self.require(not call.decision, MAIL, call, "was decided twice")
+        call.decision = event
+
+    # Children
+
+    def _child_prepared(self, journal, event):
+        call, child = self._open_call(journal, event, OWNED_CHILDREN), event["agent_id"]
+        self.require(not call.child, OWNED_CHILDREN, call, "was prepared twice")
+        self.require(all(other.child != child for other in journal.open.values()), OWNED_CHILDREN, child, "is busy")
+        owner = journal if event.get("follow_up") else None
+        self.require(self.owners.get(child) is owner, OWNED_CHILDREN, "the wrong owner for", event)
+        self.count(f"child: {'follow-up' if owner else 'start' if journal.id == ROOT else 'nested start'}")
+        if any(other.child for other in journal.open.values()):
+            self.count("child: beside another")
+        call.child, self.owners[child] = child, journal
+
+    def _child_confirmed(self, _, event):
+        child = self.journals.get(event["agent_id"])
+        self.require(child and child.seq, OWNED_CHILDREN, "confirmed before its journal was synced:", event)
+        self.require(child.id not in self.confirmed, OWNED_CHILDREN, child.id, "was confirmed twice")
+        self.confirmed.add(child.id)
+
+    def _delivery(self, child, event):
+        self.require(child.id in self.confirmed, OWNED_CHILDREN, child.id, "got a message before it was confirmed")
+        call = next((call for call in self.owners[child.id].open.values() if call.child == child.id), None)
+        self.require(call and call.arguments["message"] == event["prompt"], INTENT_FIRST, "nobody sent", event)
+        self.require(not call.delivered, OWNED_CHILDREN, call, "was delivered twice")
+        call.delivered = True
+
+    def _settlement(self, call, event):
+        child = self.journals.get(call.child)
+        self.require(not (child and child.turn), OWNED_CHILDREN, call, "was answered while its child still ran")
+        self.require(call.delivered == (event.get("outcome") != "not_started"), ONLY_WHAT_IS_PROVED, call, "got", event)
+        if child and child.seq:
+            self.require(child.id in self.confirmed, OWNED_CHILDREN, child.id, "exists, but was given up")
+        if not event.get("is_error"):
+            self.require(child.answers[-1] in event["content"], ONLY_WHAT_IS_PROVED, child.id, "never said", event)
+
+
+def instant(event):
+    """Its time, in a form that sorts."""
+    whole, _, fraction = event["ts"].removesuffix("Z").partition(".")
+    return f"{whole}.{fraction:0<6}"

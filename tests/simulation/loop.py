@@ -1,0 +1,135 @@
+"""An event loop in virtual time, whose callbacks belong to processes that can be killed."""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+from collections import deque
+from contextlib import suppress
+
+from outlast.runtime import holding, jobs
+
+current = contextvars.ContextVar("process", default=None)
+MOST_STEPS = 200_000
+
+
+class Killed(BaseException):
+    """Unwinds the callback in which a process died. Nothing that it tries on the way has any effect."""
+
+
+class Process:
+    def __init__(self, name, fuse, on_blown, oracle, reader):
+        self.name, self._on_blown, self.oracle, self.reader = name, on_blown, oracle, reader
+        self.fuse = fuse
+        """How many more crash points it passes, or None."""
+        self.dead = False
+        self.troubled = False
+        """Whether the disk has ever failed it."""
+        self.unsettled = {}
+
+    def point(self, weight=1):
+        """A place at which the process may die. The weight makes that likelier."""
+        if self.fuse is not None and not self.dead:
+            self.fuse -= weight
+            if self.fuse < 0:
+                self._on_blown(self)
+        if self.dead:
+            raise Killed
+
+
+class Loop(asyncio.AbstractEventLoop):
+    def __init__(self, on_error):
+        self._now, self._order = 0.0, itertools.count()
+        self._ready, self._timers = deque(), []
+        self._on_error = on_error
+        self._process = None
+        self.tasks = []
+        """All of them, with their processes. Were a dead one collected, its `finally` blocks would run."""
+        self.stopped = False
+
+    def time(self):
+        return self._now
+
+    def get_debug(self):
+        return False
+
+    def create_future(self):
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro, *, context=None, **options):
+        task = asyncio.Task(coro, loop=self, context=context, **options)
+        self.tasks.append((task, context[current] if context else current.get()))
+        return task
+
+    def spawn(self, process, coro):
+        context = contextvars.Context()
+        context.run(current.set, process)
+        return self.create_task(coro, context=context)
+
+    def call_soon(self, callback, *args, context=None):
+        handle = asyncio.Handle(callback, args, self, context)
+        self._ready.append(handle)
+        return handle
+
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self._now + delay, callback, *args, context=context)
+
+    def call_at(self, when, callback, *args, context=None):
+        handle = asyncio.Handle(callback, args, self, context)
+        heapq.heappush(self._timers, (when, next(self._order), handle))
+        return handle
+
+    def call_exception_handler(self, context):
+        if not self.stopped and "handle" in context:
+            process = context["handle"]._context.get(current)
+            if not (process and process.dead):
+                self._on_error(context["exception"])
+
+    def drain(self):
+        """Run until stopped or until nothing is left to run. False if that takes too many steps."""
+        ready, timers = self._ready, self._timers
+        asyncio._set_running_loop(self)
+        try:
+            for _ in range(MOST_STEPS):
+                if self.stopped or not (ready or timers):
+                    return True
+                if not ready:
+                    self._now = max(self._now, timers[0][0])
+                    while timers and timers[0][0] <= self._now + 1e-9:
+                        self._now = max(self._now, timers[0][0])
+                        ready.append(heapq.heappop(timers)[2])
+                if not (handle := ready.popleft())._cancelled:
+                    self._run(handle)
+            return False
+        finally:
+            self.stopped = True
+            asyncio._set_running_loop(None)
+
+    def unwind(self):
+        """End every task that is left, now that it can touch nothing."""
+        asyncio._set_running_loop(self)
+        for task, _ in self.tasks:
+            while not task.done() and task.get_coro().cr_frame:
+                with suppress(Exception, Killed, asyncio.CancelledError):
+                    contextvars.Context().run(task.get_coro().throw, Killed())
+            jobs._background.discard(task)
+        holding.unsettled.clear()
+        asyncio._set_running_loop(None)
+
+    def _run(self, handle):
+        if process := handle._context.get(current):
+            try:
+                process.point()
+            except Killed:
+                return
+            if process is not self._process:
+                self._switch_to(process)
+        handle._run()
+
+    def _switch_to(self, process):
+        # The runtime keeps this table for each process.
+        if self._process:
+            self._process.unsettled = holding.unsettled.copy()
+        holding.unsettled.clear()
+        holding.unsettled.update(process.unsettled)
+        self._process = process

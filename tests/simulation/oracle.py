@@ -1,0 +1,227 @@
+"""Judges each effect against what was durable at that moment, and each promise at the end. It imports no Outlast."""
+
+import re
+from dataclasses import dataclass
+
+from tests.simulation import ledger as rules
+from tests.simulation.ledger import ROOT, Ledger, instant
+
+RESULT_SECONDS = 4
+"""Longer than the slowest disk needs for a result, and shorter than a slow tool."""
+_LABEL, _NAME = re.compile(r"[A-Za-z0-9_-]{1,40}"), re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@dataclass(eq=False)
+class Run:
+    """One execution of a tool, as the outside world saw it."""
+
+    call: rules.Call
+    process: object
+    ended: bool = False
+    acted: bool = False
+    output: str | None = None
+
+    @property
+    def running(self):
+        return not self.ended and not self.process.dead
+
+
+class Oracle(Ledger):
+    def __init__(self, fail, count, trace, process, writer):
+        """`process()` is whoever runs now, and `writer()` whoever holds the root's lock."""
+        super().__init__(fail, count, trace)
+        self._process, self._writer = process, writer
+        self.runs_by_key = {}
+        self._sessions_by_cache_key = {}
+        self._sent, self._acknowledged = {}, []
+        self._answers = []
+
+    def _require_writer(self, deed):
+        self.require(self._process() is self._writer(), rules.ONE_WRITER, deed, "without the lock")
+
+    # The disk
+
+    def creating(self, session_id):
+        self.require(not self._process().reader, rules.ONE_WRITER, "a reader made a file")
+        if session_id not in (None, ROOT):
+            self.require(session_id in self.owners, rules.OWNED_CHILDREN, session_id, "was made before its record")
+            self.require(session_id not in self.confirmed, rules.OWNED_CHILDREN, session_id, "was made again")
+
+    def writing(self, session_id, cut_to):
+        self.require(not self._process().reader, rules.ONE_WRITER, "a reader wrote")
+        if session_id:
+            self._require_writer("a journal was written")
+            if cut_to is not None and session_id in self.journals:
+                synced = len(self.journals[session_id].lines)
+                self.require(cut_to >= synced, rules.APPEND_ONLY, "synced lines were cut from", session_id)
+
+    def announced(self, session_id, seq):
+        self.require(seq <= self.journals[session_id].seq, rules.APPEND_ONLY, "event", seq, "was told before its sync")
+
+    # Tools
+
+    def user_code(self):
+        self.require(not self._process().reader, rules.JOURNAL_IS_DATA, "reading ran user code")
+
+    def tool_began(self, kind, session_id, arguments, key, attempt):
+        self.user_code()
+        self._require_writer("a tool ran")
+        waiting = self.journals[session_id].open.values() if session_id in self.journals else ()
+        call = next((c for c in waiting if (c.name, c.arguments) == (kind.name, arguments)), None)
+        start = call.starts[-1] if call and call.starts else {}
+        recorded = start and "ran" not in start and start.get("attempt", 1) == attempt
+        self.require(recorded, rules.INTENT_FIRST, kind.name, arguments, "ran with no synced start")
+        start["ran"] = True
+        self.require(not call.broken, rules.INTENT_FIRST, call, "ran though it came broken")
+        self.require(not call.decision or call.decision["approved"], rules.MAIL, call, "ran though it was denied")
+        self.require(call.decision or not kind.needs_approval(arguments), rules.INTENT_FIRST, call, "was not approved")
+        if len(call.starts) > 1:
+            self.count("tool: run again")
+            allowed = start["freed"] or (kind.policy == "retry" and attempt <= 3)
+            self.require(allowed, rules.NO_BLIND_REPEAT, call, "ran again, and nobody said that it may")
+            self.require(call.key in (None, key), rules.NO_BLIND_REPEAT, call, "ran again under another key")
+        elif not call.decision:
+            self._check_gate(kind, call, key)
+        for other in self.runs_by_key.setdefault(key, []):
+            same = (other.call.name, other.call.arguments) == (call.name, call.arguments)
+            self.require(same, rules.NO_BLIND_REPEAT, call, "took the key of", other.call)
+        call.key, run = key, Run(call, self._process())
+        call.runs.append(run)
+        self.runs_by_key[key].append(run)
+        return run
+
+    def _check_gate(self, kind, call, key):
+        keys = []
+        for earlier in call.unknown_before:
+            if earlier.name != call.name:
+                continue
+            equal = earlier.arguments == call.arguments
+            cleared = any(not found["happened"] for found in earlier.resolutions)
+            if equal and (cleared or kind.policy == "retry"):
+                keys.append(earlier.key)
+            elif kind.identity:
+                alike = all(earlier.arguments[name] == call.arguments[name] for name in kind.identity)
+                self.require(cleared or not alike, rules.NO_BLIND_REPEAT, call, "may repeat", earlier)
+            else:
+                self.require(cleared or kind.policy == "retry", rules.NO_BLIND_REPEAT, call, "may repeat", earlier)
+        if keys:
+            self.count("gate: repeat under the first key")
+            known = any(other.key == key and other is not call for other in self.calls.values())
+            self.require(known, rules.NO_BLIND_REPEAT, call, "repeats a call under a new key")
+
+    def tool_acted(self, kind, run):
+        again = any(other.acted for other in run.call.runs)
+        self.require(kind.policy == "retry" or not again, rules.NO_BLIND_REPEAT, run.call, "took effect twice")
+        run.acted = True
+
+    def result_due(self, run):
+        if not run.process.troubled:
+            kept = run.call.result and run.output in run.call.result["content"]
+            self.require(kept, rules.RESULTS_AS_THEY_ARRIVE, run.call, "finished, but its result is not synced")
+
+    # Requests to the model, as plain JSON
+
+    def requested(self, cache_key, prefix, messages):
+        self.user_code()
+        self._require_writer("the model was asked")
+        said = [message["content"] for message in messages if message["role"] == "user"]
+        if cache_key not in self._sessions_by_cache_key:
+            found = next((self.sessions_by_input[text] for text in said if text in self.sessions_by_input), None)
+            self.require(found, rules.INTENT_FIRST, "the model got input that is not synced:", said)
+            self._sessions_by_cache_key[cache_key] = found
+        journal = self._sessions_by_cache_key[cache_key]
+        self.require(journal.turn and not journal.open, rules.INTENT_FIRST, "a request ran ahead of", journal.id)
+        inputs = [text for text in said if not text.startswith("[Outlast]")]
+        once = len(set(inputs)) == len(inputs) and inputs[len(inputs) - len(journal.inputs) :] == journal.inputs
+        self.require(once, rules.MAIL, "the model got", inputs, "for", journal.inputs)
+        checked = 0
+        if journal.previous_request:
+            old_prefix, old = journal.previous_request
+            checked = len(old)
+            stable = old_prefix == prefix and messages[:checked] == old
+            self.require(stable, rules.STABLE_PREFIX, "a request of", journal.id, "does not extend the one before")
+        self._check_history(journal, messages, checked)
+        journal.previous_request = (prefix, messages)
+        self._note_doubts(journal)
+
+    def _check_history(self, journal, messages, checked):
+        def legal(condition, problem):
+            self.require(condition, rules.EVERY_CALL_ANSWERED, "a provider would refuse the history:", problem)
+
+        legal(messages[0]["role"] == "user", "no user message comes first")
+        owed, labels = [], set()
+        for index, message in enumerate(messages):
+            if message["role"] == "tool":
+                legal(owed and owed.pop(0) == message["label"], "a result is out of place")
+                if index >= checked:
+                    result = journal.results.get(message["seq"])
+                    shown = result and message["content"].startswith(result["content"][: result.get("shown")])
+                    self.require(shown, rules.ONLY_WHAT_IS_PROVED, "no synced result says", message)
+                continue
+            legal(not owed, "a call has no result")
+            for part in message.get("parts", ()):
+                if part["kind"] == "call":
+                    legal(_LABEL.fullmatch(part["label"]) and _NAME.fullmatch(part["name"]), part)
+                    legal(part["label"] not in labels, "a label is used twice")
+                    labels.add(part["label"])
+                    owed.append(part["label"])
+        legal(not owed, "a call has no result")
+
+    def _note_doubts(self, journal):
+        journal.unknown_in_request = []
+        for call in self.doubted.values():
+            told_unknown = call.session is journal and call.result and call.result.get("outcome") == "unknown"
+            if not call.resolution and (told_unknown or instant(call.doubt) < journal.settled_at):
+                journal.unknown_in_request.append(call)
+            elif told_unknown and call.resolution and instant(call.resolution) < journal.settled_at:
+                told = journal.told_at >= instant(call.resolution)
+                self.require(told, rules.NO_BLIND_REPEAT, "the model never heard what became of", call)
+
+    # What callers were promised
+
+    def returned(self, status, output):
+        root = self.journals[ROOT]
+        if status == "completed":
+            self.require(output in root.answers, rules.APPEND_ONLY, "an answer was returned before its sync:", output)
+
+    def sending(self, text):
+        self._sent.setdefault(text, list(self._acknowledged))
+
+    def sent(self, text):
+        self._acknowledged.append(text)
+
+    def answered(self, call_id, answer):
+        """`answer` holds the fields that the recorded decision or resolution must have."""
+        self._answers.append((self.calls[call_id], answer))
+
+    def cancelled(self, turn):
+        root = self.journals[ROOT]
+        if turn and turn is root.turn:
+            turn.setdefault("replies_allowed", 2)  # One may be unsynced, and one being written.
+
+    def finish(self):
+        for journal in self.journals.values():
+            invariant = rules.RUNS_END if journal.id == ROOT else rules.OWNED_CHILDREN
+            self.require(not journal.turn and not journal.queue, invariant, journal.id, "has work left")
+            at_rest = journal.seq <= 1 or journal.last["type"] in ("in_flight_end", "session_end")
+            self.require(at_rest, invariant, journal.id, "is left in flight")
+        for text in self._acknowledged:
+            self.require(text in self.messages, rules.MAIL, "an acknowledged message is lost:", text)
+        for index, text in enumerate(self.messages):
+            self.require(set(self._sent[text]) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue")
+        for call, answer in self._answers:
+            self._check_answer(call, answer)
+
+    def _check_answer(self, call, answer):
+        recorded = [call.decision] if "approved" in answer else call.resolutions
+        if any(event and all(event.get(name) == value for name, value in answer.items()) for event in recorded):
+            return
+        # Until the writer takes an answer from the inbox, the question can be withdrawn under it.
+        self.count("mail: answer overtaken")
+        if "approved" in answer:
+            overtaken = not call.decision and (
+                call.result.get("outcome") or any(earlier.resolutions for earlier in self.doubted.values())
+            )
+        else:
+            overtaken = any(event["by"] != "person" for event in recorded) or len(call.starts) > 1
+        self.require(overtaken, rules.MAIL, "the acknowledged answer", answer, "to", call, "is lost")

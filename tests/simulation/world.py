@@ -1,0 +1,303 @@
+"""One seed: a storm of work and faults, then a calm in which everything must come to an end."""
+
+import asyncio
+import gc
+import hashlib
+import itertools
+import logging
+import signal
+import sys
+import traceback
+from collections import Counter
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from random import Random
+
+import outlast
+from outlast import Agent, Limits
+from outlast.journal import FileStore
+from outlast.runtime import clock
+from tests.simulation import actors
+from tests.simulation import ledger as rules
+from tests.simulation.disk import FOLDER, SimulatedDisk
+from tests.simulation.ledger import ROOT, SECRET
+from tests.simulation.loop import Killed, Loop, Process, current
+from tests.simulation.model import SimulatedModel
+from tests.simulation.oracle import Oracle
+from tests.simulation.tools import TOOLS
+
+FAULTS = {
+    "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
+    "disk: folder sync failed": 0.02,
+    "model: slow": 0.1, "model: cut stream": 0.2, "model: bad key": 0.04, "model: stale reasoning": 0.04,
+    "model: overflow": 0.15, "model: no summary": 0.4,
+    "reply: empty": 0.03, "reply: tool stop with no calls": 0.1, "reply: refusal": 0.03, "reply: pause": 0.05,
+    "reply: truncated": 0.05, "reply: reused id": 0.5, "reply: illegal id": 0.2, "reply: doubled call": 0.2,
+    "reply: illegal or unknown name": 0.08, "reply: broken arguments": 0.08,
+    "tool: slow": 0.15, "tool: fails": 0.15, "tool: long result": 0.3, "tool: unknown before its effect": 0.3,
+    "tool: unknown after its effect": 0.3, "verify: cannot tell": 0.5, "verify: raises": 0.2,
+}  # fmt: skip
+"""The chance of each at each opportunity. A seed turns on about half, so that no fault always hides another."""
+
+_CPU_SECONDS = 10
+_EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
+_ALWAYS_POSSIBLE = (outlast.SessionBusy, outlast.SessionNotFound, outlast.NotPending, outlast.ModelError)
+
+
+class Violation(Killed):
+    """No handler in the runtime can hide one: the world has stopped before it is raised."""
+
+
+@dataclass
+class Outcome:
+    seed: int
+    invariant: str | None
+    problem: str
+    counts: Counter
+    digest: str
+    """Of every durable byte, times included."""
+
+    def __str__(self):
+        return f"seed {self.seed}: " + (f"[{self.invariant}] {self.problem}" if self.invariant else "passed")
+
+
+class World:
+    def __init__(self, seed, tracing):
+        self.random = random = Random(seed)
+        self.counts, self.violation, self.calm = Counter(), None, False
+        self._tracing, self._numbers, self._ticks = tracing, itertools.count(1), 0
+        self.loop = Loop(self._surprise)
+        self.oracle = Oracle(self._fail, self.count, self.trace, current.get, lambda: self.disk.holder(ROOT))
+        self.disk = SimulatedDisk(self)
+        self._store = FileStore(FOLDER, disk=self.disk)
+        self._rates = {fault: rate * (random.random() < 0.5) for fault, rate in FAULTS.items()}
+        self._mortality = random.choice((0, 0.3, 0.6, 0.9))
+        self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
+        self._tools = random.sample(TOOLS, random.choice((1, 1, 2, 3)))
+        self.tool_names = [tool.name for tool in self._tools]
+        self.delegating, self.calls_left = random.choice((0, 0.25, 0.5)), random.randint(3, 24)
+        self._limits = Limits(
+            steps=random.choice((None, None, None, 3)),
+            tokens=random.choice((None, None, None, None, 200)),
+            seconds=random.choice((None, None, None, None, 0.05, 1)),
+            depth=random.choice((1, 3, 3)),
+            children=random.choice((1, 8, 8)),
+            calls=random.choice((1, 16, 16)),
+            context_tokens=random.choice((None, None, 250)),
+            result_chars=400,
+        )
+        self._model = SimulatedModel(self)
+        self._agent = self._deploy()
+        self._sessions, self._follow_ups, self._crashed_at = {}, 20, None
+        self.prompts = []
+        self.password = SECRET
+
+    # For the disk, model, tools and actors
+
+    def count(self, name):
+        self.counts[name] += 1
+
+    def trace(self, *words):
+        if self._tracing:
+            process = current.get()
+            print(f"{self.loop.time():8.3f} {process.name if process else '-':4}", *words)
+
+    def fault(self, name):
+        if self.calm or not (rate := self._rates[name]) or self.random.random() >= rate:
+            return False
+        self.count(name)
+        self.trace("FAULT", name)
+        return True
+
+    def pause(self):
+        """On a coarse grid, so that things often happen at once."""
+        return self.random.choice((0, 0.001, 0.002, 0.005, 0.01, 0.03))
+
+    def unique(self, word):
+        return f"{word}{next(self._numbers)}."
+
+    def later(self, action):
+        if self._follow_ups:
+            self._follow_ups -= 1
+            self.loop.spawn(None, self._after_pause(action))
+
+    def now(self):
+        # No two events share a time, so the oracle can order those of different journals.
+        self._ticks += 1
+        self.oracle.require(self._ticks < 20_000, rules.RUNS_END, "events are recorded without end")
+        return _EPOCH + timedelta(seconds=self.loop.time(), microseconds=self._ticks)
+
+    def token(self):
+        return f"{self.random.getrandbits(128):032x}"
+
+    # Processes
+
+    def _deploy(self):
+        common = {"tools": self._tools, "limits": self._limits, "instructions": self.unique("version")}
+        clerk = Agent(self._model, name="clerk", **common)
+        helper = Agent(self._model, name="helper", subagents=[clerk], **common)
+        return Agent(self._model, name="lead", subagents=[helper, clerk], **common)
+
+    def _process(self, reader=False):
+        """A new one, or one whose `Session` has to catch up with what others wrote."""
+        random, living = self.random, [process for process in self._sessions if not (process.dead or process.reader)]
+        if living and not reader and random.random() < 0.4:
+            return random.choice(living)
+        mortal = not self.calm and random.random() < self._mortality
+        fuse = random.randrange(random.choice((40, 150, 500))) if mortal else None
+        process = Process(f"p{len(self._sessions) + 1}", fuse, self._crash, self.oracle, reader)
+        self._sessions[process] = self._agent.session(ROOT, store=self._store, deps=self)
+        return process
+
+    def _crash(self, process):
+        root = self.oracle.journals[ROOT]
+        if self.disk.holder(ROOT) is process:
+            self.count("crash: of the writer")
+            if root.stopping:
+                self.count("crash: during a cancel")
+            if self._crashed_at == root.settled_at:
+                self.count("crash: during recovery")
+            self._crashed_at = root.settled_at
+        self._kill(process)
+        if self.random.random() < 0.35:
+            self._lose_power()
+        if self.random.random() < 0.7:
+            self.later(actors.resume)
+
+    def _kill(self, process):
+        self.trace("KILL", process.name)
+        process.dead = True
+        self.disk.drop(process)
+
+    def _lose_power(self):
+        self.count("crash: power loss")
+        self.trace("POWER LOSS")
+        for process in self._sessions:
+            if not process.dead:
+                self._kill(process)
+        self.disk.lose_power()
+
+    def _start(self, action):
+        process = self._process(reader=action is actors.read)
+        self.loop.spawn(process, self._act(action, process))
+
+    async def _after_pause(self, action):
+        await asyncio.sleep(self.pause())
+        if not self.calm:
+            self._start(action)
+
+    async def _act(self, action, process):
+        self.count(f"action: {action.__name__}")
+        self.trace("begins", action.__name__)
+        try:
+            await action(self, self._sessions[process])
+            self.trace("ends", action.__name__)
+        except (Exception, asyncio.CancelledError) as error:
+            if process.dead:
+                return
+            self.trace("ends", action.__name__, "with", repr(error))
+            self.count(f"caller: got {type(error).__name__}")
+            disk_error = isinstance(error, outlast.JournalWriteError | outlast.StoreError)
+            if not isinstance(error, _ALWAYS_POSSIBLE) and not (disk_error and process.troubled):
+                self._surprise(error)
+
+    # The run
+
+    async def _direct(self):
+        random = self.random
+        self._start(actors.run)
+        await asyncio.sleep(random.choice((0, 0.01, 0.02, 0.05)))
+        for _ in range(random.randint(1, 12)):
+            await asyncio.sleep(self.pause() * random.choice((1, 2, 3, 5, 40)))
+            if self._mortality and random.random() < 0.05:
+                self._lose_power()
+            if random.random() < 0.05:
+                self.count("deploy")
+                self._agent = self._deploy()
+            self._start(random.choices(list(actors.WEIGHTS), self._weights)[0])
+        await asyncio.sleep(random.choice((0.1, 1, 3)))
+        self.trace("CALM")
+        self.calm, self.disk.full_until = True, 0
+        for process in self._sessions:
+            process.fuse = None
+        await self._quiet()
+        if self._mortality and random.random() < 0.3:
+            self._lose_power()  # Whatever was acknowledged must outlive it.
+        await self._finish()
+
+    async def _quiet(self):
+        deadline = self.loop.time() + 120
+        while busy := [task for task, owner in self.loop.tasks if owner and not owner.dead and not task.done()]:
+            self.oracle.require(self.loop.time() < deadline, rules.RUNS_END, "stuck in", busy[-1].get_coro().__name__)
+            await asyncio.wait(busy, timeout=deadline - self.loop.time())
+
+    async def _finish(self):
+        """Do only what the store's list asks for, as a fleet would."""
+        for _ in range(40):
+            summary = await self.loop.spawn(self._process(reader=True), self._store.summary(ROOT))
+            if not summary or not (summary.runnable or summary.state == "waiting"):
+                break
+            self._start(actors.resume if summary.runnable else actors.answer)
+            await self._quiet()
+        else:
+            self._fail(rules.RUNS_END, f"the session is still {summary.state}")
+        self.disk.write_back()
+        self.oracle.finish()
+        self.oracle.require(not self.disk.descriptors, rules.RUNS_END, "a file is left open")
+
+    def run(self):
+        director = self.loop.spawn(None, self._direct())
+        with suppress(Violation):
+            ended = self.loop.drain()
+            for task, owner in self.loop.tasks:
+                # asyncio sets this flag while nobody has looked at a task's error.
+                if task._log_traceback and not (owner and owner.dead):
+                    self._surprise(task.exception())
+            self.oracle.require(ended and director.done(), rules.RUNS_END, "the event loop never came to rest")
+
+    def _fail(self, invariant, problem):
+        self.violation = self.violation or (invariant, problem)
+        self.loop.stopped = True
+        raise Violation
+
+    def _surprise(self, error):
+        if self._tracing and not self.violation:
+            traceback.print_exception(error, file=sys.stdout)
+        damaged = isinstance(error, outlast.JournalDamaged)
+        self.violation = self.violation or (rules.APPEND_ONLY if damaged else rules.NO_SURPRISE, repr(error))
+        self.loop.stopped = True
+
+    def dispose(self):
+        self._tracing = False
+        for process in self._sessions:
+            process.dead = True
+        self.loop.unwind()
+
+
+@contextmanager
+def _in_place_of_reality(world):
+    real, logger = (clock.now, clock.token), logging.getLogger("outlast")
+    was_disabled, was_collecting = logger.disabled, gc.isenabled()
+    clock.now, clock.token, logger.disabled = world.now, world.token, True
+    gc.disable()
+    handler = signal.signal(signal.SIGVTALRM, lambda *_: world.oracle.require(False, rules.RUNS_END, "it spins"))
+    signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+        (clock.now, clock.token), logger.disabled = real, was_disabled
+        if was_collecting:
+            gc.enable()
+
+
+def simulate(seed, trace=False):
+    world = World(seed, trace)
+    with _in_place_of_reality(world):
+        world.run()
+        digest = hashlib.sha256(b"".join(journal.lines for journal in world.oracle.journals.values())).hexdigest()
+        outcome = Outcome(seed, *(world.violation or (None, "")), world.counts.copy(), digest)
+        world.dispose()
+    return outcome
