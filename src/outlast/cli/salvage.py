@@ -1,3 +1,52 @@
+"""`outlast salvage`."""
+
+import asyncio
+import json
+from typing import Annotated
+
+import msgspec
 import typer
 
+from outlast.cli.options import JsonOption, StoreOption
+from outlast.core.gate import ANY_TOOL, signature
+from outlast.journal import open_store
+from outlast.runtime import salvage as salvaging
+
 app = typer.Typer()
+
+_LISTED = 20
+
+
+@app.command()
+def salvage(
+    id: Annotated[str, typer.Argument(metavar="ID", help="The damaged session.")],
+    new_id: Annotated[str | None, typer.Option("--to", help="The new session's id. Default: ID-salvaged.")] = None,
+    agent: Annotated[str | None, typer.Option("--agent-name", help="The agent's name, if it cannot be read.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a new, working session from a damaged journal. The original is not changed."""
+    report = asyncio.run(salvaging.salvage(open_store(store), id, new_id, agent))
+    if as_json:
+        unknown = [
+            {"tool": doubt.tool, "arguments": doubt.arguments, "session_id": doubt.session_id, "cause": doubt.cause}
+            for doubt in report.doubts
+        ]
+        print(json.dumps(msgspec.to_builtins(report) | {"doubts": unknown}, indent=2))
+        return
+    lines = [f"Made session {report.session_id} from the {report.events_read} readable events of {id}."]
+    lines += [
+        f"  {loss.session_id}{f', line {loss.line}' if loss.line else ''}: {loss.problem}."
+        for loss in report.losses[:_LISTED]
+    ] or ["  No damaged line was found."]
+    if len(report.losses) > _LISTED:
+        lines.append(f"  And {len(report.losses) - _LISTED} more, which --json lists.")
+    for doubt in report.doubts:
+        what = "Every tool is held" if doubt.tool == ANY_TOOL else f"{signature(doubt)} may have taken effect"
+        lines.append(f"{what}: {doubt.cause}.")
+    if report.doubts:
+        lines.append("Find out what happened, and record it with `outlast resolve`. `outlast pending` gives the ids.")
+    if report.runnable:
+        lines.append(f"To go on: outlast resume {report.session_id} -A MODULE:NAME")
+    for line in lines:
+        print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))

@@ -1,0 +1,87 @@
+"""Making a new session from a damaged one, which is only read."""
+
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import ids
+from outlast.core.remains import Loss, Remains
+from outlast.core.salvage import Salvage
+from outlast.errors import SessionNotFound, UsageError
+from outlast.journal import FileStore, Store, codec
+from outlast.runtime import clock, edits
+from outlast.runtime.tree import mail_decoder
+
+_SUFFIX = "-salvaged"
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    session_id: str
+    events_read: int
+    losses: list[Loss]
+    doubts: list[ev.Doubted]
+    runnable: bool
+
+
+async def salvage(store: Store, session_id: str, new_id: str | None = None, agent: str | None = None) -> Report:
+    """Raises `SessionBusy` while a writer is live. `agent` stands in for a name that was lost with the first line."""
+    ids.check_session_id(session_id)
+    new_id = ids.check_session_id(new_id or session_id[: 128 - len(_SUFFIX)] + _SUFFIX)
+    if not await _lines(store, session_id, most=1):
+        raise SessionNotFound(f"There is no session {session_id} at {store.locate(session_id)}.")
+    writer = await store.acquire(session_id)
+    try:
+        root = Remains(session_id, await _lines(store, session_id))
+        if root.start and root.start.root:
+            raise UsageError(f"Session {session_id} belongs to a sub-agent. Salvage its root, {root.start.root}.")
+        if not ids.NAME.fullmatch(agent := agent or root.agent):
+            raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
+        family = await _family(store, root)
+        plan = Salvage(family, ev.SessionStart(ev.FORMAT, new_id, agent, clock.token()))
+        events = plan.events(map(mail_decoder.decode, await store.inbox(session_id)))
+        await edits.create(store, new_id, _stamped(events))
+    finally:
+        await writer.release()
+    losses = [loss for remains in family for loss in remains.losses]
+    runnable = isinstance(events[-1], ev.InFlightEnd) and events[-1].runnable
+    return Report(session_id, new_id, len(root.events), losses, plan.doubts, runnable)
+
+
+async def _lines(store: Store, session_id: str, most: int | None = None) -> list[bytes]:
+    lines: list[bytes] = []
+    size = 0
+    async for chunk in codec.chunks(store, session_id):
+        lines += codec.split(chunk)
+        size += len(chunk)
+        if most and len(lines) >= most:
+            return lines
+    # A reader passes over an unfinished last line, but here it may be what is left of many.
+    if isinstance(store, FileStore) and os.path.isfile(path := store.locate(session_id)):
+        with store.explained(), open(path, "rb") as file:
+            file.seek(size)
+            lines += filter(None, [file.read()])
+    return lines
+
+
+async def _family(store: Store, root: Remains) -> list[Remains]:
+    family, seen = [root], {root.id}
+    for parent in family:
+        for id, existed in parent.children().items():
+            if id not in seen and ((lines := await _lines(store, id)) or existed):
+                seen.add(id)
+                family.append(Remains(id, lines))
+                if not lines:
+                    family[-1].losses.append(Loss(id, None, "this sub-agent's journal is missing"))
+    return family
+
+
+async def _stamped(events: list[ev.Event]) -> AsyncIterator[ev.Event]:
+    """All with one time, so that the days between old events do not count as time spent running."""
+    now = clock.now()
+    for event in events:
+        yield replace(event, ts=now)
