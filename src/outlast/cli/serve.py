@@ -1,3 +1,68 @@
+"""`outlast serve` and `outlast ui`."""
+
+import os
+import signal
+import socket
+import sys
+from typing import Annotated, Any
+
 import typer
 
+from outlast.cli.options import AgentOption, StoreOption, load_agent, load_object
+from outlast.errors import OutlastError
+
 app = typer.Typer()
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+
+
+@app.command()
+def serve(
+    agent: AgentOption,
+    store: StoreOption = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
+    turns: Annotated[int, typer.Option(min=1, help="How many sessions run at once.")] = 64,
+    queue: Annotated[int, typer.Option(min=0, help="How many more may wait before a message gets 503.")] = 1000,
+    grace: Annotated[float, typer.Option(min=0, help="The seconds that running tools get at shutdown.")] = 10,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Run no turns: leave them to a fleet's workers.")] = False,
+) -> None:
+    """Serve an agent over HTTP, with the operator's page."""
+    loaded = {"agent": load_agent(agent), "deps": deps and load_object(deps)}
+    _listen(host, port, **loaded, store=store, turns=turns, queue=queue, grace=grace, fleet=fleet)
+
+
+@app.command()
+def ui(store: StoreOption = None, host: Host = "127.0.0.1", port: Port = 8000) -> None:
+    """Serve the operator's page over a store, with no agent code."""
+    _listen(host, port, store=store)
+
+
+def _listen(host: str, port: int, **options: Any) -> None:
+    from outlast.server.app import create_app, new_token  # First, as it names the extra if that is missing.
+
+    # isort: split
+    import asyncio
+
+    import uvicorn
+
+    from outlast.journal import open_store
+
+    options["store"] = store = open_store(options["store"])
+    asyncio.run(store.summaries(limit=1))
+    made = None if os.environ.get("OUTLAST_TOKEN", "").strip() else new_token()
+    served = create_app(token=made, **options)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise OutlastError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
+    # Accepted connections inherit it. Without it, a small write waits for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    print(f"Outlast is at {address}{f'#token={made}' if made else ''}", flush=True)
+    # uvicorn raises the signal again once it has shut down in order.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # The timeout is for a client that has stopped reading. Tools get their grace whatever it is.
+    uvicorn.Server(uvicorn.Config(served, log_level="warning", ws="none", timeout_graceful_shutdown=3)).run([listener])

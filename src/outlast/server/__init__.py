@@ -1,0 +1,12 @@
+"""The HTTP API and the operator's page."""
+
+from importlib.util import find_spec
+
+from outlast.errors import MissingExtra
+
+if not all(map(find_spec, ("fastapi", "jinja2", "uvicorn"))):
+    raise MissingExtra("server")
+
+from outlast.server.app import App, create_app
+
+__all__ = ["App", "create_app"]

@@ -1,0 +1,124 @@
+"""`create_app`: the routes, their guard and the runner, put together."""
+
+import asyncio
+import os
+import re
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi.security import HTTPBearer
+
+from outlast.agent import Agent
+from outlast.errors import UsageError
+from outlast.journal import StoreLike, open_store
+from outlast.server import api, problems, views
+from outlast.server.guard import Guard
+from outlast.server.runner import Runner
+from outlast.session import GRACE_SECONDS
+
+
+class App(FastAPI):
+    """What `create_app` returns."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        # FastAPI's own pages would stand outside a host's check, and load scripts from another site.
+        super().__init__(title="Outlast", version=version("outlast"), lifespan=self.lifespan, openapi_url=None)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Run turns while this is open. A mounted app gets no lifespan of its own, so its host must enter this one."""
+        with _on_exit_signal(self._runner.stop):
+            async with self._runner.serving():
+                yield
+
+
+def create_app(
+    agent: Agent[Any] | None = None,
+    *,
+    store: StoreLike = None,
+    deps: Any = None,
+    token: str | None = None,
+    check: Callable[..., Any] | None = None,
+    fleet: bool = False,
+    turns: int = 64,
+    queue: int = 1000,
+    grace: float = GRACE_SECONDS,
+) -> App:
+    """An ASGI app, to serve or to mount.
+
+    Args:
+        agent: Without one, the app shows sessions and records decisions, and neither makes nor runs any.
+        token: The bearer token. Default: `$OUTLAST_TOKEN`, else a new one, which is printed.
+        check: A FastAPI dependency that guards every route but health, in place of the token.
+        fleet: Store messages and decisions, and leave the turns to a fleet's workers.
+        turns: How many sessions run at once.
+        queue: How many more may wait for a slot before a message gets 503.
+        grace: The seconds that running tools get at shutdown.
+    """
+    if turns < 1 or queue < 0 or not grace >= 0:
+        raise UsageError("turns must be at least 1, and queue and grace at least 0.")
+    if check and token:
+        raise UsageError("Give a token or a check, not both.")
+    opened = open_store(store)
+    if fleet and not hasattr(opened, "outbox"):
+        raise UsageError("A fleet needs a postgresql:// store.")
+    if not check:
+        token = token or os.environ.get("OUTLAST_TOKEN", "").strip() or new_token()
+        if not re.fullmatch("[!-~]+", token):
+            raise UsageError("The token must be printable ASCII with no spaces, to fit in a header.")
+
+    runner = Runner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace)
+    app = App(runner)
+    # `Guard` checks the token before a body is read. The bearer dependency only describes it.
+    guarded = APIRouter(dependencies=[Depends(check or HTTPBearer(auto_error=False))], responses=problems.DESCRIBED)
+    api.add_routes(guarded, runner)
+    views.add_routes(guarded, runner)
+
+    @guarded.get("/openapi.json", include_in_schema=False)
+    async def description() -> dict[str, Any]:
+        return {**app.openapi(), "servers": [{"url": "."}]}
+
+    @app.get("/health", responses={503: {"model": problems.Problem}})
+    async def health() -> api.Health:
+        """200 while the app takes messages."""
+        runner.check_serving()
+        return api.Health(status="ok")
+
+    app.include_router(guarded)
+    app.add_middleware(Guard, token=None if check else token)
+    problems.add_handlers(app)
+    return app
+
+
+def new_token() -> str:
+    token = secrets.token_urlsafe(24)
+    print(f"OUTLAST_TOKEN is not set. Until this process ends, the token is {token}", file=sys.stderr, flush=True)
+    return token
+
+
+@contextmanager
+def _on_exit_signal(action: Callable[[], None]) -> Iterator[None]:
+    """An ASGI server ends the lifespan only once every response has ended, so event streams must hear sooner."""
+    loop, main = asyncio.get_running_loop(), threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    theirs = {number: handler for number, handler in handlers.items() if callable(handler)}
+
+    def both(number: int, frame: Any) -> None:
+        loop.call_soon_threadsafe(action)
+        theirs[signal.Signals(number)](number, frame)
+
+    for number in theirs:
+        signal.signal(number, both)
+    try:
+        yield
+    finally:
+        for number, handler in theirs.items():
+            signal.signal(number, handler)

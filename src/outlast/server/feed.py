@@ -1,0 +1,138 @@
+"""Following a session. Stored events are read from the store at each reader's own pace, so no turn waits for one."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
+
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from outlast import events as ev
+from outlast.errors import JournalDamaged
+from outlast.journal import Store, codec
+
+LIVE_BACKLOG = 2000
+"""How many live events a reader may fall behind before it loses the oldest."""
+
+
+class _Reader:
+    def __init__(self, store: Store, session_id: str) -> None:
+        self._store, self._id = store, session_id
+        self.offset = self.seq = self._lines = self._replied = 0
+        self.ended = False
+        self.live: deque[tuple[int, ev.Event]] = deque(maxlen=LIVE_BACKLOG)
+        """Each with the `seq` that it follows."""
+        self.bell = asyncio.Event()
+
+    async def read(self) -> AsyncIterator[list[ev.Event]]:
+        where = self._store.locate(self._id)
+        async for chunk in codec.chunks(self._store, self._id, self.offset):
+            batch: list[ev.Event] = []
+            try:
+                for number, event in codec.decode(chunk, where, self._lines):
+                    if event.seq != self.seq + 1:
+                        raise codec.damaged(where, number, f"seq is {event.seq} where {self.seq + 1} belongs")
+                    batch += (*self.due(), event)
+                    self.seq, self.ended = event.seq, isinstance(event, ev.SessionEnd)
+                    self._replied = event.seq if isinstance(event, ev.Replied) else self._replied
+            except JournalDamaged:
+                yield batch
+                raise
+            self.offset, self._lines = self.offset + len(chunk), self._lines + chunk.count(b"\n")
+            yield batch
+            await asyncio.sleep(0)
+
+    def due(self) -> Iterator[ev.Event]:
+        """The live events whose place has come. Those of a reply that has already been given are dropped."""
+        while self.live and self.live[0][0] <= self.seq:
+            after, event = self.live.popleft()
+            if after >= self._replied:
+                yield event
+
+
+class Feed:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._readers: dict[str, set[_Reader]] = {}
+        self.closed = asyncio.Event()
+
+    def publish(self, session_id: str, after: int, event: ev.Event) -> None:
+        for reader in self._readers.get(session_id, ()):
+            reader.live.append((after, event))
+            reader.bell.set()
+
+    def close(self) -> None:
+        self.closed.set()
+        for readers in self._readers.values():
+            for reader in readers:
+                reader.bell.set()
+
+    async def follow(self, session_id: str, idle: float) -> AsyncGenerator[list[ev.Event]]:
+        """Batches of stored and live events, in order, until the session or the server ends.
+
+        An empty batch comes when the reader first catches up, and after each `idle` seconds with no such batch.
+        """
+        reader, loop = _Reader(self._store, session_id), asyncio.get_running_loop()
+        self._readers.setdefault(session_id, set()).add(reader)
+        grown: asyncio.Task[None] | None = None
+        timer: asyncio.TimerHandle | None = None
+        tick = 0.0
+        try:
+            while not self.closed.is_set():
+                reader.bell.clear()
+                if grown and grown.done():
+                    grown = grown.result()
+                if not grown or (reader.live and reader.live[-1][0] > reader.seq):
+                    async for batch in reader.read():
+                        if batch:
+                            yield batch
+                        if self.closed.is_set():
+                            return
+                if batch := list(reader.due()):
+                    yield batch
+                if loop.time() >= tick or reader.ended:
+                    tick, timer = loop.time() + idle - 0.01, loop.call_later(idle, reader.bell.set)
+                    yield []
+                if reader.ended:
+                    return
+                if not grown:
+                    grown = asyncio.create_task(self._store.wait(session_id, reader.offset))
+                    grown.add_done_callback(lambda _: reader.bell.set())
+                await reader.bell.wait()
+        finally:
+            for waiting in (grown, timer):
+                if waiting:
+                    waiting.cancel()
+            self._readers[session_id].remove(reader)
+            if not self._readers[session_id]:
+                del self._readers[session_id]
+
+
+class Stream(StreamingResponse):
+    """A response that closes its generator as soon as the client has gone, or soon after the feed closes."""
+
+    def __init__(self, feed: Feed, content: AsyncGenerator[bytes], media_type: str) -> None:
+        super().__init__(content, media_type=media_type, headers={"X-Accel-Buffering": "no"})
+        self._feed, self._content = feed, content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not Starlette's own way, which cancels each later await too, and so would cut a store's cleanup short.
+        async def write() -> None:
+            async with aclosing(self._content):
+                await self.stream_response(send)
+
+        async def give_up() -> None:
+            await self._feed.closed.wait()
+            await asyncio.sleep(2)  # Only a client that has stopped reading takes this long.
+
+        tasks = [asyncio.create_task(work) for work in (write(), self.listen_for_disconnect(receive), give_up())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for task in done:
+            if not isinstance(task.exception(), OSError):  # How some servers say that the client has gone.
+                task.result()

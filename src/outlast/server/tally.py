@@ -1,0 +1,33 @@
+"""What a journal adds up to, for a reader."""
+
+from dataclasses import dataclass
+
+from outlast import events as ev
+from outlast.messages import NO_USAGE, Usage, text_of
+
+
+@dataclass
+class Tally:
+    seq: int = 0
+    usage: Usage = NO_USAGE
+    """With that of each child, once it has answered."""
+    turns: int = 0
+    replies: int = 0
+    calls: int = 0
+    output: str | None = None
+    """The answer of the newest turn, if that completed."""
+    _text: str = ""
+
+    def add(self, event: ev.Event) -> None:
+        self.seq = event.seq
+        if isinstance(event, ev.Replied):
+            self.replies, self.usage, self._text = self.replies + 1, self.usage + event.usage, text_of(event.parts)
+        elif isinstance(event, ev.CallResult):
+            self.calls += 1
+            self.usage += event.child.usage if event.child else NO_USAGE
+        elif isinstance(event, ev.Compacted):
+            self.usage += event.usage
+        elif isinstance(event, ev.TurnStart):
+            self.turns, self.output = self.turns + 1, None
+        elif isinstance(event, ev.TurnEnd) and event.status == "completed":
+            self.output = self._text
