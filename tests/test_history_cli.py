@@ -2,28 +2,14 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
 from outlast.history import repair
+from tests.support.command import EXECUTABLE
 from tests.test_history import FORMATS, HI, SYSTEM, calls, says
 
-PROGRAM = """
-import sys, typer
-from outlast.cli.histories import check, repair
-from outlast.errors import OutlastError
-
-app = typer.Typer()
-app.command()(check)
-app.command()(repair)
-try:
-    app()
-except OutlastError as error:
-    print(error, file=sys.stderr)
-    sys.exit(2)
-"""
-COMMAND = [sys.executable, "-c", PROGRAM]
+COMMAND = [EXECUTABLE]
 BROKEN = [HI, *calls("openai-chat", "a")]
 MENDED = repair(BROKEN, format="openai-chat").messages
 

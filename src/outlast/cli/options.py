@@ -3,12 +3,12 @@
 import importlib
 import os
 import sys
-from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
 
 from outlast.agent import Agent
+from outlast.cli.terminal import prints_aside
 from outlast.core.text import describe
 from outlast.errors import UsageError
 
@@ -36,7 +36,7 @@ def load_object(spec: str) -> Any:
     folder, module = os.path.split(source.removesuffix(".py"))
     sys.path[:0] = [os.path.abspath(folder), os.getcwd()]
     try:
-        with redirect_stdout(sys.stderr):  # What the module prints is no part of a command's output.
+        with prints_aside():
             return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise UsageError(f"Cannot load {spec}: {describe(error)}") from error

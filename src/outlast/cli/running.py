@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +17,7 @@ from outlast.cli import exits
 from outlast.cli.advice import Advice
 from outlast.cli.live import Live
 from outlast.cli.options import AgentOption, JsonOption, RequestIdOption, StoreOption, load_agent, text_or_stdin
-from outlast.cli.terminal import BOLD, DIM, YELLOW, complain, dump_json, err, out, plain_data
+from outlast.cli.terminal import BOLD, DIM, YELLOW, complain, dump_json, err, out, plain_data, prints_aside
 from outlast.core.text import describe
 from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import ModelError, NotPending, OutlastError, UsageError
@@ -190,7 +190,7 @@ class _Driver:
             return result
 
         try:
-            with redirect_stdout(sys.stderr):  # What tools print is progress too.
+            with prints_aside():
                 stoppers: Any = {signal.SIGINT: session.cancel, signal.SIGTERM: session.suspend}
                 result, self.signal = await with_signals(watch(), stoppers)
         finally:

@@ -6,7 +6,8 @@ import re
 import shutil
 import sys
 import textwrap
-from typing import Any, TextIO
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import Any, TextIO, cast
 
 import msgspec
 
@@ -92,6 +93,20 @@ class Screen:
 
 
 out, err = Screen("stdout"), Screen("stderr")
+
+
+class _Aside:
+    def write(self, text: str) -> int:
+        err.write(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+def prints_aside() -> AbstractContextManager[object]:
+    """What an agent's code prints is progress, and no part of a command's output."""
+    return redirect_stdout(cast(TextIO, _Aside()))
 
 
 def complain(problem: object) -> None:
