@@ -15,7 +15,7 @@ from tests.fleet import shop
 from tests.support.strict_server import Call, StrictServer
 
 ROOT = Path(__file__).parents[2]
-OUTLAST = [sys.executable, "-c", "from outlast.cli import main; main()"]
+OUTLAST = [sys.executable, "-m", "outlast.cli"]
 
 
 def follow_the_plan(seen):

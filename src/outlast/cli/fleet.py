@@ -1,16 +1,27 @@
 """`outlast worker`, `submit` and `copy`."""
 
 import asyncio
-import json
 import logging
 import signal
-import sys
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from outlast.cli.options import AgentOption, JsonOption, StoreOption, load_agent, load_object
+from outlast.cli import exits
+from outlast.cli.advice import Advice
+from outlast.cli.options import (
+    AgentOption,
+    JsonOption,
+    RequestIdOption,
+    StoreOption,
+    load_agent,
+    load_object,
+    text_or_stdin,
+)
+from outlast.cli.running import SessionOption
+from outlast.cli.terminal import complain, count, dump_json, err, out, plain_data
+from outlast.core.values import Result
 from outlast.errors import OutlastError, UsageError
 from outlast.journal import Store, open_store
 from outlast.runtime.moving import move
@@ -68,48 +79,52 @@ def worker(
     asyncio.run(work())
 
 
-@app.command()
+@app.command(epilog=exits.HELP)
 def submit(
     agent: AgentOption,
-    prompt: Annotated[str | None, typer.Argument(help="Without one, the fleet resumes the session.")] = None,
-    session: Annotated[str | None, typer.Option(help="Default: a new session.")] = None,
-    request_id: Annotated[str | None, typer.Option(help="Makes the command safe to repeat.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="- reads standard input. With none, the session is resumed.")
+    ] = None,
+    session: SessionOption = None,
+    request_id: RequestIdOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the turn ends, or waits for a person.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Hand a turn to the fleet's workers."""
-    from pydantic_core import to_jsonable_python
-
     from outlast.fleet import Fleet
 
-    if prompt is None and session is None:
-        raise UsageError("Give a prompt, or a --session to resume.")
-    fleet = Fleet(load_agent(agent), store=store)
+    if session is None and (prompt is None or request_id is not None):
+        raise UsageError("Resuming, and --request-id, both need a --session.")
+    fleet, text = Fleet(load_agent(agent), store=store), None if prompt is None else text_or_stdin(prompt)
     id = fleet.agent.session(session, store=fleet.store).id
 
-    async def hand_over() -> dict[str, Any]:
+    async def hand_over() -> int:
         request = request_id
-        if prompt is None:
+        if text is None:
             await fleet.resume(id)
         else:
-            request = await fleet.submit(prompt, session=id, request_id=request)
-        if not wait:
-            return {"status": "submitted", "session_id": id, "request_id": request}
-        result = await fleet.result(id, request)
-        return {**msgspec.to_builtins(result, enc_hook=to_jsonable_python), "request_id": request}
+            request = await fleet.submit(text, session=id, request_id=request)
+        if wait:
+            if session is None:
+                err.line(f"Session {id}")
+            return _report(await fleet.result(id, request), Advice(err, id, store, agent), as_json)
+        out.line(dump_json({"status": "submitted", "session_id": id, "request_id": request}) if as_json else id)
+        return 0
 
-    report = asyncio.run(hand_over())
+    raise typer.Exit(asyncio.run(hand_over()))
+
+
+def _report(result: Result[Any], advice: Advice, as_json: bool) -> int:
     if as_json:
-        print(json.dumps(report))
-        return
-    if (output := report.get("output")) is not None:
-        print(_plain(output if isinstance(output, str) else json.dumps(output)))
-    reason = f" ({report['reason']})" if report.get("reason") else ""
-    print(_plain(f"{id}: {report['status']}{reason}"), file=sys.stderr if wait else sys.stdout)
-    for pending in report.get("pending", ()):
-        line = f"{pending['id']}  {pending['kind']}  {pending['tool']}({json.dumps(pending['arguments'])})"
-        print(_plain(line), file=sys.stderr)
+        out.json(plain_data(result) | {"usage": msgspec.structs.asdict(result.usage)})
+    elif result.status == "completed":
+        out.line(result.output if isinstance(result.output, str) else dump_json(plain_data(result.output)))
+    elif result.status == "waiting":
+        advice.ask(result.pending)
+    else:
+        err.line(f"The turn was {result.status}: {result.reason}.")
+    return exits.BY_STATUS[result.status]
 
 
 @app.command()
@@ -123,7 +138,7 @@ def copy(
     if bool(sessions) == everything:
         raise UsageError("Name the sessions to move, or give --all.")
     if asyncio.run(_move_all(open_store(store), open_store(to), sessions)):
-        raise typer.Exit(1)
+        raise typer.Exit(exits.ERROR)
 
 
 async def _move_all(source: Store, destination: Store, ids: list[str] | None) -> int:
@@ -138,12 +153,8 @@ async def _move_all(source: Store, destination: Store, ids: list[str] | None) ->
             moved = await move(id, source, destination)
         except OutlastError as error:
             failures += 1
-            print(_plain(f"outlast: {id}: {error}"), file=sys.stderr)
+            complain(f"{id}: {error}")
             continue
-        how = f"{moved.events} events in {moved.journals} journals, verified" if moved.events else "already there"
-        print(_plain(f"{id} -> {destination.locate(id)}: {how}"))
+        how = f"{count(moved.events, 'event')} in {count(moved.journals, 'journal')}, verified"
+        out.line(f"{id} -> {destination.locate(id)}: {how if moved.events else 'already there'}")
     return failures
-
-
-def _plain(text: str) -> str:
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -34,11 +34,11 @@ async def advance(session: Session[Any], store: PostgresStore, grace: float) -> 
         why = str(error) if isinstance(error, OutlastError) else describe(error)
         kind, pause = type(error).__name__, _pause(error, activity.info().attempt)
         if pause is None:
-            log.error("Session %s is given up: %s", session.id, why, exc_info=not isinstance(error, OutlastError))
+            log.error("Session %s is given up: %r", session.id, why, exc_info=not isinstance(error, OutlastError))
             await store.give_up(session.id, why, damaged=isinstance(error, JournalDamaged))
             # Its text may quote a prompt or a result, which Temporal is not to hold.
             raise ApplicationError(f"{kind}: the store says why.", type=kind, non_retryable=True) from None
-        log.warning("Session %s was not advanced here, and is left to the next attempt: %s", session.id, why)
+        log.warning("Session %s was not advanced here, and is left to the next attempt: %r", session.id, why)
         raise ApplicationError(kind, type=kind, next_retry_delay=timedelta(seconds=pause)) from None
     finally:
         for helper in helpers:
