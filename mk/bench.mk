@@ -10,3 +10,15 @@ endif
 	touch $@
 
 .venv-rivals/.ready: | $(BIN)/python
+
+.PHONY: bench bench-outlast bench-page
+
+# ARGS picks sections and runtimes: see `benchmarks/bench.py --help`.
+bench: .venv/.dev .venv-rivals/.ready
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+bench-outlast: .venv/.dev
+	$(BIN)/python benchmarks/bench.py step http concurrent --only outlast --only floor
+
+bench-page: .venv/.dev .venv-rivals/.ready
+	$(BIN)/python benchmarks/report.py
