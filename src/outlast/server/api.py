@@ -214,7 +214,9 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
     @router.post("/sessions/{id}/cancel", status_code=202)
     async def cancel(id: Id) -> Cancelled:
         """End the open turn for good."""
-        return Cancelled(cancelled=await runner.session(await runner.find(id)).cancel())
+        cancelled = await runner.session(await runner.find(id)).cancel()
+        runner.wake(id)  # For the messages that the turn had not read.
+        return Cancelled(cancelled=cancelled)
 
     @router.post("/sessions/{id}/resume", status_code=202)
     async def resume(id: Id) -> Accepted:

@@ -68,6 +68,11 @@ class Feed:
             for reader in readers:
                 reader.bell.set()
 
+    async def _growth(self, session_id: str, size: int) -> None:
+        # With many readers, each takes larger batches, so that together they cost the turns little.
+        await asyncio.sleep(min(0.002 * len(self._readers), 0.3))
+        await self._store.wait(session_id, size)
+
     async def follow(self, session_id: str, idle: float) -> AsyncGenerator[list[ev.Event]]:
         """Batches of stored and live events, in order, until the session or the server ends.
 
@@ -97,7 +102,7 @@ class Feed:
                 if reader.ended:
                     return
                 if not grown:
-                    grown = asyncio.create_task(self._store.wait(session_id, reader.offset))
+                    grown = asyncio.create_task(self._growth(session_id, reader.offset))
                     grown.add_done_callback(lambda _: reader.bell.set())
                 await reader.bell.wait()
         finally:
