@@ -1,6 +1,8 @@
-"""For testing agents without a provider."""
+"""For testing agents: with no provider, and through crashes."""
 
 from outlast.messages import ToolCall
+from outlast.testing.crashes import CrashTestFailed, Trial, crash_test, crash_test_async
+from outlast.testing.recorded import replay
 from outlast.testing.scripted import ScriptedModel
 
-__all__ = ["ScriptedModel", "ToolCall"]
+__all__ = ["CrashTestFailed", "ScriptedModel", "ToolCall", "Trial", "crash_test", "crash_test_async", "replay"]

@@ -1,8 +1,10 @@
 """A model that follows a script."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 
 from outlast.errors import ModelError, UsageError
+from outlast.journal import StoreLike
 from outlast.messages import NO_USAGE, Reply, Text, ToolCall, Usage
 from outlast.models import Model, Request
 
@@ -30,6 +32,23 @@ class ScriptedModel(Model):
         if isinstance(replies, str):
             raise UsageError("ScriptedModel takes a list of replies, not one string.")
         self._replies, self._usage, self._summary = list(replies), usage, summary
+
+    @staticmethod
+    def from_journal(
+        journal: str | os.PathLike[str], *, store: StoreLike = None, agent: str | None = None
+    ) -> "ScriptedModel":
+        """The replies of a recorded session. `replay` gives them to an agent and all its sub-agents at once.
+
+        Args:
+            journal: The path of a `.jsonl` journal, or the id of a session in `store`.
+            agent: The name of a sub-agent, to get the replies that it gave below that session.
+        """
+        from outlast.testing.recorded import RecordedModel, read_tree
+
+        sessions = read_tree(journal, store)
+        if agent is not None and all(session.agent != agent for session in sessions):
+            raise UsageError(f"No agent named {agent!r} took part in the recording.")
+        return RecordedModel(sessions, agent or sessions[0].agent)
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         reply = self._as_reply(self._line(request))

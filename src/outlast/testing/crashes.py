@@ -1,0 +1,232 @@
+"""Crash an agent at every boundary of a turn, resume it, and judge what came of that."""
+
+import asyncio
+import inspect
+import shlex
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict, Unpack
+
+from outlast.agent import Agent
+from outlast.core.text import describe
+from outlast.core.values import Pending, Result
+from outlast.errors import NotPending, OutlastError, UsageError
+from outlast.journal import codec
+from outlast.session import Prompt, Session
+from outlast.testing.process import PATIENCE_SECONDS, Killed, Process
+from outlast.testing.recorded import copy_tree
+from outlast.testing.witness import Answer, Witness
+from outlast.toolsets.outcomes import prompt_of
+
+MAX_WAITS = 100
+_SESSION = "crash-test"
+
+AgentSource = Agent[Any] | Callable[[], Agent[Any]]
+
+
+@dataclass
+class Trial:
+    """One run of the turn, from a fresh start to its end."""
+
+    boundary: str | None
+    """Where it crashed. None for the run with no crash."""
+    deps: Any = None
+    """What `setup` returned."""
+    result: Result[Any] | None = None
+    """How the turn ended. `check` always gets one."""
+    unknown: list[Pending] = field(default_factory=list)
+    """The calls whose outcome was still unknown at the end."""
+    problems: list[str] = field(default_factory=list)
+    timeline: list[str] = field(default_factory=list, repr=False)
+
+
+class CrashTestFailed(OutlastError, AssertionError):
+    """`failures` holds each trial that went wrong. The message tells the first in full."""
+
+    def __init__(self, failures: list[Trial], crashes: int) -> None:
+        self.failures, first = failures, failures[0]
+        lines = [
+            f"{len(failures)} of {crashes} crashes went wrong. The first came {first.boundary}."
+            if first.boundary
+            else "The run with no crash went wrong.",
+            *("", *first.problems),
+            *("", "Timeline:", *(f"  {line}" for line in first.timeline)),
+        ]
+        if first.boundary:
+            lines += ["", f"Rerun it alone with only={first.boundary!r}, or --only {shlex.quote(first.boundary)}."]
+        if failures[1:]:
+            lines += ["", "The others:", *(f"  {trial.boundary}" for trial in failures[1:])]
+        text = "\n".join(lines)
+        super().__init__("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))
+
+
+class Options(TypedDict):
+    setup: NotRequired[Callable[[], Any] | None]
+    check: NotRequired[Callable[[Trial], Any] | None]
+    answer: NotRequired[Callable[[Pending, Answer], Any] | None]
+    judge_verify: NotRequired[bool]
+    only: NotRequired[str | None]
+    progress: NotRequired[Callable[[list[str]], Iterable[str]]]
+
+
+def crash_test(agent: AgentSource, prompt: Prompt, **options: Unpack[Options]) -> list[Trial]:
+    """Run one turn to find its boundaries. Then, for each: start fresh, crash there, resume, and check.
+
+    The tools really run. Raises `CrashTestFailed`, or returns the trials that crashed.
+
+    Args:
+        agent: An agent, or a function that builds one for each simulated process.
+        setup: Resets the outside world before each trial. What it returns is the tools' `ctx.deps`.
+        check: Your assertions about a finished `Trial`. Returning False fails too.
+        answer: `answer(pending, truth)` stands in for a person. It returns True or False to approve or deny,
+            `Happened(output)` or `NotHappened()`, or None to leave the turn waiting. By default it returns `truth`.
+        judge_verify: Whether a `verify` must agree with what ran. Turn it off if a tool may return with no effect.
+        only: The name of the one boundary to crash at.
+        progress: Wraps the list of boundaries, as `tqdm` does.
+    """
+    if asyncio._get_running_loop():
+        raise UsageError("crash_test cannot be called inside an event loop: use `await crash_test_async(...)`.")
+    __tracebackhide__ = True
+    try:
+        return asyncio.run(crash_test_async(agent, prompt, **options))
+    except CrashTestFailed as failure:
+        raise failure.with_traceback(None) from None
+
+
+async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack[Options]) -> list[Trial]:
+    """`crash_test`, in the caller's event loop."""
+    __tracebackhide__ = True
+    if strange := set(options) - set(Options.__annotations__):
+        raise UsageError(f"crash_test has no option {min(strange)!r}.")
+    prompt_of(prompt)
+    if only := options.get("only"):
+        boundaries = [only]
+    else:
+        clean = _Runner(agent, prompt, None, options)
+        if (trial := await clean.run()).problems:
+            raise CrashTestFailed([trial], 0)
+        boundaries = clean.reached
+    trials = [await _Runner(agent, prompt, name, options).run() for name in options.get("progress", iter)(boundaries)]
+    if failures := [trial for trial in trials if trial.problems]:
+        raise CrashTestFailed(failures, len(trials))
+    return trials
+
+
+class _Runner:
+    """Of one trial."""
+
+    def __init__(self, agent: AgentSource, prompt: Prompt, boundary: str | None, options: Options) -> None:
+        self._agent, self._prompt, self._options = agent, prompt, options
+        self._witness = Witness(options.get("judge_verify", True))
+        self._trial = Trial(boundary, problems=self._witness.problems, timeline=self._witness.story)
+        self.reached: list[str] = []
+
+    async def run(self) -> Trial:
+        trial, witness = self._trial, self._witness
+        trial.deps = await _call(self._options.get("setup"))
+        with tempfile.TemporaryDirectory(prefix="outlast-crash-") as folder:
+            first = Process(folder, witness, trial.boundary)
+            self.reached = first.boundaries
+            if await self._live(first):
+                witness.tell(f"*** CRASH {trial.boundary} ***")
+                await self._live(Process(folder, witness, None))
+            elif trial.boundary and trial.result:
+                self._never_reached()
+            for id, acknowledged in witness.journals.items():
+                if b"".join([chunk async for chunk in codec.chunks(first.store, id)]) != acknowledged:
+                    trial.problems.append(f"Append only: the journal of {id} is not what was appended to it.")
+        if trial.result:
+            await self._check()
+        return trial
+
+    def _never_reached(self) -> None:
+        if self._options.get("only"):
+            names = "\n  ".join(self.reached)
+            raise UsageError(f"The turn has no boundary {self._trial.boundary!r}. It has:\n  {names}")
+        self._trial.problems.append(
+            "This run never reached that boundary, as the first one did. Each run must do the same: "
+            "script the model, and reset in setup all that the tools change."
+        )
+
+    async def _live(self, process: Process) -> bool:
+        """Take the turn as far as one process gets, and say whether it crashed."""
+        trial = self._trial
+        agent = self._agent if isinstance(self._agent, Agent) or not callable(self._agent) else self._agent()
+        if not isinstance(agent, Agent):
+            raise UsageError(f"crash_test needs an Agent, or a function that returns one, not {agent!r}.")
+        session = copy_tree(agent, process.adopt).session(_SESSION, store=process.store, deps=trial.deps)
+        try:
+            await self._drive(session, process)
+        except Killed:
+            pass
+        except Exception as error:
+            if not process.dead:
+                trial.problems.append(f"The run raised {_located(error)}")
+        finally:
+            quiet = await process.quiet()
+            crashed = process.dead
+            process.bury()
+        if not quiet:
+            trial.problems.append(
+                f"A tool was still running after {PATIENCE_SECONDS} s, and a thread cannot be killed."
+            )
+        if crashed:
+            trial.result = None
+        return crashed and quiet
+
+    async def _drive(self, session: Session[Any], process: Process) -> None:
+        trial, witness = self._trial, self._witness
+        for _ in range(MAX_WAITS):
+            # The same call starts the turn and resumes it, as in a job that is simply run again.
+            result = await session.run(self._prompt, request_id=_SESSION)
+            if result.status != "waiting":
+                witness.finished()
+                break
+            if not [pending for pending in result.pending if await self._answer(session, process, pending)]:
+                break
+        else:
+            trial.problems.append(f"The turn was still waiting after {MAX_WAITS} rounds of answers.")
+        trial.unknown = [pending for pending in await session.pending() if pending.kind == "unknown_outcome"]
+        trial.result = result
+
+    async def _answer(self, session: Session[Any], process: Process, pending: Pending) -> bool:
+        if process.dead:
+            raise Killed
+        answer = self._witness.truth(pending)
+        if person := self._options.get("answer"):
+            answer = await _call(person, pending, answer)
+        elif answer is None:
+            self._trial.problems.append(f"{pending.message} Only you can tell whether it did: pass `answer`.")
+        with suppress(NotPending):  # An answer to another question may have settled it.
+            if isinstance(answer, bool):
+                await (session.approve(pending.id) if answer else session.deny(pending.id))
+            elif answer is not None:
+                await session.resolve(pending.id, answer)
+        return answer is not None
+
+    async def _check(self) -> None:
+        trial = self._trial
+        try:
+            if await _call(self._options.get("check"), trial) is not False:
+                return
+            trial.problems.append("Your check returned False.")
+        except BaseException as error:
+            # pytest.fail and pytest.raises signal with something that is no Exception.
+            if not isinstance(error, Exception) and type(error).__name__ != "Failed":
+                raise
+            trial.problems.append(f"Your check raised {_located(error)}")
+        trial.problems += self._witness.hints(trial.unknown)
+
+
+async def _call(function: Callable[..., Any] | None, *arguments: Any) -> Any:
+    value = function(*arguments) if function else None
+    return await value if inspect.isawaitable(value) else value
+
+
+def _located(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, OutlastError) else f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+    return describe(error) + where

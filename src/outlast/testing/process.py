@@ -1,0 +1,200 @@
+"""A simulated process: a store and a copy of an agent that stop working at one boundary.
+
+Nothing is thrown into a tool, since a kill runs no `except` or `finally`. Tools that are running at the boundary
+finish, and their results are lost: that is a kill a moment later, with a slow disk. So a ledger of any kind is left as
+a real crash can leave it.
+"""
+
+import asyncio
+import copy
+import inspect
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn
+
+from outlast.errors import SessionBusy
+from outlast.journal import FileStore, Log, Writer, codec
+from outlast.messages import Reply
+from outlast.models import Model, Request
+from outlast.runtime import holding
+from outlast.runtime.blueprint import Blueprint
+from outlast.testing.witness import Execution, Witness
+from outlast.toolsets import outcomes
+from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
+
+PATIENCE_SECONDS = 30
+_CONTEXT = "crash test context"
+
+
+class Killed(BaseException):
+    """Unwinds the runtime of a process that has died."""
+
+
+class Process:
+    def __init__(self, folder: str, witness: Witness, crash_at: str | None) -> None:
+        self.store, self.witness, self.crash_at = _Store(folder, self), witness, crash_at
+        self.boundaries: list[str] = []
+        self.dead = False
+        self.lock = threading.RLock()
+        """Sync tools reach their boundaries in threads."""
+        self._running = 0
+
+    def survives(self, boundary: str) -> bool:
+        with self.lock:
+            if not self.dead:
+                self.boundaries.append(boundary)
+                self.dead = boundary == self.crash_at
+            return not self.dead
+
+    async def quiet(self) -> bool:
+        """Wait until no tool runs, and say whether that came."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while self._running:
+                    await asyncio.sleep(0.002)
+        return not self._running
+
+    async def halt(self) -> NoReturn:
+        await self.quiet()
+        raise Killed
+
+    def bury(self) -> None:
+        """Leave nothing that the next process could not have known."""
+        self.dead = True
+        for call, attempt in list(holding.unsettled):
+            if call in self.witness.calls:
+                holding.unsettled.pop((call, attempt), None)
+
+    def adopt(self, agent: Blueprint) -> None:
+        """Make a copy of an agent live and die with this process."""
+        agent.model = _Model(agent.model, self)
+        agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else self.watch(item) for item in agent.tools]
+
+    def watch(self, tool: AnyTool) -> AnyTool:
+        def function(**arguments: Any) -> Any:
+            if not (execution := self._begin(tool, arguments.pop(_CONTEXT))):
+                return asyncio.sleep(0) if tool.is_async else None
+            try:
+                value = tool.function(**arguments)
+            except BaseException as error:
+                self._end(tool, execution, error=error)
+                raise
+            return awaited(execution, value) if inspect.isawaitable(value) else self._end(tool, execution, value)
+
+        async def awaited(execution: Execution, work: Awaitable[Any]) -> Any:
+            try:
+                value = await work
+            except BaseException as error:
+                self._end(tool, execution, error=error)
+                raise
+            return self._end(tool, execution, value)
+
+        twin = copy.copy(tool)
+        twin.function, twin.parameters = function, copy.copy(tool.parameters)
+        twin.parameters.context_parameters = [*tool.parameters.context_parameters, _CONTEXT]
+        if verify := tool.verify:
+            twin.verify = lambda context, arguments: None if self.dead else verify(context, arguments)
+        return twin
+
+    def _begin(self, tool: AnyTool, context: ToolContext) -> Execution | None:
+        with self.lock:
+            execution = None if self.dead else self.witness.execution(tool, context)
+            if not execution or not self.survives(f"before {execution.name}"):
+                return None
+            self.witness.began(tool, execution)
+            self._running += 1
+            return execution
+
+    def _end(self, tool: AnyTool, execution: Execution, value: Any = None, error: BaseException | None = None) -> Any:
+        if error is None:
+            execution.outcome, execution.value = outcomes.Known(""), value
+        elif isinstance(error, Exception):
+            execution.outcome = outcomes.raised(error, tool.unknown_on)
+        with self.lock:
+            self.survives(f"after {execution.name}")
+            self._running -= 1
+        return value
+
+
+class _Model(Model):
+    def __init__(self, model: Model, process: Process) -> None:
+        self._model, self._process, self.name, self.retries = model, process, model.name, model.retries
+
+    async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        if self._process.dead:
+            await self._process.halt()
+        return await self._model.reply(request, lambda text: None if self._process.dead else on_text(text))
+
+
+class _Toolset(Toolset):
+    def __init__(self, toolset: Toolset, process: Process) -> None:
+        self._toolset, self._process = toolset, process
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Sequence[AnyTool]]:
+        if self._process.dead:
+            await self._process.halt()
+        async with self._toolset.connect() as tools:
+            yield [self._process.watch(tool) for tool in tools]
+
+
+class _Store(FileStore):
+    def __init__(self, folder: str, process: Process) -> None:
+        super().__init__(folder)
+        self._process = process
+
+    async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
+        if self._process.dead:
+            raise SessionBusy("The process is dead.")
+        return _Writer(await super().acquire(root_id, takeover), self._process)
+
+    async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
+        return None if self._process.dead else await super().post(root_id, item, claim)
+
+
+class _Writer:
+    def __init__(self, writer: Writer, process: Process) -> None:
+        self._writer, self._process = writer, process
+
+    async def open(self, session_id: str, size: int) -> Log:
+        if self._process.dead:
+            await self._process.halt()
+        return _Log(await self._writer.open(session_id, size), session_id, self._process)
+
+    def has_mail(self) -> bool:
+        return self._writer.has_mail()
+
+    async def clear_mail(self, items: Collection[bytes]) -> None:
+        if self._process.dead:
+            await self._process.halt()
+        await self._writer.clear_mail(items)
+
+    async def release(self) -> None:
+        await self._writer.release()
+
+
+class _Log:
+    def __init__(self, log: Log, session_id: str, process: Process) -> None:
+        self._log, self._id, self._process = log, session_id, process
+
+    async def append(self, lines: bytes) -> None:
+        """Each line has its own boundaries: which lines share a write depends on timing, and a write can tear."""
+        process, kept = self._process, b""
+        with process.lock:
+            for line in lines.splitlines(keepends=True):
+                if process.dead:
+                    break
+                event = codec.decoder.decode(line)
+                name = process.witness.name(self._id, event)
+                if process.survives(f"before {name}"):
+                    kept += line
+                    process.witness.appended(self._id, event, line)
+                    process.survives(f"after {name}")
+        if kept:
+            await self._log.append(kept)
+        if process.dead:
+            await process.halt()
+
+    async def close(self) -> None:
+        await self._log.close()

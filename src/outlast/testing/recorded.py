@@ -1,0 +1,117 @@
+"""Playing a recorded session's replies again, its children's included."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from outlast import events as ev
+from outlast.errors import ModelError, SessionNotFound, UsageError
+from outlast.journal import Store, StoreLike, codec, open_store
+from outlast.messages import Call, Reply, ToolCall, ToolMessage, text_of
+from outlast.models import Request
+from outlast.runtime.blueprint import Blueprint
+from outlast.testing.scripted import ScriptedModel
+
+A = TypeVar("A", bound=Blueprint)
+
+
+def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None) -> A:
+    """A copy of the agent in which it and each sub-agent give the replies of a recorded session.
+
+    Args:
+        journal: The path of a `.jsonl` journal, or the id of a session in `store`.
+    """
+    sessions = read_tree(journal, store)
+    if sessions[0].agent != agent.name:
+        raise UsageError(f"The recording is of the agent {sessions[0].agent!r}, not of {agent.name!r}.")
+
+    def change(twin: Blueprint) -> None:
+        twin.model = RecordedModel(sessions, twin.name)
+
+    return copy_tree(agent, change)
+
+
+def copy_tree(agent: A, change: Callable[[Blueprint], None]) -> A:
+    """Copy an agent and all below it, and change each copy."""
+    twins: dict[Blueprint, Any] = {}
+
+    def twin_of(original: Blueprint) -> Any:
+        if original not in twins:  # An agent may be its own sub-agent.
+            twin = twins[original] = copy.copy(original)
+            twin.subagents = [twin_of(child) for child in original.subagents]
+            change(twin)
+        return twins[original]
+
+    root: A = twin_of(agent)
+    return root
+
+
+class Recorded:
+    """What one journal holds of its model."""
+
+    def __init__(self, events: list[ev.Event]) -> None:
+        self.agent = next(event.agent for event in events if isinstance(event, ev.SessionStart))
+        self.prompts = [text_of(event.prompt) for event in events if isinstance(event, ev.TurnStart) and event.prompt]
+        self.replies = [event for event in events if isinstance(event, ev.Replied)]
+        self.summary = next((event.summary for event in events if isinstance(event, ev.Compacted)), None)
+        labels = {part.id: part.label for reply in self.replies for part in reply.parts if isinstance(part, Call)}
+        self.children: dict[str, list[str]] = {}
+        """For each child, the labels of the calls that went to it."""
+        for event in events:
+            if isinstance(event, ev.ChildPrepared):
+                self.children.setdefault(event.agent_id, []).append(labels[event.call])
+
+    def reply(self, request: Request) -> Reply:
+        if request.replies >= len(self.replies):
+            raise ModelError(f"The recording of {self.agent} has {len(self.replies)} replies, and they are used up.")
+        event = self.replies[request.replies]
+        parts = (self._call(part, request) if isinstance(part, Call) else part for part in event.parts)
+        return Reply(tuple(parts), event.stop, event.usage, event.detail)
+
+    def _call(self, call: Call, request: Request) -> ToolCall:
+        if call.fault:
+            return ToolCall(call.label, call.name, "{")  # It did not run then, and must not run now.
+        # A follow-up names its child, whose id is another in each run.
+        labels = self.children.get(str(call.arguments.get("agent_id")), ())
+        for message in request.messages if labels else ():
+            if isinstance(message, ToolMessage) and message.label in labels:
+                agent_id = text_of(message.content).partition("\n")[0].removeprefix("agent_id: ")
+                return ToolCall(call.label, call.name, call.arguments | {"agent_id": agent_id})
+        return ToolCall(call.label, call.name, call.arguments)
+
+
+class RecordedModel(ScriptedModel):
+    """Plays one agent. Where that had several sessions, the first message of a request tells them apart."""
+
+    def __init__(self, sessions: list[Recorded], agent: str) -> None:
+        self._agent, self._sessions = agent, [session for session in sessions if session.agent == agent]
+        super().__init__((), summary=next((session.summary for session in self._sessions if session.summary), None))
+
+    def _line(self, request: Request) -> Any:
+        if request.purpose == "summary":
+            return super()._line(request)
+        opening = text_of(getattr(request.messages[0], "content", ""))
+        fitting = [session for session in self._sessions if opening in session.prompts or len(self._sessions) == 1]
+        if not fitting:
+            raise ModelError(f"The recording has no session of {self._agent} that begins with {opening[:100]!r}.")
+        return min(fitting, key=lambda session: session.prompts[:1] != [opening]).reply(request)
+
+
+def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[Recorded]:
+    """A session, then all below it."""
+    path = Path(journal)
+    source, id = (path.parent, path.stem) if path.suffix == ".jsonl" and store is None else (store, str(journal))
+    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
+        return thread.submit(asyncio.run, _read(open_store(source), id)).result()
+
+
+async def _read(store: Store, id: str) -> list[Recorded]:
+    events = [event async for event in codec.scan(store, id)]
+    if not events:
+        raise SessionNotFound(f"There is no session {id} at {store.locate(id)}.")
+    made = [event.agent_id for event in events if isinstance(event, ev.ChildConfirmed)]
+    return [Recorded(events), *[session for child in made for session in await _read(store, child)]]

@@ -1,0 +1,169 @@
+"""What really happened in one trial, seen from outside its processes, and whether the journals agree."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from outlast import events as ev
+from outlast.core import ids
+from outlast.core.text import clip
+from outlast.core.timeline import Timeline
+from outlast.core.values import Happened, NotHappened, Pending
+from outlast.messages import Call, text_of
+from outlast.toolsets import outcomes
+from outlast.toolsets.tool import AnyTool, ToolContext
+
+Answer = bool | Happened | NotHappened | None
+
+
+@dataclass
+class Execution:
+    """One entry into a tool's function."""
+
+    call: str
+    key: str
+    name: str
+    outcome: outcomes.Known | outcomes.Unknown | None = None
+    value: Any = None
+
+    @property
+    def returned(self) -> bool:
+        return isinstance(self.outcome, outcomes.Known) and not self.outcome.is_error
+
+
+class Witness:
+    def __init__(self, judge_verify: bool) -> None:
+        self.problems: list[str] = []
+        self.story: list[str] = []
+        self.executions: list[Execution] = []
+        self.calls: dict[str, Call] = {}
+        self.journals: dict[str, bytes] = {}
+        """The bytes that each journal has acknowledged."""
+        self._judge_verify = judge_verify
+        # Ids are random and parallel work has no order, so names come from a call's place in its own session.
+        self._names: dict[str, str] = {}
+        self._paths: dict[str, str] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._nonces: dict[str, str] = {}
+        self._keys: dict[str, str] = {}
+        self._starts: dict[tuple[str, str, int], ev.CallStarted] = {}
+        self._cleared: set[str] = set()
+        self._answered: set[str] = set()
+        self._timelines: dict[str, Timeline] = {}
+
+    def name(self, session_id: str, event: ev.Event) -> str:
+        """What to call an event that is about to be appended. It is the same in every run."""
+        if call := getattr(event, "call", None):
+            return self._nth(event.type, self._names[call])
+        return self._nth(event.type, self._paths.get(session_id, ""))
+
+    def _nth(self, what: str, owner: str) -> str:
+        self._counts[what, owner] += 1
+        count = self._counts[what, owner]
+        return what + (f" {count}" if count > 1 else "") + (f" of {owner}" if owner else "")
+
+    def appended(self, session_id: str, event: ev.Event, line: bytes) -> None:
+        path = self._paths.get(session_id, "")
+        self.journals[session_id] = self.journals.get(session_id, b"") + line
+        for entry in self._timelines.setdefault(session_id, Timeline()).feed(event):
+            self.tell(f"{path and f'[{path}] '}{entry.kind}: {entry.title}  {entry.body}")
+        match event:
+            case ev.SessionStart():
+                self._nonces[session_id] = event.nonce
+                self._require(not event.parent or path, f"Owned children: no parent recorded {session_id}.")
+            case ev.Replied():
+                for call in (part for part in event.parts if isinstance(part, Call)):
+                    self._counts[f"#{call.name}", path] += 1
+                    name = f"{path and f'{path}/'}{call.name}#{self._counts[f'#{call.name}', path]}"
+                    self.calls[call.id], self._names[call.id] = call, name
+            case ev.ChildPrepared() if not event.follow_up:
+                name = self._names[event.call]
+                self._require(name not in self._paths.values(), f"Owned children: {name} was started twice.")
+                self._paths[event.agent_id] = name
+            case ev.CallStarted():
+                key = self._keys[event.call] = event.key or ids.call_key(self._nonces[session_id], event.call)
+                self._starts[session_id, key, event.attempt] = event
+            case ev.Resolved():
+                self._resolved(event)
+            case ev.CallResult():
+                self._result(event)
+
+    def _resolved(self, event: ev.Resolved) -> None:
+        name, key = self._names[event.call], self._keys.get(event.call, "")
+        if not event.happened:
+            self._cleared.add(key)
+        if event.by != "verify" or not self._judge_verify:
+            return
+        call = self.calls[event.call]
+        if event.happened:
+            # One that looks up by arguments rightly finds the work of an equal call.
+            ran = [self.calls[execution.call] for execution in self.executions]
+            found = any((other.name, other.arguments) == (call.name, call.arguments) for other in ran)
+            self._require(found, f"verify lied: it said Happened of {name}, which had not run.")
+        else:
+            done = any(execution.returned for execution in self._under(key))
+            self._require(not done, f"verify lied: it said NotHappened of {name}, which had run to its end.")
+
+    def _result(self, event: ev.CallResult) -> None:
+        name = self._names[event.call]
+        self._require(event.call not in self._answered, f"Every call answered: {name} got two results.")
+        self._answered.add(event.call)
+        if event.outcome == "not_started" and (key := self._keys.get(event.call, "")) not in self._cleared:
+            self._require(not self._under(key), f"Only what is proved: {name} ran, and the model was told otherwise.")
+
+    def execution(self, tool: AnyTool, context: ToolContext) -> Execution | None:
+        """Name the execution that is about to begin, unless it must not."""
+        key = context.idempotency_key
+        start = self._starts.get((context.session_id, key, context.attempt))
+        if start is None:
+            self.problems.append(f"Intent first: {tool.name} was called with no record of its start.")
+            return None
+        return Execution(start.call, key, self._nth("the effect", self._names[start.call]))
+
+    def began(self, tool: AnyTool, execution: Execution) -> None:
+        name, key = self._names[execution.call], execution.key
+        self._require(execution.call not in self._answered, f"Results as they arrive: {name} ran after its result.")
+        again = any(earlier.key == key or earlier.call == execution.call for earlier in self.executions)
+        allowed = key in self._cleared or (tool.if_interrupted == "retry" and self._under(key))
+        self._require(allowed or not again, f"No blind repeat: {name} ran under a used key, and nothing allowed it.")
+        self._cleared.discard(key)
+        self.executions.append(execution)
+        self.tell(f"> {name} runs{' AGAIN' if again else ''}")
+
+    def truth(self, pending: Pending) -> Answer:
+        """Approve, or say what became of a call. None if the tool itself could not tell."""
+        if pending.kind == "approval":
+            return True
+        executions = self._under(pending.idempotency_key)
+        for execution in reversed(executions):
+            if isinstance(execution.outcome, outcomes.Known):
+                return Happened(execution.value if execution.returned else text_of(execution.outcome.content))
+        return None if executions else NotHappened()
+
+    def finished(self) -> None:
+        for call in self.calls.keys() - self._answered:
+            self.problems.append(f"Every call answered: {self._names[call]} has no result.")
+
+    def hints(self, unknown: list[Pending]) -> list[str]:
+        """The likely causes of a failed check."""
+        done = Counter(execution.call for execution in self.executions if execution.returned)
+        twice = [self._names[call] for call, count in done.items() if count > 1]
+        lost = [pending.tool for pending in unknown if not self._under(pending.idempotency_key)]
+        return [
+            f'{name} ran twice. That is safe, and if_interrupted="retry" is right, only if a repeat changes nothing.'
+            for name in twice
+        ] + [
+            f"A call of {tool} never ran, and the model was told that its outcome is unknown. To have it done, give "
+            'the tool a verify, or if_interrupted="ask". Or let the check allow for trial.unknown.'
+            for tool in lost
+        ]
+
+    def tell(self, line: str) -> None:
+        self.story.append(clip(" ".join(line[:400].split()), 160))
+
+    def _under(self, key: str | None) -> list[Execution]:
+        return [execution for execution in self.executions if execution.key == key]
+
+    def _require(self, holds: object, problem: str) -> None:
+        if not holds:
+            self.problems.append(problem)
