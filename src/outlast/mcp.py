@@ -1,0 +1,11 @@
+"""Tools from MCP servers."""
+
+from outlast.errors import MissingExtra
+
+try:
+    from outlast.toolsets.mcp import MCPServer
+    from outlast.toolsets.mcp_config import load_servers
+except ImportError as error:
+    raise MissingExtra("mcp") from error
+
+__all__ = ["MCPServer", "load_servers"]

@@ -1,0 +1,92 @@
+"""The `mcpServers` JSON file that many MCP clients share."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from outlast.errors import UsageError
+from outlast.toolsets.mcp import MCPServer, ServerOptions
+
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+
+
+class _Entry(msgspec.Struct):
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp"] | None = None
+    command: str | None = None
+    args: list[str | int] | None = None
+    env: dict[str, str | int] | None = None
+    cwd: str | None = None
+    url: str | None = None
+    headers: dict[str, str] | None = None
+
+
+def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptions] | None = None) -> list[MCPServer]:
+    """The servers of an `mcpServers` file, in order of name. Each prefixes its tools with its name.
+
+    Args:
+        options: For a server's name, the options of its `MCPServer`.
+    """
+    options = options or {}
+    try:
+        document = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_unique)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    entries = document.get("mcpServers") if isinstance(document, dict) else None
+    if not isinstance(entries, dict):
+        raise UsageError(f'{path} must hold an object with "mcpServers", which maps names to servers.')
+    if missing := set(options) - set(entries):
+        raise UsageError(f"{path} has no server named {min(missing)!r}. It has: {sorted(entries)}.")
+    servers = []
+    for name, entry in sorted(entries.items()):
+        try:
+            if not (isinstance(entry, dict) and entry.get("disabled") is True):
+                servers.append(_server(name, entry, options.get(name, {})))
+        except ValueError as error:
+            raise UsageError(f"{path}, server {name!r}: {error}") from error
+    return servers
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found
+
+
+def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
+    if isinstance(raw, dict) and raw.get("type") == "sse":
+        raise ValueError("the old SSE transport is not supported. Use the server's streamable HTTP endpoint.")
+    entry = msgspec.convert(raw, _Entry)
+    # Other clients' fields are ignored, among them "timeout". A policy of ours must not be.
+    if ours := raw.keys() & ServerOptions.__annotations__.keys() - {"timeout"}:
+        raise ValueError(f"{min(ours)!r} has no effect in the file. Pass it in the options of load_servers.")
+    prefixed: ServerOptions = {"prefix": re.sub(r"[^A-Za-z0-9_-]", "_", name)[:31] + "_"}
+    return MCPServer(
+        entry.command and _expanded(entry.command),
+        [_expanded(argument) for argument in entry.args or ()],
+        env={key: _expanded(value) for key, value in (entry.env or {}).items()},
+        cwd=entry.cwd and _expanded(entry.cwd),
+        url=entry.url and _expanded(entry.url),
+        headers={key: _expanded(value) for key, value in (entry.headers or {}).items()},
+        name=name,
+        **prefixed | options,
+    )
+
+
+def _expanded(value: str | int) -> str:
+    def look_up(match: re.Match[str]) -> str:
+        variable, default = match.groups()
+        if default is None and variable not in os.environ:
+            raise ValueError(f"the environment variable {variable} is not set.")
+        return os.environ.get(variable) or default or ""
+
+    return _VARIABLE.sub(look_up, str(value))
