@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from outlast import Agent, Happened, Limits, ModelError, Session, Usage, UsageError, tool
+from outlast import Agent, Happened, Limits, ModelError, NotHappened, Session, ToolContext, Usage, UsageError, tool
 from tests.support.agents import Crash, Watched, call, events_of, until
 
 
@@ -184,3 +184,24 @@ async def test_a_cancelled_child_is_parked_and_end_ends_it(any_store):
     assert listed.endswith("(cancelled)") and "\nBack.\n" in continued
     await session.end()
     assert (await session.store.summary(id_in(cancelled))).state == "ended"
+
+
+async def test_a_call_that_runs_again_does_not_share_its_key_with_a_siblings(tmp_path):
+    keys = []
+
+    @tool(if_interrupted="ask")
+    def refund(order: int, ctx: ToolContext):
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            raise Crash
+
+    replies = [[ask(id="a"), ask(id="b")], "Done."]
+    session = family(replies, [[call("refund", order=7)], "Paid."], [refund], Limits(children=1)).session(
+        store=tmp_path
+    )
+    with pytest.raises(Crash):
+        await session.run("Go")
+    own, held = (await session.resume()).pending
+    await session.resolve(own.id, NotHappened())
+    await session.resume()
+    assert held.held and keys[0] == keys[1] != keys[2]

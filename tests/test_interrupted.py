@@ -260,3 +260,11 @@ async def test_news_of_a_resolution_is_appended_once(tmp_path):
     await shop.session.run("Thanks")
     assert shop.model.requests[-1][: len(before)] == before and shop.model.seen.count("re_1") == 1
     assert len(await events_of(shop.session, "call_result")) == 1
+
+
+async def test_a_failed_retry_keeps_the_doubt_and_its_key(tmp_path):
+    shop = Shop(tmp_path, REFUND, REFUND, "Done.", faults=[Crash, ConnectionRefusedError()], if_interrupted="retry")
+    await shop.crash()
+    await shop.session.resume()
+    assert "earlier attempt may have taken effect" in shop.model.results[0]
+    assert (len(shop.runs), shop.keys, await shop.session.pending()) == (3, 1, [])

@@ -36,6 +36,9 @@ class Family:
             if delivered := self.delivery(call):
                 yield from self.open_calls(delivered[0])
 
+    def is_open(self, call_id: str) -> bool:
+        return any(call.call.id == call_id for _, call in self.open_calls())
+
     def blocked(self, call: CallState) -> bool:
         """Whether only a person can move this call on."""
         if delivered := self.delivery(call):
@@ -122,7 +125,7 @@ class Family:
         doubt = root.doubts.get(mail.call)
         if not doubt or doubt.resolution or mail.attempt not in (None, doubt.record.attempt):
             return None
-        return replace(mail, news=all(call.call.id != mail.call for _, call in self.open_calls()))
+        return replace(mail, news=not self.is_open(mail.call))
 
 
 def _doubt_id(doubt: ev.Doubted) -> str:

@@ -1,6 +1,6 @@
 """What comes next for one open call: the table of interrupted calls, the gate, and approvals."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from outlast import events as ev
@@ -41,7 +41,9 @@ class Verify(NamedTuple):
 CallStep = Run | Verify | ev.CallWaiting | ev.CallResult
 
 
-def next_for_call(call: CallState, root: State, tools: Mapping[str, Rules], verified: Container[str]) -> CallStep:
+def next_for_call(
+    call: CallState, root: State, tools: Mapping[str, Rules], verified: Container[str], is_open: Callable[[str], bool]
+) -> CallStep:
     """An event to record, or an effect. A started call must have its doubt on record: see `undoubted`.
 
     `verified` holds the calls that `verify` has been asked about, for this call's sake, to no avail.
@@ -62,7 +64,7 @@ def next_for_call(call: CallState, root: State, tools: Mapping[str, Rules], veri
         return refusal(call.call, f"The arguments are invalid, so the call was not run. {error}")
     if call.attempt:
         return Run(arguments, call.key, call.attempt + 1)
-    return _first_start(call, root, tool, arguments, verified)
+    return _first_start(call, root, tool, arguments, verified, is_open)
 
 
 def refusal(call: Call, text: str) -> ev.CallResult:
@@ -119,7 +121,12 @@ def _after_interruption(call: CallState, doubt: Doubt, tool: Rules | None, verif
 
 
 def _first_start(
-    call: CallState, root: State, tool: Rules, arguments: dict[str, Any], verified: Container[str]
+    call: CallState,
+    root: State,
+    tool: Rules,
+    arguments: dict[str, Any],
+    verified: Container[str],
+    is_open: Callable[[str], bool],
 ) -> CallStep:
     id, name = call.call.id, call.call.name
     decision = root.decisions.get(id)
@@ -133,7 +140,8 @@ def _first_start(
             if not decision:
                 return _already_done(call.call, doubt, found, equal)
         elif doubt.resolution or repeatable:
-            if equal:
+            # A call that could be, or was, run again in its own right keeps its key to itself.
+            if equal and (doubt.resolution.news if doubt.resolution else not is_open(doubt.record.call)):
                 run = Run(arguments, doubt.record.key, doubt.record.attempt + 1)
         elif not decision:
             if tool.verifiable and doubt.record.tool == name and doubt.record.call not in verified:

@@ -41,9 +41,13 @@ async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) 
     if isinstance(outcome, outcomes.Unknown):
         await record_doubt(tree, gate.doubt_about(call, scope.journal.id, outcome.cause))
         return
-    for doubt in tree.root.state.doubts.values():
-        if doubt.record.key == run.key:
-            tree.admit(ev.Resolved(doubt.record.call, True, "retry", *outcome))
+    earlier = [d.record for d in tree.root.state.doubts.values() if d.record.key == run.key and not d.resolution]
+    if earlier and outcome.is_error:
+        # A failed retry proves nothing of the attempt before it. The doubt stays, and with it the key.
+        outcome = outcome._replace(content=f"{text_of(outcome.content)}\nAn earlier attempt may have taken effect.")
+    else:
+        for doubt in earlier:
+            tree.admit(ev.Resolved(doubt.call, True, "retry", *outcome))
     answer(scope, ev.CallResult(id, tool.name, *outcome))
 
 

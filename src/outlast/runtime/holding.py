@@ -173,8 +173,10 @@ def outcome_of(job: Job, tool: AnyTool) -> outcomes.Known | outcomes.Unknown:
 async def _post_late_result(store: Store, root_id: str, call: str, job: Job, tool: AnyTool) -> None:
     if isinstance(outcome := outcome_of(job, tool), outcomes.Unknown):
         return
+    # An error speaks for the whole call only if there was no other attempt.
+    result = ev.Resolved(call, True, "late_result", *outcome, attempt=1 if outcome.is_error else None)
     try:
-        await store.post(root_id, sealed(ev.Resolved(call, True, "late_result", *outcome))[1])
+        await store.post(root_id, sealed(result)[1])
         await deliver_mail(Journal(store, root_id))
     except OutlastError as error:
         log.warning("The late result of %s in session %s was not recorded: %s", tool.name, root_id, error)

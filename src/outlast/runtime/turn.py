@@ -194,7 +194,7 @@ class _Stretch:
 
     async def _step(self, call: CallState, verified: set[str]) -> None:
         scope = self._scope
-        step = gate.next_for_call(call, self._tree.root.state, scope.tools, verified)
+        step = gate.next_for_call(call, self._tree.root.state, scope.tools, verified, self._tree.family.is_open)
         if isinstance(step, ev.CallWaiting):
             self._journal.record(step)
             return
