@@ -31,11 +31,10 @@ def run_seeds(seeds, processes):
             failed += len(failures)
             for failure in failures:
                 print(failure, flush=True)
+    rate = len(seeds) / (time.monotonic() - began)
     for name, count in sorted(counts.items()):
         print(f"{count:>12,}  {name}{'' if count else '  NEVER FIRED'}")
-    print(
-        f"{len(seeds):,} seeds from {seeds.start}, {failed} failed, {len(seeds) / (time.monotonic() - began):.0f} a second."
-    )
+    print(f"{len(seeds):,} seeds from {seeds.start}, {failed} failed, {rate:.0f} a second.")
     if failed:
         print("To see one: python -m tests.simulation --seed SEED --trace")
     return not failed

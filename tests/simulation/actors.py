@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from outlast import Happened, UsageError
+from outlast import Happened, ToolCall, UsageError
 from tests.simulation.tools import truth
 
 
@@ -52,10 +52,11 @@ async def answer(world, session):
     pending, random = questions[0] if world.calm else world.random.choice(questions), world.random
     if not world.calm and random.random() < 0.25:
         world.later(answer)
-    await asyncio.sleep(world.pause())
+    await asyncio.sleep(world.pause() * random.choice((1, 1, 20)))
     found = truth(world, pending.idempotency_key)
     if pending.kind == "approval" or (pending.held and random.random() < 0.4):
-        approved = random.random() < 0.7
+        approved, call = random.random() < 0.7, pending.held or ToolCall(pending.id, pending.tool, pending.arguments)
+        world.oracle.shown.append((call.id, call.name, call.arguments))
         try:
             await (session.approve(pending.id) if approved else session.deny(pending.id, "no"))
         except UsageError:
@@ -63,7 +64,7 @@ async def answer(world, session):
                 raise
             return  # A colleague approved it, and the id now names its unknown outcome.
         world.count(f"person: {'approves' if approved else 'denies'}")
-        world.oracle.answered(pending.held.id if pending.held else pending.id, {"approved": approved})
+        world.oracle.answered(call.id, {"approved": approved})
     elif found:
         await session.resolve(pending.id, found)
         world.count("person: resolves")
@@ -71,6 +72,14 @@ async def answer(world, session):
         world.oracle.answered(pending.id.partition("-")[0].partition(".")[0], fields)
     if not world.calm and random.random() < 0.8:
         world.later(resume)
+
+
+async def watch(world, session):
+    """A person who polls, and so sees a question at once, even before it is synced."""
+    for _ in range(40):
+        if await session.pending():
+            return await answer(world, session)
+        await asyncio.sleep(0.003)
 
 
 async def send(world, session):
@@ -115,6 +124,7 @@ WEIGHTS = {
     stream: 1,
     abandon: 2,
     answer: 3,
+    watch: 1,
     send: 3,
     cancel: 2,
     suspend: 2,

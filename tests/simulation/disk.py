@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import itertools
+import json
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 
 from outlast.journal.disk import Disk
@@ -61,6 +63,9 @@ class SimulatedDisk(Disk):
         self._durable_files, self._folder_changes = dict(self.files), []
         for file in self.files.values():
             file.durable, file.floor = bytes(file.data), len(file.data)
+            with suppress(ValueError):  # A last record counts even without its line feed.
+                json.loads(file.durable.rpartition(b"\n")[2].decode())
+                file.durable += b"\n"
         self._show_durable()
 
     def holder(self, session_id):

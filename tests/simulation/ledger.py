@@ -76,6 +76,8 @@ class Ledger:
         self.owners, self.confirmed = {}, set()
         self.messages, self.items, self.request_ids = [], set(), set()
         self.sessions_by_input = {}
+        self.shown = []
+        """The id, tool and arguments of each call that a person set out to approve or deny."""
 
     def require(self, condition, invariant, *problem):
         if not condition:
@@ -238,6 +240,8 @@ class Ledger:
     def _decision(self, _, event):
         call = self.calls[event["call"]]
         self.require(not call.decision, MAIL, call, "was decided twice")
+        seen = (call.id, call.name, call.arguments) in self.shown
+        self.require(seen, MAIL, call, "got a decision that was meant for another call")
         call.decision = event
 
     # Children

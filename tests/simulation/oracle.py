@@ -192,7 +192,7 @@ class Oracle(Ledger):
 
     def answered(self, call_id, answer):
         """`answer` holds the fields that the recorded decision or resolution must have."""
-        self._answers.append((self.calls[call_id], answer))
+        self._answers.append((call_id, answer))
 
     def cancelled(self, turn):
         root = self.journals[ROOT]
@@ -209,8 +209,9 @@ class Oracle(Ledger):
             self.require(text in self.messages, rules.MAIL, "an acknowledged message is lost:", text)
         for index, text in enumerate(self.messages):
             self.require(set(self._sent[text]) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue")
-        for call, answer in self._answers:
-            self._check_answer(call, answer)
+        for call_id, answer in self._answers:
+            if call_id in self.calls:  # A reader can see a call that then never becomes durable.
+                self._check_answer(self.calls[call_id], answer)
 
     def _check_answer(self, call, answer):
         recorded = [call.decision] if "approved" in answer else call.resolutions

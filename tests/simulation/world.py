@@ -38,7 +38,7 @@ FAULTS = {
     "tool: slow": 0.15, "tool: fails": 0.15, "tool: long result": 0.3, "tool: unknown before its effect": 0.3,
     "tool: unknown after its effect": 0.3, "verify: cannot tell": 0.5, "verify: raises": 0.2,
 }  # fmt: skip
-"""The chance of each at each opportunity. A seed turns on about half, so that no fault always hides another."""
+"""The chance of each at each opportunity. A seed turns half off and doubles some, so that none always hides another."""
 
 _CPU_SECONDS = 10
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
@@ -71,7 +71,7 @@ class World:
         self.oracle = Oracle(self._fail, self.count, self.trace, current.get, lambda: self.disk.holder(ROOT))
         self.disk = SimulatedDisk(self)
         self._store = FileStore(FOLDER, disk=self.disk)
-        self._rates = {fault: rate * (random.random() < 0.5) for fault, rate in FAULTS.items()}
+        self._rates = {fault: rate * random.choice((0, 0, 0, 1, 1, 2)) for fault, rate in FAULTS.items()}
         self._mortality = random.choice((0, 0.3, 0.6, 0.9))
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
         self._tools = random.sample(TOOLS, random.choice((1, 1, 2, 3)))
