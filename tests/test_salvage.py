@@ -197,6 +197,24 @@ async def test_records_that_share_a_line_are_kept(tmp_path, ledger):
     assert read(tmp_path / "s-salvaged.jsonl")[0]["agent"] == "clerk"
 
 
+async def test_a_reply_whose_calls_share_an_id_counts_as_unreadable(tmp_path, ledger):
+    records = [json.loads(line) for line in await paid_once(tmp_path, ledger)]
+    of_type(records, "reply")[0]["parts"] *= 2
+    (tmp_path / "s.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert [doubt.tool for doubt in (await salvage(open_store(tmp_path), "s")).doubts] == ["*"]
+
+
+async def test_a_history_whose_first_message_is_lost_still_starts_with_the_user(tmp_path):
+    agent = Agent(Watched("One.", "Two."))
+    await agent.session("s", store=tmp_path).send("Hello.")
+    await agent.session("s", store=tmp_path).resume()
+    original = tmp_path / "s.jsonl"
+    original.write_bytes(spoil(original.read_bytes().splitlines(keepends=True), "message"))
+    await salvage(open_store(tmp_path), "s")
+    await agent.run("More.", session="s-salvaged", store=tmp_path)
+    assert agent.model.seen.startswith("[Outlast] A message is lost here.\nOne.")
+
+
 @pytest.mark.parametrize("lost", ["configured", "doubt", "the child"])
 async def test_unknown_calls_of_children_carry_over(lost, tmp_path, ledger):
     script = Watched([call("pay", order="b")], [call("pay", order="crash")])

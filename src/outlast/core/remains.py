@@ -130,8 +130,11 @@ def _event(line: bytes) -> ev.Event:
     event = _decoder.decode(line)
     if event.seq < 1:
         raise ValueError("it has no seq")
-    if not all(ids.NAME.fullmatch(call.name) and ids.NAME.fullmatch(call.label) for call in calls_in(event)):
+    calls = calls_in(event)
+    if not all(ids.NAME.fullmatch(call.name) and ids.NAME.fullmatch(call.label) for call in calls):
         raise ValueError("a call has an illegal name or id")
+    if not len(calls) == len({call.id for call in calls}) == len({call.label for call in calls}):
+        raise ValueError("two calls have one id")
     return event
 
 

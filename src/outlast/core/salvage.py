@@ -228,6 +228,8 @@ def _mended(events: Sequence[ev.Event], nonce: str) -> tuple[list[ev.Event], Sta
                 keep += 1
             inputs = {message.seq for message in messages if isinstance(message, UserMessage)}
             event = replace(event, keep=keep, retain=tuple(seq for seq in event.retain if seq in inputs))
+        elif isinstance(event, ev.TurnStart) and event.prompt is None and not state.queue and not messages:
+            event = replace(event, prompt=_GAP)
         elif isinstance(event, ev.Replied):
             event = replace(event, parts=tuple(_parts(event, state.context.labels, nonce, seq)))
         elif isinstance(event, ev.Imported) and isinstance(event.message, AssistantMessage):
