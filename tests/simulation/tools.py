@@ -33,6 +33,9 @@ KINDS = (
 )
 
 
+LOST = (ConnectionResetError, OutcomeUnknown)
+
+
 def truth(world, key):
     """What an honest look at the service shows: Happened, NotHappened, or None while a call may still land."""
     runs = world.oracle.runs_by_key.get(key, ())

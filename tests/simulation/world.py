@@ -25,7 +25,7 @@ from tests.simulation.ledger import ROOT, SECRET
 from tests.simulation.loop import Killed, Loop, Process, current
 from tests.simulation.model import SimulatedModel
 from tests.simulation.oracle import Oracle
-from tests.simulation.tools import TOOLS
+from tests.simulation.tools import LOST, TOOLS
 
 FAULTS = {
     "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
@@ -253,7 +253,10 @@ class World:
             for task, owner in self.loop.tasks:
                 # asyncio sets this flag while nobody has looked at a task's error.
                 if task._log_traceback and not (owner and owner.dead):
-                    self._surprise(task.exception())
+                    # Only a failed writer may abandon a tool, and asyncio then logs what that raises.
+                    abandoned = owner and owner.troubled and isinstance(task.exception(), LOST)
+                    if not abandoned:
+                        self._surprise(task.exception())
             self.oracle.require(ended and director.done(), rules.RUNS_END, "the event loop never came to rest")
 
     def _fail(self, invariant, problem):
