@@ -27,13 +27,18 @@ class MarkNeeded(Exception):
 @dataclass(slots=True)
 class CallState:
     call: Call
-    key: str
+    nonce: str
     as_of: int
     attempt: int = 0
     policy: ev.Policy = "report"
     waiting: ev.CallWaiting | None = None
     child: ev.ChildPrepared | None = None
     result: ev.CallResult | None = None
+    borrowed_key: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.borrowed_key or ids.call_key(self.nonce, self.call.id)
 
 
 @dataclass(slots=True)
@@ -212,11 +217,7 @@ class State:
         turn.steps += 1
         turn.receipt.usage += event.usage
         turn.receipt.answer = event.seq
-        turn.batch = [
-            CallState(part, ids.call_key(self.start.nonce, part.id), event.as_of)
-            for part in event.parts
-            if isinstance(part, Call)
-        ]
+        turn.batch = [CallState(part, self.start.nonce, event.as_of) for part in event.parts if isinstance(part, Call)]
         turn.open = {call.call.id: call for call in turn.batch}
         turn.reply = None if turn.batch else event
         turn.stalls = turn.stalls + 1 if not turn.batch and event.stop in ("tool_use", "pause") else 0
@@ -257,7 +258,7 @@ class State:
     def _call_started(self, event: ev.CallStarted) -> None:
         self._tick(event)
         call = self._open(event.call)
-        call.attempt, call.policy, call.key, call.waiting = event.attempt, event.policy, event.key or call.key, None
+        call.attempt, call.policy, call.borrowed_key, call.waiting = event.attempt, event.policy, event.key, None
 
     def _child_prepared(self, event: ev.ChildPrepared) -> None:
         call = self._open(event.call)

@@ -1,5 +1,6 @@
 """Running one tool, asking its `verify`, and recording what came of it."""
 
+import asyncio
 import inspect
 from functools import partial
 
@@ -33,6 +34,8 @@ async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) 
     tree, id = scope.tree, call.call.id
     borrowed = run.key if run.key != call.key else None
     scope.journal.record(ev.CallStarted(id, tool.name, run.attempt, tool.if_interrupted, borrowed, tool.verifiable))
+    if len(scope.state.open_turn.open) > 1:
+        await asyncio.sleep(0)  # So that its siblings' starts share this sync.
     await scope.journal.sync()
     with tracing.tool_call(scope, call) as span:
         outcome = await _attempt(scope, id, tool, run)

@@ -19,21 +19,43 @@ def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:
     return task
 
 
+class Bell:
+    """Wakes the one task that sleeps on it, if any."""
+
+    _sleeper: asyncio.Future[None] | None = None
+
+    def sleep(self) -> asyncio.Future[None]:
+        self._sleeper = asyncio.get_running_loop().create_future()
+        return self._sleeper
+
+    def ring(self, _: object = None) -> None:
+        if self._sleeper and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+
 class Job:
     def __init__(self, function: Callable[[], Any], is_async: bool) -> None:
         self._thread: concurrent.futures.Future[Any] | None = None
         self.future: asyncio.Future[Any]
+        self.ended = Bell()
         if is_async:
-            self.future = asyncio.create_task(_awaited(function))
+            self.future = asyncio.create_task(self._run(function))
             return
         self._thread = concurrent.futures.Future()
         self._thread.set_running_or_notify_cancel()
         self.future = asyncio.wrap_future(self._thread)
+        self.future.add_done_callback(self.ended.ring)
         arguments = (_call, function, self._thread, asyncio.get_running_loop())
         # A daemon, so that a tool that hangs cannot keep its process from ending.
         threading.Thread(
             target=contextvars.copy_context().run, args=arguments, name="outlast-tool", daemon=True
         ).start()
+
+    async def _run(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            return await function()
+        finally:
+            self.ended.ring()  # A callback would take one more pass of the loop.
 
     @property
     def ending(self) -> asyncio.Future[Any] | concurrent.futures.Future[Any]:
@@ -62,16 +84,15 @@ class Job:
         self.ending.add_done_callback(start)
 
 
-async def _awaited(function: Callable[[], Awaitable[Any]]) -> Any:
-    return await function()
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
 
 
 def _call(function: Callable[[], Any], future: concurrent.futures.Future[Any], loop: asyncio.AbstractEventLoop) -> None:
     try:
         value = function()
         if inspect.isawaitable(value):  # A plain wrapper around an async function.
-            awaitable = value
-            value = asyncio.run_coroutine_threadsafe(_awaited(lambda: awaitable), loop).result()
+            value = asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
     except StopIteration as error:  # No asyncio future can hold one.
         future.set_exception(RuntimeError(repr(error)))
     except BaseException as error:

@@ -30,7 +30,8 @@ class Journal:
         self.size = self._lines = self._synced = 0
         self._last_line = b""
         self._unsynced: list[tuple[ev.Event, bytes]] = []
-        self._flushing: asyncio.Task[None] | None = None
+        self._waiting: list[asyncio.Future[None]] | None = None
+        """Those who wait for the flush in progress. None if there is none."""
         self._failure: BaseException | None = None
 
     # Reading
@@ -91,8 +92,8 @@ class Journal:
         self._log = await writer.open(self.id, self.size)
 
     async def close(self) -> None:
-        if self._flushing:
-            await asyncio.wait([self._flushing])
+        while self._waiting is not None:
+            await self._flushed(self._waiting)
         if self._log:
             await self._log.close()
         self._log = None
@@ -117,18 +118,23 @@ class Journal:
         return event
 
     async def sync(self) -> None:
-        """Return once all that is recorded is durable. What is recorded at about the same time shares one sync."""
+        """Return once all that is recorded is durable. Whatever is recorded during one sync shares the next."""
         target = self.state.seq
         while self._synced < target and not self._failure:
-            self._flushing = self._flushing or asyncio.create_task(self._flush())
-            await asyncio.shield(self._flushing)
+            await (self._flush() if self._waiting is None else self._flushed(self._waiting))
         if self._failure:
             raise self._failure
         if self.root:
             await self.root.sync()
 
+    @staticmethod
+    def _flushed(waiting: list[asyncio.Future[None]]) -> asyncio.Future[None]:
+        waiting.append(asyncio.get_running_loop().create_future())
+        return waiting[-1]
+
     async def _flush(self) -> None:
         batch, self._unsynced = self._unsynced, []
+        waiting = self._waiting = []
         data = b"".join([line for _, line in batch])
         try:
             if self.root:
@@ -140,7 +146,10 @@ class Journal:
             self._failure = error
             return
         finally:
-            self._flushing = None
+            self._waiting = None
+            for future in waiting:
+                if not future.done():
+                    future.set_result(None)
         self.size, self._lines, self._last_line = self.size + len(data), self._lines + len(batch), batch[-1][1]
         self._synced = batch[-1][0].seq
         if self.listeners:

@@ -49,7 +49,7 @@ class Scope:
         deadline = None if timeout is None else loop.time() + timeout
         try:
             while not (job.future.done() or give_up() or (deadline is not None and loop.time() >= deadline)):
-                await self.tree.sleep(job.future, deadline)
+                await self.tree.sleep(job.ended, deadline)
             return job.future.done()
         finally:
             await job.stop()

@@ -12,6 +12,7 @@ from outlast.core.state import CallState
 from outlast.core.text import clip
 from outlast.errors import JournalDamaged
 from outlast.journal import Writer
+from outlast.runtime.jobs import Bell
 from outlast.runtime.journal import Journal
 
 MAIL_SECONDS = 0.2
@@ -68,7 +69,7 @@ class Tree(View):
         self.failure: BaseException | None = None
         self.answers = 0
         """Grows whenever a waiting call may have been freed."""
-        self._sleepers: dict[asyncio.Future[None], None] = {}  # Ordered, so that a run can be repeated.
+        self._sleepers: dict[Bell, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
         self._grace: asyncio.TimerHandle | None = None
 
@@ -100,21 +101,17 @@ class Tree(View):
         self.interrupt("failed")
 
     def wake(self) -> None:
-        for sleeper in self._sleepers:
-            _set(sleeper)
+        for bell in self._sleepers:
+            bell.ring()
 
-    async def sleep(self, until: asyncio.Future[object] | None = None, deadline: float | None = None) -> None:
-        """Return on `wake`, when `until` is done, or at a time on the loop's clock."""
-        loop = asyncio.get_running_loop()
-        sleeper: asyncio.Future[None] = loop.create_future()
-        timer = None if deadline is None else loop.call_at(deadline, _set, sleeper)
-        if until:
-            until.add_done_callback(lambda _: _set(sleeper))
-        self._sleepers[sleeper] = None
+    async def sleep(self, bell: Bell, deadline: float | None = None) -> None:
+        """Return when the bell rings, on `wake`, or at a time on the loop's clock."""
+        timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, bell.ring)
+        self._sleepers[bell] = None
         try:
-            await sleeper
+            await bell.sleep()
         finally:
-            del self._sleepers[sleeper]
+            del self._sleepers[bell]
             if timer:
                 timer.cancel()
 
@@ -192,8 +189,3 @@ class Tree(View):
             timer.cancel()
             if reader:
                 await reader
-
-
-def _set(sleeper: asyncio.Future[None]) -> None:
-    if not sleeper.done():
-        sleeper.set_result(None)

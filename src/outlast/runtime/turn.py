@@ -14,6 +14,7 @@ from outlast.runtime import calls, children, closing, tracing
 from outlast.runtime.asking import Asker, offer_cut_results
 from outlast.runtime.blueprint import delegate, list_agents, read_result
 from outlast.runtime.holding import recover
+from outlast.runtime.jobs import Bell
 from outlast.runtime.scope import Scope
 
 
@@ -147,12 +148,15 @@ class _Stretch:
             self._journal.record(ev.TurnEnd("completed"))
 
     async def _work(self) -> None:
-        """Move every open call on, each in a task of its own, until all are answered, blocked or paused."""
-        scope, tree = self._scope, self._tree
-        turn, seen = scope.state.open_turn, -1
+        """Move every open call on, side by side, until all are answered, blocked or paused."""
+        tree, turn = self._tree, self._scope.state.open_turn
+        offer_cut_results(self._scope)
+        if len(turn.open) == 1:
+            await self._advance(*turn.open.values())
+            return
         tasks: dict[str, asyncio.Task[None]] = {}
         errors: list[OutlastError] = []
-        idle: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        idle, seen = Bell(), -1
 
         async def advance(call: CallState) -> None:
             try:
@@ -165,11 +169,10 @@ class _Stretch:
                     tree.fail(error)
             finally:
                 del tasks[call.call.id]
-                if not tasks and not idle.done():
-                    idle.set_result(None)
+                if not tasks:
+                    idle.ring()
 
-        offer_cut_results(scope)
-        while not idle.done():
+        while tasks or seen < 0:
             if seen != tree.answers and not errors:
                 seen = tree.answers
                 for id, call in turn.open.items():
