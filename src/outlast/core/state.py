@@ -258,7 +258,8 @@ class State:
     def _call_started(self, event: ev.CallStarted) -> None:
         self._tick(event)
         call = self._open(event.call)
-        call.attempt, call.policy, call.borrowed_key, call.waiting = event.attempt, event.policy, event.key, None
+        call.attempt, call.policy, call.waiting = event.attempt, event.policy, None
+        call.borrowed_key = event.key or call.borrowed_key
 
     def _child_prepared(self, event: ev.ChildPrepared) -> None:
         call = self._open(event.call)
