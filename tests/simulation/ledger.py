@@ -228,7 +228,8 @@ class Ledger:
         if not call.doubt or call.resolution:
             call.doubt, call.resolution = event, None
         call.doubt["left_running"] = call.doubt.get("left_running") or event.get("left_running")
-        call.key = call.key or event["key"]
+        self.require(call.key in (None, event["key"]), NO_BLIND_REPEAT, call, "is doubted under another key")
+        call.key = event["key"]
 
     def _resolution(self, _, event):
         call = self.calls[event["call"]]

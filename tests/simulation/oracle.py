@@ -26,6 +26,12 @@ class Run:
         return not self.ended and not self.process.dead
 
 
+def _lends_its_key(earlier, call):
+    """Only a call that was answered `unknown` does: one that could still run again keeps its key to itself."""
+    answered = earlier.result and earlier.result.get("outcome") == "unknown"
+    return answered and instant(earlier.result) < instant(earlier.resolution or call.starts[0])
+
+
 class Oracle(Ledger):
     def __init__(self, fail, count, trace, process, writer):
         """`process()` is whoever runs now, and `writer()` whoever holds the root's lock."""
@@ -98,7 +104,7 @@ class Oracle(Ledger):
             equal = earlier.arguments == call.arguments
             cleared = any(not found["happened"] for found in earlier.resolutions)
             if equal and (cleared or kind.policy == "retry"):
-                keys.append(earlier.key)
+                keys += [earlier.key] if _lends_its_key(earlier, call) else []
             elif kind.identity:
                 alike = all(earlier.arguments[name] == call.arguments[name] for name in kind.identity)
                 self.require(cleared or not alike, rules.NO_BLIND_REPEAT, call, "may repeat", earlier)
