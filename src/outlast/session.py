@@ -133,7 +133,7 @@ class Session(Generic[OutputT]):
         content, request_id = prompt_of(text), _checked(request_id)
         if self._agent and not await self.store.summary(self.id):
             with suppress(SessionBusy):
-                await self._write(lambda _: holding.nothing(), may_create=True)
+                return await self._write(lambda tree: requests.queue(tree, content, request_id), may_create=True)
         with self._journal() as journal:
             await requests.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
 

@@ -13,7 +13,7 @@ from outlast.messages import NO_USAGE, ToolCall, Usage
 
 _HELD = (
     "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
-    'To be asked less, give the tool an `identity`, or `if_interrupted="retry"` if it is safe to repeat.'
+    'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
 )
 
 

@@ -117,7 +117,7 @@ async def _hold(
 
 
 async def nothing() -> None:
-    """The work of one who holds a session only to make it, or to move its mail."""
+    """The work of one who holds a session only to move its mail."""
 
 
 async def deliver_mail(root: Journal) -> None:

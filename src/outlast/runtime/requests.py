@@ -13,7 +13,7 @@ from outlast.runtime import turn
 from outlast.runtime.closing import answer_of
 from outlast.runtime.holding import deliver_mail, sealed
 from outlast.runtime.scope import Scope
-from outlast.runtime.tree import View, mail_decoder
+from outlast.runtime.tree import Tree, View, mail_decoder
 
 
 def check_open(state: State) -> None:
@@ -86,6 +86,14 @@ async def _result(scope: Scope, receipt: Receipt | None = None) -> Result[Any]:
         except ValueError as error:
             raise OutlastError(f"The recorded answer does not fit the agent's output type: {error}") from error
     return Result(receipt.end.status, output, state.id, receipt.end.reason, usage=receipt.usage)
+
+
+async def queue(tree: Tree, content: Content, request_id: str | None) -> None:
+    """A session's first message needs no inbox, since its sender holds the session to make it."""
+    if not seen_before(tree.root.state, request_id, content):
+        check_open(tree.root.state)
+        async with tree.errand(tree.root, "taking a message"):
+            tree.admit(ev.MessageQueued(content, request_id))
 
 
 async def send(view: View, content: Content, request_id: str | None) -> None:
