@@ -201,6 +201,13 @@ async def test_a_refused_key_is_given_up_and_a_passing_failure_is_not(rig):
     assert (await rig.fleet.result("s", "r")).output == "done:a."
 
 
+async def test_a_bug_is_given_up_after_a_few_attempts(rig):
+    await rig.start(1, *PATIENT, agent="tests.fleet.shop:buggy")
+    with pytest.raises(GivenUp, match="ZeroDivisionError"):
+        await rig.fleet.run("Hello.", session="s")
+    assert 1 < [end.reason for end in await rig.events("s", "in_flight_end")].count("failed") < 10
+
+
 async def test_a_damaged_journal_is_given_up_and_listed_with_the_cause(rig):
     await rig.fleet.submit("<charge a>", session="s")
     last = "stop = (select max(stop) from outlast.chunks)"

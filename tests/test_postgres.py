@@ -13,8 +13,11 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
+from outlast import Agent
 from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
 from outlast.journal.postgres import PostgresStore
+from outlast.testing import ScriptedModel
+from tests.support.agents import call
 from tests.support.postgres import PASSWORD, free_port, sql
 from tests.support.stores import eventually, head, line, pieces, read_all, rest, try_acquire, writer_process
 
@@ -177,6 +180,20 @@ async def test_a_commit_whose_reply_was_lost_counts_once(connect, proxy):
     assert proxy.lost == 6
     assert (await read_all(store), await store.inbox("s")) == (b"".join(lines), [b"my-decision"])
     assert await read_all(store, "t") == head("t")
+    await asyncio.to_thread(store.close)
+
+
+@pytest.mark.parametrize("commit", [b"call_started", b"call_result", b"turn_end"])
+async def test_a_turn_that_loses_the_reply_to_a_commit_runs_its_tool_once(connect, proxy, commit):
+    store, runs = connect(proxy.url), []
+
+    async def charge() -> str:
+        runs.append(1)
+        return "charged"
+
+    proxy.lose_reply_to = commit
+    result = await Agent(ScriptedModel([[call("charge")], "Done."]), tools=[charge]).run("Go.", store=store)
+    assert (result.output, runs, proxy.lost) == ("Done.", [1], 1)
     await asyncio.to_thread(store.close)
 
 
@@ -352,9 +369,9 @@ async def test_a_failed_connection_names_its_cause_and_no_password(connect, post
         "port": f"postgresql://127.0.0.1:{free_port()}/db?password={PASSWORD}",
     }
     store = connect(urls[fault])
-    for call in store.read("s"), store.acquire("s"), store.wait("s", 0), store.create("s", pieces(head())):
+    for query in store.read("s"), store.acquire("s"), store.wait("s", 0), store.create("s", pieces(head())):
         with pytest.raises(StoreError, match=cause) as caught:
-            await call
+            await query
         assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text + store.locate("s")
 
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from outlast import Agent, ToolContext, tool
+from outlast.testing import ScriptedModel
 from tests.support.strict_server import MODELS
 
 
@@ -44,4 +45,5 @@ def ship(order: str, ctx: ToolContext) -> str:
 MODEL, TOOLS = MODELS["anthropic"], [charge, refund, ship]
 clerk = Agent(MODEL, name="clerk", description="Does one thing.", tools=TOOLS)
 agent = Agent(MODEL, name="shop", tools=TOOLS, subagents=[clerk])
+buggy = Agent(ScriptedModel([lambda request: 1 / 0]), name="shop")
 redeployed = Agent(MODEL, name="shop", instructions="Second release.", tools=TOOLS[::-1], subagents=[clerk])

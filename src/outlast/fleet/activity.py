@@ -10,13 +10,22 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from outlast.core.text import describe
-from outlast.errors import JournalDamaged, JournalWriteError, ModelError, OutlastError, SessionBusy, UsageError
+from outlast.errors import (
+    JournalDamaged,
+    JournalWriteError,
+    MissingExtra,
+    ModelError,
+    OutlastError,
+    SessionBusy,
+    UsageError,
+)
 from outlast.journal.postgres import PostgresStore
 from outlast.session import Session
 
 BEATS = 5
 """In each heartbeat timeout."""
 _LONGEST_PAUSE = 60
+_ATTEMPTS_AT_A_BUG = 4
 log = logging.getLogger("outlast.fleet")
 
 
@@ -63,8 +72,9 @@ def _pause(error: Exception, attempt: int) -> float | None:
         return max(backoff, error.retry_after or 0) if error.kind == "transient" else None
     if isinstance(error, SessionBusy | JournalWriteError):
         return 1
-    lasting = isinstance(error, JournalDamaged | UsageError | ImportError) or not isinstance(error, OutlastError)
-    return None if lasting else backoff
+    if isinstance(error, OutlastError):
+        return None if isinstance(error, JournalDamaged | UsageError | MissingExtra) else backoff
+    return backoff if attempt < _ATTEMPTS_AT_A_BUG else None  # It may be a race, or one worker's alone.
 
 
 async def _beat() -> None:
