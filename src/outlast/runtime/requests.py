@@ -61,7 +61,8 @@ async def resume(scope: Scope) -> Result[Any]:
     if state.end:
         return await _result(scope)
     async with tree.watching_mail():
-        if state.turn and (tree.family.runnable(state) or not state.rest):
+        # Lists go by the last marker, so one that a failed writer left too hopeful must be replaced.
+        if state.turn and (tree.family.runnable(state) or not state.rest or state.rest.runnable):
             await turn.resume_turn(scope)
         elif not state.turn and state.queue:
             await turn.start_turn(scope, None)
