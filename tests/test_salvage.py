@@ -88,7 +88,7 @@ def damages(data, rng):
                 data[:start] + b"\0" * size + data[start + size :],
                 b"".join(lines[:here] + lines[there:]),
                 b"".join(lines[:there] + lines[here:]),
-                b"".join(lines[:here] + lines[here:there][::-1] + lines[there:]),
+                b"".join(lines[:here] + lines[here : there + 1][::-1] + lines[there + 1 :]),
                 b"".join([line for line in lines[:-1] if rng.random() < 0.8] + lines[-1:]),
             ]
         )
@@ -195,6 +195,19 @@ async def test_records_that_share_a_line_are_kept(tmp_path, ledger):
     report = await salvage(open_store(tmp_path), "s")
     assert (report.events_read, report.doubts) == (len(lines) - 1, [])
     assert read(tmp_path / "s-salvaged.jsonl")[0]["agent"] == "clerk"
+
+
+async def test_a_failed_retry_does_not_hide_the_lost_doubt_before_it(tmp_path, ledger):
+    @tool(if_interrupted="retry")
+    def pay(ctx: ToolContext) -> str:
+        ledger.add("a", ctx.idempotency_key)
+        raise OutcomeUnknown if ctx.attempt == 1 else ValueError
+
+    await Agent(Watched([call("pay")], "Failed."), tools=[pay]).run("Pay.", session="s", store=tmp_path)
+    original = tmp_path / "s.jsonl"
+    original.write_bytes(spoil(original.read_bytes().splitlines(keepends=True), "doubt"))
+    [doubt] = (await salvage(open_store(tmp_path), "s")).doubts
+    assert ledger.entries() == [("a", doubt.key)] * 2
 
 
 async def test_a_reply_whose_calls_share_an_id_counts_as_unreadable(tmp_path, ledger):

@@ -57,6 +57,7 @@ class Remains:
         self.nonce = self.start.nonce if self.start else self._scraped("nonce")
         self.forked_at = max((event.seq for event in self.events if isinstance(event, ev.Forked)), default=0)
         self.starts = {e.call: e for e in self.events if isinstance(e, ev.CallStarted | ev.ChildPrepared)}
+        self.borrowed_keys = {e.call: e.key for e in self.events if isinstance(e, ev.CallStarted) and e.key}
         self.results = {event.call: event for event in self.events if isinstance(event, ev.CallResult)}
         self.asked = {call.id for event in self.events for call in calls_in(event)}
         self.hides_calls |= not self.asked >= self.starts.keys() | self.results.keys()

@@ -57,6 +57,8 @@ class Salvage:
             unknown = result.outcome == "unknown" and not (result.child and result.child.result == "cancelled")
             if unknown and (call.id not in self._records or (resolution and not resolution.news)):
                 self._doubt(remains, reply, call, maybe_running=True, settled=bool(resolution and resolution.news))
+            elif result.is_error and not result.outcome and self._retried_unseen(remains.starts.get(call.id)):
+                self._doubt(remains, reply, call, maybe_running=True, settled=bool(resolution and resolution.news))
             return replace(result, tool=call.name)
         if resolution and resolution.happened:
             return ev.CallResult(call.id, call.name, resolution.content, resolution.is_error)
@@ -65,13 +67,21 @@ class Salvage:
         self._doubt(remains, reply, call, maybe_running=False, settled=False)
         return synthetic_result(call, "unknown", "unknown", _LOST)
 
+    def _retried_unseen(self, start: ev.CallStarted | ev.ChildPrepared | None) -> bool:
+        """Whether the doubt about the attempt before this one is lost. A failed retry does not settle it."""
+        if not isinstance(start, ev.CallStarted) or start.key:
+            return False
+        record = self._records.get(start.call)
+        return start.attempt - 1 > (record.attempt if record else 0)
+
     def _doubt(self, remains: Remains, reply: ev.Replied, call: Call, *, maybe_running: bool, settled: bool) -> None:
         start, earlier = remains.starts.get(call.id), self._records.get(call.id)
         ran = start if isinstance(start, ev.CallStarted) else ev.CallStarted(call.id, call.name)
         # The call's id proves the nonce. A lost start may have named the key of an earlier doubt.
         minted = call.id == ids.call_id(remains.nonce, reply.seq, reply.parts.index(call))
         derived = minted and (start or call.name not in self._doubted_tools)
-        key = earlier.key if earlier else ran.key or (ids.call_key(remains.nonce, call.id) if derived else "")
+        own = ids.call_key(remains.nonce, call.id) if derived else ""
+        key = earlier.key if earlier else remains.borrowed_keys.get(call.id, own)
         self._records[call.id] = ev.Doubted(
             call.id,
             remains.id,
