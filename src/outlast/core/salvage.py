@@ -55,9 +55,9 @@ class Salvage:
         if result:
             # A cancelled child's own journal tells what it did. Only news settles what a model was told is unknown.
             unknown = result.outcome == "unknown" and not (result.child and result.child.result == "cancelled")
-            if unknown and (call.id not in self._records or (resolution and not resolution.news)):
-                self._doubt(remains, reply, call, maybe_running=True, settled=bool(resolution and resolution.news))
-            elif result.is_error and not result.outcome and self._retried_unseen(remains.starts.get(call.id)):
+            unrecorded = call.id not in self._records or (resolution and not resolution.news)
+            failed = result.is_error and not result.outcome
+            if (unknown and unrecorded) or (failed and self._retried_unseen(remains.starts.get(call.id))):
                 self._doubt(remains, reply, call, maybe_running=True, settled=bool(resolution and resolution.news))
             return replace(result, tool=call.name)
         if resolution and resolution.happened:
