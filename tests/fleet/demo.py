@@ -19,11 +19,12 @@ async def demo(rig):
     request = await rig.fleet.submit("<charge order-7> <ship order-7-parcel>", session="demo")
     victim = await rig.busy_with("order-7")
     victim.kill()
-    killed = time.monotonic()
+    killed = time.time()
     print(f"Worker {victim.pid} charged order-7, and was killed before it could record that.")
 
     [pending] = (await rig.fleet.result("demo", request)).pending
-    print(f"After {time.monotonic() - killed:.1f} s (heartbeat timeout: {rig.heartbeat} s) the other has taken over.")
+    resumed = next(ts for event in await rig.events("demo", "in_flight_start") if (ts := event.ts.timestamp()) > killed)
+    print(f"The other took over after {resumed - killed:.1f} s, with a heartbeat timeout of {rig.heartbeat} s.")
     print(f"The model asked to charge again, and the call is held:\n  {pending.message.partition(' A new')[0]}")
 
     [line] = [line for line in rig.ledger() if line["key"] == pending.idempotency_key]
