@@ -23,8 +23,9 @@ def check_session_id(text: str) -> str:
     return text
 
 
-def call_id(nonce: str, seq: int, index: int) -> str:
-    return digest(nonce, seq, index)[:12]
+def call_id(nonce: str, seq: int, index: int, content: object = None) -> str:
+    """With its content in the id, an approval of a call that a crash unrecorded fits no other at the same place."""
+    return digest(nonce, seq, index, content)[:12]
 
 
 def call_key(nonce: str, call: str) -> str:

@@ -34,7 +34,7 @@ def record_of(reply: Reply, *, nonce: str, seq: int, taken: Container[str], as_o
         if alike in seen:
             continue
         seen.add(alike)
-        minted = ids.call_id(nonce, seq, index)
+        minted = ids.call_id(nonce, seq, index, (scrub(name), arguments))
         if not _LABEL.fullmatch(label) or label in taken or label in labels:
             label = f"call_{minted}"
         labels.add(label)
