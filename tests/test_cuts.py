@@ -86,7 +86,6 @@ async def test_every_cut_goes_on_with_each_effect_once(protocol, kind, then, tmp
                     assert record["call"] not in started, cut
 
 
-@pytest.mark.xfail(strict=True, raises=KeyError, reason="Nothing checks that the doubt which a call waits on exists.")
 async def test_a_wait_for_a_doubt_that_is_not_on_record_is_damage(tmp_path):
     @tool(if_interrupted="ask")
     def pay() -> str:

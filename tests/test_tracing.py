@@ -106,3 +106,8 @@ def test_a_missing_extra_names_its_install_command(library, use, extra):
     program = f"import sys; sys.modules[{library!r}] = None; import outlast; {use}"
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert f"pip install '.[{extra}]'" in error
+
+
+async def test_a_turn_runs_while_opentelemetry_is_half_imported(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.trace", type(sys)("opentelemetry.trace"))
+    assert (await Agent(ScriptedModel(["Hello."])).run("Hi", store=tmp_path)).output == "Hello."

@@ -1,13 +1,13 @@
 """`outlast salvage`."""
 
 import asyncio
-import json
 from typing import Annotated
 
 import msgspec
 import typer
 
 from outlast.cli.options import JsonOption, StoreOption
+from outlast.cli.terminal import out
 from outlast.core.gate import ANY_TOOL, signature
 from outlast.journal import open_store
 from outlast.runtime import salvage as salvaging
@@ -32,7 +32,7 @@ def salvage(
             {"tool": doubt.tool, "arguments": doubt.arguments, "session_id": doubt.session_id, "cause": doubt.cause}
             for doubt in report.doubts
         ]
-        print(json.dumps(msgspec.to_builtins(report) | {"doubts": unknown}, indent=2))
+        out.json(msgspec.to_builtins(report) | {"doubts": unknown})
         return
     lines = [f"Made session {report.session_id} from the {report.events_read} readable events of {id}."]
     lines += [
@@ -49,4 +49,4 @@ def salvage(
     if report.runnable:
         lines.append(f"To go on: outlast resume {report.session_id} -A MODULE:NAME")
     for line in lines:
-        print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))
+        out.line(line)

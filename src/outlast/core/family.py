@@ -47,7 +47,11 @@ class Family:
             return False
         if call.waiting.doubt != call.call.id and call.call.id in self.root.decisions:
             return False
-        return call.waiting.doubt is None or not self.root.doubts[call.waiting.doubt].resolution
+        if call.waiting.doubt is None:
+            return True
+        # A reader may see a child that is ahead of the root that it read.
+        doubt = self.root.doubts.get(call.waiting.doubt)
+        return doubt is not None and not doubt.resolution
 
     def waiting(self, state: State) -> bool:
         turn = state.turn

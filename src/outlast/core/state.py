@@ -253,6 +253,8 @@ class State:
         return self.open_turn.open[call]
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
+        if event.doubt and not self.start.root and event.doubt not in self.doubts:
+            raise Inconsistent(f"call {event.doubt} is not in doubt")
         self._open(event.call).waiting = event
 
     def _call_started(self, event: ev.CallStarted) -> None:

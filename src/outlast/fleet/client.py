@@ -85,4 +85,4 @@ class Fleet(Generic[OutputT]):
                 await self.store.wait(session, tree.root.size)
 
     async def _result(self, tree: Tree, receipt: Receipt | None) -> Result[Any]:
-        return await requests._result(Scope(tree, tree.root, self.agent, None), receipt)
+        return await requests.result(Scope(tree, tree.root, self.agent, None), receipt)

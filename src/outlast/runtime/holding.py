@@ -98,8 +98,9 @@ async def _hold(
         if not state.seq and agent:
             root.record(ev.SessionStart(ev.FORMAT, root.id, agent, clock.token()))
         mail = await root.store.inbox(root.id) if writer.has_mail() else []
-        if mail and state.end:
-            await writer.clear_mail(mail)
+        if state.end:
+            if mail and state.end.reason != "moved":  # A move takes its late mail along, even on a second try.
+                await writer.clear_mail(mail)
         elif mail or (state.turn and state.turn.stopping):
             async with tree.errand(root, "reading its inbox"):
                 await recover(tree)
@@ -116,7 +117,7 @@ async def _hold(
             await writer.release()
 
 
-async def nothing() -> None:
+async def _nothing() -> None:
     """The work of one who holds a session only to move its mail."""
 
 
@@ -124,7 +125,9 @@ async def deliver_mail(root: Journal) -> None:
     """Move the inbox into the journal, unless another writer is there to do it."""
     try:
         while await root.store.inbox(root.id):
-            await _hold(Tree(root), await root.store.acquire(root.id), nothing)
+            await _hold(Tree(root), await root.store.acquire(root.id), _nothing)
+            if root.state.end:
+                return
     except SessionBusy:
         pass
     except OutlastError as error:

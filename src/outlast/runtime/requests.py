@@ -40,7 +40,7 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
         if not state.requests[request_id][1]:  # Sent, and still queued.
             await resume(scope)
         receipt = state.requests[request_id][1]
-        return await (_result(scope, receipt) if receipt and receipt.end else resume(scope))
+        return await (result(scope, receipt) if receipt and receipt.end else resume(scope))
     check_open(state)
     if state.turn and request_id is None and state.turn.prompt == digest(prompt):
         return await resume(scope)
@@ -51,7 +51,7 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
         if state.turn:
             await turn.supersede(scope)
         await turn.start_turn(scope, prompt, request_id)
-    return await _result(scope)
+    return await result(scope)
 
 
 async def resume(scope: Scope) -> Result[Any]:
@@ -59,7 +59,7 @@ async def resume(scope: Scope) -> Result[Any]:
     if state.end and state.end.reason == "moved":
         check_open(state)
     if state.end:
-        return await _result(scope)
+        return await result(scope)
     async with tree.watching_mail():
         # Lists go by the last marker, so one that a failed writer left too hopeful must be replaced.
         if state.turn and (tree.family.runnable(state) or not state.rest or state.rest.runnable):
@@ -68,10 +68,10 @@ async def resume(scope: Scope) -> Result[Any]:
             await turn.start_turn(scope, None)
         elif not state.rest:
             tree.leave(scope.journal, "idle")
-    return await _result(scope)
+    return await result(scope)
 
 
-async def _result(scope: Scope, receipt: Receipt | None = None) -> Result[Any]:
+async def result(scope: Scope, receipt: Receipt | None = None) -> Result[Any]:
     state, family = scope.state, scope.tree.family
     receipt = receipt or (state.last.receipt if state.last else Receipt(end=ev.TurnEnd("stopped", "no_turn")))
     if receipt.end is None:

@@ -77,9 +77,10 @@ _NO_SPAN = nullcontext()
 
 def _provider() -> Any:
     # A program that has not imported OpenTelemetry has no provider, and should not pay to find that out.
-    if settings.provider is None and (trace := sys.modules.get("opentelemetry.trace")):
-        provider = trace.get_tracer_provider()
-        return None if isinstance(provider, trace.ProxyTracerProvider) else provider
+    # Another thread may be halfway through importing it, and then no provider has been set yet.
+    find = getattr(sys.modules.get("opentelemetry.trace"), "get_tracer_provider", None)
+    if settings.provider is None and find:
+        return None if type(provider := find()).__name__ == "ProxyTracerProvider" else provider
     return settings.provider
 
 
