@@ -34,14 +34,14 @@ def record_of(reply: Reply, *, nonce: str, seq: int, taken: Container[str], as_o
         if alike in seen:
             continue
         seen.add(alike)
-        minted = ids.call_id(nonce, seq, index, (scrub(name), arguments))
-        if not _LABEL.fullmatch(label) or label in taken or label in labels:
-            label = f"call_{minted}"
-        labels.add(label)
         if not ids.NAME.fullmatch(name):
             # The fault stops a mended name from reaching a real tool that happens to bear it.
             fault = f"There is no tool named {clip(name, 100)!r}, so nothing was run."
             name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+        minted = ids.call_id(nonce, seq, index, (name, arguments))
+        if not _LABEL.fullmatch(label) or label in taken or label in labels:
+            label = f"call_{minted}"
+        labels.add(label)
         parts.append(
             Call(minted, label, name, arguments, _TRUNCATED if reply.stop == "truncated" else fault, part.extra)
         )

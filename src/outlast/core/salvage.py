@@ -78,7 +78,7 @@ class Salvage:
         start, earlier = remains.starts.get(call.id), self._records.get(call.id)
         ran = start if isinstance(start, ev.CallStarted) else ev.CallStarted(call.id, call.name)
         # The call's id proves the nonce. A lost start may have named the key of an earlier doubt.
-        minted = call.id == ids.call_id(remains.nonce, reply.seq, reply.parts.index(call))
+        minted = call.id == ids.call_id(remains.nonce, reply.seq, reply.parts.index(call), (call.name, call.arguments))
         derived = minted and (start or call.name not in self._doubted_tools)
         own = ids.call_key(remains.nonce, call.id) if derived else ""
         key = earlier.key if earlier else remains.borrowed_keys.get(call.id, own)

@@ -96,7 +96,7 @@ def model_call(scope: Scope, request: Request) -> AbstractContextManager[Span | 
         return _NO_SPAN
     attributes = _model(scope) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
     attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
-    return _span(scope, "chat", attributes["gen_ai.request.model"], attributes)
+    return _span(scope, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
 
 def tool_call(scope: Scope, call: CallState) -> AbstractContextManager[Span | None]:
