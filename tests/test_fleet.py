@@ -180,6 +180,25 @@ async def test_mail_reaches_a_session_whether_it_runs_or_its_sender_died(rig):
     assert b"ship b" not in b"".join(event.SerializeToString() for event in history)
 
 
+async def test_mail_that_outlives_the_maker_of_its_session_is_run(rig):
+    async def leave_unmade(id):
+        maker = await rig.store.acquire(id)
+        await rig.session(id).send(f"<charge {id}>", "mail")
+        await maker.release()
+
+    await leave_unmade("alone")
+    await rig.start(1, *PATIENT)
+    await rig.busy_with("alone")
+
+    await Agent(ScriptedModel(["Hello."]), name="another").run("Hello.", store=rig.store)
+    for id in ("resumed", "repeated", "awaited"):
+        await leave_unmade(id)
+    await rig.fleet.resume("resumed")
+    await rig.fleet.submit("<charge repeated>", session="repeated", request_id="mail")
+    assert (await rig.fleet.result("awaited", "mail")).output == "done:awaited."
+    await until(lambda: rig.effects() == {"alone": 1, "resumed": 1, "repeated": 1, "awaited": 1})
+
+
 async def test_a_refused_key_is_given_up_and_a_passing_failure_is_not(rig):
     await rig.start(1, *PATIENT)
     rig.model.script = lambda seen: Fail(401)

@@ -272,6 +272,19 @@ async def test_the_outbox_holds_each_root_with_work_once(connect):
     assert list(await store.outbox()) == ["mailed"]
 
 
+async def test_mail_whose_maker_is_gone_goes_to_the_only_agent_or_waits_to_be_claimed(connect):
+    store = connect()
+    maker = await store.acquire("unmade")
+    await store.post("unmade", b"mail")
+    assert await store.outbox(agent="a") == {}
+    await maker.release()
+    await store.create("s", pieces(head(), rest()))
+    assert (list(await store.outbox(agent="a")), await store.outbox(agent="b")) == (["unmade"], {})
+    await Agent(ScriptedModel(["Hello."]), name="b").run("Hello.", store=store)
+    assert await store.outbox(agent="a") == await store.outbox(agent="b") == {}
+    assert list(await store.outbox()) == ["unmade"]
+
+
 async def test_a_wake_up_between_reading_and_acknowledging_is_kept(connect):
     store, relay = connect(), connect()
     waiting = asyncio.create_task(relay.wait_for_outbox())

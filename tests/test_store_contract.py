@@ -6,8 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from outlast import Agent
 from outlast.errors import SessionBusy, SessionExists, UsageError
 from outlast.journal.store import Store
+from outlast.testing import ScriptedModel
 from tests.support.stores import eventually, head, line, open_store, pieces, read_all, rest, try_acquire, writer_process
 
 
@@ -207,6 +209,22 @@ async def test_mail_waits_for_the_next_writer_and_makes_a_session_runnable(store
     writer = await store.acquire("s")
     assert writer.has_mail()
     await writer.release()
+
+
+async def test_mail_that_outlives_the_maker_of_its_session_is_listed_and_answered(store, other):
+    agent = Agent(ScriptedModel(["Heard."]), name="a")
+    maker = await store.acquire("s")
+    assert await other.summaries() == []
+    await agent.session("s", store=other).send("Hello?")
+    assert await listed(other, states=["running"]) == ["s"]
+    await maker.release()
+
+    [summary] = await other.summaries(states=["crashed"])
+    assert (summary, summary.agent, summary.runnable) == (await other.summary("s"), "", True)
+    assert abs(summary.updated - datetime.now(UTC)) < timedelta(hours=1)
+    assert await listed(other, after="s") == await listed(other, states=["completed"]) == []
+    assert (await agent.session("s", store=other).resume()).output == "Heard."
+    assert [(summary.agent, summary.state) for summary in await other.summaries()] == [("a", "completed")]
 
 
 async def test_of_racing_claims_one_stands(log, store, other):

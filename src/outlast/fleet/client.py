@@ -1,13 +1,14 @@
 """Handing turns to the fleet. It takes only PostgreSQL: a write leaves a row in the outbox, which workers relay."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any, Generic
 
 from outlast.agent import Agent
 from outlast.core.state import Receipt
 from outlast.core.text import scrub
 from outlast.core.values import Result
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import OutlastError, SessionBusy, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock, holding, requests
@@ -43,12 +44,15 @@ class Fleet(Generic[OutputT]):
         """Store the prompt durably, and return its request id. A turn that is open gets it as a message."""
         request_id = clock.token() if request_id is None else request_id
         await self.agent.session(session, store=self.store).send(prompt, request_id)
+        with suppress(SessionBusy):
+            await self._claim(session)
         if await self.store.given_up(session):
             await self.store.wake(session)
         return request_id
 
     async def resume(self, session: str) -> None:
         """Have a worker look at a session: one that the fleet gave up on, or that crashed outside the fleet."""
+        await self._claim(session)
         journal = Journal(self.store, session)
         await journal.refresh()
         requests.check_open(holding.check_root(journal, self.agent.name))
@@ -64,6 +68,10 @@ class Fleet(Generic[OutputT]):
         while True:
             mail = await self.store.inbox(session)  # First, so that an item on its way to the journal is not missed.
             await tree.root.refresh()
+            if mail and not tree.root.state.seq:
+                with suppress(SessionBusy):
+                    await self._claim(session)
+                continue
             state = holding.check_root(tree.root, self.agent.name)
             receipt = None if request_id is None else state.requests.get(request_id, ("", None))[1]
             if receipt and receipt.end:
@@ -83,6 +91,12 @@ class Fleet(Generic[OutputT]):
                 await asyncio.sleep(_POLL_SECONDS)  # What comes next may append nothing.
             else:
                 await self.store.wait(session, tree.root.size)
+
+    async def _claim(self, session: str) -> None:
+        """Give mail that has no session one of this agent. Raises `SessionBusy` if its maker is still at it."""
+        if (summary := await self.store.summary(session)) and not summary.agent and summary.state != "damaged":
+            tree = Tree(Journal(self.store, session))
+            await holding.write(tree, tree.root.sync, agent=self.agent.name)
 
     async def _result(self, tree: Tree, receipt: Receipt | None) -> Result[Any]:
         return await requests.result(Scope(tree, tree.root, self.agent, None), receipt)

@@ -46,9 +46,15 @@ create table outlast.inbox (
     nonce uuid not null unique,
     claim bytea,
     item bytea not null,
+    posted timestamptz not null default now(),
     primary key (root_id, position)
 );
 create index on outlast.inbox using hash (claim);
+
+-- Roots that have mail but no first line, as when their maker died. Nothing says whose agent's they are.
+create view outlast.unmade as
+select root_id as id, max(posted) as posted from outlast.inbox
+where not exists (select from outlast.sessions where id = inbox.root_id) group by root_id;
 
 -- The roots that a fleet has yet to wake. Each new reason to wake one changes its `version`.
 create table outlast.outbox (

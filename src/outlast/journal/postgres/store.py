@@ -34,12 +34,20 @@ _LIVE = """coalesce(
 )"""
 _SUMMARY = f"""
     select id, head, rest, outlast.has_mail(id),
-        (select written from outlast.chunks where session_id = id order by stop desc limit 1),
+        coalesce(posted, (select written from outlast.chunks where session_id = id order by stop desc limit 1)),
         state = 'open' and {_LIVE}
-    from outlast.sessions
+    from (
+        select id, root_id, is_root, head, rest, state, null::timestamptz as posted from outlast.sessions
+        union all select id, id, true, '{{"agent":""}}', null, 'open', posted from outlast.unmade
+    ) as sessions
 """
+# Mail names no agent, so a root that its maker left unmade goes only to one that has the database to itself.
 _OUTBOX = """
     from outlast.outbox where $1::text is null or $1 = (select agent from outlast.sessions where id = outbox.root_id)
+    or root_id in (
+        select id from outlast.unmade join outlast.trees using (id)
+        where not exists (select from outlast.holders where holder = trees.holder)
+    ) and not exists (select from outlast.sessions where is_root and agent <> $1)
 """
 
 _stores: weakref.WeakSet["PostgresStore"] = weakref.WeakSet()
