@@ -352,6 +352,13 @@ def test_without_psycopg_the_extra_is_named():
     assert "MissingExtra: This needs the 'postgres' extra" in done.stderr
 
 
+async def test_ids_come_back_as_text_from_a_database_with_no_encoding(connect, postgres_cluster):
+    sql(postgres_cluster.url(), "create database plain encoding 'SQL_ASCII' template template0")
+    store = connect(postgres_cluster.url("plain"))
+    await store.create("s", pieces(head()))
+    assert [summary.id for summary in await store.summaries()] == list(await store.outbox()) == ["s"]
+
+
 async def test_a_newer_schema_is_refused_and_left_alone(connect, postgres_url):
     await connect().read("s")
     sql(postgres_url, "update outlast.version set number = 2")

@@ -67,7 +67,8 @@ def parse_url(url: str) -> tuple[dict[str, Any], str]:
             "with any @, / or % in the password percent-encoded."
         )
     user = f"{given['user']}@" if "user" in given else ""
-    return _DEFAULTS | given | {"autocommit": True}, f"postgresql://{user}{shape[1]}"
+    # With no encoding named, a SQL_ASCII database would give its text as bytes.
+    return _DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8"}, f"postgresql://{user}{shape[1]}"
 
 
 class Pool:
