@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from outlast.cli.advice import without_password
-from tests.support.command import ROOT, Outlast, wait_for
+from tests.support.command import EXECUTABLE, ROOT, Outlast, wait_for
 from tests.support.strict_server import PNG
 
 AGENTS = ROOT / "tests/support/cli_agents.py"
@@ -289,3 +290,49 @@ def test_no_heavy_library_is_imported(outlast, command):
 
 def test_version(outlast):
     assert outlast("--version").stdout == f"outlast {version('outlast')}\n"
+
+
+def test_what_a_tools_subprocess_prints_is_progress(outlast):
+    done = outlast("run", calls("pay"), *A, "--json")
+    assert json.loads(done.stdout)["output"] == "Got: paid a" and "from a program" in done.stderr
+
+
+def test_a_terminal_that_closes_stops_no_turn(outlast):
+    terminal, device = pty.openpty()
+    with outlast.started("run", calls("pay"), *A, stderr=device, HOLD="1") as process:
+        wait_for(lambda: ledger(outlast), process)
+        os.close(terminal)
+        os.close(device)
+        (outlast.folder / "go").touch()
+        assert (process.communicate()[0], process.returncode) == ("Got: paid a\n", 0)
+
+
+def test_an_answer_that_cannot_be_written_is_an_error_and_is_kept(outlast):
+    with open(os.devnull) as unwritable, outlast.started("run", "hi", "-s", "s", *A, stdout=unwritable) as process:
+        assert "outlast: Cannot write to standard output" in process.communicate()[1] and process.returncode == 1
+    assert outlast("resume", "s", *A).stdout == "Got: hi\n"
+
+
+def test_a_turn_runs_with_its_standard_streams_closed(outlast):
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", EXECUTABLE, "run", calls("pay"), "-s", "s", *A]
+    subprocess.run(command, cwd=outlast.folder, env=outlast.env, check=True)
+    assert outlast("resume", "s", *A).stdout == "Got: paid a\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "given", "complaint"),
+    [
+        ("desk.py", AGENTS.read_text(), "typo/desk.py", "there is no file typo/desk.py"),
+        ("email.py", AGENTS.read_text(), "email.py", "another module is called 'email'"),
+        ("desk.py", "import os\nos.environ['NO_SUCH']", "desk", "desk.py, line 2"),
+        ("desk.py", "raise SystemExit(0)", "desk", "SystemExit"),
+    ],
+    ids=["missing", "shadowed", "raises", "exits"],
+)
+def test_an_agent_that_cannot_be_loaded_says_why(outlast, file, source, given, complaint):
+    (outlast.folder / file).write_text(source)
+    assert complaint in outlast("run", "hi", "-A", f"{given}:agent", code=2).stderr
+
+
+def test_pending_refuses_an_empty_id(outlast):
+    assert "not a session id" in outlast("pending", "", code=2).stderr

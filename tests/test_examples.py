@@ -29,7 +29,7 @@ def test_a_killed_refund_is_paid_once(tmp_path, protocol):
 
 def test_an_example_without_a_model_says_so(tmp_path):
     assert (
-        "Set OUTLAST_MODEL" in Outlast(tmp_path)("run", "hi", "-A", f"{ROOT}/examples/refund.py:agent", code=1).stderr
+        "Set OUTLAST_MODEL" in Outlast(tmp_path)("run", "hi", "-A", f"{ROOT}/examples/refund.py:agent", code=2).stderr
     )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import subprocess
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -37,6 +38,7 @@ class Obedient(ScriptedModel):
 async def pay(to: str) -> str:
     """Writes to the ledger. Under $HOLD, it then waits for a file named go."""
     print("paying", to)
+    subprocess.run(["echo", "from a program"], check=False)
     with open("ledger", "a") as ledger:
         print(to, file=ledger)
     while os.environ.get("HOLD") and not Path("go").exists():

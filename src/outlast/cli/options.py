@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import traceback
 from typing import Annotated, Any
 
 import typer
@@ -34,12 +35,20 @@ def load_object(spec: str) -> Any:
     if not (source and colon and name):
         raise UsageError(f"{spec!r} should have the form module:name, such as support:agent.")
     folder, module = os.path.split(source.removesuffix(".py"))
+    file = source if source.endswith(".py") else None
+    if file and not os.path.isfile(file):
+        raise UsageError(f"Cannot load {spec}: there is no file {file}.")
     sys.path[:0] = [os.path.abspath(folder), os.getcwd()]
     try:
         with prints_aside():
-            return getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise UsageError(f"Cannot load {spec}: {describe(error)}") from error
+            loaded = importlib.import_module(module)
+        if file and os.path.realpath(file) != os.path.realpath(getattr(loaded, "__file__", None) or ""):
+            raise ImportError(f"another module is called {module!r}, so rename the file.")
+        return getattr(loaded, name)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise UsageError(f"Cannot load {spec}: {describe(error)}{place}") from error
 
 
 def load_agent(spec: str) -> Agent[Any]:

@@ -188,7 +188,7 @@ async def _pending(session: str | None, location: str | None, as_json: bool) -> 
     store, code, found = open_store(location), 0, []
     # A writer that let go in order has counted its questions. The others have to be read.
     unsure = ("running", "crashed", "failed", "damaged")
-    ids = [session] if session else [s.id for s in await store.summaries() if s.undecided or s.state in unsure]
+    ids = [s.id for s in await store.summaries() if s.undecided or s.state in unsure] if session is None else [session]
     for id in ids:
         try:
             questions = await Session(id, store=store).pending()

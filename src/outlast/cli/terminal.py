@@ -6,10 +6,13 @@ import re
 import shutil
 import sys
 import textwrap
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO, cast
 
 import msgspec
+
+from outlast.errors import OutlastError
 
 BOLD, DIM, RED, GREEN, YELLOW, MAGENTA, CYAN = "1", "2", "31", "32", "33", "35", "36"
 
@@ -74,8 +77,10 @@ class Screen:
         try:
             stream.write(text)
             stream.flush()
-        except BrokenPipeError:  # A reader that leaves must not interrupt a tool.
+        except OSError as error:  # A reader that leaves, a closed terminal or a full log must not interrupt a tool.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if self is out and not isinstance(error, BrokenPipeError):
+                raise OutlastError(f"Cannot write to standard output: {error.strerror}.") from error
 
     def line(self, *parts: str | tuple[str, str]) -> None:
         self.write(*parts, "\n")
@@ -104,9 +109,17 @@ class _Aside:
         return getattr(sys.stderr, name)
 
 
-def prints_aside() -> AbstractContextManager[object]:
-    """What an agent's code prints is progress, and no part of a command's output."""
-    return redirect_stdout(cast(TextIO, _Aside()))
+@contextmanager
+def prints_aside() -> Iterator[None]:
+    """What an agent's code prints, or a program that it starts, is progress and no part of a command's output."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(cast(TextIO, _Aside())):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def complain(problem: object) -> None:
