@@ -198,3 +198,9 @@ async def test_a_dropped_connection_is_transient(server, name):
     server.script = drop
     error = await failure(name)
     assert (error.kind, "127.0.0.1" in str(error)) == ("transient", True)
+
+
+async def test_a_wrong_base_url_shows_where_it_led(server, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", f"{server.url}/v1")
+    error = await failure(ANTHROPIC)
+    assert error.kind == "fatal" and "base URL, which led to /v1/v1/messages" in str(error)

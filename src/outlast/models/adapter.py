@@ -230,13 +230,14 @@ class Adapter(Model):
                 cause is not error and "Connection" in type(error).__name__
             )
             if passing and not isinstance(cause, httpx2.LocalProtocolError | httpx2.UnsupportedProtocol):
-                raise ModelError(
-                    f"no answer from {client.base_url.host} ({type(cause).__name__}).", "transient"
-                ) from None
+                server = client.base_url.netloc.decode()
+                raise ModelError(f"no answer from {server} ({type(cause).__name__}).", "transient") from None
             raise ModelError(f"cannot send a request ({type(cause).__name__}): check the key and base URL.") from None
 
     def _refused(self, response: Any, body: Any, ours: Json) -> ModelError:
         error = failures.refusal(response.status_code, body, response.headers)
+        if response.status_code == 404 and error.kind == "fatal":
+            return ModelError(f"{error}; check the model's name, and the base URL, which led to {response.url.path}.")
         if error.kind in ("rejected", "reasoning"):
             sent = [key for key in self._optional if ours.get(key) is not None]
             if named := [key for key in sent if re.search(self._optional[key], str(body))]:
