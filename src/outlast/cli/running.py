@@ -4,7 +4,8 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,7 +35,17 @@ SessionOption = Annotated[
 ]
 
 
+@contextmanager
+def _own_exit_codes() -> Iterator[None]:
+    """The code of a tool's `sys.exit` would pass for the status of the turn."""
+    try:
+        yield
+    except SystemExit as error:
+        raise OutlastError(f"The agent's code called exit({error.code!r}). The session can be resumed.") from error
+
+
 @app.command(epilog=exits.HELP)
+@_own_exit_codes()
 def run(
     agent: AgentOption,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
@@ -57,6 +68,7 @@ def run(
 
 
 @app.command(epilog=exits.HELP)
+@_own_exit_codes()
 def resume(
     agent: AgentOption,
     session: Annotated[str | None, typer.Argument(metavar="SESSION", help="The session's id.")] = None,
@@ -94,6 +106,7 @@ async def _resume_all(agent: Agent[Any], store: str | None, spec: str, as_json: 
 
 
 @app.command()
+@_own_exit_codes()
 def chat(agent: AgentOption, session: SessionOption = None, store: StoreOption = None) -> None:
     """Talk to an agent, and answer its approvals in place. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     driver = _Driver(load_agent(agent).session(session, store=store), store, agent)
