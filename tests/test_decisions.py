@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from outlast import Agent, Happened, NotPending, RequestConflict, Session, SessionEnded, UsageError, tool
+from outlast import Agent, Happened, ModelError, NotPending, RequestConflict, Session, SessionEnded, UsageError, tool
 from tests.support.agents import Watched, call, events_of, until
 
 
@@ -83,7 +83,9 @@ class Running:
         self.session = Agent(self.model, tools=[slow, *tools]).session("s", store=store)
         self.outside = Session("s", store=store)
 
-    async def start(self):
+    async def start(self, after=None):
+        if after:
+            await self.session.run(after)
         self.task = asyncio.create_task(self.session.run("Go"))
         await self.inside.wait()
         return self
@@ -175,3 +177,13 @@ async def test_ending_a_running_session_cancels_its_turn(any_store):
     turn = await Running(any_store, [call("slow")]).start()
     await turn.outside.end()
     assert ((await turn.task).status, (await turn.outside.store.summary("s")).state) == ("cancelled", "ended")
+
+
+async def test_a_suspend_ends_with_its_stretch(tmp_path):
+    turn = await Running(tmp_path, "One.", [call("slow")], "Done.").start(after="Hello")
+    with pytest.raises(UsageError, match="finite"):
+        await turn.outside.suspend(grace=float("inf"))
+    await turn.outside.suspend(grace=0)
+    await turn.task
+    with pytest.raises(ModelError, match="no summary"):  # The model is asked, so nothing is paused any more.
+        await turn.session.compact()

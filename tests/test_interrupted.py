@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import httpx2
 import pytest
@@ -268,3 +269,53 @@ async def test_a_failed_retry_keeps_the_doubt_and_its_key(tmp_path):
     await shop.session.resume()
     assert "earlier attempt may have taken effect" in shop.model.results[0]
     assert (len(shop.runs), shop.keys, await shop.session.pending()) == (3, 1, [])
+
+
+async def test_an_async_tool_behind_a_plain_wrapper_is_interrupted_and_stays_unknown(tmp_path):
+    threads, interrupted = [], []
+
+    async def deploy():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            interrupted.append(True)
+
+    def wrapper():
+        threads.append(threading.current_thread())
+        return deploy()
+
+    session = Agent(Watched([call("wrapper")], "Unsure."), tools=[tool(wrapper, timeout=1)]).session(store=tmp_path)
+    await session.run("Go")
+    await until(lambda: interrupted and not threads[0].is_alive())
+    assert len(await session.pending()) == 1
+
+
+async def test_a_late_result_stands_when_the_retry_is_interrupted_too(tmp_path):
+    first_may_end, runs = threading.Event(), []
+
+    @tool(if_interrupted="retry", timeout=2)
+    def pay(ctx: ToolContext):
+        runs.append(threading.current_thread())
+        if ctx.attempt == 1:
+            first_may_end.wait()
+            return "paid"
+        first_may_end.set()
+        runs[0].join()
+        while (tmp_path / "s.inbox").exists():
+            time.sleep(0.01)
+        raise OutcomeUnknown
+
+    model = Watched([call("pay")], "Done.")
+    session = Agent(model, tools=[pay]).session("s", store=tmp_path)
+    await session.run("Go")
+    assert (len(runs), model.results) == (2, ["paid"])
+
+
+@pytest.mark.parametrize(("stop", "status"), [("cancel", "cancelled"), ("suspend", "suspended")])
+async def test_a_stop_while_the_old_turn_is_closed_holds_for_the_new_one(tmp_path, stop, status):
+    async def verify(ctx, arguments):
+        await getattr(Session("s", store=tmp_path), stop)()
+
+    shop = await Shop(tmp_path, REFUND, "Hello.", verify=verify).crash()
+    assert ((await shop.session.run("Hi")).status, len(shop.model.requests)) == (status, 1)
+    assert (await shop.session.resume()).output == ("Hello." if stop == "suspend" else None)

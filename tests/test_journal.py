@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from outlast import Agent, JournalDamaged, JournalWriteError, Session, StoreError, tool
+from outlast import Agent, JournalDamaged, JournalWriteError, Session, StoreError, UsageError, tool
 from outlast.journal import FileStore, linefile
 from outlast.journal.disk import Disk
 from tests.support.agents import Watched, call, events_of, until
@@ -184,3 +184,10 @@ async def test_a_waiting_session_holds_nothing(tmp_path):
     sessions = [agent.session(store=tmp_path) for _ in range(20)]
     assert {(await session.run("Go")).status for session in sessions} == {"waiting"}
     assert len(os.listdir("/dev/fd")) <= len(before[0]) and asyncio.all_tasks() == before[1]
+
+
+@pytest.mark.parametrize("store", ["mysql://u:sekret@127.0.0.1/a", "host=127.0.0.1 password=sekret", 7])
+def test_what_is_no_store_is_refused_unquoted(store):
+    with pytest.raises(UsageError, match="postgresql://") as refused:
+        Session("s", store=store)
+    assert "sekret" not in str(refused.value)

@@ -1,13 +1,17 @@
 """Compaction, cut results, attachments, withholding, rewind, fork and import."""
 
+import asyncio
+
 import pytest
 
 from outlast import (
     Agent,
     Attachment,
     Happened,
+    JournalDamaged,
     Limits,
     ModelError,
+    NotHappened,
     SessionExists,
     ToolCall,
     ToolContext,
@@ -127,7 +131,7 @@ async def test_a_poisoned_image_can_be_withheld(tmp_path, monkeypatch, protocol)
             await session.run(["Compare", Attachment.from_path(tmp_path / "terms.pdf"), Attachment(PNG, "image/png")])
         poisoned = (await events_of(session, "call_result"))[-1].seq
         assert f"seq {poisoned}" in str(refused.value)
-        with pytest.raises(UsageError, match="not a prompt"):
+        with pytest.raises(UsageError, match="holds no prompt"):
             await session.withhold(1)
         await session.withhold(poisoned)
         assert (await session.resume()).output == "Done." and len(server.refusals) == 1
@@ -220,3 +224,61 @@ async def test_a_broken_history_is_imported_and_its_lost_call_is_gated(any_store
         assert ((await session.resume()).output, runs, server.refusals) == ("Done.", [], [])
         with pytest.raises(SessionExists):
             await session.import_history(messages, format="openai-chat")
+
+
+def never_found(ctx, arguments):
+    return NotHappened()
+
+
+async def test_verify_cannot_rule_out_an_imported_call_and_the_task_survives_compaction(tmp_path):
+    lost = {"id": "a", "type": "function", "function": {"name": "refund", "arguments": '{"order": 7}'}}
+    messages = [{"role": "user", "content": "THE TASK"}, {"role": "assistant", "tool_calls": [lost]}]
+    runs, model = [], Watched(*pages(20), [call("refund", order=7)], summary="SUMMARY")
+    agent = Agent(model, tools=[page, tool(refunds(runs), verify=never_found)], limits=Limits(context_tokens=2000))
+    session = agent.session(store=tmp_path)
+    await session.import_history(messages, format="openai-chat")
+    assert ((await session.resume()).status, runs) == ("waiting", [])
+    assert model.seen.startswith("THE TASK\n") and "SUMMARY" in model.seen
+
+
+async def test_verify_cannot_rule_out_a_call_that_runs_in_the_source_of_a_fork(tmp_path):
+    inside, release = asyncio.Event(), asyncio.Event()
+
+    @tool(verify=never_found)
+    async def pay():
+        inside.set()
+        await release.wait()
+
+    session = Agent(Watched([call("pay")], "Done."), tools=[pay]).session(store=tmp_path)
+    task = asyncio.create_task(session.run("Go"))
+    await inside.wait()
+    fork = await session.fork(2, "f")
+    release.set()
+    assert "still running" in (await fork.run("Go")).pending[0].message
+    await task
+
+
+async def test_what_is_taken_back_names_childrens_calls_and_quotes_nothing_withheld(tmp_path):
+    helper = Agent(Watched([call("refund", order=7)], "POISON"), name="helper", tools=[refunds([])])
+    model = Watched("One.", [call("helper", message="Help")], "Two.", [call("list_agents")], "Three.")
+    session = Agent(model, subagents=[helper]).session(store=tmp_path)
+    await session.run("first")
+    await session.run("second")
+    await session.withhold((await events_of(session, "call_result"))[0].seq)
+    first, second = await session.checkpoints()
+    fork = await session.fork(second, "f")
+    await fork.rewind(first)
+    await session.rewind(second)
+    await session.run("third")
+    assert 'refund({"order":7}) returned' in model.seen and "POISON" not in model.seen
+    assert (await events_of(fork, "rewind"))[0].notice == (await events_of(session, "rewind"))[0].notice
+
+
+async def test_end_reports_a_child_that_it_could_not_end(tmp_path):
+    agent = Agent(Watched([call("helper", message="Help")], "Done."), subagents=[Agent(Watched("Hi."), name="helper")])
+    session = agent.session("s", store=tmp_path)
+    await session.run("Go")
+    next(tmp_path.glob("helper-*")).write_text("junk\n")
+    with pytest.raises(JournalDamaged, match="has ended, but"):
+        await session.end()
+    assert (await session.store.summary("s")).state == "ended"

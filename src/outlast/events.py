@@ -215,6 +215,7 @@ class Doubted(Event, frozen=True, tag="doubt"):
     """`*` stands for any tool, where damage may hide a call."""
     arguments: dict[str, Any]
     key: str
+    """Empty if it is not known, as for a call from an imported history."""
     cause: str
     attempt: int = 1
     policy: Policy = "report"

@@ -32,6 +32,8 @@ class Attachment(_Part, frozen=True, tag="attachment"):
     def __post_init__(self) -> None:
         if self.media_type not in MEDIA_TYPES:
             raise UsageError(f"An attachment must be one of {', '.join(MEDIA_TYPES)}, not {self.media_type!r}.")
+        if not isinstance(self.name, str | None):
+            raise UsageError(f"An attachment's name must be a string, not {self.name!r}.")
         if not isinstance(self.data, bytes) or not 0 < len(self.data) <= MAX_ATTACHMENT_BYTES:
             raise UsageError(f"An attachment's data must be bytes: at least one, at most {MAX_ATTACHMENT_BYTES:,}.")
 

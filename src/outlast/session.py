@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
@@ -12,7 +13,7 @@ from outlast.core.compaction import plan_cut
 from outlast.core.ids import check_session_id
 from outlast.core.text import scrub
 from outlast.core.values import Happened, NotHappened, Pending, Result
-from outlast.errors import SessionBusy, SessionNotFound, UsageError
+from outlast.errors import JournalDamaged, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
 from outlast.runtime import edits, holding, requests
@@ -31,6 +32,7 @@ OutputT = TypeVar("OutputT", default=str)
 Prompt = str | Attachment | Sequence[str | Attachment]
 
 GRACE_SECONDS = 10.0
+_MAKING_TRIES = 30
 
 
 class Session(Generic[OutputT]):
@@ -101,8 +103,8 @@ class Session(Generic[OutputT]):
         """All that a person can decide: what the turn waits for, then the other unknown outcomes."""
         with self._journal() as journal:
             summary = await self.store.summary(self.id)
-            view = await self._view(journal)
-            return [] if journal.state.end else view.family.undecided(live=bool(summary and summary.state == "running"))
+            view = await self._view(journal, may_create=summary is not None)  # It may have mail and no first line.
+            return [] if journal.state.end else view.family.undecided(bool(summary and summary.state == "running"))
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
@@ -131,9 +133,13 @@ class Session(Generic[OutputT]):
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
         content, request_id = prompt_of(text), _checked(request_id)
-        if self._agent and not await self.store.summary(self.id):
-            with suppress(SessionBusy):
-                return await self._write(lambda tree: requests.queue(tree, content, request_id), may_create=True)
+        for waited in range(_MAKING_TRIES):
+            if not self._agent or await self.store.read(self.id):
+                break
+            with suppress(SessionBusy):  # Another is making it, and mail should not get there first.
+                first = partial(requests.queue, content=content, request_id=request_id)
+                return await self._write(first, may_create=True, patience=0)
+            await asyncio.sleep(0.01 * waited)
         with self._journal() as journal:
             await requests.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
 
@@ -143,10 +149,9 @@ class Session(Generic[OutputT]):
 
     async def suspend(self, grace: float = GRACE_SECONDS) -> bool:
         """Stop the running turn resumably, giving its tools `grace` seconds. Returns whether one was running."""
-        summary = await self.store.summary(self.id)
-        return await self._stop(
-            lambda turn: ev.SuspendRequested(turn, grace), bool(summary and summary.state == "running")
-        )
+        if not isinstance(grace, int | float) or not 0 <= grace <= 1e9:
+            raise UsageError(f"The grace must be a finite number of seconds, from 0, not {grace!r}.")
+        return await self._stop(lambda turn: ev.SuspendRequested(turn, grace), await self._is_running())
 
     # Changing the session, as its writer
 
@@ -154,10 +159,14 @@ class Session(Generic[OutputT]):
         """Cancel the open turn, and end the session and its children. They can still be read and forked."""
 
         async def work(tree: Tree) -> None:
+            if tree.root.state.end and tree.root.state.end.reason == "moved":
+                requests.check_open(tree.root.state)
             if tree.root.state.turn:
                 async with tree.errand(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")
             await edits.end(tree, tree.root)
+            if problems := " ".join(tree.unreadable.values()):
+                raise JournalDamaged(f"Session {self.id} has ended, but not all its sub-agents could be: {problems}")
 
         await self.cancel()
         await self._write(work, patience=GRACE_SECONDS)
@@ -195,9 +204,10 @@ class Session(Generic[OutputT]):
         """A new session with this one's history up to a checkpoint, its own keys, and no children."""
         fork = Session[OutputT](new_id, store=self.store, agent=self._agent, deps=self._deps)
         with self._journal() as journal:
+            live = await self._is_running()
             view = await self._view(journal)
             await edits.check_checkpoint(journal, at)
-            await edits.create(self.store, new_id, edits.forked(view, at, new_id))
+            await edits.create(self.store, new_id, edits.forked(view, at, new_id, live or await self._is_running()))
         return fork
 
     async def import_history(self, messages: Sequence[Any], *, format: "Format") -> "list[Change]":
@@ -212,6 +222,10 @@ class Session(Generic[OutputT]):
             async for event in self.events():
                 journal.emit(event)
         return repaired.changes
+
+    async def _is_running(self) -> bool:
+        summary = await self.store.summary(self.id)
+        return summary is not None and summary.state == "running"
 
     def _needs_agent(self) -> Blueprint:
         if self._agent is None:

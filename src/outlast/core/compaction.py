@@ -89,11 +89,11 @@ def _notes(state: State, root: State) -> str:
 
 
 def list_children(state: State, newest: int | None = None) -> str:
-    lines = [
-        f"agent_id: {handle.identity.id} ({handle.identity.name}): "
-        + (handle.last_status if handle.phase == "parked" else "(running)")
-        for handle in state.handles
-    ]
+    lines = []
+    for handle in state.handles:
+        status = handle.last_status if handle.phase == "parked" else "(running)"
+        hidden = state.status_sources.get(handle.identity.id) in state.withheld
+        lines.append(f"agent_id: {handle.identity.id} ({handle.identity.name}): {'(withheld)' if hidden else status}")
     return "\n".join(lines[-newest:] if newest else lines)
 
 

@@ -74,7 +74,12 @@ def refusal(call: Call, text: str) -> ev.CallResult:
 def undoubted(call: CallState, root: State) -> bool:
     """Whether a call that is not running has a start that the root knows nothing of."""
     doubt = root.doubts.get(call.call.id)
-    return call.attempt > 0 and (doubt is None or (doubt.record.attempt < call.attempt and not _happened(doubt)))
+    return call.attempt > 0 and (doubt is None or (doubt.record.attempt < call.attempt and not succeeded(doubt)))
+
+
+def succeeded(doubt: Doubt | None) -> bool:
+    """Whether some attempt is known to have worked, which leaves nothing to doubt about a later one."""
+    return bool(doubt and (found := _happened(doubt)) and not found.is_error)
 
 
 def doubt_about(call: CallState, session_id: str, cause: str, left_running: bool = False) -> ev.Doubted:
@@ -86,8 +91,11 @@ def doubt_about(call: CallState, session_id: str, cause: str, left_running: bool
 
 
 def trusts_absence(doubt: Doubt) -> bool:
-    """Whether `verify` may free a call. A thread may yet act, and a tool that kills its host needs a person."""
-    return not doubt.record.left_running and doubt.record.attempt < MAX_ATTEMPTS
+    """Whether `verify` may free a call.
+
+    A thread may yet act, a key that is not known cannot be looked up, and a tool that kills its host needs a person.
+    """
+    return bool(doubt.record.key) and not doubt.record.left_running and doubt.record.attempt < MAX_ATTEMPTS
 
 
 def closing_result(call: CallState, root: State, reason: ev.ReconciliationReason) -> ev.CallResult:
@@ -141,7 +149,8 @@ def _first_start(
                 return _already_done(call.call, doubt, found, equal)
         elif doubt.resolution or repeatable:
             # A call that could be, or was, run again in its own right keeps its key to itself.
-            if equal and (doubt.resolution.news if doubt.resolution else not is_open(doubt.record.call)):
+            closed = doubt.resolution.news if doubt.resolution else not is_open(doubt.record.call)
+            if equal and closed and doubt.record.key:
                 run = Run(arguments, doubt.record.key, doubt.record.attempt + 1)
         elif not decision:
             if tool.verifiable and doubt.record.tool == name and doubt.record.call not in verified:

@@ -100,6 +100,8 @@ class State:
         self.requests: dict[str, tuple[str, Receipt | None]] = {}
         """For each request id, a digest of its text and, once it is delivered, its turn."""
         self.handles = handles.HandleStore()
+        self.status_sources: dict[str, int] = {}
+        """For each child, the result that its last status quotes."""
         self.doubts: dict[str, Doubt] = {}
         self.decisions: dict[str, ev.Decided] = {}
         self.suspending: ev.SuspendRequested | None = None
@@ -147,7 +149,7 @@ class State:
 
     def _in_flight_end(self, event: ev.InFlightEnd) -> None:
         self._tick(event)
-        self.rest = event
+        self.rest, self.suspending = event, None
 
     def _session_end(self, event: ev.SessionEnd) -> None:
         self.end = event
@@ -166,6 +168,8 @@ class State:
         self._deliver_queue(event)
         if event.prompt is not None:
             self._deliver(event.seq, event.prompt, event.request_id)
+        if not self.turn.inputs:  # An imported history brings its own task.
+            self.turn.inputs = [m.seq for m in self.context.messages if isinstance(m, UserMessage)][-1:]
 
     def _message(self, event: ev.MessageQueued) -> None:
         self.queue.append(event)
@@ -296,6 +300,8 @@ class State:
         if event.child:
             turn.receipt.usage += event.child.usage
             self.handles = _settled(self.handles, event, event.child)
+            if call.child and event.child.result != "undelivered":
+                self.status_sources[call.child.agent_id] = event.seq
         if turn.open:
             return
         results = [tool_message(call.call, call.result) for call in turn.batch if call.result]

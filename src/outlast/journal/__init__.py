@@ -1,6 +1,7 @@
 """Where journals are kept."""
 
 import os
+import re
 from functools import cache
 
 from outlast.errors import UsageError
@@ -21,6 +22,8 @@ def open_store(store: StoreLike = None) -> Store:
         return _postgres(store)
     if isinstance(store, str) and "://" in store:
         raise UsageError(f"A store is a folder or a postgresql:// URL, not a {store.partition('://')[0]}:// one.")
+    if isinstance(store, str) and re.search(r"(^|\s)(host|dbname|password|user)=", store):
+        raise UsageError("Give a database as a postgresql:// URL, not as key=value pairs.")
     if isinstance(store, str | os.PathLike):
         return FileStore(store)
     if not isinstance(store, Store):

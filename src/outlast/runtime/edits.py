@@ -1,25 +1,25 @@
 """Changing which history a session has: rewind, fork, import, and ending it."""
 
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
-from outlast.core.text import as_json, clip
 from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, codec
-from outlast.messages import AssistantMessage, Call, Message, ToolMessage, text_of
+from outlast.messages import AssistantMessage, Call, Message, ToolMessage
 from outlast.runtime import clock
 from outlast.runtime.closing import close_turn
 from outlast.runtime.holding import recover
 from outlast.runtime.journal import Journal
 from outlast.runtime.requests import check_open
+from outlast.runtime.taken_back import calls_since
 from outlast.runtime.tree import Tree, View
 
-_LISTED = 50
-_CONTENT = ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported
+_CONTENT = (
+    ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported | ev.Rewound
+)
 
 
 async def cancel_open_turn(tree: Tree, reason: str) -> None:
@@ -44,31 +44,6 @@ async def check_checkpoint(journal: Journal, seq: int) -> None:
     if not isinstance(seq, int) or not isinstance(await journal.event(seq), ev.Checkpoint):
         found = [event.seq async for event in codec.scan(journal.store, journal.id) if isinstance(event, ev.Checkpoint)]
         raise UsageError(f"{seq!r} is not a checkpoint of session {journal.id}. Its latest are {found[-20:]}.")
-
-
-async def calls_since(journal: Journal, checkpoint: int) -> str | None:
-    """Tell a model which calls ran in the part that it no longer sees."""
-    asked: dict[str, Call] = {}
-    ran: dict[str, tuple[str, str, str]] = {}
-    async for event in codec.scan(journal.store, journal.id, after=checkpoint):
-        if isinstance(event, ev.Replied):
-            asked = {part.id: part for part in event.parts if isinstance(part, Call)}
-        elif isinstance(event, ev.CallStarted | ev.ChildPrepared):
-            ran[event.call] = (event.tool, clip(as_json(asked[event.call].arguments), 300), "may have taken effect")
-        elif isinstance(event, ev.CallResult) and event.call in ran:
-            if event.outcome == "not_started":
-                del ran[event.call]
-            elif not event.outcome:
-                outcome = f"{'failed' if event.is_error else 'returned'}: {clip(text_of(event.content), 200)}"
-                ran[event.call] = (*ran[event.call][:2], outcome)
-    if not ran:
-        return None
-    entries = list(ran.values())
-    lines = [f"- {count} earlier calls of {tool}" for tool, count in Counter(e[0] for e in entries[:-_LISTED]).items()]
-    lines += [f"- {tool}({arguments}) {outcome}" for tool, arguments, outcome in entries[-_LISTED:]]
-    return "\n".join(
-        ["[Outlast] A part of this conversation was taken back, but these calls in it were not undone:", *lines]
-    )
 
 
 async def rewind(tree: Tree, to: int) -> None:
@@ -102,9 +77,13 @@ async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event])
     await store.create(session_id, batches())
 
 
-async def forked(source: View, at: int, new_id: str) -> AsyncIterator[ev.Event]:
+async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterator[ev.Event]:
     root, state = source.root, source.root.state
     doubts = source.family.doubts(live=False)
+    if live:
+        running = {doubt.call for doubt in source.family.interrupted()}
+        cause = f"it was still running in session {root.id} when this one was forked from it"
+        doubts = [replace(d, cause=cause, left_running=True) if d.call in running else d for d in doubts]
     news = [(d.record, d.resolution) for d in state.doubts.values() if d.resolution and d.resolution.news]
     yield ev.SessionStart(ev.FORMAT, new_id, state.start.agent, clock.token())
     async for event in codec.scan(root.store, root.id, after=1):
@@ -146,9 +125,8 @@ async def imported(session_id: str, agent: str, messages: Iterable[Message]) -> 
             unknown.append(calls[message.label])
         yield ev.Imported(message)
     for call in unknown:
-        key = ids.call_key(nonce, call.id)
         yield ev.Doubted(
-            call.id, session_id, call.name, call.arguments, key, "the imported history had no result for it"
+            call.id, session_id, call.name, call.arguments, "", "the imported history had no result for it"
         )
     if unknown:
         labels, names = [call.label for call in unknown], [call.name for call in unknown]
@@ -168,7 +146,7 @@ async def withhold(tree: Tree, session_id: str, seq: int) -> None:
         raise JournalDamaged(tree.unreadable[session_id])
     check_open(journal.state)
     event = await journal.event(seq) if isinstance(seq, int) else None
-    if not isinstance(event, _CONTENT):
-        raise UsageError(f"Event {seq!r} of session {session_id} is not a prompt, message, reply or result.")
+    if not isinstance(event, _CONTENT) or (isinstance(event, ev.TurnStart) and event.prompt is None):
+        raise UsageError(f"Event {seq!r} of session {session_id} holds no prompt, message, reply or result.")
     async with tree.errand(journal, "withholding"):
         journal.record(ev.Withheld(seq))

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.gate import doubt_about
+from outlast.core.gate import doubt_about, succeeded
 from outlast.core.state import State
 from outlast.errors import OutlastError, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import Store, Writer, codec
@@ -153,6 +153,9 @@ async def recover(tree: Tree) -> None:
 
 
 async def record_doubt(tree: Tree, doubt: ev.Doubted) -> None:
+    if succeeded(tree.root.state.doubts.get(doubt.call)):
+        unsettled.pop((doubt.call, doubt.attempt), None)
+        return
     left = unsettled.get((doubt.call, doubt.attempt))
     tree.root.record(replace(doubt, left_running=left is not None))
     if left:
@@ -164,7 +167,7 @@ async def record_doubt(tree: Tree, doubt: ev.Doubted) -> None:
 
 def outcome_of(job: Job, tool: AnyTool) -> outcomes.Known | outcomes.Unknown:
     """Of a job that has ended. What is no `Exception`, such as `SystemExit`, is raised: it is the process ending."""
-    if job.ending.cancelled():
+    if job.cancelled:
         return outcomes.Unknown("it was cancelled")
     if (error := job.ending.exception()) is None:
         return outcomes.returned(job.ending.result())

@@ -37,6 +37,7 @@ class Job:
     def __init__(self, function: Callable[[], Any], is_async: bool) -> None:
         self._thread: concurrent.futures.Future[Any] | None = None
         self.future: asyncio.Future[Any]
+        self._inner: asyncio.Future[Any] | None = None
         self.ended = Bell()
         if is_async:
             self.future = asyncio.create_task(self._run(function))
@@ -45,7 +46,8 @@ class Job:
         self._thread.set_running_or_notify_cancel()
         self.future = asyncio.wrap_future(self._thread)
         self.future.add_done_callback(self.ended.ring)
-        arguments = (_call, function, self._thread, asyncio.get_running_loop())
+        self._loop = asyncio.get_running_loop()
+        arguments = (self._call, function, self._thread)
         # A daemon, so that a tool that hangs cannot keep its process from ending.
         threading.Thread(
             target=contextvars.copy_context().run, args=arguments, name="outlast-tool", daemon=True
@@ -57,6 +59,34 @@ class Job:
         finally:
             self.ended.ring()  # A callback would take one more pass of the loop.
 
+    def _call(self, function: Callable[[], Any], future: concurrent.futures.Future[Any]) -> None:
+        try:
+            value = function()
+            if inspect.isawaitable(value):  # A plain wrapper around an async function.
+                value = asyncio.run_coroutine_threadsafe(self._await(value), self._loop).result()
+        except StopIteration as error:  # No asyncio future can hold one.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(value)
+
+    async def _await(self, awaitable: Awaitable[Any]) -> Any:
+        self._inner = asyncio.ensure_future(awaitable)
+        if self.future.cancelled():
+            self._inner.cancel()
+        try:
+            return await self._inner
+        except Exception:
+            if self.future.cancelled():  # An error on the way out of an interruption says nothing of the effect.
+                raise asyncio.CancelledError from None
+            raise
+
+    @property
+    def cancelled(self) -> bool:
+        """Of a job that has ended."""
+        return self.ending.cancelled() or isinstance(self.ending.exception(), concurrent.futures.CancelledError)
+
     @property
     def ending(self) -> asyncio.Future[Any] | concurrent.futures.Future[Any]:
         return self._thread or self.future
@@ -64,9 +94,11 @@ class Job:
     async def stop(self) -> None:
         """Interrupt a task and give it a moment to clean up. A thread can only be left."""
         if not self.future.done():
-            self.future.cancel()
-            if not self._thread:
-                await asyncio.wait([in_background(self.future)], timeout=1)
+            task = self._inner if self._thread else self.future
+            for future in {self.future, task or self.future}:
+                future.cancel()
+            if task:
+                await asyncio.wait([in_background(task)], timeout=1)
         elif not self.future.cancelled():
             self.future.exception()  # Or asyncio would log it as unseen: it is read from `ending`.
 
@@ -82,20 +114,3 @@ class Job:
                 in_background(follow_up())
 
         self.ending.add_done_callback(start)
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
-
-
-def _call(function: Callable[[], Any], future: concurrent.futures.Future[Any], loop: asyncio.AbstractEventLoop) -> None:
-    try:
-        value = function()
-        if inspect.isawaitable(value):  # A plain wrapper around an async function.
-            value = asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
-    except StopIteration as error:  # No asyncio future can hold one.
-        future.set_exception(RuntimeError(repr(error)))
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(value)

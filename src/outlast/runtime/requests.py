@@ -48,9 +48,8 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
         # The turn ended, but its process died before it could return.
         return await resume(scope)
     async with scope.tree.watching_mail():
-        if state.turn:
-            await turn.supersede(scope)
-        await turn.start_turn(scope, prompt, request_id)
+        if not state.turn or await turn.supersede(scope):
+            await turn.start_turn(scope, prompt, request_id)
     return await result(scope)
 
 

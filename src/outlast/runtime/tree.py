@@ -71,7 +71,7 @@ class Tree(View):
         """Grows whenever a waiting call may have been freed."""
         self._sleepers: dict[Bell, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
-        self._grace: asyncio.TimerHandle | None = None
+        self._graces: list[asyncio.TimerHandle] = []
 
     async def open(self, writer: Writer) -> None:
         self.writer = writer
@@ -80,10 +80,13 @@ class Tree(View):
             await journal.open(writer)
 
     async def close(self) -> None:
-        if self._grace:
-            self._grace.cancel()
+        self._end_graces()
         for journal in (*self.children.values(), self.root):
             await journal.close()
+
+    def _end_graces(self) -> None:
+        while self._graces:
+            self._graces.pop().cancel()
 
     async def drop_child(self, call: CallState) -> None:
         if call.child and (child := self.children.pop(call.child.agent_id, None)):
@@ -135,6 +138,8 @@ class Tree(View):
         if rest:
             journal.record(ev.InFlightStart(context))
         yield
+        if journal is self.root:
+            self._end_graces()  # A suspend that was meant for an earlier writer.
         if rest:
             self.leave(journal, rest.reason if rest.runnable or rest.reason == "waiting" else "suspended", rest.detail)
         elif not journal.state.turn:
@@ -149,7 +154,7 @@ class Tree(View):
             return
         self.root.record(event)
         if isinstance(event, ev.SuspendRequested):
-            self._grace = self._grace or asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended")
+            self._graces.append(asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended"))
         if not isinstance(event, ev.MessageQueued):
             self.answers += 1
             self.wake()

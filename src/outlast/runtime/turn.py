@@ -37,19 +37,24 @@ async def resume_turn(scope: Scope) -> None:
         await _Stretch(scope).run(span)
 
 
-async def supersede(scope: Scope) -> None:
-    """End the open turn to make way for a new one."""
+async def supersede(scope: Scope) -> bool:
+    """End the open turn to make way for a new one. False if a cancel came meanwhile, which is meant for both."""
     tree, journal, state = scope.tree, scope.journal, scope.state
     died = state.rest is None or state.rest.reason in ("failed", "interrupted")
     journal.record(ev.InFlightStart(f"closing turn {state.open_turn.seq}"))
     await recover(tree)
     await _verify_open_calls(scope)
+    await tree.read_mail()
+    cancelled = state.open_turn.stopping is not None
+    if state.suspending:
+        tree.interrupt("suspended")  # The new prompt is recorded, and no more.
     reason: ev.ReconciliationReason = "exception-before-results" if died else "loop-exit-with-tool-use"
     why = state.open_turn.stopping or journal.record(
         ev.TurnStopping(state.open_turn.seq, "cancelled", "superseded", reason)
     )
     await closing.close_turn(tree, journal, why)
     tree.leave(journal, "cancelled")
+    return not cancelled
 
 
 async def _verify_open_calls(scope: Scope) -> None:

@@ -54,7 +54,7 @@ class Tool(Generic[P, R]):
     def __init__(self, function: Callable[P, R], name: str, parameters: Parameters, options: ToolOptions) -> None:
         self.function, self.name, self.parameters = function, name, parameters
         self.description = parameters.description
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.if_interrupted = options.get("if_interrupted", "report")
         self.verify = options.get("verify")
         self.approval = options.get("approval", False)
