@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from outlast import Agent, Session, UsageError
+from outlast import Agent, ModelError, Session, UsageError
 from outlast.journal import open_store
 from outlast.server import create_app
 from outlast.testing import ScriptedModel
@@ -203,6 +203,21 @@ def test_a_failed_session_pauses_and_another_agents_is_left_alone(tmp_path):
         assert server.get("sessions/s")["state"] == "failed"
         assert server.client.post("sessions/s/resume").status_code == 202
         server.settled("s")
+
+
+def test_mail_from_another_process_ends_a_pause_and_its_failure_does_not(tmp_path, any_store):
+    with Served(tmp_path, store=any_store) as server:
+        server.run("s", "fail fatal", "failed")
+        eventually(lambda: "next try in 600 s" in server.log)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ModelError):
+            patch.setenv("SHOP", str(tmp_path))
+            asyncio.run(shop.agent.session("s", store=any_store).resume())
+        for id in "tu":  # Each is found by a later sweep.
+            asyncio.run(shop.agent.session(id, store=any_store).send("hello"))
+            server.settled(id)
+        assert server.effects == ["fail fatal"] * 2
+        subprocess.run([OUTLAST, "send", "s", "never mind", "--store", any_store], check=True)
+        assert server.settled("s")["output"] == "Heard: never mind"
 
 
 JSON = {"Content-Type": "application/json"}

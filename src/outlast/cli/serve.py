@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from outlast.cli.options import AgentOption, StoreOption, load_agent, load_object
+from outlast.cli.terminal import out, prints_aside
 from outlast.errors import OutlastError
 
 app = typer.Typer()
@@ -61,8 +62,10 @@ def _listen(host: str, port: int, **options: Any) -> None:
     # Accepted connections inherit it. Without it, a small write waits for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    print(f"Outlast is at {address}{f'#token={made}' if made else ''}", flush=True)
+    out.line(f"Outlast is at {address}{f'#token={made}' if made else ''}")
     # uvicorn raises the signal again once it has shut down in order.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # The timeout is for a client that has stopped reading. Tools get their grace whatever it is.
-    uvicorn.Server(uvicorn.Config(served, log_level="warning", ws="none", timeout_graceful_shutdown=3)).run([listener])
+    config = uvicorn.Config(served, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=3)
+    with prints_aside():
+        uvicorn.Server(config).run([listener])

@@ -5,14 +5,17 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 from time import monotonic
 from typing import Any, cast
 
+from outlast import events as ev
 from outlast.agent import Agent
 from outlast.core.text import describe
 from outlast.errors import JournalDamaged, ModelError, OutlastError, SessionBusy, SessionNotFound
-from outlast.journal import Store, Summary
+from outlast.journal import Store, Summary, codec
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.session import Session
@@ -21,6 +24,16 @@ log = logging.getLogger("outlast")
 
 _SWEEP_SECONDS = 0.5
 _FIRST_PAUSE, _LASTING_PAUSE, _LONGEST_PAUSE = 5, 600, 3600
+
+
+@dataclass
+class _Pause:
+    seconds: float
+    until: float
+    mail: int
+    """The `seq` of the newest message, decision or cancel before the failure."""
+    checked: datetime | None = None
+    """The journal's `updated` when it was last read for newer ones."""
 
 
 class Runner:
@@ -35,8 +48,8 @@ class Runner:
         self._running: dict[str, Session[Any]] = {}
         self._woken: set[str] = set()
         self._arriving: Counter[str] = Counter()
-        self._paused: dict[str, tuple[float, float]] = {}
-        """For each session whose last run failed: the length of its pause, and when that ends."""
+        self._paused: dict[str, _Pause] = {}
+        """The sessions whose last run failed."""
         self._stopping: asyncio.Task[None] | None = None
         # A `Session` keeps its folded state, so that the next use reads only what is new.
         self._session = lru_cache(256)(self._open)
@@ -107,9 +120,27 @@ class Runner:
                     self._paused.pop(summary.id, None)
                 elif summary.runnable and self.runs(summary) and summary.id not in self._tasks:
                     room = len(self._tasks) < self._turns + self._queue // 2  # The rest is kept for new messages.
-                    if room and self._paused.get(summary.id, (0, 0))[1] <= began:
+                    if room and await self._is_due(summary):
                         self.wake(summary.id)
             await asyncio.sleep(min(max(_SWEEP_SECONDS, 9 * (monotonic() - began)), 30))
+
+    async def _is_due(self, summary: Summary) -> bool:
+        """Mail ends a pause. Other writes do not, or two servers would answer each other's failures for ever."""
+        pause = self._paused.get(summary.id)
+        if not pause or pause.until <= monotonic():
+            return True
+        if pause.checked == summary.updated:
+            return False
+        pause.checked = summary.updated
+        return await self._newest_mail(summary.id) > pause.mail
+
+    async def _newest_mail(self, id: str) -> int:
+        seq = 0
+        with suppress(OutlastError):
+            async for event in codec.scan(self.store, id):
+                if isinstance(event, ev.Posted) and event.item:
+                    seq = event.seq
+        return seq
 
     # Running
 
@@ -118,15 +149,19 @@ class Runner:
             while id in self._woken:
                 async with self._slots:
                     self._woken.discard(id)
-                    summary = await self.store.summary(id)
-                    if summary and summary.runnable and self.runs(summary) and await self._run(self.session(summary)):
-                        self.wake(id)  # A message or a decision may have landed as the turn let go.
+                    await self._try(id)
+        finally:
+            del self._tasks[id]
+
+    async def _try(self, id: str) -> None:
+        try:
+            summary = await self.store.summary(id)
+            if summary and summary.runnable and self.runs(summary) and await self._run(self.session(summary)):
+                self.wake(id)  # A message or a decision may have landed as the turn let go.
         except SessionBusy:
             pass  # If that writer leaves work, a sweep finds it.
         except (Exception, BaseExceptionGroup) as error:
-            self._pause(id, error)
-        finally:
-            del self._tasks[id]
+            await self._pause(id, error)
 
     async def _run(self, session: Session[Any]) -> bool:
         """Returns whether anything was recorded."""
@@ -145,11 +180,11 @@ class Runner:
         self._paused.pop(session.id, None)
         return bool(seqs)
 
-    def _pause(self, id: str, error: BaseException) -> None:
+    async def _pause(self, id: str, error: BaseException) -> None:
         lasting = isinstance(error, JournalDamaged) or (isinstance(error, ModelError) and error.kind != "transient")
         least = _LASTING_PAUSE if lasting else max(_FIRST_PAUSE, getattr(error, "retry_after", None) or 0)
-        seconds = min(max(least, 2 * self._paused.get(id, (0, 0))[0]), _LONGEST_PAUSE)
-        self._paused[id] = seconds, monotonic() + seconds
+        seconds = min(max(least, 2 * self._paused[id].seconds if id in self._paused else 0), _LONGEST_PAUSE)
+        self._paused[id] = _Pause(seconds, monotonic() + seconds, await self._newest_mail(id))
         unexpected = None if isinstance(error, OutlastError) else error
         log.warning("Session %s failed; next try in %d s. %s", id, seconds, describe(error), exc_info=unexpected)
 
