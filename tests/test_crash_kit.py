@@ -273,14 +273,27 @@ def test_the_command(tmp_path):
     def outlast(*arguments):
         return python("-c", "from outlast.cli import main; main()", "crash-test", *arguments)
 
-    (tmp_path / "shop.py").write_text(SHOP)
+    (tmp_path / "shop.py").write_text(SHOP + "def loud():\n    print('\\x1b[2J')\n    return fresh()\n")
     python("-c", "import shop; shop.good.run_sync('Go', session='real')")
-    judged = ["Go", "--setup", "shop:fresh", "--check", "shop:once"]
+    judged = ["Go", "--setup", "shop:loud", "--check", "shop:once"]
     good, bad = outlast("-A", "shop:good", *judged), outlast("-A", "shop:bad", "--replay", "real", *judged)
     assert (good.returncode, good.stdout.startswith("Survived all")) == (0, True), good.stderr
+    assert good.stderr.startswith("\\u001b[2J")
     assert bad.returncode == 1
     assert "--only 'after the effect of refund#1'" in bad.stderr
     assert "tools really run" in outlast("--help").stdout
+
+
+@pytest.mark.parametrize("name", ["needs_deps", "misspelt"])
+def test_a_turn_whose_calls_all_fail_proves_nothing(name):
+    def needs_deps(ctx: ToolContext):
+        ctx.deps.append(1)
+
+    agent = Agent(ScriptedModel([ToolCall("1", name, {}), "Done."]), tools=[needs_deps])
+    with pytest.raises(CrashTestFailed, match="Every tool call failed"):
+        crash_test(agent, "Go")
+    with pytest.raises(UsageError, match="Your setup raised ZeroDivisionError"):
+        crash_test(agent, "Go", setup=lambda: 1 / 0)
 
 
 def test_importing_the_kit_stays_light():

@@ -1,11 +1,11 @@
 """`outlast crash-test`."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 from outlast.cli.options import AgentOption, StoreOption, load_agent, load_object
+from outlast.cli.terminal import out, prints_aside
 from outlast.errors import UsageError
 
 app = typer.Typer()
@@ -34,28 +34,27 @@ def crash_test(
     The tools really run, dozens of times: point them at a test system. So does the model, unless you give --replay.
     """
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
     from outlast import testing
 
-    def progress(boundaries: list[str]) -> Iterable[str]:
-        console = Console(stderr=True)
-        return track(boundaries, "Crashing", console=console, transient=True, disable=not console.is_terminal)
-
     subject = load_agent(agent)
-    trials = testing.crash_test(
-        testing.replay(subject, replay, store=store) if replay else subject,
-        prompt,
-        setup=_load(setup),
-        check=_load(check),
-        answer=_load(answer),
-        judge_verify=judge_verify,
-        only=only,
-        progress=progress,
-    )
-    print(f"Survived the crash {only}." if only else f"Survived all {len(trials)} crashes.")
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)  # What tools print passes through it.
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    with bar, prints_aside():
+        trials = testing.crash_test(
+            testing.replay(subject, replay, store=store) if replay else subject,
+            prompt,
+            setup=_load(setup),
+            check=_load(check),
+            answer=_load(answer),
+            judge_verify=judge_verify,
+            only=only,
+            progress=lambda boundaries: bar.track(boundaries, description="Crashing"),
+        )
+    out.line(f"Survived the crash {only}." if only else f"Survived all {len(trials)} crashes.")
     if not check:
-        print("With no --check, nothing looked at the tools' effects: a tool wrongly marked retry would pass.")
+        out.line("With no --check, nothing looked at the tools' effects: a tool wrongly marked retry would pass.")
 
 
 def _load(spec: str | None) -> Any:

@@ -126,7 +126,10 @@ class _Runner:
 
     async def run(self) -> Trial:
         trial, witness = self._trial, self._witness
-        trial.deps = await _call(self._options.get("setup"))
+        try:
+            trial.deps = await _call(self._options.get("setup"))
+        except Exception as error:
+            raise UsageError(f"Your setup raised {_located(error)}") from error
         with tempfile.TemporaryDirectory(prefix="outlast-crash-") as folder:
             first = Process(folder, witness, trial.boundary)
             self.reached = first.boundaries
@@ -140,6 +143,10 @@ class _Runner:
                     trial.problems.append(f"Append only: the journal of {id} is not what was appended to it.")
         if trial.result:
             await self._check()
+        if not trial.boundary and not self._options.get("check") and witness.only_failures():
+            trial.problems.append(
+                "Every tool call failed, so the crashes would prove nothing. If that is meant, pass a check."
+            )
         return trial
 
     def _never_reached(self) -> None:

@@ -40,6 +40,7 @@ class Witness:
         self.journals: dict[str, bytes] = {}
         """The bytes that each journal has acknowledged."""
         self._judge_verify = judge_verify
+        self._failed = False
         # Ids are random and parallel work has no order, so names come from a call's place in its own session.
         self._names: dict[str, str] = {}
         self._paths: dict[str, str] = {}
@@ -108,6 +109,7 @@ class Witness:
         name = self._names[event.call]
         self._require(event.call not in self._answered, f"Every call answered: {name} got two results.")
         self._answered.add(event.call)
+        self._failed |= event.is_error
         if event.outcome == "not_started" and (key := self._keys.get(event.call, "")) not in self._cleared:
             self._require(not self._under(key), f"Only what is proved: {name} ran, and the model was told otherwise.")
 
@@ -143,6 +145,9 @@ class Witness:
     def finished(self) -> None:
         for call in self.calls.keys() - self._answered:
             self.problems.append(f"Every call answered: {self._names[call]} has no result.")
+
+    def only_failures(self) -> bool:
+        return self._failed and not any(execution.returned for execution in self.executions)
 
     def hints(self, unknown: list[Pending]) -> list[str]:
         """The likely causes of a failed check."""
