@@ -252,6 +252,9 @@ async def test_a_server_that_cannot_be_reached_is_a_clear_error_with_no_secret(r
         ({"command": "x", "tools": {"t": {"aproval": True}}}, "no option 'aproval'"),
         ({"command": "x", "tools": ["t"]}, "use include"),
         ({"command": "x", "prefix": "a."}, "a prefix"),
+        ({"command": ["x", "-y"]}, "must be a string"),
+        ({"command": "x", "args": ["--port", 80]}, "must be a string"),
+        ({"command": "x", "env": {"PORT": 80}}, "must be a string"),
     ],
 )
 def test_bad_definitions(options, message):

@@ -74,13 +74,16 @@ class MCPServer(Toolset):
                     raise UsageError(f"The header {header!r} must be printable ASCII, with no space at either end.")
             self.name, self._target = name or str(urlsplit(url).hostname), Endpoint(url, dict(headers or {}))
         elif command and not (url or headers):
-            if isinstance(args, str) or "://" in os.fspath(command):
+            if isinstance(args, str) or "://" in str(command):
                 raise UsageError("An MCP server takes a program and a list of its args, or url=... for an address.")
+            words = (command, *args, *(env or {}).values(), cwd or "")
+            if not all(isinstance(word, str | os.PathLike) for word in words):
+                raise UsageError("An MCP server's command, cwd, and each of its args and env values must be a string.")
             self.name = name or os.path.basename(command)
             self._target = StdioServerParameters(
                 command=os.fspath(command),
                 args=[os.fspath(argument) for argument in args],
-                env=dict(env or {}),
+                env={key: os.fspath(value) for key, value in (env or {}).items()},
                 cwd=None if cwd is None else os.fspath(cwd),
             )
         else:
