@@ -339,7 +339,7 @@ def test_pending_refuses_an_empty_id(outlast):
 
 
 def test_a_tool_that_exits_does_not_pass_for_a_completed_turn(outlast):
-    source = "\nimport sys\nagent = Agent(Obedient(), tools=[tool(lambda: sys.exit(0), name='leave')])\n"
+    source = "\nimport sys\nasync def leave(): sys.exit(0)\nagent = Agent(Obedient(), tools=[leave])\n"
     (outlast.folder / "desk.py").write_text(AGENTS.read_text() + source)
     assert "called exit(0)" in outlast("run", '[["leave", {}]]', "-s", "s", "-A", "desk:agent", code=1).stderr
     assert "[unknown]" in outlast("resume", "s", "-A", "desk:agent").stdout

@@ -1,6 +1,7 @@
 """A call with a start and no result: the policies, `verify`, timeouts and the gate."""
 
 import asyncio
+import sys
 import threading
 import time
 
@@ -144,6 +145,12 @@ async def test_which_exceptions_leave_a_doubt(tmp_path, fault, options, unknown)
     shop = Shop(tmp_path, REFUND, "Done.", faults=[fault], **options)
     await shop.session.run("Go")
     assert ("[unknown]" in shop.model.results[0], len(await shop.session.pending())) == (unknown, unknown)
+
+
+async def test_a_sync_tool_that_exits_ends_only_itself(tmp_path):
+    model = Watched([call("leave")], "Unsure.")
+    await Agent(model, tools=[tool(lambda: sys.exit(2), name="leave")]).run("Go", store=tmp_path)
+    assert "[unknown]" in model.results[0] and "exit(2)" in model.results[0]
 
 
 async def test_a_timeout_is_unknown_even_if_the_tool_turns_it_into_an_error(tmp_path):

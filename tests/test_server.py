@@ -323,7 +323,12 @@ def test_for_a_fleet_it_stores_and_runs_nothing(tmp_path, postgres_url):
         create_app(shop.agent, store=tmp_path, fleet=True)
     with Served(tmp_path, "--fleet", store=postgres_url) as server:
         assert server.send("s", "hello").status_code == 202
-        assert list(asyncio.run(open_store(postgres_url).outbox())) == ["s"]
+        store = open_store(postgres_url)
+        entries = asyncio.run(store.outbox())
+        assert list(entries) == ["s"]
+        asyncio.run(store.acknowledge(entries))
+        assert server.client.post("/sessions/s/resume").status_code == 202
+        assert list(asyncio.run(store.outbox())) == ["s"]
         server.process.terminate()
         server.process.wait(60)
         server.kill()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import msgspec
@@ -22,7 +23,7 @@ from outlast.cli.options import (
 from outlast.cli.running import SessionOption
 from outlast.cli.terminal import complain, count, dump_json, err, out, plain_data
 from outlast.core.values import Result
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import MissingExtra, OutlastError, UsageError
 from outlast.journal import Store, open_store
 from outlast.runtime.moving import move
 from outlast.session import GRACE_SECONDS
@@ -48,6 +49,8 @@ def worker(
     deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
 ) -> None:
     """Run an agent's sessions from PostgreSQL, as one of a fleet that Temporal watches."""
+    if not find_spec("temporalio"):  # Or the store's extra, which this one includes, would be named first.
+        raise MissingExtra("temporal")
     from outlast.fleet.worker import connect, run_worker
 
     loaded, dependencies = load_agent(agent), load_object(deps) if deps else None

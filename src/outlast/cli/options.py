@@ -12,6 +12,7 @@ from outlast.agent import Agent
 from outlast.cli.terminal import prints_aside
 from outlast.core.text import describe
 from outlast.errors import UsageError
+from outlast.journal import FileStore, Store
 
 AgentOption = Annotated[
     str, typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to run.")
@@ -27,6 +28,11 @@ SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="The ses
 RequestIdOption = Annotated[
     str | None, typer.Option("--request-id", metavar="ID", help="Makes a repeat of this command do nothing twice.")
 ]
+
+
+def place_of(store: Store) -> str:
+    """So that a mistyped folder shows."""
+    return store.folder if isinstance(store, FileStore) else "this database"
 
 
 def load_object(spec: str) -> Any:

@@ -12,7 +12,7 @@ from outlast.cli import exits
 from outlast.cli.advice import Advice
 from outlast.cli.diagnosis import Finding, diagnose
 from outlast.cli.live import MARKS
-from outlast.cli.options import JsonOption, SessionArgument, StoreOption
+from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
 from outlast.cli.terminal import BOLD, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
@@ -44,7 +44,7 @@ def ls(
     if as_json:
         out.json(summaries)
     elif not summaries:
-        err.line("No sessions.")
+        err.line(f"No sessions in {place_of(open_store(store))}.")
     else:
         ids, agents = max(7, *(len(s.id) for s in summaries)), max(5, *(len(s.agent) for s in summaries))
         row = f"%-{ids}s  %-{agents}s  %-11s  %-19.19s  %s"

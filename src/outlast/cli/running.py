@@ -17,7 +17,15 @@ from outlast.agent import Agent
 from outlast.cli import exits
 from outlast.cli.advice import Advice
 from outlast.cli.live import Live
-from outlast.cli.options import AgentOption, JsonOption, RequestIdOption, StoreOption, load_agent, text_or_stdin
+from outlast.cli.options import (
+    AgentOption,
+    JsonOption,
+    RequestIdOption,
+    StoreOption,
+    load_agent,
+    place_of,
+    text_or_stdin,
+)
 from outlast.cli.terminal import BOLD, DIM, YELLOW, complain, dump_json, err, out, plain_data, prints_aside
 from outlast.core.text import describe
 from outlast.core.values import Happened, NotHappened, Pending, Result
@@ -101,7 +109,7 @@ async def _resume_all(agent: Agent[Any], store: str | None, spec: str, as_json: 
         if driver.signal:
             return codes[-1] or 128 + driver.signal
     if not codes:
-        err.line(f"No session of the agent {agent.name} has work to do.")
+        err.line(f"No session of the agent {agent.name} in {place_of(open_store(store))} has work to do.")
     return min(filter(None, codes), default=0)
 
 

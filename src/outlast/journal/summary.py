@@ -1,9 +1,11 @@
 """How a session stands, told from the first and last lines of its journal alone."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+from outlast.events import FORMAT
 
 SessionState = Literal[
     "running", "crashed", "idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled",
@@ -31,6 +33,7 @@ class Head(msgspec.Struct, frozen=True):
     agent: str
     parent: str | None = None
     root: str | None = None
+    format: Annotated[int, msgspec.Meta(le=FORMAT)] = FORMAT
 
 
 class Rest(msgspec.Struct, frozen=True):
@@ -65,7 +68,12 @@ def summarize(
 ) -> Summary:
     """`live` says whether a writer holds the tree, and counts only without a `rest`."""
     if head is None:
-        return Summary(id=session_id, state="damaged", updated=updated, detail="its first line cannot be read")
+        return Summary(
+            id=session_id,
+            state="damaged",
+            updated=updated,
+            detail="its first line cannot be read, or has a newer format",
+        )
     if rest is None:
         rest = Rest("in_flight_end", "running" if live else "crashed", runnable=not live)
     return Summary(

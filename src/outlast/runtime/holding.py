@@ -166,7 +166,7 @@ async def record_doubt(tree: Tree, doubt: ev.Doubted) -> None:
 
 
 def outcome_of(job: Job, tool: AnyTool) -> outcomes.Known | outcomes.Unknown:
-    """Of a job that has ended. What is no `Exception`, such as `SystemExit`, is raised: it is the process ending."""
+    """Of a job that has ended. What is no `Exception` is raised, since it is the process ending."""
     if job.cancelled:
         return outcomes.Unknown("it was cancelled")
     if (error := job.ending.exception()) is None:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from outlast.errors import OutcomeUnknown
+
 _background: set[asyncio.Future[Any]] = set()
 
 
@@ -66,6 +68,8 @@ class Job:
                 value = asyncio.run_coroutine_threadsafe(self._await(value), self._loop).result()
         except StopIteration as error:  # No asyncio future can hold one.
             future.set_exception(RuntimeError(repr(error)))
+        except SystemExit as error:  # As argparse raises. In a thread it is no reason to end every other session.
+            future.set_exception(OutcomeUnknown(f"it called exit({error.code!r})"))
         except BaseException as error:
             future.set_exception(error)
         else:

@@ -30,7 +30,7 @@ async def start_turn(scope: Scope, prompt: Content | None, request_id: str | Non
 
 async def resume_turn(scope: Scope) -> None:
     with tracing.turn(scope, scope.state.trace) as span:
-        context = f"resuming turn {scope.state.open_turn.seq}"
+        context = f"resuming the turn begun at event {scope.state.open_turn.seq}"
         scope.journal.record(ev.InFlightStart(context, span.reference if span else None))
         if not scope.parent:
             await recover(scope.tree)
@@ -41,7 +41,7 @@ async def supersede(scope: Scope) -> bool:
     """End the open turn to make way for a new one. False if a cancel came meanwhile, which is meant for both."""
     tree, journal, state = scope.tree, scope.journal, scope.state
     died = state.rest is None or state.rest.reason in ("failed", "interrupted")
-    journal.record(ev.InFlightStart(f"closing turn {state.open_turn.seq}"))
+    journal.record(ev.InFlightStart(f"closing the turn begun at event {state.open_turn.seq}"))
     await recover(tree)
     await _verify_open_calls(scope)
     await tree.read_mail()

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictBool
 from outlast import events as ev
 from outlast.core.ids import check_session_id
 from outlast.core.values import Happened, NotHappened
-from outlast.errors import JournalDamaged, OutlastError, UsageError
+from outlast.errors import JournalDamaged, OutlastError
 from outlast.journal import SessionState, Summary, codec
 from outlast.server.feed import Stream
 from outlast.server.runner import Runner
@@ -221,10 +221,8 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
     @router.post("/sessions/{id}/resume", status_code=202)
     async def resume(id: Id) -> Accepted:
         """Try a failed turn again now."""
-        if not runner.runs(await runner.find(id)):
-            raise UsageError(f"This server does not run the turns of session {id}.")
-        runner.check_serving()
-        return woken(id)
+        await runner.retry(await runner.find(id))
+        return Accepted(session_id=id)
 
     def woken(id: str) -> Accepted:
         runner.wake(id)

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from time import monotonic
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from outlast import events as ev
 from outlast.agent import Agent
 from outlast.core.text import describe
-from outlast.errors import JournalDamaged, ModelError, OutlastError, SessionBusy, SessionNotFound
+from outlast.errors import JournalDamaged, ModelError, OutlastError, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import Store, Summary, codec
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.session import Session
+
+if TYPE_CHECKING:
+    from outlast.journal.postgres import PostgresStore
 
 log = logging.getLogger("outlast")
 
@@ -73,6 +76,14 @@ class Runner:
         return self._owns(summary) and not summary.parent and not self._fleet
 
     # Taking work
+
+    async def retry(self, summary: Summary) -> None:
+        if summary.parent or not self._owns(summary):
+            raise UsageError(f"This server does not run the turns of session {summary.id}.")
+        self.check_serving()
+        if self._fleet:
+            await cast("PostgresStore", self.store).wake(summary.id)
+        self.wake(summary.id)
 
     def check_serving(self) -> None:
         if self._stopping:
