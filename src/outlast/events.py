@@ -19,7 +19,7 @@ RestReason = Literal["idle", "completed", "waiting", "suspended", "interrupted",
 _UNSTAMPED = datetime.min.replace(tzinfo=UTC)
 
 
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="type"):
     seq: int = 0
     """Its place in its journal, from 1. A live event has 0."""
     ts: Annotated[datetime, Meta(tz=True)] = _UNSTAMPED

@@ -12,7 +12,7 @@ MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "applicatio
 MAX_ATTACHMENT_BYTES = 32 * 2**20
 
 
-class _Part(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
+class _Part(Struct, frozen=True, omit_defaults=True, gc=False, tag_field="kind"):
     pass
 
 
@@ -83,7 +83,7 @@ class Call(_Part, frozen=True, tag="call"):
 Content = str | tuple[Text | Attachment, ...]
 
 
-class _Message(Struct, frozen=True, omit_defaults=True, kw_only=True, tag_field="role"):
+class _Message(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False, tag_field="role"):
     seq: int = 0
     """The event that this message comes from."""
 
@@ -108,7 +108,7 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
 Message = UserMessage | AssistantMessage | ToolMessage
 
 
-class Usage(Struct, frozen=True, omit_defaults=True):
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     """Tokens, as providers report them. `input_tokens` includes those read from and written to the cache."""
 
     input_tokens: int = 0

@@ -18,28 +18,38 @@ class Context:
     """It only grows. Any other change makes a new one, which is how caches and signatures learn of it."""
 
     def __init__(self, messages: Iterable[Message] = (), heard: int = 0) -> None:
-        self.messages: list[Message] = []
-        self.labels: set[str] = set()
-        self.estimate = 0
-        """Its size in tokens, guessed from its length."""
-        self.unseen_tokens = 0
-        """How far the provider's last count was above that."""
+        self.messages = list(messages)
+        self.bound_from = len(self.messages)
         self.heard = heard
         """The root's `seq` up to which resolutions have been passed on."""
+        self.counted = (0, 0)
+        """The provider's last count of tokens, and how many messages there were then."""
         self.memo: dict[str, Any] = {}
-        for message in messages:
-            self.add(message)
-        self.bound_from = len(self.messages)
+        self._labels: set[str] = set()
+        self._sizes = [0]
+
+    def _catch_up(self) -> None:
+        # On demand, so that reading a journal pays nothing for the histories that compaction has since replaced.
+        for message in self.messages[len(self._sizes) - 1 :]:
+            self._sizes.append(self._sizes[-1] + estimate(message))
+            if isinstance(message, AssistantMessage):
+                self._labels.update(part.label for part in message.parts if isinstance(part, Call))
+
+    @property
+    def labels(self) -> set[str]:
+        self._catch_up()
+        return self._labels
+
+    @property
+    def estimate(self) -> int:
+        """Its size in tokens, guessed from its length."""
+        self._catch_up()
+        return self._sizes[-1]
 
     @property
     def tokens(self) -> int:
-        return self.estimate + self.unseen_tokens
-
-    def add(self, message: Message) -> None:
-        self.messages.append(message)
-        self.estimate += estimate(message)
-        if isinstance(message, AssistantMessage):
-            self.labels.update(part.label for part in message.parts if isinstance(part, Call))
+        """That, raised by as much as the provider's last count was higher."""
+        return self.estimate + max(0, self.counted[0] - self._sizes[self.counted[1]])
 
     def rebuilt(self, messages: Iterable[Message]) -> "Context":
         return Context(messages, self.heard)

@@ -108,7 +108,7 @@ class State:
         self.items: set[str] = set()
         """The inbox items that have been moved here."""
         self.trace: str | None = None
-        self._clock: datetime | None = None
+        self._uncounted = self._alive = self.start.ts
         self._marks = Counter(marks)
         self._marked: dict[int, tuple[Context, ev.Configured]] = {}
 
@@ -123,14 +123,15 @@ class State:
         return self.turn
 
     def apply(self, event: ev.Event) -> None:
-        if event.seq != self.seq + 1:
-            raise Inconsistent(f"seq is {event.seq} where {self.seq + 1} belongs")
-        if (event.seq == 1) != isinstance(event, ev.SessionStart):
+        kind, seq = type(event), self.seq + 1
+        if event.seq != seq:
+            raise Inconsistent(f"seq is {event.seq} where {seq} belongs")
+        if (seq == 1) != (kind is ev.SessionStart):
             raise Inconsistent("session_start must come first, and only there")
-        _FOLDS[type(event)](self, event)
-        if isinstance(event, ev.Mail) and event.item:
-            self.items.add(event.item)
-        self.seq = event.seq
+        _FOLDS[kind](self, event)
+        if item := getattr(event, "item", None):
+            self.items.add(item)
+        self.seq = seq
 
     # Sessions and stretches
 
@@ -144,20 +145,22 @@ class State:
             self._marked[event.seq] = (self.context.without(()), self.configured)
 
     def _in_flight_start(self, event: ev.InFlightStart) -> None:
+        self._count_seconds(event.ts)  # Of a stretch that died, up to its last sign of life.
         self.rest = self.suspending = None
-        self._clock, self.trace = event.ts, event.trace or self.trace
+        self.trace = event.trace or self.trace
 
     def _in_flight_end(self, event: ev.InFlightEnd) -> None:
-        self._tick(event)
+        self._alive = event.ts
+        self._count_seconds(event.ts)
         self.rest, self.suspending = event, None
+
+    def _count_seconds(self, restart: datetime) -> None:
+        if self.turn:
+            self.turn.seconds += max(0.0, (self._alive - self._uncounted).total_seconds())
+        self._uncounted = self._alive = restart
 
     def _session_end(self, event: ev.SessionEnd) -> None:
         self.end = event
-
-    def _tick(self, event: ev.Event) -> None:
-        if self.turn and self._clock:
-            self.turn.seconds += max(0.0, (event.ts - self._clock).total_seconds())
-        self._clock = event.ts
 
     # Turns
 
@@ -193,12 +196,12 @@ class State:
         self._add(UserMessage(content, seq=seq))
 
     def _add(self, message: Message) -> None:
-        self.context.add(blanked(message) if message.seq in self.withheld else message)
+        self.context.messages.append(blanked(message) if message.seq in self.withheld else message)
 
     def _require_answers(self) -> Turn:
-        if self.open_turn.open:
+        if (turn := self.open_turn).open:
             raise Inconsistent("a call is still open")
-        return self.open_turn
+        return turn
 
     def _configured(self, event: ev.Configured) -> None:
         if event.prefix != self.configured.prefix:
@@ -216,18 +219,20 @@ class State:
 
     def _reply(self, event: ev.Replied) -> None:
         turn = self._require_answers()
-        self._tick(event)
+        self._alive = event.ts
         self.replies += 1
         turn.steps += 1
         turn.receipt.usage += event.usage
         turn.receipt.answer = event.seq
-        turn.batch = [CallState(part, self.start.nonce, event.as_of) for part in event.parts if isinstance(part, Call)]
-        turn.open = {call.call.id: call for call in turn.batch}
+        for part in event.parts:
+            if isinstance(part, Call):
+                turn.open[part.id] = call = CallState(part, self.start.nonce, event.as_of)
+                turn.batch.append(call)
         turn.reply = None if turn.batch else event
         turn.stalls = turn.stalls + 1 if not turn.batch and event.stop in ("tool_use", "pause") else 0
         if turn.batch or event.stop == "pause" or (event.stop != "tool_use" and text_of(event.parts).strip()):
-            self.context.add(AssistantMessage(event.parts, self.configured.model, seq=event.seq))
-        self.context.unseen_tokens = max(0, event.usage.total_tokens - self.context.estimate)
+            self.context.messages.append(AssistantMessage(event.parts, self.configured.model, seq=event.seq))
+        self.context.counted = (event.usage.total_tokens, len(self.context.messages))
 
     def _suspend(self, event: ev.SuspendRequested) -> None:
         self.suspending = event
@@ -252,9 +257,9 @@ class State:
     # Calls
 
     def _open(self, call: str) -> CallState:
-        if call not in self.open_turn.open:
+        if not (found := self.turn and self.turn.open.get(call)):
             raise Inconsistent(f"call {call} is not open")
-        return self.open_turn.open[call]
+        return found
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
         if event.doubt and not self.start.root and event.doubt not in self.doubts:
@@ -262,7 +267,7 @@ class State:
         self._open(event.call).waiting = event
 
     def _call_started(self, event: ev.CallStarted) -> None:
-        self._tick(event)
+        self._alive = event.ts
         call = self._open(event.call)
         call.attempt, call.policy, call.waiting = event.attempt, event.policy, None
         call.borrowed_key = event.key or call.borrowed_key
@@ -290,7 +295,7 @@ class State:
         self.handles = handles.confirm_agent_started(self.handles, operation_id=event.call, address=event.agent_id)
 
     def _call_result(self, event: ev.CallResult) -> None:
-        self._tick(event)
+        self._alive = event.ts
         turn, call = self.open_turn, self._open(event.call)
         call.result = event
         del turn.open[event.call]
@@ -304,10 +309,11 @@ class State:
                 self.status_sources[call.child.agent_id] = event.seq
         if turn.open:
             return
-        results = [tool_message(call.call, call.result) for call in turn.batch if call.result]
-        for message in results:
-            self._add(message)
-        turn.failed_rounds = turn.failed_rounds + 1 if all(message.is_error for message in results) else 0
+        turn.failed_rounds += 1
+        for call in turn.batch:
+            if call.result:
+                self._add(tool_message(call.call, call.result))
+                turn.failed_rounds = turn.failed_rounds if call.result.is_error else 0
         turn.batch, turn.warned = [], False
 
     # Doubts and decisions
@@ -360,7 +366,7 @@ class State:
         self.context.heard = 0
 
     def _imported(self, event: ev.Imported) -> None:
-        self.context.add(replace(event.message, seq=event.seq))
+        self.context.messages.append(replace(event.message, seq=event.seq))
 
 
 def _settled(store: handles.HandleStore, event: ev.CallResult, child: ev.Settlement) -> handles.HandleStore:

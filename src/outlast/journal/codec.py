@@ -44,6 +44,19 @@ def damaged(where: str, number: int, problem: object) -> JournalDamaged:
 
 def decode(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
     """Each event with its line number."""
+    with suppress(ValueError, RecursionError):
+        events = decoder.decode_lines(chunk)
+        if len(events) == chunk.count(b"\n") and not (events and _is_newer(events[0])):
+            return enumerate(events, lines_before + 1)
+    return _decode_each(chunk, where, lines_before)
+
+
+def _is_newer(event: ev.Event) -> bool:
+    return isinstance(event, ev.SessionStart) and event.format > ev.FORMAT
+
+
+def _decode_each(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
+    """Slower, but it steps over blank lines and can name a bad one."""
     for number, line in enumerate(split(chunk), lines_before + 1):
         try:
             event = decoder.decode(line)
@@ -52,7 +65,7 @@ def decode(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, e
                 continue
             _check_format(line, where, number)
             raise damaged(where, number, error) from error
-        if event.seq == 1:
+        if _is_newer(event):
             _check_format(line, where, number)
         yield number, event
 

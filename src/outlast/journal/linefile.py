@@ -10,7 +10,8 @@ import msgspec
 from outlast.errors import JournalWriteError
 from outlast.journal.disk import Disk
 
-CHUNK = 2**20
+CHUNK = 2**16
+"""Small enough for the allocator to reuse its memory."""
 WRITE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5)
 """How long a failed write is waited out, in seconds."""
 APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
