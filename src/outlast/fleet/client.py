@@ -65,6 +65,7 @@ class Fleet(Generic[OutputT]):
         """
         tree = Tree(Journal(self.store, self.agent.session(session, store=self.store).id))
         request_id = request_id and str(scrub(request_id))
+        pause = _POLL_SECONDS / 10
         while True:
             mail = await self.store.inbox(session)  # First, so that an item on its way to the journal is not missed.
             await tree.root.refresh()
@@ -87,8 +88,9 @@ class Fleet(Generic[OutputT]):
                 continue
             if why := await self.store.given_up(session):
                 raise GivenUp(f"The fleet has given up on session {session}: {why}")
-            if state.rest and (mail or state.rest.reason == "failed"):
-                await asyncio.sleep(_POLL_SECONDS)  # What comes next may append nothing.
+            if not state.rest or mail or state.rest.reason == "failed":
+                # Following a running turn would slow each of its steps, and what follows a failure may append nothing.
+                await asyncio.sleep(pause := min(pause * 1.5, _POLL_SECONDS))
             else:
                 await self.store.wait(session, tree.root.size)
 
