@@ -21,6 +21,12 @@ def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:
     return task
 
 
+def _mark_seen(future: asyncio.Future[Any]) -> None:
+    """Or asyncio would log its error, which is read from `Job.ending` if it matters."""
+    if not future.cancelled():
+        future.exception()
+
+
 class Bell:
     """Wakes the one task that sleeps on it, if any."""
 
@@ -102,9 +108,10 @@ class Job:
             for future in {self.future, task or self.future}:
                 future.cancel()
             if task:
+                task.add_done_callback(_mark_seen)
                 await asyncio.wait([in_background(task)], timeout=1)
-        elif not self.future.cancelled():
-            self.future.exception()  # Or asyncio would log it as unseen: it is read from `ending`.
+        else:
+            _mark_seen(self.future)
 
     def afterwards(self, follow_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Run something when the job ends, even if its event loop has gone by then."""
