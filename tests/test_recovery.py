@@ -63,6 +63,7 @@ LOGS = {
     "junk around": (JUNK + marker() + JUNK, (17, "A"), (1, 0)),
     "saved by an editor": (BOM_UTF8 + (marker() + b"\n \t\n" + OTHER).replace(b"\n", b"\r\n"), (2, "A"), (2, 0)),
     "a BOM on a blank line": (BOM_UTF8 + b"\n" + marker(), (1, "A"), (1, 0)),
+    "a BOM across two chunks": (BOM_UTF8 + b"\n" + marker().ljust(65_533), (1, "A"), (1, 0)),
     "odd text": (b'{"type":"in_flight_start","context":"\xff\xe2\x80\xa8"}', (1, "\ufffd\u2028"), (1, 0)),
 }
 

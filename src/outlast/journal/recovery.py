@@ -147,13 +147,15 @@ def _lines_backwards(file: BinaryIO, end: int) -> Iterator[bytes]:
         start = max(0, end - _CHUNK_BYTES)
         lines = os.pread(file.fileno(), end - start, start).split(b"\n")
         end = start
-        if start == 0:
-            lines[:1] = b"", lines[0].removeprefix(BOM_UTF8)
         if len(lines) > 1:
             lines[-1] = b"".join([lines[-1], *reversed(pieces)])
             pieces.clear()
             yield from filter(None, map(bytes.strip, lines[:0:-1]))
         pieces.append(lines[0])
+    first = b"".join(reversed(pieces))
+    pieces.clear()
+    if first := first.removeprefix(BOM_UTF8).strip():
+        yield first
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
