@@ -108,6 +108,14 @@ def test_a_verify_that_lies_is_caught_with_no_check(lie, boundary):
     assert crash_test(support(verify=verify), "Go", setup=list, only=boundary, judge_verify=False)
 
 
+@pytest.mark.parametrize(
+    ("verify", "how"), [(lambda ctx: None, "raised TypeError"), (lambda ctx, arguments: True, "returned True")]
+)
+def test_a_verify_that_cannot_work_is_caught(verify, how):
+    assert f"The verify of refund {how}" in str(failure_of(support(verify=verify), only=AFTER))
+    assert crash_test(support(verify=verify), "Go", setup=list, only=AFTER, judge_verify=False)
+
+
 def test_the_default_policy_is_at_most_once():
     assert "never ran" in str(failure_of(support(), check=one_refund, only=BEFORE))
     trials = crash_test(support(), "Go", setup=list, check=lambda t: len(t.deps) in ((0, 1) if t.unknown else (1,)))

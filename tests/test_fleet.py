@@ -271,6 +271,15 @@ async def test_a_worker_that_cannot_start_names_the_cause(rig):
         assert "Traceback" not in result.stderr and PASSWORD not in result.stderr
 
 
+async def test_a_worker_takes_mutual_tls_from_temporals_own_variables(rig):
+    async with rig.temporal.behind_tls() as (address, variables):
+        refused = await rig.command("worker", "-A", "tests.fleet.shop:agent", "--temporal", address)
+        assert f"Cannot reach Temporal at {address}" in refused.stderr
+        rig.env |= variables
+        await rig.start(1, "--temporal", address, *PATIENT)
+        assert (await rig.fleet.run("<charge 7>", session="s")).output == "done:7."
+
+
 async def test_the_client_refuses_what_could_never_be_answered(postgres_url):
     agent = Agent(ScriptedModel(["One.", "Two."]))
     fleet = Fleet(agent, store=postgres_url)

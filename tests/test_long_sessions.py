@@ -226,6 +226,17 @@ async def test_a_broken_history_is_imported_and_its_lost_call_is_gated(any_store
             await session.import_history(messages, format="openai-chat")
 
 
+async def test_a_long_imported_result_is_cut_and_can_be_read_on(tmp_path):
+    asked = {"id": "a", "type": "function", "function": {"name": "dump", "arguments": "{}"}}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [asked]}]
+    messages.append({"role": "tool", "tool_call_id": "a", "content": "a" * 100 + "b" * 50})
+    model = Watched(lambda request: [ToolCall("r", "read_result", {"id": request.messages[2].seq, "offset": 100})], ".")
+    session = Agent(model, limits=Limits(result_chars=100)).session(store=tmp_path)
+    await session.import_history(messages, format="openai-chat")
+    await session.resume()
+    assert [text.partition("\n")[0] for text in model.results] == ["a" * 100, "b" * 50]
+
+
 def never_found(ctx, arguments):
     return NotHappened()
 

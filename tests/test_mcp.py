@@ -250,6 +250,8 @@ async def test_a_server_that_cannot_be_reached_is_a_clear_error_with_no_secret(r
         ({"url": "http://127.0.0.1/", "headers": {"Authorization": "Bearer\xa0x"}}, "'Authorization' must be"),
         ({"command": "x", "aproval": True}, "no option 'aproval'"),
         ({"command": "x", "tools": {"t": {"aproval": True}}}, "no option 'aproval'"),
+        ({"command": "x", "if_interrupted": "rerty"}, "if_interrupted must be"),
+        ({"command": "x", "tools": {"t": {"timeout": 0}}}, "timeout must be"),
         ({"command": "x", "tools": ["t"]}, "use include"),
         ({"command": "x", "prefix": "a."}, "a prefix"),
         ({"command": ["x", "-y"]}, "must be a string"),

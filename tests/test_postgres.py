@@ -303,6 +303,26 @@ async def test_many_first_users_make_the_schema_once(connect):
     assert len(await stores[0].summaries(states=["running"])) == 16
 
 
+@pytest.mark.parametrize("filters", [{"unsettled": True}, {"states": ["crashed"]}, {"limit": 1}])
+async def test_a_list_reads_only_the_sessions_that_it_shows(connect, postgres_url, filters):
+    store = connect()
+    await store.create("a", pieces(head("a")))
+    many = "select 's' || n, 's' || n, head, 'completed', true from outlast.sessions, generate_series(1, 20000) as n"
+    sql(postgres_url, f"insert into outlast.sessions (id, root_id, head, reason, settled) {many}; analyze")
+    store.close()
+
+    def rows_read():
+        counts = "select seq_tup_read + idx_tup_fetch from pg_stat_user_tables where relname = 'sessions'"
+        return sql(postgres_url, counts)[0][0]
+
+    await eventually(lambda: count_connections(postgres_url) == 0)  # A connection reports its counts as it ends.
+    before = rows_read()
+    assert [summary.id for summary in await store.summaries(**filters)] == ["a"]
+    store.close()
+    await eventually(lambda: rows_read() > before)
+    assert rows_read() - before < 100
+
+
 async def test_running_sessions_share_a_few_connections(connect, postgres_url):
     store = connect(connections=3)
     await asyncio.gather(*(begin(store, f"s{n}") for n in range(100)))

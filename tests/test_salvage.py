@@ -263,6 +263,22 @@ async def test_a_cancel_and_a_message_in_the_inbox_and_a_withheld_item_carry_ove
     assert "Poison." not in agent.model.seen
 
 
+async def test_mail_that_cannot_be_read_is_reported_and_salvage_keeps_the_rest(tmp_path):
+    agent = Agent(Watched("One.", "Two."))
+    session = agent.session("s", store=tmp_path)
+    await session.run("Go.")
+    await session.store.post("s", b'{"type":"mesage"}')
+    await session.send("Again.")
+    before = (tmp_path / "s.jsonl").read_bytes()
+    with pytest.raises(JournalDamaged, match=r"inbox of session s is damaged.*outlast salvage"):
+        await session.resume()
+    assert (tmp_path / "s.jsonl").read_bytes() == before
+    assert [loss.problem for loss in (await salvage(session.store, "s")).losses] == [
+        "item 1 of its inbox cannot be read"
+    ]
+    assert (await agent.session("s-salvaged", store=tmp_path).resume()).output == "Two."
+
+
 async def test_a_fork_or_import_with_any_line_lost_keeps_its_doubt(tmp_path, ledger, monkeypatch):
     def asks(order):
         function = {"name": "pay", "arguments": json.dumps({"order": order})}

@@ -293,6 +293,7 @@ def test_every_route_but_health_needs_the_token(server, headers):
     with httpx2.Client(base_url=server.url, headers=headers) as stranger:
         assert {stranger.request(*route).status_code for route in every_route(server)} == {401}
         assert stranger.get("health").json() == {"status": "ok"}
+        assert stranger.head("health").status_code == 200
 
 
 def test_a_mounted_app_takes_its_hosts_check_and_lifespan(tmp_path):

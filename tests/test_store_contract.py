@@ -270,6 +270,24 @@ async def test_summaries_are_filtered_and_paged_in_order_of_id(log, store):
     assert await listed(store, states={"running", "crashed", "waiting"}, after="a") == ["a.1", "s"]
 
 
+async def test_the_unsettled_are_those_that_may_need_a_writer_or_a_person(log, store):
+    endings = {
+        "asks": rest("completed", undecided=1), "crashed": b"", "done": rest(), "failed": rest("failed"),
+        "mailed": rest(), "paused": rest("suspended", runnable=True), "shut": line("session_end", reason="ended"),
+    }  # fmt: skip
+    for session_id, ending in endings.items():
+        await write(store, session_id, head(session_id) + ending)
+    await store.create("junk", pieces(b"junk\n" + rest()))
+    await store.create("made", pieces(head("made") + rest()))
+    for session_id in ("mailed", "shut"):
+        await store.post(session_id, b"{}")
+    assert await listed(store, unsettled=True) == ["asks", "crashed", "failed", "junk", "mailed", "paused", "s"]
+    assert await listed(store, unsettled=True, states=["completed"], after="asks", limit=1) == ["mailed"]
+    await write(store, "crashed", rest())
+    await write(store, "done", line())
+    assert await listed(store, unsettled=True, limit=2) == ["asks", "done"]
+
+
 def test_one_store_serves_many_threads_and_loops(store):
     def work(name):
         for _ in range(3):

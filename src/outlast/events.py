@@ -275,6 +275,8 @@ class Imported(Event, frozen=True, tag="imported"):
     """A message from elsewhere. They are only written when a journal is made, all at once."""
 
     message: Message
+    shown: int | None = None
+    """As for a `call_result`."""
 
 
 Stored = (

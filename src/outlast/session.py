@@ -215,9 +215,7 @@ class Session(Generic[OutputT]):
         from outlast.history import convert, repair
 
         agent, repaired = self._needs_agent(), repair(messages, format=format)
-        await edits.create(
-            self.store, self.id, edits.imported(self.id, agent.name, convert.to_messages(messages, format))
-        )
+        await edits.create(self.store, self.id, edits.imported(self.id, agent, convert.to_messages(messages, format)))
         with self._journal() as journal:
             async for event in self.events():
                 journal.emit(event)

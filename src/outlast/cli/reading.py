@@ -186,9 +186,7 @@ def pending(
 
 async def _pending(session: str | None, location: str | None, as_json: bool) -> int:
     store, code, found = open_store(location), 0, []
-    # A writer that let go in order has counted its questions. The others have to be read.
-    unsure = ("running", "crashed", "failed", "damaged")
-    ids = [s.id for s in await store.summaries() if s.undecided or s.state in unsure] if session is None else [session]
+    ids = [summary.id for summary in await store.summaries(unsettled=True)] if session is None else [session]
     for id in ids:
         try:
             questions = await Session(id, store=store).pending()

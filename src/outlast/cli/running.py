@@ -95,9 +95,11 @@ def resume(
 
 async def _resume_all(agent: Agent[Any], store: str | None, spec: str, as_json: bool) -> int:
     codes = []
-    for summary in await open_store(store).summaries():
+    for summary in await open_store(store).summaries(unsettled=True):
         if summary.state == "damaged":  # Nothing says whose it is.
             complain(f"Session {summary.id} is left out: {summary.detail}.")
+        elif not summary.agent:
+            complain(f"Session {summary.id} has a message but no agent yet: resume it by name to make it this one's.")
         if not summary.runnable or summary.agent != agent.name:
             continue
         err.line((f"Session {summary.id}", BOLD), (f" ({summary.state})", DIM))

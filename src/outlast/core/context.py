@@ -87,13 +87,20 @@ def blanked(message: Message) -> Message:
 
 
 def tool_message(call: Call, result: CallResult) -> ToolMessage:
-    content: Content = result.content
-    if result.shown is not None:
-        whole = text_of(content)
-        cut = whole[: result.shown] + more(result.seq, result.shown, len(whole))
-        attachments = [part for part in content if isinstance(part, Attachment)] if isinstance(content, tuple) else []
-        content = (Text(cut), *attachments) if attachments else cut
+    content = result.content if result.shown is None else cut_short(result.content, result.shown, result.seq)
     return ToolMessage(call.label, call.name, content, result.is_error, seq=result.seq)
+
+
+def to_show(content: Content, limit: int | None) -> int | None:
+    """How many characters of a result the model gets. None for all."""
+    return limit if limit is not None and len(text_of(content)) > limit else None
+
+
+def cut_short(content: Content, shown: int, seq: int) -> Content:
+    whole = text_of(content)
+    cut = whole[:shown] + more(seq, shown, len(whole))
+    attachments = [part for part in content if isinstance(part, Attachment)] if isinstance(content, tuple) else []
+    return (Text(cut), *attachments) if attachments else cut
 
 
 def more(seq: int, offset: int, length: int) -> str:

@@ -11,9 +11,19 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast import handles
 from outlast.core import ids
-from outlast.core.context import Context, blanked, tool_message
+from outlast.core.context import Context, blanked, cut_short, tool_message
 from outlast.core.text import digest
-from outlast.messages import NO_USAGE, AssistantMessage, Call, Content, Message, Usage, UserMessage, text_of
+from outlast.messages import (
+    NO_USAGE,
+    AssistantMessage,
+    Call,
+    Content,
+    Message,
+    ToolMessage,
+    Usage,
+    UserMessage,
+    text_of,
+)
 
 
 class Inconsistent(ValueError):
@@ -366,7 +376,11 @@ class State:
         self.context.heard = 0
 
     def _imported(self, event: ev.Imported) -> None:
-        self.context.messages.append(replace(event.message, seq=event.seq))
+        message = replace(event.message, seq=event.seq)
+        if event.shown is not None and isinstance(message, ToolMessage):
+            message = replace(message, content=cut_short(message.content, event.shown, event.seq))
+            self.has_cut_results = True
+        self.context.messages.append(message)
 
 
 def _settled(store: handles.HandleStore, event: ev.CallResult, child: ev.Settlement) -> handles.HandleStore:

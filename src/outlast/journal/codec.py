@@ -15,6 +15,7 @@ from outlast.journal.store import Store
 E = TypeVar("E", bound=ev.Event)
 _encoder = msgspec.json.Encoder()
 decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
+_mail_decoder: msgspec.json.Decoder[ev.Posted] = msgspec.json.Decoder(ev.Posted)
 
 
 class _Versioned(msgspec.Struct):
@@ -28,6 +29,16 @@ def encode(event: ev.Event) -> bytes:
 
 def scrubbed(event: E) -> E:
     return msgspec.convert(scrub(msgspec.to_builtins(event)), type(event))
+
+
+def decode_mail(item: bytes, root_id: str) -> ev.Posted:
+    try:
+        return _mail_decoder.decode(item)
+    except (ValueError, RecursionError) as error:
+        raise JournalDamaged(
+            f"An item in the inbox of session {root_id} is damaged, or from a newer Outlast: {error}. "
+            "Nothing was changed. `outlast salvage` makes a working session without it."
+        ) from error
 
 
 def split(chunk: bytes) -> list[bytes]:

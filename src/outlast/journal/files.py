@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 
@@ -158,12 +158,20 @@ class FileStore:
             return self._summary(session_id, self.disk.exists(self.inbox_path(session_id)))
 
     async def summaries(
-        self, *, states: Collection[SessionState] = (), after: str = "", limit: int | None = None
+        self,
+        *,
+        states: Collection[SessionState] = (),
+        unsettled: bool = False,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[Summary]:
-        with self.explained():
-            return await self.disk.offload(self._summaries, states, after, limit)
+        def wanted(summary: Summary) -> bool:
+            return (not states or summary.state in states) and not (unsettled and summary.settled)
 
-    def _summaries(self, states: Collection[SessionState], after: str, limit: int | None) -> list[Summary]:
+        with self.explained():
+            return await self.disk.offload(self._summaries, wanted, after, limit)
+
+    def _summaries(self, wanted: Callable[[Summary], bool], after: str, limit: int | None) -> list[Summary]:
         try:
             names = set(self.disk.names(self.folder))
         except FileNotFoundError:
@@ -178,7 +186,7 @@ class FileStore:
                 summary = self._summary(id, f"{id}.inbox" in names)
             except OSError as error:
                 summary = Summary(id=id, state="damaged", updated=datetime.fromtimestamp(0, UTC), detail=error.strerror)
-            if summary and not summary.parent and (not states or summary.state in states):
+            if summary and not summary.parent and wanted(summary):
                 found.append(summary)
         return found
 

@@ -76,6 +76,14 @@ class Store(Protocol):
         """How one session stands, without reading its journal whole."""
 
     async def summaries(
-        self, *, states: Collection[SessionState] = (), after: str = "", limit: int | None = None
+        self,
+        *,
+        states: Collection[SessionState] = (),
+        unsettled: bool = False,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[Summary]:
-        """The root sessions, in order of id: those past `after` that are in any of `states`, if given."""
+        """The root sessions, in order of id: those past `after` that are in any of `states`, if given.
+
+        With `unsettled`, only those that are not `Summary.settled`.
+        """

@@ -11,6 +11,7 @@ SessionState = Literal[
     "running", "crashed", "idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled",
     "stopped", "ended", "moved", "damaged",
 ]  # fmt: skip
+_UNSURE = ("running", "crashed", "failed", "damaged")
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,6 +26,11 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """How many approvals and unknown outcomes were left for a person when the last writer let go."""
     detail: str | None = None
     """Why it stopped or failed."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether it is known to need neither a writer nor a person. Only one that let go in order can say so."""
+        return not (self.runnable or self.undecided or self.state in _UNSURE)
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -44,6 +50,11 @@ class Rest(msgspec.Struct, frozen=True):
     runnable: bool = False
     undecided: int = 0
     detail: str | None = None
+
+    @property
+    def settled(self) -> bool:
+        """As its `Summary` will be, while there is no mail."""
+        return not (self.runnable or self.undecided or self.reason in _UNSURE)
 
 
 _heads, _rests = msgspec.json.Decoder(Head), msgspec.json.Decoder(Rest)

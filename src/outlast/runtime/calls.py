@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import gate
 from outlast.core.compaction import list_children
-from outlast.core.context import more
+from outlast.core.context import more, to_show
 from outlast.core.state import CallState, Doubt
 from outlast.core.values import Happened, NotHappened
-from outlast.messages import text_of
+from outlast.messages import ToolMessage, text_of
 from outlast.runtime import tracing
 from outlast.runtime.holding import outcome_of, record_doubt, unsettled
 from outlast.runtime.jobs import Job
@@ -25,9 +25,8 @@ VERIFY_SECONDS = 60
 
 
 def answer(scope: Scope, result: ev.CallResult) -> None:
-    limit = scope.agent.limits.result_chars
-    too_long = limit is not None and len(text_of(result.content)) > limit
-    scope.journal.record(replace(result, shown=limit) if too_long else result)
+    shown = to_show(result.content, scope.agent.limits.result_chars)
+    scope.journal.record(result if shown is None else replace(result, shown=shown))
 
 
 async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) -> None:
@@ -105,9 +104,10 @@ def list_agents(scope: Scope, call: CallState) -> ev.CallResult:
 async def read_result(scope: Scope, call: CallState, id: int, offset: int) -> ev.CallResult:
     await scope.journal.sync()
     event = await scope.journal.event(id)
-    if not isinstance(event, ev.CallResult) or id in scope.state.withheld:
+    result = event.message if isinstance(event, ev.Imported) else event
+    if not isinstance(result, ev.CallResult | ToolMessage) or id in scope.state.withheld:
         return gate.refusal(call.call, f"There is no result with id={id} to read.")
-    whole = text_of(event.content)
+    whole = text_of(result.content)
     if not 0 <= offset < len(whole):
         return gate.refusal(call.call, f"The offset must be from 0 to {len(whole) - 1}.")
     end = offset + (scope.agent.limits.result_chars or len(whole))

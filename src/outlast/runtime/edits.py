@@ -6,10 +6,12 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.context import to_show
 from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, codec
 from outlast.messages import AssistantMessage, Call, Message, ToolMessage
 from outlast.runtime import clock
+from outlast.runtime.blueprint import Blueprint
 from outlast.runtime.closing import close_turn
 from outlast.runtime.holding import recover
 from outlast.runtime.journal import Journal
@@ -102,11 +104,11 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
     yield ev.InFlightEnd("idle", undecided=len(doubts))
 
 
-async def imported(session_id: str, agent: str, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
+async def imported(session_id: str, agent: Blueprint, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
     nonce = clock.token()
-    yield ev.SessionStart(ev.FORMAT, session_id, agent, nonce)
+    yield ev.SessionStart(ev.FORMAT, session_id, agent.name, nonce)
     yield ev.InFlightStart("importing a history")
     calls: dict[str, Call] = {}
     unknown: list[Call] = []
@@ -123,7 +125,8 @@ async def imported(session_id: str, agent: str, messages: Iterable[Message]) -> 
             )
         elif isinstance(message, ToolMessage) and is_made_up(message):
             unknown.append(calls[message.label])
-        yield ev.Imported(message)
+        shown = to_show(message.content, agent.limits.result_chars) if isinstance(message, ToolMessage) else None
+        yield ev.Imported(message, shown)
     for call in unknown:
         yield ev.Doubted(
             call.id, session_id, call.name, call.arguments, "", "the imported history had no result for it"

@@ -102,6 +102,8 @@ async def _hold(
             if mail and state.end.reason != "moved":  # A move takes its late mail along, even on a second try.
                 await writer.clear_mail(mail)
         elif mail or (state.turn and state.turn.stopping):
+            for item in mail:  # Before the errand, which would be left looking like a crash.
+                codec.decode_mail(item, root.id)
             async with tree.errand(root, "reading its inbox"):
                 await recover(tree)
                 await tree.read_mail()

@@ -8,12 +8,13 @@ from outlast.core.state import Receipt, State
 from outlast.core.text import digest
 from outlast.core.values import Result
 from outlast.errors import NotPending, OutlastError, RequestConflict, SessionEnded, UsageError
+from outlast.journal import codec
 from outlast.messages import Content
 from outlast.runtime import turn
 from outlast.runtime.closing import answer_of
 from outlast.runtime.holding import deliver_mail, sealed
 from outlast.runtime.scope import Scope
-from outlast.runtime.tree import Tree, View, mail_decoder
+from outlast.runtime.tree import Tree, View
 
 
 def check_open(state: State) -> None:
@@ -103,7 +104,7 @@ async def send(view: View, content: Content, request_id: str | None) -> None:
     check_open(root.state)
     mail, item = sealed(ev.MessageQueued(content, request_id))
     rival = await root.store.post(root.id, item, None if request_id is None else f"request {digest(request_id)}")
-    if rival and digest(getattr(mail_decoder.decode(rival), "content", None)) != digest(content):
+    if rival and digest(getattr(codec.decode_mail(rival, root.id), "content", None)) != digest(content):
         raise _conflict(request_id)
     await deliver_mail(root)
     await root.refresh()

@@ -10,10 +10,9 @@ from outlast import events as ev
 from outlast.core import ids
 from outlast.core.remains import Loss, Remains
 from outlast.core.salvage import Salvage
-from outlast.errors import SessionNotFound, UsageError
+from outlast.errors import JournalDamaged, SessionNotFound, UsageError
 from outlast.journal import FileStore, Store, codec
 from outlast.runtime import clock, edits
-from outlast.runtime.tree import mail_decoder
 
 _SUFFIX = "-salvaged"
 
@@ -43,7 +42,7 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
             raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
         family = await _family(store, root)
         plan = Salvage(family, ev.SessionStart(ev.FORMAT, new_id, agent, clock.token()))
-        events = plan.events(map(mail_decoder.decode, await store.inbox(session_id)))
+        events = plan.events(await _mail(store, root))
         await edits.create(store, new_id, _stamped(events))
     finally:
         await writer.release()
@@ -78,6 +77,16 @@ async def _family(store: Store, root: Remains) -> list[Remains]:
                 if not lines:
                     family[-1].losses.append(Loss(id, None, "this sub-agent's journal is missing"))
     return family
+
+
+async def _mail(store: Store, root: Remains) -> list[ev.Posted]:
+    readable = []
+    for number, item in enumerate(await store.inbox(root.id), 1):
+        try:
+            readable.append(codec.decode_mail(item, root.id))
+        except JournalDamaged:
+            root.losses.append(Loss(root.id, None, f"item {number} of its inbox cannot be read"))
+    return readable
 
 
 async def _stamped(events: list[ev.Event]) -> AsyncIterator[ev.Event]:

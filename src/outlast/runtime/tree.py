@@ -4,19 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import msgspec
-
 from outlast import events as ev
 from outlast.core.family import Family
 from outlast.core.state import CallState
 from outlast.core.text import clip
 from outlast.errors import JournalDamaged
-from outlast.journal import Writer
+from outlast.journal import Writer, codec
 from outlast.runtime.jobs import Bell
 from outlast.runtime.journal import Journal
 
 MAIL_SECONDS = 0.2
-mail_decoder: msgspec.json.Decoder[ev.Posted] = msgspec.json.Decoder(ev.Posted)
 
 
 class View:
@@ -164,8 +161,8 @@ class Tree(View):
             items = await self.root.store.inbox(self.root.id) if self.writer.has_mail() else []
             if not items or self.root.state.rest:
                 return  # Between stretches, it is left for the look that follows the release.
-            for item in items:
-                self.admit(mail_decoder.decode(item))
+            for mail in [codec.decode_mail(item, self.root.id) for item in items]:
+                self.admit(mail)
             await self.root.sync()
             await self.writer.clear_mail(items)
 

@@ -115,13 +115,12 @@ class QuestionPage(BaseModel):
 
 
 def may_ask(summary: Summary) -> bool:
-    """A summary counts questions only once the writer has let go."""
-    return summary.undecided > 0 or summary.state in ("running", "crashed")
+    return not (summary.settled or summary.parent or summary.state == "damaged")
 
 
 def add_routes(router: APIRouter, runner: Runner) -> None:
     async def questions(summary: Summary) -> list[Question]:
-        asked = await runner.session(summary).pending() if may_ask(summary) and not summary.parent else []
+        asked = await runner.session(summary).pending() if may_ask(summary) else []
         return [Question.model_validate(pending) for pending in asked]
 
     @router.post("/sessions/{id}/messages", status_code=202)
@@ -180,7 +179,7 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
     async def list_all_pending(after: After = "", limit: Limit = 100) -> QuestionPage:
         """The root sessions that have something for a person to decide, in order of id."""
         found: list[SessionQuestions] = []
-        for summary in await runner.store.summaries(after=after):
+        for summary in await runner.store.summaries(unsettled=True, after=after):
             with suppress(JournalDamaged):
                 if pending := await questions(summary):
                     if len(found) == limit:

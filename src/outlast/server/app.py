@@ -86,6 +86,7 @@ def create_app(
     async def description() -> dict[str, Any]:
         return {**app.openapi(), "servers": [{"url": "."}]}
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", responses={503: {"model": problems.Problem}})
     async def health() -> api.Health:
         """200 while the app takes messages."""

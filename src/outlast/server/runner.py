@@ -119,17 +119,17 @@ class Runner:
     async def _sweep(self) -> None:
         """Find the work that nobody told this process of: crashes, and what other processes sent or decided."""
         while True:
-            began = monotonic()
+            began, paused = monotonic(), set(self._paused)
             try:
-                summaries = await self.store.summaries()
+                summaries = await self.store.summaries(unsettled=True)
             except Exception as error:
                 log.warning("Cannot look for runnable sessions: %s", describe(error))
                 await asyncio.sleep(_FIRST_PAUSE)
                 continue
+            for id in paused - {summary.id for summary in summaries if summary.runnable or summary.state == "running"}:
+                self._paused.pop(id, None)
             for summary in summaries:
-                if not summary.runnable and summary.state != "running":
-                    self._paused.pop(summary.id, None)
-                elif summary.runnable and self.runs(summary) and summary.id not in self._tasks:
+                if summary.runnable and self.runs(summary) and summary.id not in self._tasks:
                     room = len(self._tasks) < self._turns + self._queue // 2  # The rest is kept for new messages.
                     if room and await self._is_due(summary):
                         self.wake(summary.id)

@@ -134,8 +134,7 @@ async def _repeat(runner: Runner, render: Callable[[], Awaitable[str]]) -> Async
 
 async def _examine(runner: Runner, summary: Summary) -> tuple[Summary, list[Pending]]:
     try:
-        ask = (may_ask(summary) or summary.state == "failed") and not summary.parent
-        return summary, await runner.session(summary).pending() if ask else []
+        return summary, await runner.session(summary).pending() if may_ask(summary) else []
     except JournalDamaged as error:
         return _damaged(summary, error), []
 
@@ -145,14 +144,13 @@ def _damaged(summary: Summary, error: JournalDamaged) -> Summary:
 
 
 async def _attention(runner: Runner) -> str:
-    everything = await runner.store.summaries()
     # Oldest first, so that a new card never pushes another under the pointer.
-    likely = sorted((s for s in everything if may_ask(s) or s.state in _TROUBLE), key=lambda s: s.updated)
+    likely = sorted(await runner.store.summaries(unsettled=True), key=lambda summary: summary.updated)
     found: list[tuple[Summary, list[Pending]]] = []
     more = 0
     for summary in likely:
         if len(found) == _SESSIONS_SHOWN:
-            more += summary.state != "running"
+            more += bool(summary.undecided) or summary.state in _TROUBLE
             continue
         summary, pending = await _examine(runner, summary)
         if pending or summary.state in _TROUBLE:
@@ -162,8 +160,7 @@ async def _attention(runner: Runner) -> str:
         questions=[(summary, question) for summary, pending in found for question in pending],
         troubled=[(summary, runner.runs(summary)) for summary, _ in found if summary.state in _TROUBLE],
         more=more,
-        total=len(everything),
-        running=sum(summary.state == "running" for summary in everything),
+        running=sum(summary.state == "running" for summary in likely),
     )
 
 

@@ -11,14 +11,18 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn
 
+from outlast.core.text import describe
+from outlast.core.values import Happened, NotHappened
 from outlast.errors import SessionBusy
 from outlast.journal import FileStore, Log, Writer, codec
 from outlast.messages import Reply
 from outlast.models import Model, Request
 from outlast.runtime import holding
 from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.jobs import Job
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
@@ -90,11 +94,23 @@ class Process:
                 raise
             return self._end(tool, execution, value)
 
+        async def verify(context: ToolContext, arguments: dict[str, Any]) -> Any:
+            if self.dead or not tool.verify:
+                return None
+            try:
+                job = Job(partial(tool.verify, context, arguments), inspect.iscoroutinefunction(tool.verify))
+                found = await job.future
+            except Exception as error:
+                self.witness.verify_failed(tool, f"raised {describe(error)}")
+                raise
+            if not isinstance(found, Happened | NotHappened | None):
+                self.witness.verify_failed(tool, f"returned {found!r}")
+            return found
+
         twin = copy.copy(tool)
         twin.function, twin.parameters = function, copy.copy(tool.parameters)
         twin.parameters.context_parameters = [*tool.parameters.context_parameters, _CONTEXT]
-        if verify := tool.verify:
-            twin.verify = lambda context, arguments: None if self.dead else verify(context, arguments)
+        twin.verify = verify if tool.verify else None
         return twin
 
     def _begin(self, tool: AnyTool, context: ToolContext) -> Execution | None:

@@ -105,6 +105,10 @@ class Witness:
             done = any(execution.returned for execution in self._under(key))
             self._require(not done, f"verify lied: it said NotHappened of {name}, which had run to its end.")
 
+    def verify_failed(self, tool: AnyTool, how: str) -> None:
+        """The runtime takes that for "cannot tell", which would hide a `verify` that never works."""
+        self._require(not self._judge_verify, f"The verify of {tool.name} {how}. If it cannot tell, it returns None.")
+
     def _result(self, event: ev.CallResult) -> None:
         name = self._names[event.call]
         self._require(event.call not in self._answered, f"Every call answered: {name} got two results.")

@@ -22,7 +22,7 @@ from outlast.errors import OutcomeUnknown, UsageError
 from outlast.messages import Attachment
 from outlast.toolsets.mcp_link import Endpoint, Link, NotSent
 from outlast.toolsets.outcomes import ToolFailed, content_of
-from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, Toolset
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, Toolset, problem_with
 
 CALL_SECONDS = 60
 CONNECT_SECONDS = 30
@@ -107,9 +107,7 @@ class MCPServer(Toolset):
             return "include must be a list of names"
         if not (isinstance(self._patience, int | float) and self._patience > 0):
             return "connect_timeout must be a positive number of seconds"
-        if strange := set(self._all).union(*self._each.values()) - set(ToolOptions.__annotations__):
-            return f"there is no option {min(strange)!r}"
-        return None
+        return next(filter(None, map(problem_with, (self._all, *self._each.values()))), None)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Sequence[AnyTool]]:

@@ -39,6 +39,21 @@ class ToolOptions(TypedDict, total=False):
     unknown_on: Iterable[type[BaseException]] | type[BaseException] | None
 
 
+def problem_with(options: ToolOptions) -> str | None:
+    """What would be wrong for any tool."""
+    if strange := set(options) - set(ToolOptions.__annotations__):
+        return f"there is no option {min(strange)!r}"
+    if options.get("if_interrupted", "report") not in get_args(Policy):
+        return f"if_interrupted must be one of {get_args(Policy)}"
+    if (timeout := options.get("timeout")) is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        return "timeout must be a positive number of seconds"
+    if (verify := options.get("verify")) is not None and not callable(verify):
+        return "verify must be a function of (ctx, arguments)"
+    if inspect.iscoroutinefunction(options.get("approval")):
+        return "approval must be True, False or a plain function, not an async one"
+    return None
+
+
 class Parameters(Protocol):
     description: str
     schema: dict[str, Any]
@@ -87,23 +102,13 @@ class Tool(Generic[P, R]):
     def _problem(self, options: ToolOptions) -> str | None:
         if not NAME.fullmatch(self.name):
             return "a name has 1 to 64 ASCII letters, digits, '_' and '-'; set one with tool(function, name=...)"
-        if strange := set(options) - set(ToolOptions.__annotations__):
-            return f"there is no option {min(strange)!r}"
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             return "it must return its result, not yield it"
-        if self.if_interrupted not in get_args(Policy):
-            return f"if_interrupted must be one of {get_args(Policy)}"
         if missing := set(self.identity or ()) - set(self.parameters.schema.get("properties", ())):
             return f"identity names {min(missing)!r}, which is not among its arguments"
-        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
-            return "timeout must be a positive number of seconds"
-        if self.verify is not None and not callable(self.verify):
-            return "verify must be a function of (ctx, arguments)"
-        if inspect.iscoroutinefunction(self.approval):
-            return "approval must be True, False or a plain function, not an async one"
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in self.unknown_on or ()):
             return "unknown_on must hold exception types"
-        return None
+        return problem_with(options)
 
 
 AnyTool = Tool[..., Any]

@@ -27,9 +27,11 @@ create table outlast.sessions (
     rest bytea,
     given_up bytea,  -- Why the fleet has stopped trying, until the next wake-up.
     reason text not null default 'open',
+    settled boolean not null default false,  -- Its last line says that it needs neither a writer nor a person.
     state text not null generated always as (case when head is null then 'damaged' else reason end) stored
 );
 create index on outlast.sessions (state, id) where is_root;
+create index on outlast.sessions (id) where is_root and (head is null or not settled);
 
 -- Who may write a root and its children. `epoch` names one writer and `holder` its process.
 create table outlast.trees (
@@ -131,7 +133,7 @@ end $$;
 -- An append that also changes how the session is listed. With a null `new_root`, the session is not new.
 create function outlast.append(
     root text, writer uuid, journal text, new_stop bigint, new_lines bytea,
-    new_root text, new_head bytea, new_rest bytea, new_reason text, runnable boolean
+    new_root text, new_head bytea, new_rest bytea, new_reason text, new_settled boolean, runnable boolean
 ) returns boolean language plpgsql as $$
 declare
     repeated boolean := exists (select from outlast.chunks where session_id = journal and stop = new_stop);
@@ -141,12 +143,12 @@ begin
         return mail;
     end if;
     if new_root is null then
-        update outlast.sessions set rest = new_rest, reason = new_reason,
+        update outlast.sessions set rest = new_rest, reason = new_reason, settled = new_settled,
             given_up = case when new_reason = 'failed' then given_up end
         where id = journal;
     else
-        insert into outlast.sessions (id, root_id, head, rest, reason)
-        values (journal, new_root, new_head, new_rest, new_reason) on conflict do nothing;
+        insert into outlast.sessions (id, root_id, head, rest, reason, settled)
+        values (journal, new_root, new_head, new_rest, new_reason, new_settled) on conflict do nothing;
         -- A lone chunk is this one, from a first try that committed a moment ago.
         if not found and (select min(stop) <> max(stop) from outlast.chunks where session_id = journal) then
             raise 'the journal was made by another meanwhile';

@@ -41,6 +41,11 @@ _SUMMARY = f"""
         union all select id, id, true, '{{"agent":""}}', null, 'open', posted from outlast.unmade
     ) as sessions
 """
+_UNSETTLED = """
+    select id from outlast.sessions where is_root and (head is null or not settled)
+    union select root_id from outlast.inbox
+    where not exists (select from outlast.sessions where id = inbox.root_id and reason in ('ended', 'moved'))
+"""
 # Mail names no agent, so a root that its maker left unmade goes only to one that has the database to itself.
 _OUTBOX = """
     from outlast.outbox where $1::text is null or $1 = (select agent from outlast.sessions where id = outbox.root_id)
@@ -173,9 +178,16 @@ class PostgresStore:
         return _summarize(rows[0]) if rows else None
 
     async def summaries(
-        self, *, states: Collection[SessionState] = (), after: str = "", limit: int | None = None
+        self,
+        *,
+        states: Collection[SessionState] = (),
+        unsettled: bool = False,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[Summary]:
         query, parameters = f"{_SUMMARY} where is_root and id > $1", list[object]((after, limit))
+        if unsettled:
+            query += f" and id = any (array({_UNSETTLED}))"
         if states:
             query += f" and state = any ($3) and (state <> 'open' or {_LIVE} = any ($4))"
             stored = {"open" if state in ("running", "crashed") else state for state in states}
@@ -195,9 +207,10 @@ class PostgresStore:
     async def give_up(self, root_id: str, why: str, damaged: bool = False) -> None:
         """Note why a root is no longer tried. A `damaged` journal cannot say so itself, so its listing does."""
         why = clip(why, 400).encode(errors="replace").decode()
-        rest = writer.rest_columns(Rest("in_flight_end", "damaged", detail=why)) if damaged else (None, None)
+        rest = writer.rest_columns(Rest("in_flight_end", "damaged", detail=why)) if damaged else (None,) * 3
         query = """
-            update outlast.sessions set given_up = $2, rest = coalesce($3, rest), reason = coalesce($4, reason)
+            update outlast.sessions set given_up = $2,
+                rest = coalesce($3, rest), reason = coalesce($4, reason), settled = coalesce($5, settled)
             where id = $1 returning outlast.tell_followers(id)
         """
         await self._rows(query, root_id, why.encode(), *rest)
@@ -275,7 +288,8 @@ async def _fill(cursor: Cursor, session_id: str, lines: AsyncIterable[bytes]) ->
     await flush()
     rest, (root_id, head) = read_rest(writer.last_line(page)), writer.head_columns(session_id, first)
     await cursor.execute(
-        "update outlast.sessions set root_id = $2, head = $3, rest = $4, reason = $5, given_up = null where id = $1",
+        "update outlast.sessions set (root_id, head, rest, reason, settled, given_up) = ($2, $3, $4, $5, $6, null) "
+        "where id = $1",
         [session_id, root_id, head, *writer.rest_columns(rest)],
     )
     await cursor.execute("select outlast.tell_followers($1)", [session_id])

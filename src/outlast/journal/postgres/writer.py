@@ -31,8 +31,8 @@ def head_columns(session_id: str, line: bytes) -> tuple[str, bytes | None]:
     return (head.root or session_id, msgspec.json.encode(head)) if head else (session_id, None)
 
 
-def rest_columns(rest: Rest | None) -> tuple[bytes | None, str]:
-    return (msgspec.json.encode(rest), rest.reason) if rest else (None, "open")
+def rest_columns(rest: Rest | None) -> tuple[bytes | None, str, bool]:
+    return (msgspec.json.encode(rest), rest.reason, rest.settled) if rest else (None, "open", False)
 
 
 def displaced(root_id: str) -> WriterDisplaced:
@@ -83,7 +83,7 @@ class PostgresLog:
         query = "select outlast.append($1, $2, $3, $4, $5)"
         parameters: list[object] = [self._session_id, self._size + len(lines), lines]
         if rest or not self._listed_open:
-            query = "select outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+            query = "select outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
             parameters += (None, None) if self._size else head_columns(self._session_id, first_line(lines))
             parameters += (*rest_columns(rest), bool(rest and rest.runnable))
         try:
