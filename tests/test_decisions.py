@@ -4,7 +4,19 @@ import asyncio
 
 import pytest
 
-from outlast import Agent, Happened, ModelError, NotPending, RequestConflict, Session, SessionEnded, UsageError, tool
+from outlast import (
+    Agent,
+    Happened,
+    ModelError,
+    NotPending,
+    RequestConflict,
+    Session,
+    SessionBusy,
+    SessionEnded,
+    UsageError,
+    tool,
+)
+from outlast.journal import FileStore
 from tests.support.agents import Watched, call, events_of, until
 
 
@@ -43,6 +55,26 @@ async def test_calls_are_decided_one_at_a_time_in_any_order(any_store):
             await operator.approve(id)
     assert (await agent.session("s", store=any_store).resume()).output == "Done."
     assert paid == [5, 600] and "denied" in agent.model.results[0] and "too much" in agent.model.results[0]
+
+
+async def test_an_approval_that_a_child_acts_on_at_once_is_not_reported_as_lost(tmp_path):
+    clerk, paid = desk(payments(500), "Paid.")
+    agent = Agent(Watched([call("agent", message="Pay.")], "Done."), name="boss", subagents=[clerk])
+    [pending] = (await agent.run("Go", session="s", store=tmp_path)).pending
+
+    class Overtaken(FileStore):
+        """A worker has the lock, and does the work between a read of the root and one of its child."""
+
+        async def acquire(self, *_):
+            raise SessionBusy("A worker has it.")
+
+        async def read(self, session_id, offset=0):
+            if session_id != "s" and await self.inbox("s"):
+                await agent.session("s", store=tmp_path).resume()
+            return await super().read(session_id, offset)
+
+    await Session("s", store=Overtaken(tmp_path)).approve(pending.id)
+    assert paid == [500]
 
 
 async def test_a_deploy_that_drops_the_approval_does_not_free_a_waiting_call(tmp_path):

@@ -6,6 +6,7 @@ import json
 import os
 import stat
 import threading
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 import pytest
@@ -177,13 +178,24 @@ async def test_an_unusable_store_gets_one_sentence(tmp_path):
         await payer(tmp_path / "file", []).run("Go")
 
 
+def open_files(folder):
+    """Only those in the folder, since other tests' threads open and close sockets meanwhile."""
+    held = []
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            held.append(os.fstat(int(descriptor)))
+    return [path.name for path in (folder, *folder.iterdir()) if any(os.path.samestat(path.stat(), s) for s in held)]
+
+
 async def test_a_waiting_session_holds_nothing(tmp_path):
     agent = Agent(Watched([call("pay")]), tools=[tool(lambda: 1, name="pay", approval=True)])
     await agent.run("Go", store=tmp_path)
-    before = (set(os.listdir("/dev/fd")), asyncio.all_tasks())
+    tasks = asyncio.all_tasks()
     sessions = [agent.session(store=tmp_path) for _ in range(20)]
     assert {(await session.run("Go")).status for session in sessions} == {"waiting"}
-    assert len(os.listdir("/dev/fd")) <= len(before[0]) and asyncio.all_tasks() == before[1]
+    assert asyncio.all_tasks() == tasks
+    with open(tmp_path / "probe", "w"):
+        assert open_files(tmp_path) == ["probe"]
 
 
 @pytest.mark.parametrize("store", ["mysql://u:sekret@127.0.0.1/a", "host=127.0.0.1 password=sekret", 7])

@@ -114,8 +114,9 @@ async def test_an_idle_writer_learns_that_it_was_displaced(connect):
     writer, _ = await begin(store)
     await connect().acquire("s", takeover=1)
     await eventually(writer.has_mail)
+    assert await store.inbox("s") == []  # A reader in the same process is not troubled.
     with pytest.raises(WriterDisplaced):
-        await store.inbox("s")
+        await writer.clear_mail([])
 
 
 async def test_an_older_token_is_refused_even_with_no_writer(connect):

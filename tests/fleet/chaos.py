@@ -11,7 +11,7 @@ import sys
 import time
 from collections import Counter
 
-from outlast import Happened, NotHappened
+from outlast import Happened, NotHappened, NotPending
 from tests.fleet.demo import run
 from tests.fleet.rig import until
 
@@ -40,7 +40,11 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
                 if not rig.effects()[order]:
                     await calm.wait()  # A frozen worker may yet send it, so its absence proves nothing until then.
                 happened = rig.effects()[order]
-                await session.resolve(pending.id, Happened(f"done:{order}.") if happened else NotHappened())
+                try:
+                    await session.resolve(pending.id, Happened(f"done:{order}.") if happened else NotHappened())
+                except NotPending:  # The thawed tool may report its own result first.
+                    if not any(event.by == "late_result" for event in await rig.events(id, "resolution")):
+                        raise
             result = await rig.fleet.result(id, "only")
         figures[result.status] += 1
         orders = [f"{id}-{number}" for number in range(len(STEPS))]

@@ -83,6 +83,7 @@ class Fleet(Generic[OutputT]):
             if not mail and state.rest and not state.rest.runnable:
                 seq = state.seq
                 await tree.load()
+                await tree.root.refresh()  # If the root has not grown, no child has either.
                 if tree.root.state.seq == seq:
                     return await self._result(tree, None)
                 continue

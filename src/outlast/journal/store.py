@@ -28,6 +28,7 @@ class Writer(Protocol):
         """Whether the inbox may hold anything. Called at every step and five times a second, so it must be cheap.
 
         It must be true for an item that was posted before the last append began, and soon after for any other.
+        It also turns true once the writer is displaced, and `clear_mail` then raises `WriterDisplaced`.
         """
 
     async def clear_mail(self, items: Collection[bytes]) -> None:

@@ -137,7 +137,10 @@ async def decide(view: View, pending_id: str, answer: ev.Decided | ev.Resolved) 
         if rival is None:
             await view.load()
             unrecorded = doubt is not None and any(d.call == doubt.call for d in view.family.interrupted())
-            if view.family.admit(mail) or unrecorded or mail.item in root.state.items:
+            if view.family.admit(mail) or unrecorded:
+                return
+            await root.refresh()  # A child, read after the root, may already have acted on this very answer.
+            if mail.item in root.state.items:
                 return
             break
         await asyncio.sleep(0.03)

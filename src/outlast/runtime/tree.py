@@ -158,13 +158,15 @@ class Tree(View):
 
     async def read_mail(self) -> None:
         async with self._reading:
-            items = await self.root.store.inbox(self.root.id) if self.writer.has_mail() else []
-            if not items or self.root.state.rest:
+            if not self.writer.has_mail():
+                return
+            items = await self.root.store.inbox(self.root.id)
+            if self.root.state.rest:
                 return  # Between stretches, it is left for the look that follows the release.
             for mail in [codec.decode_mail(item, self.root.id) for item in items]:
                 self.admit(mail)
             await self.root.sync()
-            await self.writer.clear_mail(items)
+            await self.writer.clear_mail(items)  # Even of none: that is how an idle writer learns it was displaced.
 
     @asynccontextmanager
     async def watching_mail(self) -> AsyncIterator[None]:

@@ -166,10 +166,6 @@ class PostgresStore:
         return earlier
 
     async def inbox(self, root_id: str) -> list[bytes]:
-        """Raises `WriterDisplaced` until a displaced writer of this root lets go: that is how an idle one learns."""
-        leases = [lease for lease in self._presence.leases.copy().values() if lease.root_id == root_id]
-        if leases and all(lease.displaced for lease in leases):
-            raise writer.displaced(root_id)
         rows = await self._rows("select item from outlast.inbox where root_id = $1 order by position", root_id)
         return [item for (item,) in rows]
 

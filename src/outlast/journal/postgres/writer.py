@@ -35,10 +35,6 @@ def rest_columns(rest: Rest | None) -> tuple[bytes | None, str, bool]:
     return (msgspec.json.encode(rest), rest.reason, rest.settled) if rest else (None, "open", False)
 
 
-def displaced(root_id: str) -> WriterDisplaced:
-    return WriterDisplaced(f"Another writer took over session {root_id!r}.")
-
-
 class PostgresWriter:
     def __init__(self, run: Run, lease: Lease, forget: Callable[[], object]) -> None:
         self._run, self._lease, self._forget = run, lease, forget
@@ -65,7 +61,7 @@ class PostgresWriter:
         mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch, *parameters))
         lease.note(mail, news)
         if mail is None:
-            raise displaced(lease.root_id)
+            raise WriterDisplaced(f"Another writer took over session {lease.root_id!r}.")
 
 
 class PostgresLog:
