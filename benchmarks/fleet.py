@@ -2,7 +2,8 @@
 
 The rate is that of one long turn on PostgreSQL, with a model that takes no time: run in this process, and handed to a
 worker, from the submit to the journal's `turn_end`. Each is the best of the repeats, which take turns. A takeover
-lasts from the signal to the busy worker until the other's `in_flight_start`.
+lasts from the signal to the busy worker until the other's `in_flight_start`. The other is a standby, whose poll is
+the older one, or a newcomer started after the signal, whose poll stands behind any that the lost worker left open.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import os
 import signal
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -66,25 +68,27 @@ async def rates(rig, steps, repeats):
 
 
 async def takeovers(rig, repeats):
-    await rig.start()
-    for number in (signal.SIGKILL, signal.SIGSTOP):
+    for number, other in product((signal.SIGKILL, signal.SIGSTOP), ("standby", "newcomer")):
         seconds = []
         for repeat in range(repeats):
-            id = f"{number.name}-{repeat}"
-            await rig.start()
+            id = f"{number.name}-{other}-{repeat}"
+            workers = await rig.start(2 if other == "standby" else 1)
             rig.hold(id)
             await rig.fleet.submit(f"<ship {id}>", session=id)
             victim = await rig.busy_with(id)
             victim.send_signal(number)
             lost = time.time()
+            if other == "newcomer":
+                workers.append(rig.spawn())
             await rig.busy_with(id, call=1)
             seconds.append((await rig.events(id, "in_flight_start"))[-1].ts.timestamp() - lost)
             rig.release(id)
             await rig.fleet.result(id)
-            victim.kill()
+            for worker in workers:
+                worker.kill()
         print(
-            f"takeover after {number.name}: median {median(seconds):.1f} s, worst {max(seconds):.1f} s, which is "
-            f"{max(seconds) / rig.heartbeat:.2f} heartbeat timeouts of {rig.heartbeat} s (target: under 2)"
+            f"takeover by a {other} after {number.name}: median {median(seconds):.1f} s, worst {max(seconds):.1f} s, "
+            f"which is {max(seconds) / rig.heartbeat:.2f} heartbeat timeouts of {rig.heartbeat} s (target: under 2)"
         )
 
 
