@@ -1,6 +1,7 @@
 """Measurements of Outlast with no rival: alone.py NAME FOLDER SIZE. Prints one line of JSON."""
 
 import asyncio
+import compileall
 import gc
 import json
 import os
@@ -16,6 +17,7 @@ from adapters.outlast_ import Fake
 from tails import read_tails
 from workload import Run, noop
 
+import outlast
 from outlast import Agent, Limits, Session, ToolCall, Usage, tool
 from outlast.journal import open_store
 from outlast.messages import Reply, Text
@@ -162,6 +164,7 @@ def listing(store, count):
     """`outlast ls` on the store that `waiting` left, beside opening each file and reading its tail."""
     from outlast.cli import main
 
+    compileall.compile_dir(Path(outlast.__file__).parent, quiet=1)  # As installing it does.
     output = Path(store).with_name("listed")
 
     def in_process():
