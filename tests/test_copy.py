@@ -10,7 +10,7 @@ from outlast import Agent, ToolContext, tool
 from outlast.core.ids import call_key
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionExists, StoreError, UsageError
 from outlast.journal import FileStore, open_store
-from outlast.runtime.moving import move
+from outlast.runtime.maintenance.moving import move
 from outlast.testing import ScriptedModel
 from tests.fleet.rig import OUTLAST
 from tests.support.agents import Crash, call, events_of

@@ -25,7 +25,7 @@ from outlast import (
     tool,
 )
 from outlast.journal import open_store
-from outlast.runtime.salvage import salvage
+from outlast.runtime.maintenance.salvage import salvage
 from tests.support.agents import Crash, Watched, call
 from tests.support.ledger import Ledger, assert_sound, insistent, of_type, read, settle
 from tests.support.strict_server import MODELS, PROTOCOLS, StrictServer

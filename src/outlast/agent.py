@@ -10,14 +10,14 @@ from outlast.errors import UsageError
 from outlast.journal import StoreLike
 from outlast.models import Model
 from outlast.runtime import clock
-from outlast.runtime.blueprint import Blueprint
-from outlast.runtime.journal import Listener
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.sessions.journal import Listener
 from outlast.runtime.signals import with_signals
 from outlast.session import OutputT, Prompt, Session
 from outlast.toolsets.tool import Toolset
 
 
-class Agent(Blueprint, Generic[OutputT]):
+class Agent(AgentDefinition, Generic[OutputT]):
     """A definition. It holds no state, so one object serves any number of sessions at once.
 
     Args:

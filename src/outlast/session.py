@@ -16,12 +16,14 @@ from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
-from outlast.runtime import edits, holding, requests
-from outlast.runtime.asking import summarise
-from outlast.runtime.blueprint import Blueprint
-from outlast.runtime.journal import Journal, Listener
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.maintenance import edits
 from outlast.runtime.scope import Scope
-from outlast.runtime.tree import Tree, View
+from outlast.runtime.sessions import locking
+from outlast.runtime.sessions.journal import Journal, Listener
+from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.turns import commands
+from outlast.runtime.turns.model_calls import summarise
 from outlast.toolsets.outcomes import content_of, prompt_of
 
 if TYPE_CHECKING:
@@ -41,7 +43,9 @@ class Session(Generic[OutputT]):
     It holds nothing between calls but its folded state, and each call first reads what others have appended.
     """
 
-    def __init__(self, id: str, *, store: StoreLike = None, agent: Blueprint | None = None, deps: Any = None) -> None:
+    def __init__(
+        self, id: str, *, store: StoreLike = None, agent: AgentDefinition | None = None, deps: Any = None
+    ) -> None:
         self.id = check_session_id(id)
         self.store = open_store(store)
         self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
@@ -86,7 +90,7 @@ class Session(Generic[OutputT]):
 
         def work(tree: Tree) -> Awaitable[Result[OutputT]]:
             scope = Scope(tree, tree.root, agent, self._deps)
-            return requests.resume(scope) if content is None else requests.run(scope, content, request_id)
+            return commands.resume(scope) if content is None else commands.run(scope, content, request_id)
 
         return await self._write(work, listener, may_create=content is not None, takeover=takeover)
 
@@ -137,11 +141,11 @@ class Session(Generic[OutputT]):
             if not self._agent or await self.store.read(self.id):
                 break
             with suppress(SessionBusy):  # Another is making it, and mail should not get there first.
-                first = partial(requests.queue, content=content, request_id=request_id)
+                first = partial(commands.queue, content=content, request_id=request_id)
                 return await self._write(first, may_create=True, patience=0)
             await asyncio.sleep(0.01 * waited)
         with self._journal() as journal:
-            await requests.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
+            await commands.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
 
     async def cancel(self) -> bool:
         """End the open turn for good. Returns once that is on record, with whether there was one."""
@@ -160,7 +164,7 @@ class Session(Generic[OutputT]):
 
         async def work(tree: Tree) -> None:
             if tree.root.state.end and tree.root.state.end.reason == "moved":
-                requests.check_open(tree.root.state)
+                commands.check_open(tree.root.state)
             if tree.root.state.turn:
                 async with tree.errand(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")
@@ -177,7 +181,7 @@ class Session(Generic[OutputT]):
 
         async def work(tree: Tree) -> bool:
             state = tree.root.state
-            requests.check_open(state)
+            commands.check_open(state)
             if (cut := plan_cut(state, state)) is None:
                 return False
             event = await summarise(Scope(tree, tree.root, agent, self._deps), cut) if agent else cut.event()
@@ -225,7 +229,7 @@ class Session(Generic[OutputT]):
         summary = await self.store.summary(self.id)
         return summary is not None and summary.state == "running"
 
-    def _needs_agent(self) -> Blueprint:
+    def _needs_agent(self) -> AgentDefinition:
         if self._agent is None:
             raise UsageError("This needs the agent's code: get the session from agent.session(...).")
         return self._agent
@@ -248,25 +252,25 @@ class Session(Generic[OutputT]):
     async def _view(self, journal: Journal, may_create: bool = False) -> View:
         view = View(journal)
         await view.load()
-        holding.check_root(journal, self._name, may_create)
+        locking.check_root(journal, self._name, may_create)
         return view
 
     async def _write(self, work: Callable[[Tree], Awaitable[T]], listener: Listener | None = None, **how: Any) -> T:
         with self._journal(listener) as journal:
             tree = Tree(journal)
-            return await holding.write(tree, lambda: work(tree), agent=self._name, **how)
+            return await locking.write(tree, lambda: work(tree), agent=self._name, **how)
 
     async def _decide(self, id: str, answer: ev.Decided | ev.Resolved) -> None:
         with self._journal() as journal:
-            await requests.decide(await self._view(journal), id, answer)
+            await commands.decide(await self._view(journal), id, answer)
 
     async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
         with self._journal() as journal:
             await self._view(journal)
             if not wanted or not journal.state.turn or journal.state.end:
                 return False
-            await self.store.post(self.id, holding.sealed(mail(journal.state.turn.seq))[1])
-            await holding.deliver_mail(journal)
+            await self.store.post(self.id, locking.sealed(mail(journal.state.turn.seq))[1])
+            await locking.deliver_mail(journal)
             return True
 
 

@@ -7,7 +7,8 @@ import itertools
 from collections import deque
 from contextlib import suppress
 
-from outlast.runtime import holding, jobs
+from outlast.runtime import jobs
+from outlast.runtime.sessions import locking
 
 current = contextvars.ContextVar("process", default=None)
 MOST_STEPS = 200_000
@@ -113,7 +114,7 @@ class Loop(asyncio.AbstractEventLoop):
                 with suppress(Exception, Killed, asyncio.CancelledError):
                     contextvars.Context().run(task.get_coro().throw, Killed())
             jobs._background.discard(task)
-        holding.unsettled.clear()
+        locking.unsettled.clear()
         asyncio._set_running_loop(None)
 
     def _run(self, handle):
@@ -129,7 +130,7 @@ class Loop(asyncio.AbstractEventLoop):
     def _switch_to(self, process):
         # The runtime keeps this table for each process.
         if self._process:
-            self._process.unsettled = holding.unsettled.copy()
-        holding.unsettled.clear()
-        holding.unsettled.update(process.unsettled)
+            self._process.unsettled = locking.unsettled.copy()
+        locking.unsettled.clear()
+        locking.unsettled.update(process.unsettled)
         self._process = process

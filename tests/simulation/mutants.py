@@ -13,10 +13,11 @@ from outlast.core.family import Family
 from outlast.core.state import State
 from outlast.journal import FileStore, files
 from outlast.journal.linefile import APPEND, LineFile
-from outlast.runtime import calls, clock
-from outlast.runtime.asking import Asker
-from outlast.runtime.journal import Journal
-from outlast.runtime.tree import Tree
+from outlast.runtime import clock
+from outlast.runtime.operations import driver
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.turns.model_calls import ModelCaller
 from tests.simulation import ledger as rules
 from tests.simulation.tools import TOOLS
 from tests.simulation.world import simulate
@@ -99,12 +100,12 @@ def open_the_gate(real, *args):
     return []
 
 
-@mutant(rules.NO_BLIND_REPEAT, calls, "ToolContext")
+@mutant(rules.NO_BLIND_REPEAT, driver, "ToolContext")
 def reuse_a_key(real, key, *rest):
     return real("one key for all", *rest)
 
 
-@mutant(rules.NO_BLIND_REPEAT, calls, "ToolContext")
+@mutant(rules.NO_BLIND_REPEAT, driver, "ToolContext")
 def new_key_for_each_attempt(real, key, attempt, *rest):
     return real(key if attempt == 1 else clock.token(), attempt, *rest)
 
@@ -172,7 +173,7 @@ async def deliver_again_on_resume(real, self, writer):
             child.state.requests.clear()
 
 
-@mutant(rules.JOURNAL_IS_DATA, Asker, "_request")
+@mutant(rules.JOURNAL_IS_DATA, ModelCaller, "_request")
 def record_the_api_key(real, self):
     scope = self._scope
     scope.journal.record(ev.Configured(f"{scope.agent.model.name}?key={scope.agent.model.api_key}", ""))
@@ -188,7 +189,7 @@ def ask_tools_while_reading(real, self, *args, **options):
     return real(self, *args, **options)
 
 
-@mutant(rules.STABLE_PREFIX, Asker, "_request")
+@mutant(rules.STABLE_PREFIX, ModelCaller, "_request")
 def put_the_time_in_the_prompt(real, self):
     request = real(self)
     return replace(request, instructions=f"{request.instructions} It is {clock.now()}.")

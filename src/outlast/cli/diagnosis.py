@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from outlast.core.gate import MAX_ATTEMPTS, undoubted
 from outlast.core.state import CallState, State
-from outlast.runtime.tree import View
+from outlast.runtime.sessions.tree import View
 
 
 class Finding(Struct, frozen=True):

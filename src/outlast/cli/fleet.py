@@ -25,7 +25,7 @@ from outlast.cli.terminal import complain, count, dump_json, err, out, plain_dat
 from outlast.core.values import Result
 from outlast.errors import MissingExtra, OutlastError, UsageError
 from outlast.journal import Store, open_store
-from outlast.runtime.moving import move
+from outlast.runtime.maintenance.moving import move
 from outlast.session import GRACE_SECONDS
 
 app = typer.Typer()

@@ -19,8 +19,8 @@ from outlast.core.text import clip
 from outlast.core.timeline import Entry, Timeline
 from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
 from outlast.journal import SessionState, Store, Summary, codec, open_store
-from outlast.runtime.journal import Journal
-from outlast.runtime.tree import View
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import View
 from outlast.session import Session
 
 app = typer.Typer()

@@ -10,7 +10,7 @@ from outlast.cli.options import JsonOption, StoreOption
 from outlast.cli.terminal import out
 from outlast.core.gate import ANY_TOOL, signature
 from outlast.journal import open_store
-from outlast.runtime import salvage as salvaging
+from outlast.runtime.maintenance import salvage as salvaging
 
 app = typer.Typer()
 

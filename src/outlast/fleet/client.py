@@ -11,10 +11,12 @@ from outlast.core.values import Result
 from outlast.errors import OutlastError, SessionBusy, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.journal.postgres import PostgresStore
-from outlast.runtime import clock, holding, requests
-from outlast.runtime.journal import Journal
+from outlast.runtime import clock
 from outlast.runtime.scope import Scope
-from outlast.runtime.tree import Tree
+from outlast.runtime.sessions import locking
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.turns import commands
 from outlast.session import OutputT, Prompt
 
 _POLL_SECONDS = 0.25
@@ -55,7 +57,7 @@ class Fleet(Generic[OutputT]):
         await self._claim(session)
         journal = Journal(self.store, session)
         await journal.refresh()
-        requests.check_open(holding.check_root(journal, self.agent.name))
+        commands.check_open(locking.check_root(journal, self.agent.name))
         await self.store.wake(session)
 
     async def result(self, session: str, request_id: str | None = None) -> Result[OutputT]:
@@ -73,11 +75,11 @@ class Fleet(Generic[OutputT]):
                 with suppress(SessionBusy):
                     await self._claim(session)
                 continue
-            state = holding.check_root(tree.root, self.agent.name)
+            state = locking.check_root(tree.root, self.agent.name)
             receipt = None if request_id is None else state.requests.get(request_id, ("", None))[1]
             if receipt and receipt.end:
                 return await self._result(tree, receipt)
-            requests.check_open(state)
+            commands.check_open(state)
             if not mail and request_id is not None and request_id not in state.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
             if not mail and state.rest and not state.rest.runnable:
@@ -99,7 +101,7 @@ class Fleet(Generic[OutputT]):
         """Give mail that has no session one of this agent. Raises `SessionBusy` if its maker is still at it."""
         if (summary := await self.store.summary(session)) and not summary.agent and summary.state != "damaged":
             tree = Tree(Journal(self.store, session))
-            await holding.write(tree, tree.root.sync, agent=self.agent.name)
+            await locking.write(tree, tree.root.sync, agent=self.agent.name)
 
     async def _result(self, tree: Tree, receipt: Receipt | None) -> Result[Any]:
-        return await requests.result(Scope(tree, tree.root, self.agent, None), receipt)
+        return await commands.result(Scope(tree, tree.root, self.agent, None), receipt)

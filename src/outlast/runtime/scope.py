@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.core.state import State
-from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
-from outlast.runtime.journal import Journal
-from outlast.runtime.tree import Tree
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import Tree
 from outlast.toolsets.tool import AnyTool
 
 
 class Scope:
     def __init__(
-        self, tree: Tree, journal: Journal, agent: Blueprint, deps: Any, parent: "Scope | None" = None
+        self, tree: Tree, journal: Journal, agent: AgentDefinition, deps: Any, parent: "Scope | None" = None
     ) -> None:
         self.tree, self.journal, self.agent, self.deps, self.parent = tree, journal, agent, deps, parent
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth

@@ -20,9 +20,9 @@ from outlast.errors import SessionBusy
 from outlast.journal import FileStore, Log, Writer, codec
 from outlast.messages import Reply
 from outlast.models import Model, Request
-from outlast.runtime import holding
-from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
+from outlast.runtime.sessions import locking
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
@@ -66,11 +66,11 @@ class Process:
     def bury(self) -> None:
         """Leave nothing that the next process could not have known."""
         self.dead = True
-        for call, attempt in list(holding.unsettled):
+        for call, attempt in list(locking.unsettled):
             if call in self.witness.calls:
-                holding.unsettled.pop((call, attempt), None)
+                locking.unsettled.pop((call, attempt), None)
 
-    def adopt(self, agent: Blueprint) -> None:
+    def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
         agent.model = _Model(agent.model, self)
         agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else self.watch(item) for item in agent.tools]

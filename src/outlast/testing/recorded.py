@@ -13,10 +13,10 @@ from outlast.errors import ModelError, SessionNotFound, UsageError
 from outlast.journal import Store, StoreLike, codec, open_store
 from outlast.messages import Call, Reply, ToolCall, ToolMessage, text_of
 from outlast.models import Request
-from outlast.runtime.blueprint import Blueprint
+from outlast.runtime.definition import AgentDefinition
 from outlast.testing.scripted import ScriptedModel
 
-A = TypeVar("A", bound=Blueprint)
+A = TypeVar("A", bound=AgentDefinition)
 
 
 def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None) -> A:
@@ -29,17 +29,17 @@ def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None
     if sessions[0].agent != agent.name:
         raise UsageError(f"The recording is of the agent {sessions[0].agent!r}, not of {agent.name!r}.")
 
-    def change(twin: Blueprint) -> None:
+    def change(twin: AgentDefinition) -> None:
         twin.model = RecordedModel(sessions, twin.name)
 
     return copy_tree(agent, change)
 
 
-def copy_tree(agent: A, change: Callable[[Blueprint], None]) -> A:
+def copy_tree(agent: A, change: Callable[[AgentDefinition], None]) -> A:
     """Copy an agent and all below it, and change each copy."""
-    twins: dict[Blueprint, Any] = {}
+    twins: dict[AgentDefinition, Any] = {}
 
-    def twin_of(original: Blueprint) -> Any:
+    def twin_of(original: AgentDefinition) -> Any:
         if original not in twins:  # An agent may be its own sub-agent.
             twin = twins[original] = copy.copy(original)
             twin.subagents = [twin_of(child) for child in original.subagents]

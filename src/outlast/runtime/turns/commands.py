@@ -10,11 +10,11 @@ from outlast.core.values import Result
 from outlast.errors import NotPending, OutlastError, RequestConflict, SessionEnded, UsageError
 from outlast.journal import codec
 from outlast.messages import Content
-from outlast.runtime import turn
-from outlast.runtime.closing import answer_of
-from outlast.runtime.holding import deliver_mail, sealed
 from outlast.runtime.scope import Scope
-from outlast.runtime.tree import Tree, View
+from outlast.runtime.sessions.closing import answer_of
+from outlast.runtime.sessions.locking import deliver_mail, sealed
+from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.turns import loop
 
 
 def check_open(state: State) -> None:
@@ -49,8 +49,8 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
         # The turn ended, but its process died before it could return.
         return await resume(scope)
     async with scope.tree.watching_mail():
-        if not state.turn or await turn.supersede(scope):
-            await turn.start_turn(scope, prompt, request_id)
+        if not state.turn or await loop.supersede(scope):
+            await loop.start_turn(scope, prompt, request_id)
     return await result(scope)
 
 
@@ -63,9 +63,9 @@ async def resume(scope: Scope) -> Result[Any]:
     async with tree.watching_mail():
         # Lists go by the last marker, so one that a failed writer left too hopeful must be replaced.
         if state.turn and (tree.family.runnable(state) or not state.rest or state.rest.runnable):
-            await turn.resume_turn(scope)
+            await loop.resume_turn(scope)
         elif not state.turn and state.queue:
-            await turn.start_turn(scope, None)
+            await loop.start_turn(scope, None)
         elif not state.rest:
             tree.leave(scope.journal, "idle")
     return await result(scope)

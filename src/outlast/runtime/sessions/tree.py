@@ -11,7 +11,7 @@ from outlast.core.text import clip
 from outlast.errors import JournalDamaged
 from outlast.journal import Writer, codec
 from outlast.runtime.jobs import Bell
-from outlast.runtime.journal import Journal
+from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
 

@@ -12,7 +12,7 @@ from outlast.core.text import as_json, clip
 from outlast.errors import JournalDamaged
 from outlast.journal import Store, codec
 from outlast.messages import Call, text_of
-from outlast.runtime.journal import Journal
+from outlast.runtime.sessions.journal import Journal
 
 _LISTED = 50
 _HEADING = "[Outlast] A part of this conversation was taken back, but these calls in it were not undone:"

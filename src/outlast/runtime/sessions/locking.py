@@ -13,10 +13,10 @@ from outlast.core.state import State
 from outlast.errors import OutlastError, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import Store, Writer, codec
 from outlast.runtime import clock
-from outlast.runtime.closing import close_turn
 from outlast.runtime.jobs import Job
-from outlast.runtime.journal import Journal, log
-from outlast.runtime.tree import Tree
+from outlast.runtime.sessions.closing import close_turn
+from outlast.runtime.sessions.journal import Journal, log
+from outlast.runtime.sessions.tree import Tree
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool
 

@@ -10,12 +10,15 @@ from outlast.core.state import CallState
 from outlast.core.text import clip, describe
 from outlast.errors import JournalWriteError, ModelError, OutlastError, StoreError
 from outlast.messages import Content, text_of
-from outlast.runtime import calls, children, closing, tracing
-from outlast.runtime.asking import Asker, offer_cut_results
-from outlast.runtime.blueprint import delegate, list_agents, read_result
-from outlast.runtime.holding import recover
+from outlast.runtime import tracing
+from outlast.runtime.definition import delegate, list_agents, read_result
 from outlast.runtime.jobs import Bell
+from outlast.runtime.operations import driver
 from outlast.runtime.scope import Scope
+from outlast.runtime.sessions import closing
+from outlast.runtime.sessions.locking import recover
+from outlast.runtime.turns import delegation
+from outlast.runtime.turns.model_calls import ModelCaller, offer_cut_results
 
 
 async def start_turn(scope: Scope, prompt: Content | None, request_id: str | None = None) -> None:
@@ -65,7 +68,7 @@ async def _verify_open_calls(scope: Scope) -> None:
             async with scope.agent.connected() as tools:
                 for doubt in doubts:
                     if not doubt.resolution and doubt.record.tool in tools:
-                        await calls.verify(scope, tools[doubt.record.tool], doubt)
+                        await driver.verify(scope, tools[doubt.record.tool], doubt)
     for call in open_calls:
         delivered, agent = tree.family.delivery(call), scope.agent.subagent(call.call.name)
         if delivered and agent:
@@ -77,7 +80,7 @@ class _Stretch:
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._tree, self._journal = scope, scope.tree, scope.journal
-        self._asker = Asker(scope)
+        self._asker = ModelCaller(scope)
         self._tool_slots = asyncio.Semaphore(scope.agent.limits.calls)
         self._child_slots = asyncio.Semaphore(scope.agent.limits.children)
 
@@ -207,22 +210,22 @@ class _Stretch:
             self._journal.record(step)
             return
         if isinstance(step, ev.CallResult):
-            calls.answer(scope, step)
+            driver.answer(scope, step)
             return
         tool = scope.tools[call.call.name]
         if isinstance(step, gate.Verify):
             verified.add(step.doubt.record.call)
-            await calls.verify(scope, tool, step.doubt)
+            await driver.verify(scope, tool, step.doubt)
         elif tool.function is list_agents:
-            calls.answer(scope, calls.list_agents(scope, call))
+            driver.answer(scope, driver.list_agents(scope, call))
         elif tool.function is read_result:
-            self._journal.record(await calls.read_result(scope, call, **step.arguments))
+            self._journal.record(await driver.read_result(scope, call, **step.arguments))
         elif tool.function is delegate:
-            if refused := await children.prepare(scope, call, **step.arguments):
+            if refused := await delegation.prepare(scope, call, **step.arguments):
                 await self._settle(call, refused)
         else:
             verified.clear()
-            await calls.run_tool(scope, call, tool, step)
+            await driver.run_tool(scope, call, tool, step)
 
     async def _delegate(self, call: CallState, prepared: ev.ChildPrepared) -> None:
         scope, tree = self._scope, self._tree
@@ -230,7 +233,7 @@ class _Stretch:
             why = ev.TurnStopping(0, "cancelled", "its agent no longer exists", "exception-before-results")
             await self._settle(call, await closing.close_delegation(tree, self._journal, call, why))
             return
-        if (child := await children.reach(scope, call, prepared)) is None:
+        if (child := await delegation.reach(scope, call, prepared)) is None:
             await self._settle(call, closing.lost_delegation(tree, call, "exception-before-results"))
             return
         child.listeners = agent.listeners(self._journal.listeners)
@@ -248,5 +251,5 @@ class _Stretch:
             )
 
     async def _settle(self, call: CallState, result: ev.CallResult) -> None:
-        calls.answer(self._scope, result)
+        driver.answer(self._scope, result)
         await self._tree.drop_child(call)

@@ -12,7 +12,8 @@ from outlast.core.remains import Loss, Remains
 from outlast.core.salvage import Salvage
 from outlast.errors import JournalDamaged, SessionNotFound, UsageError
 from outlast.journal import FileStore, Store, codec
-from outlast.runtime import clock, edits
+from outlast.runtime import clock
+from outlast.runtime.maintenance import edits
 
 _SUFFIX = "-salvaged"
 

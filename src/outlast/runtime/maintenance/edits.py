@@ -11,13 +11,13 @@ from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, codec
 from outlast.messages import AssistantMessage, Call, Message, ToolMessage
 from outlast.runtime import clock
-from outlast.runtime.blueprint import Blueprint
-from outlast.runtime.closing import close_turn
-from outlast.runtime.holding import recover
-from outlast.runtime.journal import Journal
-from outlast.runtime.requests import check_open
-from outlast.runtime.taken_back import calls_since
-from outlast.runtime.tree import Tree, View
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.maintenance.rewind_notice import calls_since
+from outlast.runtime.sessions.closing import close_turn
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.locking import recover
+from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.turns.commands import check_open
 
 _CONTENT = (
     ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported | ev.Rewound
@@ -104,7 +104,7 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
     yield ev.InFlightEnd("idle", undecided=len(doubts))
 
 
-async def imported(session_id: str, agent: Blueprint, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
+async def imported(session_id: str, agent: AgentDefinition, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
     nonce = clock.token()

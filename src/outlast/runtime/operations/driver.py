@@ -14,10 +14,10 @@ from outlast.core.state import CallState, Doubt
 from outlast.core.values import Happened, NotHappened
 from outlast.messages import ToolMessage, text_of
 from outlast.runtime import tracing
-from outlast.runtime.holding import outcome_of, record_doubt, unsettled
 from outlast.runtime.jobs import Job
-from outlast.runtime.journal import log
 from outlast.runtime.scope import Scope
+from outlast.runtime.sessions.journal import log
+from outlast.runtime.sessions.locking import outcome_of, record_doubt, unsettled
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext
 

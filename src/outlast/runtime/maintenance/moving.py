@@ -12,10 +12,10 @@ from outlast import events as ev
 from outlast.errors import SessionExists, StoreError
 from outlast.journal import Store, codec
 from outlast.journal.summary import read_rest
-from outlast.runtime import holding
-from outlast.runtime.journal import Journal
-from outlast.runtime.requests import check_open
-from outlast.runtime.tree import Tree
+from outlast.runtime.sessions import locking
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.turns.commands import check_open
 
 
 class Moved(NamedTuple):
@@ -34,7 +34,7 @@ async def move(session_id: str, source: Store, destination: Store) -> Moved:
     """Return how much was written to the destination: nothing, if an earlier try had finished."""
     tree = Tree(Journal(source, session_id))
     await tree.root.refresh()
-    holding.check_root(tree.root)
+    locking.check_root(tree.root)
     writer = await source.acquire(session_id)
     try:
         await tree.open(writer)
@@ -82,7 +82,7 @@ async def _close(tree: Tree, where: str) -> None:
         if not root.state.rest:
             root.record(ev.InFlightStart(context))
         async with tree.errand(root, context):
-            await holding.recover(tree)
+            await locking.recover(tree)
             await tree.read_mail()
     root.record(ev.SessionEnd("moved", where))
     await root.sync()

@@ -10,8 +10,8 @@ from outlast.core.state import CallState, Receipt
 from outlast.core.text import clip
 from outlast.messages import text_of
 from outlast.runtime import clock
-from outlast.runtime.journal import Journal
-from outlast.runtime.tree import Tree
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import Tree
 
 
 def reconcile(journal: Journal) -> None:

@@ -11,15 +11,15 @@ from outlast.errors import ModelError
 from outlast.messages import AssistantMessage, Reply, UserMessage, text_of
 from outlast.models import Request, ToolSpec
 from outlast.runtime import tracing
-from outlast.runtime.blueprint import READ_RESULT, builtin, read_result
+from outlast.runtime.definition import READ_RESULT, builtin, read_result
 from outlast.runtime.jobs import Job
-from outlast.runtime.journal import log
 from outlast.runtime.scope import Scope
+from outlast.runtime.sessions.journal import log
 
 LONGEST_PAUSE = 120
 
 
-class Asker:
+class ModelCaller:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._specs: list[ToolSpec] = []

@@ -7,8 +7,8 @@ from outlast.core.compaction import list_children
 from outlast.core.state import CallState
 from outlast.core.text import clip
 from outlast.runtime import clock
-from outlast.runtime.journal import Journal
 from outlast.runtime.scope import Scope
+from outlast.runtime.sessions.journal import Journal
 
 _REFUSALS = {
     "unknown": "AGENT_UNREACHABLE: there is no sub-agent {}. Leave agent_id out to start a new one.",

@@ -13,7 +13,7 @@ from outlast.core.values import Limits
 from outlast.errors import UsageError
 from outlast.models import Model, resolve_model
 from outlast.runtime.jobs import in_background
-from outlast.runtime.journal import Listener
+from outlast.runtime.sessions.journal import Listener
 from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 READ_RESULT, LIST_AGENTS = "read_result", "list_agents"
 
 
-class Blueprint:
+class AgentDefinition:
     def __init__(
         self,
         model: str | Model,
@@ -30,7 +30,7 @@ class Blueprint:
         description: str,
         instructions: str,
         tools: Iterable[Callable[..., Any] | Toolset],
-        subagents: Iterable["Blueprint"],
+        subagents: Iterable["AgentDefinition"],
         output_type: Any,
         limits: Limits | None,
         on_event: Listener | None,
@@ -49,11 +49,11 @@ class Blueprint:
             from outlast.toolsets import hints
 
             self.output = hints.Shape(output_type, "the output type")
-        if not all(isinstance(child, Blueprint) for child in self.subagents):
+        if not all(isinstance(child, AgentDefinition) for child in self.subagents):
             raise UsageError("Each of subagents must be an Agent.")
         self._by_name(item for item in self.tools if isinstance(item, Tool))
 
-    def subagent(self, name: str) -> "Blueprint | None":
+    def subagent(self, name: str) -> "AgentDefinition | None":
         return next((child for child in self.subagents if child.name == name), None)
 
     def parse_output(self, text: str) -> Any:
@@ -133,7 +133,7 @@ def builtin(declaration: Callable[..., None]) -> AnyTool:
     return tool(declaration)
 
 
-def _delegation_tool(child: Blueprint) -> AnyTool:
+def _delegation_tool(child: AgentDefinition) -> AnyTool:
     made: AnyTool = Tool(delegate, child.name, builtin(delegate).parameters, {})
     made.description = f"{child.description}\n\n{made.description}".strip()
     return made

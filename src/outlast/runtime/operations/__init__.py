@@ -1,0 +1,1 @@
+"""Running operations: tools, their `verify`, and what is recorded about each."""

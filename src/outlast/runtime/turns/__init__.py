@@ -1,0 +1,1 @@
+"""Running a turn: the loop, model requests and sub-agents."""
