@@ -1,4 +1,4 @@
-"""Rewrite the figures and the plot of docs/benchmarks.md from the results: report.py [RESULTS [PAGE]]"""
+"""Rewrite the figures and the plot of docs/reference/benchmarks.md from the results: report.py [RESULTS [PAGE]]"""
 
 import json
 import operator
@@ -189,4 +189,4 @@ if __name__ == "__main__":
     source = Path(sys.argv[1]) if sys.argv[1:] else RESULTS / "full.json"
     if not source.exists():
         sys.exit(f"There are no results at {source}: run `make bench` first.")
-    publish(source, Path(sys.argv[2]) if sys.argv[2:] else HERE.parent / "docs/benchmarks.md")
+    publish(source, Path(sys.argv[2]) if sys.argv[2:] else HERE.parent / "docs/reference/benchmarks.md")

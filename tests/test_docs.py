@@ -13,7 +13,7 @@ import pytest
 from tests.support.strict_server import Call, StrictServer
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- compile only -->\s*)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """
 import ast, asyncio, json, sys
@@ -50,4 +50,4 @@ def respond(seen):
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {page: re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()) for page in PAGES}
     assert [(page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links[PAGES[0]])
+    assert {str(page.relative_to(ROOT)) for page in PAGES[1:]} <= set(links[PAGES[0]])

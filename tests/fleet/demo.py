@@ -41,7 +41,7 @@ def run(main, **options):
     try:
         cluster, temporal = Cluster(), Temporal()
     except pytest.skip.Exception as missing:
-        sys.exit(f"{missing.msg}: see docs/deployment.md.")
+        sys.exit(f"{missing.msg}: see docs/how-to/deployment.md.")
     with cluster, temporal, tempfile.TemporaryDirectory() as folder:  # noqa: SIM117
         with Rig(folder, cluster.new_database(), temporal, **options) as rig:
             sys.exit(not asyncio.run(main(rig)))
