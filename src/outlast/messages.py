@@ -20,6 +20,8 @@ class Text(_Part, frozen=True, tag="text"):
     text: str
     extra: dict[str, Any] | None = None
     """Provider fields that return with the part, to the model that wrote it alone."""
+    commentary: bool = False
+    """Whether the model marked it as a remark on its progress. It stays in the history, but is no part of an answer."""
 
 
 class Attachment(_Part, frozen=True, tag="attachment"):
@@ -115,6 +117,8 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    dollars: float | None = None
+    """What the priced requests cost. None if no request was priced."""
 
     @property
     def total_tokens(self) -> int:
@@ -126,6 +130,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             self.output_tokens + other.output_tokens,
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
+            self.dollars if other.dollars is None else (self.dollars or 0) + other.dollars,
         )
 
 
@@ -141,8 +146,26 @@ class Reply(Struct, frozen=True):
     parts: tuple[Text | ToolCall | Opaque, ...]
     stop: Stop = "end"
     usage: Usage = NO_USAGE
+    """All that was billed for it."""
     detail: str | None = None
     """The provider's own word for a `refused` reply."""
+    context_tokens: int | None = None
+    """The size of the history with this reply, if `usage` does not show it, as when it sums a server's search loop.
+
+    0 says that the size is unknown, so that Outlast's own estimate is used.
+    """
+    model: str | None = None
+    """The `name` of the model that wrote it, if that may differ from the one that was asked, as behind a wrapper."""
+
+
+class SizeLimits(Struct, frozen=True, kw_only=True):
+    """What a provider accepts in one request, apart from tokens. `None` means no known limit."""
+
+    request_bytes: int | None = None
+    """The whole body, in which attachments are base64."""
+    images: int | None = None
+    image_bytes: int | None = None
+    """One image, as base64."""
 
 
 def text_of(content: str | tuple[Text | Attachment | Call | ToolCall | Opaque, ...]) -> str:

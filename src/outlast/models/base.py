@@ -5,14 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
-from outlast.messages import Message, Reply
+from outlast.errors import ModelError, ModelErrorKind
+from outlast.messages import NO_USAGE, Message, Reply, SizeLimits, Usage
+from outlast.models.prices import Prices
 
 
 class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     schema: dict[str, Any]
+
+
+class Memo(dict[str, Any]):
+    """A `Request.memo` that knows which history it is for, so that a changed copy of the request cannot inherit it."""
+
+    def __init__(self, kept: dict[str, Any] | None = None) -> None:
+        self.messages: Sequence[Message] | None = None
+        self.prefix: tuple[Any, ...] = ()
+        self.kept = {} if kept is None else kept
+        """What `Request.keep` stored. Changed copies share it, since `recall` checks each entry."""
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -31,12 +44,55 @@ class Request(Struct, frozen=True, kw_only=True):
     bound_from: int = 0
     """Messages before this index were written under another prefix, which voids signatures that bind it."""
     memo: dict[str, Any] = field(default_factory=dict)
-    """For the model to keep encoded bytes in. It comes back for as long as only `messages` grows."""
+    """For the model to keep encoded bytes in. It comes back for as long as only `messages` grows.
+
+    A copy of the request with other messages, instructions, tools or schema gets an empty one.
+    """
     cache_key: str = ""
     """The same for every request of a session."""
     replies: int = 0
     """How many replies the session has had."""
     purpose: Literal["turn", "summary"] = "turn"
+
+    def __post_init__(self) -> None:
+        if not isinstance(memo := self.memo, Memo):
+            return
+        if memo.messages is None:
+            memo.messages, memo.prefix = self.messages, self._prefix()
+        elif memo.messages is not self.messages or memo.prefix != self._prefix():
+            force_setattr(self, "memo", Memo(memo.kept))
+            self.__post_init__()
+
+    def _prefix(self) -> tuple[Any, ...]:
+        return self.instructions, list(self.tools), self.output_schema, self.bound_from, self.purpose
+
+    def keep(self, key: str, value: Any) -> None:
+        """Store what was worked out from this request, such as its encoded messages, for `recall` on the next."""
+        getattr(self.memo, "kept", self.memo)[key] = (value, list(self.messages), self._prefix())
+
+    def recall(self, key: str) -> Any:
+        """Take out what `keep` stored, if this request only adds messages to that one. Otherwise return None."""
+        value, messages, prefix = getattr(self.memo, "kept", self.memo).pop(key, (None, [], ()))
+        # Messages that are the same objects compare by address, which costs far less than sending them.
+        messages += self.messages[len(messages) :]
+        return value if prefix == self._prefix() and messages == list(self.messages) else None
+
+
+class BilledError(ModelError):
+    """An attempt failed after the provider had begun to bill for it. Its `usage` counts, also toward limits."""
+
+    def __init__(
+        self, message: str, kind: ModelErrorKind = "fatal", retry_after: float | None = None, usage: Usage = NO_USAGE
+    ) -> None:
+        super().__init__(message, kind, retry_after)
+        self.usage = usage
+
+
+class RequestTooLarge(ModelError):
+    """The provider refused a request for its bytes or its images, as with HTTP 413, and not for its tokens."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "overflow")
 
 
 class Model(ABC):
@@ -46,6 +102,10 @@ class Model(ABC):
     """`protocol:model`. It is journaled, so it holds no secret."""
     retries: int = 5
     """How often a transient error is tried again."""
+    size_limits: SizeLimits | None = None
+    """Outlast keeps requests within these by leaving out old attachments."""
+    prices: Prices | bool | None = None
+    """What its tokens cost, or True to look that up by name. Either turns on `Usage.dollars`."""
 
     @abstractmethod
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
