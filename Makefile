@@ -1,13 +1,16 @@
 BIN := .venv/bin
 PYTHON ?= python3
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/.base
 	$(BIN)/outlast demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,30 @@
+import os
+import sys
+
 import pytest
 
 from tests.support.postgres import Cluster, sql
+
+# Without cached bytecode, every process that a test starts would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def _fail_if_skipped(report):
+    """In CI nothing may be missing, so a skip would only hide a test that never runs."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skipped test. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")

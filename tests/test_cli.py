@@ -22,7 +22,7 @@ NASTY = "[bold]x[/nope] \x1b[2J\x9b\x07\r\u202e"
 
 @pytest.fixture
 def outlast(tmp_path):
-    return Outlast(tmp_path)
+    return Outlast(tmp_path, preload=["outlast.journal.postgres", "outlast.testing", "pydantic.main"])
 
 
 def calls(*names, to="a"):

@@ -1,7 +1,6 @@
 """Moving sessions between stores."""
 
 import itertools
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from outlast.journal import FileStore, open_store
 from outlast.runtime.maintenance.moving import move
 from outlast.testing import ScriptedModel
 from tests.fleet.rig import OUTLAST
+from tests.support import forks
 from tests.support.agents import Crash, call, events_of
 from tests.support.postgres import PASSWORD, free_port
 
@@ -225,7 +225,7 @@ async def test_a_copy_that_reads_back_differently_is_reported(tmp_path):
 
 async def test_the_command_moves_all_and_reads_a_journal_that_an_editor_saved(tmp_path, postgres_url):
     def copy(*arguments):
-        return subprocess.run([*OUTLAST, "copy", "--store", tmp_path, *arguments], capture_output=True, text=True)
+        return forks.run([*OUTLAST, "copy", "--store", tmp_path, *arguments], capture_output=True, text=True)
 
     shop = Shop()
     pending, _ = await shop.begin(tmp_path)

@@ -24,6 +24,7 @@ from outlast.core import gate
 from outlast.messages import text_of
 from outlast.runtime.sessions import locking
 from outlast.testing import CrashTestFailed, ScriptedModel, ToolCall, crash_test, crash_test_async, replay
+from tests.support import forks
 from tests.support.agents import call, events_of
 
 BEFORE, AFTER = "before the effect of refund#1", "after the effect of refund#1"
@@ -274,9 +275,7 @@ def once(trial):
 def test_the_command(tmp_path):
     def python(*arguments):
         environment = os.environ | {"OUTLAST_STORE": str(tmp_path / "store"), "COLUMNS": "200"}
-        return subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        return forks.run([sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     def outlast(*arguments):
         return python("-c", "from outlast.cli import main; main()", "crash-test", *arguments)

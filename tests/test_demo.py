@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.command import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **how):
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=False, **how)

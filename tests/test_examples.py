@@ -5,13 +5,16 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import forks
 from tests.support.command import ROOT, Outlast, wait_for
 from tests.support.strict_server import MODELS, PROTOCOLS, Call, StrictServer
 
 
 def command(folder, server, example, protocol="openai-chat"):
     agent = f"{ROOT}/examples/{example}.py:agent"
-    return Outlast(folder, OUTLAST_MODEL=MODELS[protocol], OUTLAST_AGENT=agent, **server.env())
+    return Outlast(
+        folder, preload=[forks.PROVIDERS], OUTLAST_MODEL=MODELS[protocol], OUTLAST_AGENT=agent, **server.env()
+    )
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

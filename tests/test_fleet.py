@@ -18,6 +18,8 @@ from tests.support.postgres import PASSWORD, free_port, sql
 from tests.support.strict_server import Fail
 from tests.support.temporal import Temporal
 
+pytestmark = pytest.mark.slow
+
 PATIENT = ("--heartbeat-timeout", "120")
 """For workers that must not be taken for dead, however loaded the machine is."""
 

@@ -10,6 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.programs import require
 from tests.support.served import OUTLAST, TOKEN, Served, eventually
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"></dd><script>document.title=1</script>'
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 expect.set_options(timeout=60_000)

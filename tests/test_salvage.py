@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +25,7 @@ from outlast import (
 )
 from outlast.journal import open_store
 from outlast.runtime.maintenance.salvage import salvage
+from tests.support import forks
 from tests.support.agents import Crash, Watched, call
 from tests.support.ledger import Ledger, assert_sound, insistent, of_type, read, settle
 from tests.support.strict_server import MODELS, PROTOCOLS, StrictServer
@@ -73,7 +73,7 @@ def again(ledger, **options):
 
 def outlast(*arguments):
     command = [Path(sys.executable).with_name("outlast"), "salvage", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return forks.run(command, capture_output=True, text=True)
 
 
 def damages(data, rng):

@@ -13,7 +13,7 @@ from outlast import Agent, ModelError, Session, UsageError
 from outlast.journal import open_store
 from outlast.server import create_app
 from outlast.testing import ScriptedModel
-from tests.support import shop
+from tests.support import forks, shop
 from tests.support.served import OUTLAST, ROOT, SERVE, TOKEN, Served, eventually, frames
 
 
@@ -61,7 +61,7 @@ def test_decisions_resume_the_turn_from_any_process(tmp_path, any_store):
 
         assert server.client.post(f"sessions/a/pending/{asked['a']['id']}/approve").status_code == 202
         server.client.post(f"sessions/b/pending/{asked['b']['id']}/deny", json={"reason": "too late"})
-        subprocess.run([OUTLAST, "approve", "c", asked["c"]["id"], "--store", any_store], check=True)
+        forks.run([OUTLAST, "approve", "c", asked["c"]["id"], "--store", any_store], check=True)
         assert server.settled("a")["output"] == "Heard: refunded a"
         assert "too late" in server.settled("b")["output"]
         assert server.settled("c")["usage"]["input_tokens"] == 200
@@ -216,7 +216,7 @@ def test_mail_from_another_process_ends_a_pause_and_its_failure_does_not(tmp_pat
             asyncio.run(shop.agent.session(id, store=any_store).send("hello"))
             server.settled(id)
         assert server.effects == ["fail fatal"] * 2
-        subprocess.run([OUTLAST, "send", "s", "never mind", "--store", any_store], check=True)
+        forks.run([OUTLAST, "send", "s", "never mind", "--store", any_store], check=True)
         assert server.settled("s")["output"] == "Heard: never mind"
 
 
@@ -341,7 +341,7 @@ def test_for_a_fleet_it_stores_and_runs_nothing(tmp_path, postgres_url):
 
 def test_a_taken_port_and_a_missing_extra_are_explained(server):
     port = str(server.client.base_url.port)
-    taken = subprocess.run([*SERVE, "--port", port, "--store", server.store], cwd=ROOT, capture_output=True, text=True)
+    taken = forks.run([*SERVE, "--port", port, "--store", server.store], cwd=ROOT, capture_output=True, text=True)
     assert taken.returncode and f"Cannot listen on 127.0.0.1, port {port}" in taken.stderr
     without = "import sys; sys.modules['fastapi'] = None; from outlast.cli import main; main()"
     missing = subprocess.run([sys.executable, "-c", without, "ui"], capture_output=True, text=True)

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.served import TOKEN, Served
 
 # Streams must end, and half the requests name a session that exists.
@@ -15,6 +17,7 @@ values = ["approval", "unknown", "done"]
 """
 
 
+@pytest.mark.slow
 def test_schemathesis_passes(tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with Served(tmp_path) as server:

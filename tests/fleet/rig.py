@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,10 +11,12 @@ from pathlib import Path
 from outlast.fleet import Fleet
 from outlast.journal.postgres import PostgresStore
 from tests.fleet import shop
+from tests.support import forks
 from tests.support.strict_server import Call, StrictServer
 
 ROOT = Path(__file__).parents[2]
 OUTLAST = [sys.executable, "-m", "outlast.cli"]
+IMPORTS = [forks.PROVIDERS, "outlast.fleet.worker", "outlast.journal.postgres"]
 
 
 def follow_the_plan(seen):
@@ -65,7 +66,7 @@ class Rig:
         command += ["--heartbeat-timeout", str(self.heartbeat), *options]
         path = self.folder / f"worker-{len(self._logs)}.log"
         with path.open("wb") as log:
-            worker = subprocess.Popen(command, cwd=ROOT, env=self.env, stdout=log, stderr=log)
+            worker = forks.Popen(command, cwd=ROOT, env=self.env, stdout=log, stderr=log, preload=IMPORTS)
         self.workers[worker.pid], self._logs[worker.pid] = worker, path
         return worker
 
@@ -84,7 +85,7 @@ class Rig:
 
     async def command(self, *arguments):
         options = {"cwd": ROOT, "env": self.env, "capture_output": True, "text": True, "timeout": 120}
-        return await asyncio.to_thread(subprocess.run, [*OUTLAST, *arguments], **options)
+        return await asyncio.to_thread(forks.run, [*OUTLAST, *arguments], **options)
 
     def session(self, id):
         return shop.agent.session(id, store=self.store)

@@ -1,4 +1,4 @@
-"""The installed `outlast` command, run in a folder of the test's own."""
+"""The `outlast` command, run as a forked process in a folder of the test's own."""
 
 import json
 import os
@@ -9,13 +9,15 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support import forks
+
 EXECUTABLE = str(Path(sys.executable).with_name("outlast"))
 ROOT = Path(__file__).parents[2]
 
 
 class Outlast:
-    def __init__(self, folder, **env):
-        self.folder = folder
+    def __init__(self, folder, *, preload=(), **env):
+        self.folder, self._preload = folder, preload
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("OUTLAST_")}
         self.env = inherited | {"PATH": f"{Path(EXECUTABLE).parent}:{os.environ['PATH']}"} | env
 
@@ -39,7 +41,8 @@ class Outlast:
     def started(self, *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **env):
         command = [EXECUTABLE, *map(str, arguments)]
         streams = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": stderr}
-        with subprocess.Popen(command, cwd=self.folder, env=self.env | env, encoding="utf-8", **streams) as process:
+        options = {"cwd": self.folder, "env": self.env | env, "encoding": "utf-8", "preload": self._preload}
+        with forks.Popen(command, **options, **streams) as process:
             try:
                 yield process
             finally:

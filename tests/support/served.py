@@ -10,6 +10,8 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support import forks
+
 TOKEN = "test-token"
 ROOT = Path(__file__).parents[2]
 OUTLAST = str(Path(sys.executable).with_name("outlast"))
@@ -45,13 +47,14 @@ class Served:
 
     def start(self):
         with open(self.folder / "log", "a") as log:
-            self.process = subprocess.Popen(
+            self.process = forks.Popen(
                 [*self._command, "--port", self._port],
                 cwd=ROOT,
                 env={**os.environ, "SHOP": str(self.folder), "OUTLAST_TOKEN": self._token, "OUTLAST_STORE": self.store},
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                preload=["outlast.server", "outlast.journal.postgres", "outlast.testing", "uvicorn"],
             )
         found = re.search(r"(http://127\.0\.0\.1:(\d+)/[^#\s]*)\S*", self.process.stdout.readline())
         assert found, self.log

@@ -1,28 +1,23 @@
-"""Real processes to kill. Each is forked from one warm helper, since importing the SDKs takes seconds.
+"""Real processes to kill. Each runs one function.
 
 victim = nursery.start(function, argument, env=server.env())    # A function of an importable module, sync or async.
 victim.kill()                                                   # Or victim.result(), or victim.killed().
 """
 
 import asyncio
-import gc
 import inspect
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
-from outlast import Agent
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
-from tests.support.strict_server import MODELS, StrictServer
+from tests.support import forks
 
 
 def wait_until(condition, seconds=120):
@@ -56,19 +51,16 @@ def fatal_store(folder, at, share=1.0, only=b""):
 
 
 class Victim:
-    def __init__(self, nursery, pid, outcome):
-        self._nursery, self.pid, self._outcome, self._code = nursery, pid, outcome, None
+    def __init__(self, process, outcome):
+        self._process, self.pid, self._outcome = process, process.pid, outcome
 
     @property
     def code(self):
         """Its exit code, negative for a signal, or None while it runs."""
-        if self._code is None:
-            self._code = self._nursery.ask("poll", self.pid)
-        return self._code
+        return self._process.poll()
 
     def signal(self, number):
-        if self.code is None:  # Until it is polled as dead, no other process can have its id.
-            os.kill(self.pid, number)
+        self._process.send_signal(number)
 
     def kill(self):
         """Returns whether the signal is what ended it."""
@@ -77,14 +69,12 @@ class Victim:
 
     def killed(self):
         """Wait for its end, and say whether that was SIGKILL. What its function raised is raised here."""
-        wait_until(lambda: self.code is not None)
-        if self.code != -signal.SIGKILL:
+        if self._process.wait(120) != -signal.SIGKILL:
             self.result()
         return self.code == -signal.SIGKILL
 
     def result(self):
-        wait_until(lambda: self.code is not None)
-        assert self.code == 0, f"the process ended with {self.code}"
+        assert self._process.wait(120) == 0, f"the process ended with {self.code}"
         value, error = pickle.loads(self._outcome.read_bytes())
         if error:
             raise error
@@ -92,77 +82,40 @@ class Victim:
 
 
 class Nursery:
-    """For one thread. Leaving it kills the victims that are left."""
+    """Leaving it kills the victims that are left."""
 
     def __enter__(self):
-        self._folder, self._count = tempfile.TemporaryDirectory(), 0
-        command = [sys.executable, "-c", "from tests.support.victims import serve; serve()"]
-        self._helper = subprocess.Popen(
-            command, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+        self._folder, self._processes = tempfile.TemporaryDirectory(), []
         return self
 
     def __exit__(self, *exception):
-        self._helper.communicate()
+        for process in self._processes:
+            process.kill()
+            process.wait()
         self._folder.cleanup()
 
-    def ask(self, *request):
-        pickle.dump(request, self._helper.stdin)
-        self._helper.stdin.flush()
-        return pickle.load(self._helper.stdout)
-
     def start(self, function, *arguments, env=None, **options):
-        self._count += 1
-        outcome = Path(self._folder.name, str(self._count))
-        return Victim(self, self.ask("start", function, arguments, options, env or {}, outcome), outcome)
+        """The providers' SDKs are preloaded when `env` is given, since that is how a victim finds a model server."""
+        file = Path(self._folder.name, str(len(self._processes)))
+        file.write_bytes(pickle.dumps((function, arguments, options)))
+        process = forks.Popen(
+            [sys.executable, "-c", f"from {__name__} import live; live({str(file)!r})"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | (env or {}),
+            preload=[__name__, function.__module__, *([forks.PROVIDERS] if env else [])],
+        )
+        self._processes.append(process)
+        return Victim(process, file)
 
 
-def _warm_up():
-    """One turn on each protocol, since much is only imported on first use."""
-    with StrictServer() as server, patch.dict(os.environ, server.env()), tempfile.TemporaryDirectory() as folder:
-        for model in MODELS.values():
-            Agent(model, tools=[die]).run_sync("Hello.", store=folder)
-
-
-def serve():
-    _warm_up()
-    requests, answers, alive = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), set()
-    os.dup2(2, 1)
-    gc.freeze()
+def live(file):
+    """Make the call that the file describes, and put its outcome there."""
+    function, arguments, options = pickle.loads(Path(file).read_bytes())
     try:
-        with suppress(EOFError):
-            while True:
-                kind, *details = pickle.load(requests)
-                if kind == "poll":
-                    pid, status = os.waitpid(details[0], os.WNOHANG)
-                    alive.discard(pid)
-                    answer = os.waitstatus_to_exitcode(status) if pid else None
-                elif answer := os.fork():
-                    alive.add(answer)
-                else:
-                    os.close(answers.fileno())
-                    _live(*details)
-                pickle.dump(answer, answers)
-                answers.flush()
-    finally:
-        for pid in alive:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-
-
-def _live(function, arguments, options, env, outcome):
-    try:
-        os.environ.update(env)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
-        try:
-            value = function(*arguments, **options)
-            ending = (asyncio.run(value) if inspect.iscoroutine(value) else value), None
-        except Exception as error:
-            error.add_note(traceback.format_exc())
-            ending = None, error
-        outcome.write_bytes(pickle.dumps(ending))
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+        value = function(*arguments, **options)
+        outcome = (asyncio.run(value) if inspect.iscoroutine(value) else value), None
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        outcome = None, error
+    Path(file).write_bytes(pickle.dumps(outcome))
+    os._exit(0)  # A tool's thread may be blocked for good.
