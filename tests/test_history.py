@@ -1,6 +1,7 @@
 """Each rule of `check`, and what `repair` does about it."""
 
 import copy
+from itertools import permutations
 
 import pytest
 
@@ -164,6 +165,7 @@ class TestPairing:
 
 
 HI, GEMINI_HI = {"role": "user", "content": "Hi"}, {"role": "user", "parts": [{"text": "Hi"}]}
+YES, GEMINI_CALL = {"role": "assistant", "content": "Yes"}, [GEMINI_HI, *calls("gemini", "a")]
 SYSTEM = {"role": "system", "content": "Be brief."}
 CALL_ITEM, OUTPUT_ITEM = calls("openai-responses", "a")[0], results("openai-responses", "a")[0]
 TOOL_MESSAGE = results("openai-chat", "a")[0]
@@ -259,6 +261,38 @@ def format_of(rule):
             [HI, chat_call(arguments='{"to": "A'), TOOL_MESSAGE],
             [HI, chat_call(arguments='{"raw_arguments":"{\\"to\\": \\"A"}'), TOOL_MESSAGE],
         ),
+        ("c-empty", [user(), HI], [HI]),
+        ("c-empty", [SYSTEM | {"content": []}, HI], [HI]),
+        (
+            "c-shape",
+            [HI, chat_call() | {"content": []}, TOOL_MESSAGE],
+            [HI, chat_call() | {"content": None}, TOOL_MESSAGE],
+        ),
+        ("c-shape", [HI, YES | {"tool_calls": []}, HI], [HI, YES, HI]),
+        ("c-shape", [HI | {"name": ""}], [HI]),
+        ("a-shape", [HI, YES | {"tool_calls": []}, HI], [HI, YES, HI]),
+        ("r-shape", [HI, YES | {"tool_calls": []}, HI], [HI, YES, HI]),
+        ("r-shape", [user(text("Hi"))], [user({"type": "input_text", "text": "Hi"})]),
+        ("r-shape", [HI, assistant(text("Yes"))], [HI, assistant({"type": "output_text", "text": "Yes"})]),
+        (
+            "r-shape",
+            [HI, CALL_ITEM, OUTPUT_ITEM | {"output": [text("Paid")]}],
+            [HI, CALL_ITEM, OUTPUT_ITEM | {"output": [{"type": "input_text", "text": "Paid"}]}],
+        ),
+        ("g-empty", [{"role": "user", "parts": [{}, {"text": "Hi"}]}], [GEMINI_HI]),
+        (
+            "g-empty",
+            [GEMINI_HI, {"role": "model", "parts": [{"thoughtSignature": "c2ln"}]}],
+            [GEMINI_HI, {"role": "model", "parts": [{"thoughtSignature": "c2ln", "text": ""}]}],
+        ),
+        (
+            "g-shape",
+            [*GEMINI_CALL, {"role": "user", "parts": [{"functionResponse": {"id": "a", "response": {}}}]}],
+            [
+                *GEMINI_CALL,
+                {"role": "user", "parts": [{"functionResponse": {"id": "a", "name": "pay", "response": {}}}]},
+            ],
+        ),
         ("r-reason-next", [HI, REASONING, HI], [HI, HI]),
         ("r-item-id", [HI, CALL_ITEM | {"id": "toolu_1"}, OUTPUT_ITEM], [HI, CALL_ITEM, OUTPUT_ITEM]),
         ("r-shape", [HI, CALL_ITEM, OUTPUT_ITEM | {"output": 7}], [HI, CALL_ITEM, OUTPUT_ITEM | {"output": "7"}]),
@@ -295,7 +329,12 @@ def test_an_error_and_its_repair(rule, history, expected):
         ("a-version", [HI, assistant({"type": "document"}), HI]),
         ("a-count", [HI] * 100_001),
         ("c-id-length", [HI, *calls("openai-chat", "a" * 41), *results("openai-chat", "a" * 41)]),
-        ("c-shape", [HI, {"role": "assistant", "content": "Yes", "tool_calls": []}]),
+        ("c-shape", [HI, {"role": "assistant", "content": "Yes", "tool_calls": [], "prefix": False}]),
+        ("c-shape", [HI, chat_call() | {"content": [], "prefix": False}, TOOL_MESSAGE]),
+        ("a-unknown", [user({"type": "hologram"})]),
+        ("c-unknown", [user({"type": "hologram"})]),
+        ("r-unknown", [HI, {"type": "hologram"}]),
+        ("r-empty", [user()]),
         ("c-template", [HI, SYSTEM]),
         (
             "deepseek-reasoning",
@@ -390,6 +429,42 @@ def cyclic():
 def test_what_is_no_history_is_refused_with_place_and_cause(function, format, history, cause):
     with pytest.raises(UsageError, match=cause):
         function(history, format=format)
+
+
+FRAMEWORK_HISTORIES = {
+    "typed parts": [{"role": "user", "parts": [{"type": "text", "text": "Hi"}]}],
+    "typed parts of a reply": [HI, {"role": "assistant", "content": None, "parts": [text("Yes")]}],
+    "parts with a kind": [{"role": "user", "parts": [{"kind": "text", "text": "Hi"}]}],
+    "parts with content": [{"kind": "request", "parts": [{"content": "Hi", "part_kind": "user-prompt"}]}],
+    "parts of anything": [{"parts": [{"sku": 7}]}],
+    "text that is a number": [{"role": "user", "parts": [{"text": 7}]}],
+    "a file that is a string": [{"role": "user", "parts": [{"inlineData": "abc"}]}],
+    "text beside the role": [{"role": "user", "text": "Hi"}],
+    "types for roles": [{"type": "human", "data": {"content": "Hi"}}, {"type": "ai", "data": {"content": "Yes"}}],
+    "hyphenated blocks": [HI, assistant({"type": "tool-call", "toolCallId": "a"})],
+    "text under another key": [user({"type": "text", "content": "Hi"})],
+    "rows": [{"id": "7"}, {"id": "8"}],
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", FRAMEWORK_HISTORIES)
+def test_a_list_in_no_providers_format_is_refused(name, format):
+    with pytest.raises(UsageError, match="Not a history in this format"):
+        check(FRAMEWORK_HISTORIES[name], format=format)
+
+
+@pytest.mark.parametrize(("written", "read"), permutations(FORMATS, 2))
+def test_a_history_read_in_another_format_is_refused(written, read):
+    image = {
+        "anthropic": user(IMAGE),
+        "openai-chat": user(IMAGE_URL),
+        "openai-responses": user({"type": "input_image", "image_url": "picture.png"}),
+        "gemini": {"role": "user", "parts": [{"inlineData": {"mimeType": "image/png", "data": PNG_64}}]},
+    }[written]
+    for history in ([image], calls(written, "a") + results(written, "a")):
+        with pytest.raises(UsageError, match="Not a history in this format"):
+            check(history, format=read)
 
 
 def test_nesting_up_to_the_limit_is_taken():

@@ -1,19 +1,27 @@
-"""Recorded provider traffic. It lies beside the checkout, and is no part of the project."""
+"""Recorded provider traffic, which is no part of the project.
+
+`OUTLAST_RECORDED` names its folder. The default is `../shared/recorded`, beside the checkout. Without the folder, the
+tests that read it skip. In CI they fail, so that a missing folder cannot hide them there.
+"""
 
 import functools
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).resolve().parents[3] / "shared" / "recorded"
+FOLDER = Path(os.environ.get("OUTLAST_RECORDED") or Path(__file__).resolve().parents[3] / "shared" / "recorded")
 
 
 @functools.cache
 def records(name: str) -> list[dict]:
     """The exchanges of `anthropic`, `openai-chat`, `openai-responses` or `gemini`. Shared: do not change them."""
     if not FOLDER.is_dir():
-        pytest.skip(f"there is no recorded provider traffic in {FOLDER}", allow_module_level=True)
+        reason = f"there is no recorded provider traffic in {FOLDER}: set OUTLAST_RECORDED to its folder"
+        if os.environ.get("CI"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason, allow_module_level=True)
     with gzip.open(FOLDER / f"{name}.jsonl.gz") as lines:
         return [json.loads(line) for line in lines]

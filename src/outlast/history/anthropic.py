@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from outlast.history.blocks import block_type
 from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
 from outlast.history.values import Json, as_arguments, blocks_of, shown, text_in, without
 
@@ -12,6 +13,7 @@ MAX_MESSAGES = 100_000
 
 
 class Anthropic(Draft):
+    format = "anthropic"
     prefix = "a"
     unanswered_rule = "a-answered"
     orphan_rule = "a-orphan"
@@ -24,10 +26,14 @@ class Anthropic(Draft):
         role, content = role_of(index, message.get("role"), ROLES), message.get("content")
         if message.get("tool_calls"):
             raise malformed(index, None, "has 'tool_calls', which belong to the format openai-chat")
+        if "tool_calls" in message:
+            message = self.messages[index] = self.without_empty_calls(Piece(index, None, index, role, message))
         if index == MAX_MESSAGES:
             self.warn("a-count", Piece(index, None, index, role, message), f"The API takes {index:,} messages at most.")
         if isinstance(content, str):
             self._read_block(Piece(index, None, index, role, self.text(content, role)))
+        elif not content and message.get("parts"):
+            raise malformed(index, None, "has 'parts' in place of 'content'")
         elif content == [] or (content is None and "content" in message):
             self.error("a-blank", Piece(index, None, index, role, message), "The message is empty.", "Removed it.")
         else:
@@ -36,10 +42,10 @@ class Anthropic(Draft):
 
     def _read_block(self, piece: Piece) -> None:
         block = piece.data
-        kind = string(piece, block, "type")
+        kind = block_type(self, piece, block)
         if kind == "text":
             if not string(piece, block, "text").strip():
-                if not self._parts_thinking(piece):
+                if not self._separates_thinking(piece):
                     return self.error("a-blank", piece, "The text is blank.", "Removed it.")
                 piece.data = {**block, "text": "[blank]"}
                 self.error("a-blank", piece, "The text is blank.", "Filled it, to keep two thinking blocks apart.")
@@ -66,11 +72,9 @@ class Anthropic(Draft):
             self.warn("a-version", piece, "Newer API versions refuse a document from the assistant.")
         elif kind in SERVER_CALLS or kind.endswith("_tool_result"):
             piece.id = string(piece, block, "id" if kind in SERVER_CALLS else "tool_use_id")
-        elif not kind:
-            raise malformed(piece.index, piece.part, "has no 'type'")
         self.pieces.append(piece)
 
-    def _parts_thinking(self, piece: Piece) -> bool:
+    def _separates_thinking(self, piece: Piece) -> bool:
         if not piece.part:
             return False
         around = self.messages[piece.index]["content"][piece.part - 1 : piece.part + 2 : 2]

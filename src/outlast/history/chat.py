@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from outlast.history.blocks import check_blocks
 from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
 from outlast.history.values import (
     Json,
@@ -13,6 +14,7 @@ from outlast.history.values import (
     parsed_object,
     shown,
     text_in,
+    without,
 )
 
 ROLES: dict[str, Role] = {
@@ -28,6 +30,7 @@ REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 
 
 class Chat(Draft):
+    format = "openai-chat"
     prefix = "c"
     unanswered_rule = "c-answered"
     orphan_rule = "c-orphan"
@@ -37,11 +40,18 @@ class Chat(Draft):
 
     def read(self, index: int, message: Json) -> None:
         piece = Piece(index, None, index, role_of(index, message.get("role"), ROLES), message)
-        calls = message.get("tool_calls")
+        content, calls = message.get("content"), message.get("tool_calls")
+        if calls and piece.role != "model":
+            raise malformed(index, None, "has 'tool_calls' but is not from the assistant")
+        if not content and message.get("parts"):
+            raise malformed(index, None, "has 'parts' in place of 'content'")
         if piece.role == "tool":
             self._read_result(piece)
-        elif not isinstance(message.get("content"), str):
-            check_content(piece, required=piece.role != "model" and message["role"] != "function")
+        elif not isinstance(content, str):
+            if content is not None or message["role"] not in ("assistant", "function"):
+                check_blocks(self, piece)
+            if content == [] and piece.role != "model":
+                return self.error("c-empty", piece, "The message is empty.", "Removed it.")
         if piece.role == "model":
             if not any(map(message.get, SUBSTANCE)):
                 problem = "The assistant message has neither content nor calls."
@@ -51,16 +61,27 @@ class Chat(Draft):
                 self.error("c-empty", piece, problem, "Added a note that it was cut off.")
             if calls and index and message == self.messages[index - 1]:
                 return self.error("c-answered", piece, "A message with calls is there twice.", "Removed the copy.")
-            if calls == []:
-                self.warn("c-shape", piece, "Some hosts refuse an empty 'tool_calls'.")
-        elif calls:
-            raise malformed(index, None, "has 'tool_calls' but is not from the assistant")
         elif piece.role == "system" and self.pieces and self.pieces[-1].role != "system":
             self.warn("c-template", piece, "Some models take a system message only at the start.")
+        self._read_fields(piece)
         self.pieces.append(piece)
         if calls:
             for part, call in objects(index, message, "tool_calls"):
                 self._read_call(Piece(index, part, index, "model", call, "call"))
+
+    def _read_fields(self, piece: Piece) -> None:
+        """Remove the empty values that OpenAI refuses where it takes an absent field."""
+        if piece.data.get("name") == "" and piece.data["role"] != "function":
+            piece.data = without(piece.data, "name")
+            self.error("c-shape", piece, "The message has an empty 'name'.", "Removed that field.")
+        if "prefix" in piece.data:  # Only Mistral has this field. Its SDK writes empty lists, and its API takes them.
+            if [] in (piece.data.get("content"), piece.data.get("tool_calls")):
+                self.warn("c-shape", piece, "Mistral takes an empty 'content' or 'tool_calls', but OpenAI does not.")
+            return
+        piece.data = self.without_empty_calls(piece)
+        if piece.data.get("content") == []:
+            piece.data = {**piece.data, "content": None}
+            self.error("c-shape", piece, "The message has an empty list as its 'content'.", "Set it to null.")
 
     def _read_call(self, piece: Piece) -> None:
         piece.id = string(piece, piece.data, "id")
@@ -135,13 +156,3 @@ def with_legal_name(draft: Draft, rule: str, call: Piece, function: Json) -> Jso
         return function
     draft.error(rule, call, f"{shown(name)} is not a legal name.", f"Named it {legal(name, 64)!r}.")
     return {**function, "name": legal(name, 64)}
-
-
-def check_content(piece: Piece, required: bool) -> None:
-    """Refuse an OpenAI message whose content, not being a string, is no list of OpenAI's blocks either."""
-    if required or piece.data.get("content") is not None:
-        for part, block in objects(piece.index, piece.data, "content"):
-            if not isinstance(block.get("type"), str):
-                raise malformed(piece.index, part, "has no 'type'")
-            if block["type"] in ("tool_use", "tool_result"):
-                raise malformed(piece.index, part, f"is a {block['type']} block, which belongs to the format anthropic")

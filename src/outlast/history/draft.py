@@ -1,7 +1,7 @@
-"""A history while it is being mended.
+"""A history while it is being repaired.
 
 Each format takes its messages apart into one flat list of pieces, and runs its rules over that. A rule reports an
-error and mends it in the same breath, so `check` and `repair` are one pass and cannot disagree. No input is written to.
+error and repairs it in one step, so `check` and `repair` are one pass and cannot disagree. The input never changes.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from outlast.errors import UsageError
-from outlast.history.values import MAX_DEPTH, Json, shown, too_deep, without_surrogates
+from outlast.history.values import MAX_DEPTH, Json, shown, too_deep, without, without_surrogates
 
 MAX_MESSAGES = 1_000_000
 
@@ -24,7 +24,7 @@ MADE_UP = (
 )
 NO_START = "[The start of this conversation is missing.]"
 
-# Homes for pieces that belong to no message of the input.
+# Values of `Piece.home` for a piece that goes into a new message, not into one of the input.
 NEW, NEW_RESULTS = -1, -2
 
 Role = Literal["system", "user", "model", "tool"]
@@ -70,6 +70,7 @@ class Piece(Struct, eq=False, gc=False):
 class Draft(ABC):
     """One subclass for each format. The class attributes tell the pairing how that format differs."""
 
+    format: ClassVar[str]
     prefix: ClassVar[str]
     unanswered_rule: ClassVar[str]
     orphan_rule: ClassVar[str]
@@ -129,8 +130,15 @@ class Draft(ABC):
     def warn(self, rule: str, at: Piece, problem: str) -> None:
         self.problems.append(Problem(rule, "warning", at.index, at.part, problem))
 
+    def without_empty_calls(self, at: Piece) -> Json:
+        """The message without an empty `tool_calls`, which SDKs and frameworks leave behind."""
+        if at.data.get("tool_calls") is None or at.data["tool_calls"]:
+            return at.data
+        self.error(f"{self.prefix}-shape", at, "The message has an empty 'tool_calls'.", "Removed that field.")
+        return without(at.data, "tool_calls")
+
     def runs(self) -> list[list[Piece]]:
-        """The pieces, in stretches of one role."""
+        """The pieces, with neighbours of the same role grouped together."""
         return [list(run) for _, run in groupby(self.pieces, attrgetter("role"))]
 
     def write_blocks(self, key: str, model_role: str) -> list[Json]:
@@ -158,7 +166,7 @@ class Draft(ABC):
                 encoded = msgspec.json.encode(message)
                 at = Piece(index, None, index, "user", message)
                 self.error(f"{self.prefix}-surrogate", at, "A string has a lone surrogate.", "Replaced it by U+FFFD.")
-            # Counting brackets spares most messages the walk.
+            # A message with few brackets cannot be too deep, and counting them is faster than walking it.
             deep = len(encoded) > 2 * MAX_DEPTH and encoded.count(b"[") + encoded.count(b"{") > MAX_DEPTH
             deep = deep and too_deep(message)
         except RecursionError:

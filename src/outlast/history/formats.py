@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from outlast.errors import UsageError
 from outlast.history.anthropic import Anthropic
+from outlast.history.blocks import OWNERS
 from outlast.history.chat import Chat
 from outlast.history.draft import NEW, Change, Draft, Piece
 from outlast.history.gemini import Gemini
@@ -14,22 +15,7 @@ from outlast.history.values import Json, shown
 
 Format = Literal["anthropic", "openai-chat", "openai-responses", "gemini"]
 
-DRAFTS: dict[str, type[Draft]] = {
-    "anthropic": Anthropic,
-    "openai-chat": Chat,
-    "openai-responses": Responses,
-    "gemini": Gemini,
-}
-
-_BLOCK_SIGNS = {
-    block: format
-    for format, blocks in {
-        "anthropic": "tool_use tool_result server_tool_use redacted_thinking image document",
-        "openai-chat": "image_url file",
-        "openai-responses": "input_text output_text input_image input_file",
-    }.items()
-    for block in blocks.split()
-}
+DRAFTS: dict[str, type[Draft]] = {draft.format: draft for draft in (Anthropic, Chat, Responses, Gemini)}
 
 
 def mend(messages: Sequence[Any], format: str) -> Draft:
@@ -46,7 +32,7 @@ def mend(messages: Sequence[Any], format: str) -> Draft:
 
 
 def _keep_ending(draft: Draft) -> None:
-    """A history that left the next word to the model still does, even if its last message was moved or removed."""
+    """If the history ended with the user or a tool, keep it so: models refuse one that ends with their reply."""
     if not draft.changes:
         return
     last, index = draft.messages[-1], len(draft.messages) - 1
@@ -82,7 +68,7 @@ def _signs(message: Json) -> Iterator[str]:
         yield "openai-responses"
     content = message.get("content")
     for block in content if isinstance(content, list) else ():
-        if isinstance(block, dict) and (sign := _BLOCK_SIGNS.get(str(block.get("type")))):
+        if isinstance(block, dict) and (sign := OWNERS.get(str(block.get("type")))):
             yield sign
         elif isinstance(block, dict) and "signature" in block:
             yield "anthropic"

@@ -5,15 +5,26 @@ from operator import attrgetter
 from typing import Any
 
 from outlast.history.draft import MADE_UP, NEW, NO_START, Draft, Piece, Role, malformed, objects, role_of, string
-from outlast.history.values import Json, as_arguments, as_text
+from outlast.history.values import Json, as_arguments, as_text, shown
 
 ROLES: dict[str, Role] = {"user": "user", "model": "model", "function": "user", "tool": "user"}
 CALL_KEYS = ("functionCall", "function_call")
 RESULT_KEYS = ("functionResponse", "function_response")
 _FUNCTION_KEYS = CALL_KEYS + RESULT_KEYS
+# Besides `text`, these are the keys under which a part can hold its data.
+_OBJECT_KEYS = (
+    *_FUNCTION_KEYS,
+    *("inlineData", "fileData", "executableCode", "codeExecutionResult", "toolCall", "toolResponse"),
+    *("inline_data", "file_data", "executable_code", "code_execution_result", "tool_call", "tool_response"),
+    *("audioTranscription", "audio_transcription"),
+)
+_SIGNATURE_KEYS = ("thoughtSignature", "thought_signature")
+# Other formats tag each part with one of these. Gemini has no such field, and refuses a request that has one.
+_TAGS = ("type", "kind", "part_kind")
 
 
 class Gemini(Draft):
+    format = "gemini"
     prefix = "g"
     unanswered_rule = orphan_rule = id_rule = "g-count"
     result_role = "user"
@@ -22,11 +33,21 @@ class Gemini(Draft):
     def read(self, index: int, message: Json) -> None:
         role = role_of(index, message.get("role") or "user", ROLES)
         parts = message.get("parts")
-        if parts == [] or (parts is None and message.get("role") and "content" not in message):
+        if not parts:
+            for key in message if parts is None else ("content", "text", "tool_calls"):
+                if key != "role" and message.get(key):
+                    raise malformed(index, None, f"has no 'parts', but has {shown(key)}")
+        if parts == [] or (parts is None and message.get("role")):
             return self.error("g-empty", Piece(index, None, index, role, message), "The turn is empty.", "Removed it.")
         responded = False
         for number, part in objects(index, message, "parts"):
             piece = Piece(index, number, index, role, part)
+            if not _has_data(piece):
+                if not any(map(part.get, _SIGNATURE_KEYS)):
+                    self.error("g-empty", piece, "The part is empty.", "Removed it.")
+                    continue
+                piece.data = {**part, "text": ""}
+                self.error("g-empty", piece, "The part has only a signature.", "Gave it empty text.")
             if key := function_key(part):
                 self._read_function(piece, key)
                 responded = piece.kind == "result"
@@ -37,13 +58,14 @@ class Gemini(Draft):
 
     def _read_function(self, piece: Piece, key: str) -> None:
         function = piece.data[key]
-        if not isinstance(function, dict):
-            raise malformed(piece.index, piece.part, f"has a '{key}' that is not an object")
         piece.id, piece.name = string(piece, function, "id"), string(piece, function, "name")
         if key in CALL_KEYS:
             if piece.role != "model":
                 raise malformed(piece.index, piece.part, "is a function call outside a model turn")
             piece.kind = "call"
+            if not piece.name:
+                self._name(piece, "unnamed")
+                function = piece.data[key]
             if not isinstance(function.get("args"), dict | None):
                 piece.data = {**piece.data, key: {**function, "args": as_arguments(function["args"])}}
                 self.error("g-shape", piece, "The call's arguments are not an object.", "Made them an object.")
@@ -56,7 +78,15 @@ class Gemini(Draft):
             problem = "The response has a '$ref' key." if refers else "The response is not an object."
             self.error("g-ref", piece, problem, "Wrote it as text under 'output'.")
 
+    def _name(self, piece: Piece, name: str) -> None:
+        key = function_key(piece.data)
+        piece.name, piece.data = name, {**piece.data, key: {**piece.data[key], "name": name}}
+        self.error("g-shape", piece, "The function has no name.", f"Named it {shown(name)}.")
+
     def finish(self) -> None:
+        for piece in self.pieces:
+            if piece.answer and not piece.answer.name:
+                self._name(piece.answer, piece.name)
         if self.changes:
             self._separate_responses()
         opening = list(takewhile(lambda piece: piece.role == "model", self.pieces))
@@ -70,7 +100,7 @@ class Gemini(Draft):
             if role == "user" and run[0].kind != "result":  # Signatures are checked back to the user's last words.
                 break
             call = next((piece for piece in reversed(run) if piece.kind == "call"), None)
-            if call and not (call.data.get("thoughtSignature") or call.data.get("thought_signature")):
+            if call and not any(map(call.data.get, _SIGNATURE_KEYS)):
                 self.warn("g-signature", call, "Gemini 3 and later need the signature of a step's first call.")
 
     def _separate_responses(self) -> None:
@@ -109,6 +139,26 @@ def function_key(part: Json) -> str:
         if part.get(key) is not None:
             return key
     return ""
+
+
+def _has_data(piece: Piece) -> bool:
+    """Whether a part holds anything. Raises for an object that is no part of Gemini's at all."""
+    part = piece.data
+    for tag in _TAGS:
+        if tag in part:
+            raise malformed(piece.index, piece.part, f"has the field '{tag}', which no part of Gemini's has")
+    if part.get("text") is not None:
+        string(piece, part, "text")
+        return True
+    for key in _OBJECT_KEYS:
+        if (value := part.get(key)) is not None:
+            if not isinstance(value, dict):
+                raise malformed(piece.index, piece.part, f"has a '{key}' that is not an object")
+            return True
+    for key, value in part.items():
+        if value and key not in ("thought", *_SIGNATURE_KEYS):
+            raise malformed(piece.index, piece.part, f"has {shown(key)}, but no text, file, call or response")
+    return False
 
 
 def _has_ref(value: Any) -> bool:

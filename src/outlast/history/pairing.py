@@ -175,7 +175,7 @@ class Pairing:
         for result in results:
             result.home, result.role = home, draft.result_role
         spill = [piece for result in results for piece in result.spill]
-        return self._rest(exchange.reply) + results + spill + self._rest(exchange.window)
+        return self._without_results(exchange.reply) + results + spill + self._without_results(exchange.window)
 
     def _answer(self, call: Piece) -> None:
         draft, name = self.draft, shown(_key(call))
@@ -188,6 +188,7 @@ class Pairing:
             problem = f"The call {name} has no result."
             if data := draft.made_up(call):
                 call.answer = Piece(call.index, call.part, NEW_RESULTS, draft.result_role, data, "result", call.id)
+                call.answer.name = call.name
                 draft.error(draft.unanswered_rule, call, problem, f"Added a result that says {name} may have run.")
             else:
                 call.kind, call.data = (
@@ -202,7 +203,7 @@ class Pairing:
             return exchange.window[0].home
         return next((piece.home for piece in results if piece.role == self.draft.result_role), NEW_RESULTS)
 
-    def _rest(self, pieces: list[Piece]) -> list[Piece]:
+    def _without_results(self, pieces: list[Piece]) -> list[Piece]:
         """All but the results. One that answers no call is kept as text: it is evidence that something ran."""
         draft, rest = self.draft, []
         for piece in pieces:

@@ -1,10 +1,12 @@
 """The rules of OpenAI's Responses API. A piece is an input item."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from outlast.history.chat import check_content, with_legal_name
+from outlast.history.blocks import check_blocks
+from outlast.history.chat import with_legal_name
 from outlast.history.draft import MADE_UP, Draft, Piece, Role, malformed, role_of, string
 from outlast.history.values import Json, as_arguments, as_text, blocks_of, is_legal, shown, without
 
@@ -20,9 +22,15 @@ CALLS = {
     "shell_call": None,
 }
 OUTPUTS = {f"{call}_output" for call in CALLS} | {"tool_search_output"}
+# The items that need no rule: the provider's own tool calls, and those that steer it.
+_OTHER_ITEM = re.compile(
+    r"(?!tool_call$|tool_output$)\w+_(call|output)|(mcp|compaction|reasoning)\w*"
+    r"|additional_tools|program|configuration_update|current_time_reminder"
+)
 
 
 class Responses(Draft):
+    format = "openai-responses"
     prefix = "r"
     unanswered_rule = "r-answered"
     orphan_rule = "r-orphan"
@@ -35,6 +43,7 @@ class Responses(Draft):
         self.items: dict[str, Json] = {}
         self.call_ids: set[str] = set()
         self.refers_to_calls = False
+        self.unknown_items = 0
 
     def read(self, index: int, message: Json) -> None:
         piece = Piece(index, None, index, "model", message)
@@ -43,15 +52,13 @@ class Responses(Draft):
             self._read_call(piece)
         elif kind in OUTPUTS and message.get("execution") != "server":
             self._read_output(piece)
-        elif kind == "item_reference" or (item_id and len(message) == 1):
+        elif kind == "item_reference" or (len(message) == 1 and "_" in item_id):  # OpenAI's ids look like `msg_1`.
             self.refers_to_calls |= not item_id.startswith(("msg", "rs"))
             return self.pieces.append(piece)
         elif kind in ("", "message"):
-            piece.role = role_of(index, message.get("role"), ROLES)
-            if message.get("tool_calls"):
-                raise malformed(index, None, "has 'tool_calls', which belong to the format openai-chat")
-            if not isinstance(message.get("content"), str):
-                check_content(piece, required=True)
+            self._read_message(piece)
+        elif not _OTHER_ITEM.fullmatch(kind):
+            self._read_unknown(piece)
         elif "role" in message:
             piece.role = role_of(index, message["role"], ROLES)
         elif kind in ("compaction", "mcp_approval_response"):
@@ -60,6 +67,36 @@ class Responses(Draft):
             self.warn("r-stateless", piece, "With 'store' off, reasoning needs its 'encrypted_content'.")
         if not item_id or self._admits_id(piece, item_id):
             self.pieces.append(piece)
+
+    def _read_message(self, piece: Piece) -> None:
+        piece.role = role_of(piece.index, piece.data.get("role"), ROLES)
+        if piece.data.get("tool_calls"):
+            raise malformed(piece.index, None, "has 'tool_calls', which belong to the format openai-chat")
+        piece.data = self.without_empty_calls(piece)
+        if not isinstance(piece.data.get("content"), str):
+            check_blocks(self, piece)
+            self._retype_text(piece, "content")
+            if not piece.data["content"] and not piece.data.get("id"):
+                self.warn("r-empty", piece, "The message is empty.")
+
+    def _retype_text(self, piece: Piece, key: str) -> None:
+        """The model's text blocks are `output_text`, and all others are `input_text`."""
+        right = "output_text" if piece.role == "model" else "input_text"
+        wrong = {"text", "input_text", "output_text"} - {right}
+        if any(block["type"] in wrong for block in piece.data[key]):
+            blocks = [{**block, "type": right} if block["type"] in wrong else block for block in piece.data[key]]
+            piece.data = {**piece.data, key: blocks}
+            self.error("r-shape", piece, f"Text in this item must have the type {right!r}.", "Gave it that type.")
+
+    def _read_unknown(self, piece: Piece) -> None:
+        """One unknown item may be new. A list of nothing else is some framework's own format."""
+        kind = shown(piece.data["type"])
+        self.unknown_items += 1
+        if self.unknown_items == len(self.messages):
+            raise malformed(piece.index, None, f"has the unknown type {kind}, and no item has a known one")
+        if "role" in piece.data:
+            piece.role = role_of(piece.index, piece.data["role"], ROLES)
+        self.warn("r-unknown", piece, f"Items of the type {kind} are unknown, and are not checked.")
 
     def _read_call(self, piece: Piece) -> None:
         item = piece.data
@@ -83,9 +120,11 @@ class Responses(Draft):
         if item["type"] == "function_call_output" and not is_content:
             piece.data = {**item, "output": "" if output is None else as_text(output)}
             self.error("r-shape", piece, "The output is neither text nor blocks.", "Wrote it as text.")
+        elif item["type"] == "function_call_output" and isinstance(output, list):
+            self._retype_text(piece, "output")
 
     def _admits_id(self, piece: Piece, item_id: str) -> bool:
-        """Mend an item's own id. False if the item has to go."""
+        """Repair an item's own id. Return False if the whole item must be removed."""
         first, kind = self.items.get(item_id), piece.data.get("type")
         if first is not None:
             problem = f"Two items have the id {shown(item_id)}."
