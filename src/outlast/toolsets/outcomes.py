@@ -1,26 +1,13 @@
 """What a tool's return value or exception means."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from outlast.core.text import clip, describe, scrub
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.messages import Attachment, Content, Text
+from outlast.toolsets import uncertainty
 
-# By package and name, so that none of these libraries is imported.
-_HTTPX = {"TimeoutException", "ReadError", "WriteError", "CloseError", "RemoteProtocolError"}
-_TIMEOUTS_AND_LOST_CONNECTIONS = {
-    "builtins": {"TimeoutError", "ConnectionError"},
-    "asyncio": {"IncompleteReadError"},
-    "http": {"IncompleteRead"},
-    "smtplib": {"SMTPServerDisconnected"},
-    "ssl": {"SSLEOFError"},
-    "subprocess": {"TimeoutExpired"},
-    "aiohttp": {"ServerDisconnectedError", "ClientPayloadError"},
-    "requests": {"Timeout", "ConnectionError", "ChunkedEncodingError"},
-    "urllib3": {"ReadTimeoutError", "ProtocolError"},
-    **dict.fromkeys(("httpx", "httpx2", "httpcore", "httpcore2"), _HTTPX),
-}
+ExceptionTypes = tuple[type[BaseException], ...]
 
 
 class ToolFailed(Exception):
@@ -43,17 +30,38 @@ def returned(value: Any) -> Known:
     try:
         return Known(content_of(value))
     except Exception as error:
-        # No error: a model that reads one would run the call again.
+        # This is not marked as an error, since a model that reads an error would run the call again.
         return Known(f"The call did run, but its result could not be encoded ({scrub(clip(describe(error), 300))}).")
 
 
-def raised(error: BaseException, unknown_on: tuple[type[BaseException], ...] | None) -> Known | Unknown:
+def raised(
+    error: BaseException,
+    unknown_on: ExceptionTypes | None,
+    fails_on: ExceptionTypes | None = None,
+    ambient: BaseException | None = None,
+) -> Known | Unknown:
+    """A plain failure, or an unknown outcome if the call may have taken effect.
+
+    `ambient` is the exception that was being handled when the call began. Python chains it to whatever the call
+    raises, but it says nothing about the call.
+    """
+    links = uncertainty.chain(error, ambient)
+    if (
+        any(isinstance(link, (OutcomeUnknown, *(unknown_on or ()))) for link in links)
+        or (fails_on is not None and not _is_only(error, fails_on))
+        or ((unknown_on is None or fails_on is not None) and uncertainty.may_have_arrived(links))
+    ):
+        return Unknown(f"it raised {scrub(clip(describe(error), 500))}")
     if isinstance(error, ToolFailed):
         return Known(error.content, is_error=True)
-    for link in _chain(error):
-        if isinstance(link, OutcomeUnknown) or (_lost(link) if unknown_on is None else isinstance(link, unknown_on)):
-            return Unknown(f"it raised {scrub(clip(describe(error), 500))}")
     return Known(f"The call failed: {scrub(describe(error))}", is_error=True)
+
+
+def _is_only(error: BaseException, kinds: ExceptionTypes) -> bool:
+    """Whether the error is of these kinds, or is a group of nothing else."""
+    return isinstance(error, kinds) or (
+        isinstance(error, BaseExceptionGroup) and all(_is_only(member, kinds) for member in error.exceptions)
+    )
 
 
 def content_of(value: Any) -> Content:
@@ -75,21 +83,3 @@ def prompt_of(prompt: Any) -> Content:
     if not any(isinstance(part, Attachment) or part.strip() for part in parts):
         raise UsageError("The prompt is empty.")
     return content_of(parts if any(isinstance(part, Attachment) for part in parts) else "\n\n".join(parts))
-
-
-def _lost(error: BaseException) -> bool:
-    return not isinstance(error, ConnectionRefusedError) and any(
-        kind.__name__ in _TIMEOUTS_AND_LOST_CONNECTIONS.get(kind.__module__.partition(".")[0], ())
-        for kind in type(error).__mro__
-    )
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    seen, waiting = set(), [error]
-    while waiting:
-        link = waiting.pop()
-        if id(link) not in seen:
-            seen.add(id(link))
-            yield link
-            waiting += filter(None, (link.__cause__, link.__context__))
-            waiting += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
