@@ -103,12 +103,15 @@ async def test_each_request_extends_the_last_on_one_connection(server, name):
 
 
 @every_model
-async def test_a_message_is_encoded_once(server, name):
+async def test_a_message_is_encoded_once_unless_it_changes(server, name, monkeypatch):
+    encoded = []
+    monkeypatch.setattr("outlast.models.wire.pieces", lambda content: encoded.append(content) or [content])
     talk = Talk(server, name)
     await talk.step(Call("look"))
-    talk.request.messages[0] = m.UserMessage("Not read again")
+    await talk.step(Call("look"))
+    talk.request.messages[0] = m.UserMessage("Redacted")
     await talk.step("Done.")
-    assert talk.sent.items[0].text == "Hello"
+    assert (encoded, talk.sent.items[0].text) == (["Hello", "Redacted"], "Redacted")
 
 
 texts = st.sampled_from(["", " \n", "text ", "\x00\u2028"])

@@ -33,8 +33,9 @@ async def failure(model, **fields):
 @every_model
 @pytest.mark.parametrize("clean", [False, True])
 async def test_a_stream_cut_anywhere_is_transient(server, name, clean):
-    for after in (*range(9), -1):
-        server.inject(Cut(after=after if after < 7 else -1 - after % 2, clean=clean))
+    # A Chat stream that ends cleanly after its finish reason is whole.
+    for after in (*range(6), -3) if name == CHAT and clean else (*range(7), -2, -1):
+        server.inject(Cut(after=after, clean=clean))
         assert (await failure(name)).kind == "transient"
     assert (await ask(name)).stop == "tool_use"
 
@@ -76,7 +77,8 @@ STATUSES = [
     (Fail(400, "messages.1.content.0: Invalid `signature` in `thinking` block"), "reasoning"),
     (Fail(400, code="invalid_encrypted_content"), "reasoning"),
     (Fail(404, "Item with id 'rs_1' not found."), "reasoning"),
-    *((Fail(status), "rejected") for status in (400, 413, 422)),
+    *((Fail(status), "rejected") for status in (400, 422)),
+    (Fail(413), "overflow"),
 ]
 
 

@@ -1,12 +1,25 @@
 """Models: the protocol, and adapters for three provider APIs. No SDK is imported before the first request."""
 
 from outlast.errors import UsageError
+from outlast.messages import SizeLimits
 from outlast.models.anthropic import AnthropicModel
-from outlast.models.base import Model, Request, ToolSpec
+from outlast.models.base import BilledError, Model, Request, RequestTooLarge, ToolSpec
 from outlast.models.openai_chat import OpenAIChatModel
 from outlast.models.openai_responses import OpenAIResponsesModel
+from outlast.models.prices import Prices
 
-__all__ = ["AnthropicModel", "Model", "OpenAIChatModel", "OpenAIResponsesModel", "Request", "ToolSpec"]
+__all__ = [
+    "AnthropicModel",
+    "BilledError",
+    "Model",
+    "OpenAIChatModel",
+    "OpenAIResponsesModel",
+    "Prices",
+    "Request",
+    "RequestTooLarge",
+    "SizeLimits",
+    "ToolSpec",
+]
 
 
 def resolve_model(model: str | Model) -> Model:

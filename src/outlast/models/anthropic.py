@@ -1,93 +1,189 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API: the model, and how its requests are written."""
 
-import json
-from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from outlast.errors import ModelError
-from outlast.messages import (
-    AssistantMessage,
-    Attachment,
-    Call,
-    Opaque,
-    Reply,
-    Stop,
-    Text,
-    ToolCall,
-    ToolMessage,
-    Usage,
-    UserMessage,
-)
+import msgspec
+
+from outlast.messages import AssistantMessage, Attachment, Call, Opaque, SizeLimits, Text, ToolMessage, UserMessage
 from outlast.models import wire
-from outlast.models.adapter import Adapter, Encoding, Parser, finish
+from outlast.models.adapter import Adapter
+from outlast.models.anthropic_replies import THINKING, AnthropicDecoder, is_server_call
 from outlast.models.base import Request
+from outlast.models.codec import Encoder, Endpoint
+from outlast.models.dialects import CLAUDE, Dialect
+from outlast.models.output_formats import anthropic_format
+from outlast.models.sdk_transport import SDKTransport
 from outlast.models.wire import Json
 
 _MAX_TOKENS = 16_384
-_STOPS: dict[str, Stop] = {
-    "end_turn": "end",
-    "stop_sequence": "end",
-    "tool_use": "tool_use",
-    "max_tokens": "truncated",
-    "pause_turn": "pause",
-    "compaction": "pause",
-    "server_timeout": "pause",
-}
+_CACHE_REACH = 20
+"""How many blocks back from a cache marker the server looks for a cached prefix."""
 # Some hosts refuse calls in the history unless a tool is declared.
 _NO_TOOLS: Json = {
     "tools": [{"name": "none", "description": "No tool is available.", "input_schema": {"type": "object"}}],
     "tool_choice": {"type": "none"},
 }
 
+_Part = Text | Call | Opaque
 
-class _Parser(Parser):
-    def __init__(self) -> None:
-        self.blocks: dict[int, Json] = {}
-        self.deltas: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        self.usage: Json = {}
-        self.reason: str | None = None
 
-    def take(self, event: Json) -> str:
-        match event.get("type"):
-            case "content_block_delta":
-                for key, value in event["delta"].items():
-                    if key != "type" and isinstance(value, str):
-                        self.deltas[event["index"]][key].append(value)
-                return event["delta"].get("text") or ""
-            case "content_block_start":
-                self.blocks[event["index"]] = event["content_block"]
-                return event["content_block"].get("text") or ""
-            case "message_start":
-                self.usage = event["message"].get("usage") or {}
-            case "message_delta":
-                self.usage |= {key: count for key, count in (event.get("usage") or {}).items() if count is not None}
-                self.reason = event["delta"].get("stop_reason") or self.reason
-            case "message_stop":
-                self.done = True
-        return ""
+class _Encoder(Encoder):
+    optional_fields: ClassVar = {
+        "cache_control": "cache_control",
+        "output_config": r"output.(config|format)|[Gg]rammar|[Ss]chema is too complex|Schemas contains? too many",
+    }
+    format_field = "output_config"
+    tool_settings = frozenset({"tool_choice"})
+    turn_settings = frozenset(
+        {"tools", "mcp_servers", "container", "context_management", "stop_sequences", "output_config.format"}
+    )
 
-    def reply(self) -> Reply:
-        if self.reason == "model_context_window_exceeded":
-            raise ModelError("the reply ran into the end of the context window.", "overflow")
-        if self.reason in (None, "schema_enforcement_failed"):
-            raise ModelError(f"the reply failed ({self.reason or 'no stop reason'}).", "transient")
-        parts: list[Text | ToolCall | Opaque] = []
-        for index, block in self.blocks.items():
-            block |= {key: (block.get(key) or "") + "".join(texts) for key, texts in self.deltas[index].items()}
-            raw = block.pop("partial_json", "") or (json.dumps(block["input"]) if block.get("input") else "")
-            if block["type"] == "text":
-                parts.append(Text(block.get("text") or ""))
-            elif block["type"] == "tool_use":
-                parts.append(ToolCall(block.get("id") or "", block.get("name") or "", raw))
-            elif block["type"] != "thinking" or block.get("signature"):
-                with suppress(ValueError):  # Like unsigned thinking, a server tool's cut input cannot go back.
-                    parts.append(Opaque(block | {"input": json.loads(raw)} if raw else block))
-        fresh, read, written, output = (
-            self.usage.get(f"{name}_tokens") or 0
-            for name in ("input", "cache_read_input", "cache_creation_input", "output")
+    def __init__(self, endpoint: Endpoint, request: Request) -> None:
+        super().__init__(endpoint, request)
+        tools = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in self.tools]
+        self._fixed: Json = {
+            "model": endpoint.model,
+            "stream": True,
+            "max_tokens": _MAX_TOKENS + ((self.settings.get("thinking") or {}).get("budget_tokens") or 0),
+            "cache_control": {"type": "ephemeral"},
+            "system": wire.system_text(request) or None,
+            "output_config": anthropic_format(request.output_schema),
+            "tools": tools or None,
+        }
+        self._container: Json | None = None
+        self._open_server_calls: set[str] = set()
+        self._previous_end = 0
+        """Where the last block of the previous request ends in `items`, just before its closing brace."""
+        self._new_blocks = 0
+        """How many blocks have come since then."""
+        self._marker: Json | None = None
+
+    def dialect(self) -> Dialect:
+        return CLAUDE
+
+    def fields(self, request: Request) -> Json:
+        fields = dict(self._fixed)
+        if self.has_calls and not self.tools and not self.settings.get("tools"):
+            fields |= _NO_TOOLS
+        if self._container and (self._open_server_calls or not _has_expired(self._container)):
+            id = self._container.get("id")
+            fields["container"] = {"id": id} if isinstance(self.settings.get("container"), dict) else id
+        return fields
+
+    def adjust(self, fields: Json, request: Request) -> Json:
+        if fields.get("thinking", {}).get("type") == "enabled" and not self._turn_opens_with_thinking(request):
+            del fields["thinking"]
+        self._marker = fields.get("cache_control") if self._new_blocks >= _CACHE_REACH else None
+        return fields
+
+    def history(self) -> Iterable[bytes | bytearray]:
+        """After many parallel calls, the last request's cache entry is out of reach unless it has its own marker."""
+        if not (self._marker and self._previous_end):
+            return (self.items,)
+        marker = b',"cache_control":' + msgspec.json.encode(self._marker)
+        return self.items[: self._previous_end], marker, self.items[self._previous_end :]
+
+    def _turn_opens_with_thinking(self, request: Request) -> bool:
+        """Manual thinking cannot start in the middle of a tool turn, so it stays off until that turn is over."""
+        opens, answered = True, False
+        for index in reversed(range(len(request.messages))):
+            message = request.messages[index]
+            if isinstance(message, AssistantMessage):
+                if not answered:
+                    break
+                first = next((p for p in message.parts if not isinstance(p, Text) or p.text.strip()), None)
+                opens = _is_thinking(first) and message.origin == self.endpoint.name and index >= request.bound_from
+            answered = isinstance(message, ToolMessage)
+        return opens
+
+    def resumes(self, message: AssistantMessage) -> bool:
+        return message.origin == self.endpoint.name and any(
+            isinstance(part, Opaque) and part.data.get("type") not in ("fallback", *THINKING) for part in message.parts
         )
-        return finish(parts, str(self.reason), _STOPS, Usage(fresh + read + written, output, read, written))
+
+    def user(self, message: UserMessage, request: Request) -> list[Json]:
+        return self._user_turn([_block(piece) for piece in wire.pieces(message.content)])
+
+    def results(self, results: list[ToolMessage]) -> list[Json]:
+        blocks: list[Json] = []
+        for result in results:
+            content: Any = wire.result_text(result)
+            if wire.attachments(result.content) and not result.is_error:
+                content = [_block(piece) for piece in wire.pieces(result.content)]
+            flag = {"is_error": True} if result.is_error else {}
+            blocks.append({"type": "tool_result", "tool_use_id": result.label, "content": content, **flag})
+        # An error result takes text alone.
+        blocks += [_block(piece) for result in results if result.is_error for piece in wire.moved_attachments(result)]
+        return self._user_turn(blocks)
+
+    def _user_turn(self, blocks: list[Json]) -> list[Json]:
+        self._new_blocks += len(blocks)
+        return [{"role": "user", "content": blocks}]
+
+    def assistant(self, message: AssistantMessage, request: Request) -> list[Json]:
+        own = message.origin == self.endpoint.name
+        parts = (
+            self._sendable_parts(message, request) if own else [p for p in message.parts if not isinstance(p, Opaque)]
+        )
+        blocks: list[Json] = []
+        for at, part in enumerate(parts):
+            if isinstance(part, Opaque):
+                blocks.append(part.data)
+                continue
+            extra = (part.extra or {}) if own else {}
+            self._container = extra.get("container", self._container)
+            if isinstance(part, Call):
+                blocks.append({"type": "tool_use", "id": part.label, "name": part.name, "input": part.arguments})
+                if extra.get("caller", {}).get("tool_id") in self._open_server_calls:
+                    blocks[-1]["caller"] = extra["caller"]
+            elif part.text.strip():
+                blocks.append(_block(part.text) | {key: extra[key] for key in extra.keys() & {"citations"}})
+            elif at and _is_thinking(parts[at - 1]) and any(map(_is_thinking, parts[at:])):
+                blocks.append(_block(wire.EMPTY))  # Two runs of thinking must not become one.
+        if not blocks or blocks[-1].get("type") in THINKING:
+            blocks.append(_block(wire.EMPTY))
+        if self.resumes(message) and blocks[-1].get("type") == "text":
+            blocks[-1]["text"] = blocks[-1]["text"].rstrip()
+        if not isinstance(request.messages[self.index - 1], AssistantMessage):
+            self._previous_end, self._new_blocks = len(self.items) - len(b"}]}"), 0
+        self._new_blocks += len(blocks)
+        return [{"role": "assistant", "content": blocks}]
+
+    def _sendable_parts(self, message: AssistantMessage, request: Request) -> list[_Part]:
+        """The model's own reply, with blank text in place of the blocks that the server would refuse."""
+        parts: list[_Part] = []
+        for part in message.parts:
+            keep = True
+            if _is_thinking(part):
+                keep = self.index >= request.bound_from
+            elif isinstance(part, Opaque) and is_server_call(part.data):
+                if keep := self._can_finish(part.data["id"], request):
+                    self._open_server_calls.add(part.data["id"])
+            elif isinstance(part, Opaque) and "tool_use_id" in part.data:
+                keep = part.data["tool_use_id"] in self._open_server_calls
+                self._open_server_calls.discard(part.data["tool_use_id"])
+            parts.append(part if keep else Text(""))
+        return parts
+
+    def _can_finish(self, call_id: str, request: Request) -> bool:
+        """Whether a server tool's call has its result, or may yet get it. Only tool results may come in between."""
+        for index in range(self.index, len(request.messages)):
+            match message := request.messages[index]:
+                case UserMessage():
+                    return False
+                case ToolMessage() if message.is_error and wire.attachments(message.content):
+                    return False
+                case AssistantMessage():
+                    if message.origin != self.endpoint.name:
+                        return False
+                    if any(isinstance(p, Opaque) and p.data.get("tool_use_id") == call_id for p in message.parts):
+                        return True
+                    if not self.resumes(message) and not any(isinstance(part, Call) for part in message.parts):
+                        return False
+        self.reusable = False  # If the user speaks next, the call has to go.
+        return True
 
 
 def _block(piece: str | Attachment) -> Json:
@@ -98,101 +194,28 @@ def _block(piece: str | Attachment) -> Json:
 
 
 def _is_thinking(part: object) -> bool:
-    return isinstance(part, Opaque) and part.data.get("type") in ("thinking", "redacted_thinking")
+    return isinstance(part, Opaque) and part.data.get("type") in THINKING
 
 
-def _is_server_call(part: object) -> bool:
-    return isinstance(part, Opaque) and str(part.data.get("type")).endswith("_tool_use")
+def _has_expired(container: Json) -> bool:
+    try:
+        return datetime.fromisoformat(container["expires_at"]) <= datetime.now(UTC)
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
-def _output_config(schema: Json | None) -> Json | None:
-    from anthropic import transform_schema
-
-    if schema is None or not wire.can_constrain(schema):
-        return None
-    return {"format": {"type": "json_schema", "schema": transform_schema(schema)}}
+class _Transport(SDKTransport):
+    sdk = "anthropic"
+    client_class = "AsyncAnthropic"
+    path = "/v1/messages"
 
 
 class AnthropicModel(Adapter):
     """A model behind Anthropic's Messages API, or a server that speaks it."""
 
+    size_limits = SizeLimits(request_bytes=32_000_000, images=100, image_bytes=5 * 2**20)
+
     _prefix = "anthropic"
-    _sdk = "anthropic"
-    _client_class = "AsyncAnthropic"
-    _path = "/v1/messages"
-    _parser = _Parser
-    _optional: ClassVar = {"cache_control": "cache_control", "output_config": "output.(config|format)|compiled grammar"}
-
-    def _fields(self, request: Request, encoding: Encoding) -> Json:
-        if not encoding.derived:
-            encoding.derived = {
-                "max_tokens": _MAX_TOKENS + ((self._settings.get("thinking") or {}).get("budget_tokens") or 0),
-                "cache_control": {"type": "ephemeral"},
-                "system": wire.system_text(request) or None,
-                "output_config": _output_config(request.output_schema),
-            }
-        tools = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in request.tools]
-        if encoding.has_calls and not tools and not self._settings.get("tools"):
-            return encoding.derived | _NO_TOOLS
-        return encoding.derived | {"tools": tools or None}
-
-    def _settled(self, fields: Json, request: Request) -> Json:
-        if fields.get("thinking", {}).get("type") == "enabled" and not self._turn_opens_with_thinking(request):
-            del fields["thinking"]
-        return fields
-
-    def _turn_opens_with_thinking(self, request: Request) -> bool:
-        """Manual thinking cannot start in the middle of a tool turn, so it rests until that turn is over."""
-        opens, answered = True, False
-        for index in reversed(range(len(request.messages))):
-            message = request.messages[index]
-            if isinstance(message, AssistantMessage):
-                if not answered:
-                    break
-                first = next((p for p in message.parts if not isinstance(p, Text) or p.text.strip()), None)
-                opens = _is_thinking(first) and message.origin == self.name and index >= request.bound_from
-            answered = isinstance(message, ToolMessage)
-        return opens
-
-    def _paused(self, message: AssistantMessage) -> bool:
-        return message.origin == self.name and any(isinstance(p, Opaque) and not _is_thinking(p) for p in message.parts)
-
-    def _user(self, message: UserMessage, request: Request, encoding: Encoding) -> list[Json]:
-        return [{"role": "user", "content": [_block(piece) for piece in wire.pieces(message.content)]}]
-
-    def _assistant(self, message: AssistantMessage, request: Request, encoding: Encoding) -> list[Json]:
-        index = encoding.count
-        parts = [part for part in message.parts if message.origin == self.name or not isinstance(part, Opaque)]
-        if index < request.bound_from:
-            parts = [part for part in parts if not _is_thinking(part)]
-        if index + 1 < len(request.messages) and isinstance(request.messages[index + 1], UserMessage):
-            # A pause was abandoned. A server tool that is still open admits no new prompt.
-            closed = {part.data.get("tool_use_id") for part in parts if isinstance(part, Opaque)}
-            parts = [p for p in parts if not (isinstance(p, Opaque) and _is_server_call(p)) or p.data["id"] in closed]
-        blocks: list[Json] = []
-        for at, part in enumerate(parts):
-            if isinstance(part, Call):
-                blocks.append({"type": "tool_use", "id": part.label, "name": part.name, "input": part.arguments})
-            elif isinstance(part, Opaque):
-                blocks.append(part.data)
-            elif part.text.strip():
-                blocks.append(_block(part.text))
-            elif at and _is_thinking(parts[at - 1]) and any(map(_is_thinking, parts[at:])):
-                blocks.append(_block(wire.EMPTY))  # Two runs of thinking must not become one.
-        if not blocks or _is_thinking(Opaque(blocks[-1])):
-            blocks.append(_block(wire.EMPTY))
-        if self._paused(message) and blocks[-1].get("type") == "text":
-            blocks[-1] = _block(blocks[-1]["text"].rstrip())
-        return [{"role": "assistant", "content": blocks}]
-
-    def _results(self, results: list[ToolMessage], encoding: Encoding) -> list[Json]:
-        blocks: list[Json] = []
-        for result in results:
-            content: Any = wire.result_text(result)
-            if wire.attachments(result.content) and not result.is_error:
-                content = [_block(piece) for piece in wire.pieces(result.content)]
-            flag = {"is_error": True} if result.is_error else {}
-            blocks.append({"type": "tool_result", "tool_use_id": result.label, "content": content, **flag})
-        # An error result takes text alone.
-        blocks += [_block(piece) for result in results if result.is_error for piece in wire.moved_attachments(result)]
-        return [{"role": "user", "content": blocks}]
+    _encoder = _Encoder
+    _decoder = AnthropicDecoder
+    _transport = _Transport

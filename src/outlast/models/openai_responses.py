@@ -4,6 +4,8 @@ import re
 from itertools import pairwise
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from outlast.messages import (
     AssistantMessage,
     Attachment,
@@ -18,8 +20,11 @@ from outlast.messages import (
     UserMessage,
 )
 from outlast.models import failures, wire
-from outlast.models.adapter import Adapter, Encoding, Parser, finish
+from outlast.models.adapter import Adapter
 from outlast.models.base import Request
+from outlast.models.codec import Decoder, Encoder, Endpoint, finish
+from outlast.models.output_formats import openai_format
+from outlast.models.sdk_transport import OpenAITransport
 from outlast.models.wire import Json
 
 _STOPS: dict[str, Stop] = {
@@ -29,58 +34,82 @@ _STOPS: dict[str, Stop] = {
     "max_messages": "truncated",
     "reasoning_deadline_exceeded": "truncated",
     "steered": "pause",
+    "commentary": "pause",
 }
 _ENDS = {"response.completed", "response.incomplete", "response.failed", "response.cancelled"}
 _ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class _Parser(Parser):
+class _Decoder(Decoder):
     def __init__(self) -> None:
-        self.items: list[Json] = []
-        self.response: Json = {}
+        self._items: list[Json] = []
+        self._response: Json = {}
 
     def take(self, event: Json) -> str:
         kind = event.get("type", "")
         if kind == "response.output_text.delta":
             return str(event["delta"])
         if kind == "response.output_item.done":
-            self.items.append(event["item"])
+            self._items.append(event["item"])
         elif kind in _ENDS:
-            self.response = event["response"]
-            self.response["status"] = self.response.get("status") or kind.removeprefix("response.")
+            self._response = {"status": kind.removeprefix("response.")}
+            self._response |= {key: value for key, value in event["response"].items() if value}
             self.done = True
         return ""
 
+    def usage(self) -> Usage:
+        usage = self._response.get("usage", {})
+        counts = usage | (usage.get("input_tokens_details") or {})
+        names = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+        return Usage(*(counts.get(name) or 0 for name in names))
+
     def reply(self) -> Reply:
-        response = self.response
+        response = self._response
         if response["status"] == "failed":
-            raise failures.stream_error(response.get("error"), default_status=400)
-        items, output = self.items, response.get("output") or []
+            error = response.get("error")
+            raise failures.stream_error(error, default_status=400 if error else 500)
+        items, output = self._items, response.get("output", [])
         if len(output) > len(items):  # An item that was cut short may have had no event for its end.
             ended = {item.get("id") for item in items}
             items += [item for item in output if item.get("id") not in ended]
-        reason = (response.get("incomplete_details") or {}).get("reason") or response["status"]
-        parts: list[Text | ToolCall | Opaque] = []
-        for before, item in pairwise([{}, *items]):
-            extra = {key: item[key] for key in ("id", "phase", "namespace") if item.get(key)}
-            if before.get("type") == "reasoning":
-                extra["follows"] = before.get("id")
-            if item["type"] == "message":
-                content = item.get("content") or ()
-                parts.append(Text("".join(c.get("text") or c.get("refusal") or "" for c in content), extra or None))
-                if any(piece.get("type") == "refusal" for piece in content):
-                    reason = "refusal"
-            elif item["type"] == "function_call":
-                label, name = item.get("call_id") or "", item.get("name") or ""
-                parts.append(ToolCall(label, name, item.get("arguments") or "", extra or None))
-                if reason in ("completed", "tool_use"):
-                    reason = "max_output_tokens" if item.get("status") == "incomplete" else "tool_use"
-            else:
-                parts.append(Opaque(item))
-        usage = response.get("usage") or {}
-        counts = usage | (usage.get("input_tokens_details") or {})
-        names = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
-        return finish(parts, reason, _STOPS, Usage(*(counts.get(name) or 0 for name in names)))
+        parts = [_reply_part(item, before) for before, item in pairwise([{}, *items])]
+        reason = response.get("incomplete_details", {}).get("reason") or response["status"]
+        reply = finish(parts, _reason(reason, items), _STOPS, self.usage())
+        # The usage of a reply in which the provider ran tools is the sum of several samplings.
+        looped = any(item["type"].endswith("_call") and item["type"] != "function_call" for item in items)
+        return replace(reply, context_tokens=0) if looped else reply
+
+
+def _reply_part(item: Json, before: Json) -> Text | ToolCall | Opaque:
+    extra = {key: item[key] for key in ("id", "phase", "namespace") if item.get(key)}
+    if before.get("type") == "reasoning":
+        extra["follows"] = before.get("id")
+    if item["type"] == "function_call":
+        return ToolCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "", extra or None)
+    if item["type"] != "message":
+        return Opaque(item)
+    content = item.get("content") or ()
+    if annotations := [annotation for piece in content for annotation in piece.get("annotations") or ()]:
+        extra["annotations"] = annotations
+    text = "".join(piece.get("text") or piece.get("refusal") or "" for piece in content)
+    return Text(text, extra or None, commentary=_is_commentary(item))
+
+
+def _is_commentary(message: Json) -> bool:
+    """As in OpenAI's SDK, any phase but the final answer, even one that is not yet known."""
+    return message.get("phase") not in (None, "final_answer")
+
+
+def _reason(stated: str, items: list[Json]) -> str:
+    """Why a reply ended. The API says "completed" for several cases that only the items tell apart."""
+    messages = [item for item in items if item["type"] == "message"]
+    if any(piece.get("type") == "refusal" for message in messages for piece in message.get("content") or ()):
+        return "refusal"
+    if stated != "completed":
+        return stated
+    if calls := [item for item in items if item["type"] == "function_call"]:
+        return "max_output_tokens" if any(call.get("status") == "incomplete" for call in calls) else "tool_use"
+    return "commentary" if messages and all(map(_is_commentary, messages)) else stated
 
 
 def _part(piece: str | Attachment) -> Json:
@@ -112,46 +141,46 @@ def _can_link(parts: list[Text | Call | Opaque], taken: set[str]) -> bool:
     return legal and any(isinstance(part, Opaque) for part in parts)
 
 
-class OpenAIResponsesModel(Adapter):
-    """A model behind OpenAI's Responses API, or a server that speaks it."""
-
-    _prefix = "openai"
-    _sdk = "openai"
-    _client_class = "AsyncOpenAI"
-    _path = "/responses"
-    _history_field = "input"
-    _options: ClassVar = {"security": {"bearer_auth": True}}
-    _parser = _Parser
-    _optional: ClassVar = {
+class _Encoder(Encoder):
+    history_field = "input"
+    optional_fields: ClassVar = {
         "prompt_cache_key": "prompt_cache_key",
         "include": r"['\"`]include\b|Encrypted content is not supported",
         "text": r"text\.format|response_format|json_schema",
     }
+    format_field = "text"
+    tool_settings = frozenset({"tool_choice", "parallel_tool_calls", "max_tool_calls"})
+    turn_settings = frozenset({"tools", "context_management", "text.format"})
 
-    def _fields(self, request: Request, encoding: Encoding) -> Json:
-        if not encoding.derived:
-            native = wire.openai_format(request, encoding.host, self._model)
-            functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in request.tools]
-            encoding.derived = {
-                "store": False,
-                "include": ["reasoning.encrypted_content"],
-                "prompt_cache_key": wire.cache_key(request),
-                "instructions": wire.system_text(request) or None,
-                "tools": [{"type": "function", **function, "strict": False} for function in functions] or None,
-                "text": native and {"format": {"type": "json_schema", **native}},
-            }
-        return encoding.derived
+    def __init__(self, endpoint: Endpoint, request: Request) -> None:
+        super().__init__(endpoint, request)
+        self._item_ids: set[str] = set()
+        native = openai_format(request, endpoint)
+        functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in self.tools]
+        self._fixed: Json = {
+            "model": endpoint.model,
+            "stream": True,
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+            "prompt_cache_key": wire.cache_key(request),
+            "instructions": wire.system_text(request) or None,
+            "tools": [{"type": "function", **function, "strict": False} for function in functions] or None,
+            "text": native and {"format": {"type": "json_schema", **native}},
+        }
 
-    def _user(self, message: UserMessage, request: Request, encoding: Encoding) -> list[Json]:
+    def fields(self, request: Request) -> Json:
+        return self._fixed
+
+    def user(self, message: UserMessage, request: Request) -> list[Json]:
         return [{"role": "user", "content": [_part(piece) for piece in wire.pieces(message.content)]}]
 
-    def _assistant(self, message: AssistantMessage, request: Request, encoding: Encoding) -> list[Json]:
-        own, parts = message.origin == self.name, list(message.parts)
+    def assistant(self, message: AssistantMessage, request: Request) -> list[Json]:
+        own, parts = message.origin == self.endpoint.name, list(message.parts)
         while parts and _is_reasoning(parts[-1]):  # Reasoning must lead to an item.
             parts.pop()
-        linked = own and _can_link(parts, encoding.item_ids)
+        linked = own and _can_link(parts, self._item_ids)
         if linked:
-            encoding.item_ids.update(filter(None, map(_item_id, parts)))
+            self._item_ids.update(filter(None, map(_item_id, parts)))
         kept = ("id", "phase", "namespace") if linked else ("phase", "namespace") if own else ()
         items: list[Json] = []
         for part in parts:
@@ -163,7 +192,8 @@ class OpenAIResponsesModel(Adapter):
                 call = {"call_id": part.label, "name": part.name, "arguments": wire.dumps(part.arguments)}
                 items.append({"type": "function_call", **call, **extra})
             elif "id" in extra:
-                content = [{"type": "output_text", "text": part.text, "annotations": []}]
+                annotations = (part.extra or {}).get("annotations", [])
+                content = [{"type": "output_text", "text": part.text, "annotations": annotations}]
                 items.append(
                     {"type": "message", "role": "assistant", "status": "completed", "content": content, **extra}
                 )
@@ -171,7 +201,7 @@ class OpenAIResponsesModel(Adapter):
                 items.append({"type": "message", "role": "assistant", "content": part.text, **extra})
         return items
 
-    def _results(self, results: list[ToolMessage], encoding: Encoding) -> list[Json]:
+    def results(self, results: list[ToolMessage]) -> list[Json]:
         items = []
         for result in results:
             output: Any = wire.result_text(result)
@@ -179,3 +209,18 @@ class OpenAIResponsesModel(Adapter):
                 output = [_part(piece) for piece in wire.pieces(result.content)]
             items.append({"type": "function_call_output", "call_id": result.label, "output": output})
         return items
+
+
+class _Transport(OpenAITransport):
+    path = "/responses"
+
+
+class OpenAIResponsesModel(Adapter):
+    """A model behind OpenAI's Responses API, or a server that speaks it."""
+
+    size_limits = wire.OPENAI_LIMITS
+
+    _prefix = "openai"
+    _encoder = _Encoder
+    _decoder = _Decoder
+    _transport = _Transport

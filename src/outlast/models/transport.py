@@ -1,13 +1,70 @@
-"""Connections that belong to an event loop, and server-sent events."""
+"""How an adapter reaches its provider: a `Transport` opens one `Connection` in each event loop."""
 
 import asyncio
-import importlib
-from collections.abc import AsyncGenerator
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 from typing import Any
 
+import msgspec
 
-class Connections:
-    """One loop's HTTP clients, one for each SDK. Every model shares them, and they close with the loop."""
+from outlast.errors import ModelError
+from outlast.models.codec import Decoder
+from outlast.models.wire import Json
+
+DONE = "[DONE]"
+"""The `type` of the event that stands for Chat Completions' end marker, which is not JSON."""
+
+_DRAIN_SECONDS = 1.0
+
+
+class Connection(ABC):
+    """An SDK's client, ready for use in one event loop."""
+
+    host: str
+    cloud: str = ""
+    idle_seconds: float | None = None
+    """How long a stream may send nothing but pings."""
+
+    @abstractmethod
+    def stream(self, body: bytes, decoder: Decoder) -> AsyncGenerator[list[Json], None]:
+        """Send a JSON body once, and yield the reply's events as they arrive, until they end or `decoder.done`.
+
+        Every failure is a `ModelError`.
+        """
+
+    @abstractmethod
+    def secrets(self) -> Iterable[object]:
+        """The credentials to remove from the text of errors."""
+
+
+class Transport(ABC):
+    """One model's way to its provider, from any event loop."""
+
+    def __init__(self, model: str, client: Any) -> None:
+        """`client` is the user's own, or None. A subclass raises `UsageError` if it is of the wrong kind."""
+        self.model, self.client = model, client
+        self._latest: tuple[Pools, Connection] | None = None
+
+    @abstractmethod
+    def open(self, pools: "Pools") -> Connection:
+        """Import the SDK and set up a client. This is slow, so it runs in a thread.
+
+        The text of a `ModelError` follows the model's name, as in "needs an API key".
+        """
+
+    async def connect(self) -> Connection:
+        pools = await Pools.of_this_loop()
+        if not (latest := self._latest) or latest[0] is not pools:
+            async with pools.lock:
+                if not (latest := self._latest) or latest[0] is not pools:
+                    latest = self._latest = (pools, await asyncio.to_thread(self.open, pools))
+        return latest[1]
+
+
+class Pools:
+    """One event loop's HTTP clients, one for each SDK. Every model shares them, and they close with the loop."""
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
@@ -15,7 +72,7 @@ class Connections:
         self._lifetime = self._live()
 
     @classmethod
-    async def of_this_loop(cls) -> "Connections":
+    async def of_this_loop(cls) -> "Pools":
         loop = asyncio.get_running_loop()
         if loop not in _BY_LOOP:
             for other in list(_BY_LOOP):
@@ -25,10 +82,10 @@ class Connections:
             await anext(_BY_LOOP[loop]._lifetime)
         return _BY_LOOP[loop]
 
-    def http_client(self, sdk: str) -> Any:
-        """Slow the first time: call it in a thread, under `lock`."""
+    def http_client(self, sdk: str, make: Callable[[], Any]) -> Any:
+        """The SDK's `httpx2.AsyncClient`, made at first use. Call it from `Transport.open`."""
         if sdk not in self._clients:
-            self._clients[sdk] = importlib.import_module(sdk).DefaultAsyncHttpxClient()
+            self._clients[sdk] = make()
         return self._clients[sdk]
 
     async def _live(self) -> AsyncGenerator[None, None]:
@@ -42,17 +99,54 @@ class Connections:
                 await client.aclose()
 
 
-_BY_LOOP: dict[asyncio.AbstractEventLoop, Connections] = {}
+_BY_LOOP: dict[asyncio.AbstractEventLoop, Pools] = {}
 
 
-class EventSplitter:
+async def server_sent_events(response: Any, decoder: Decoder) -> AsyncGenerator[list[Json], None]:
+    """The events of a streamed `httpx2.Response`, as one list for each chunk that arrives. It closes the response.
+
+    The SDKs' own decoders cost more CPU, and hide both pings and `[DONE]`: see "How replies are read" in the manual.
+    """
+    splitter = _EventSplitter()
+    async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
+        while not decoder.done:
+            try:
+                chunk = await anext(chunks, None)
+            except Exception as error:
+                raise broken_stream(error) from None
+            yield [_event(data) for data in splitter.feed(b"\n\n" if chunk is None else chunk) if data]
+            if chunk is None:
+                return
+        with suppress(Exception):  # Only a body that was read to its end leaves the connection usable.
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                async for _ in chunks:
+                    pass
+
+
+def broken_stream(error: Exception) -> ModelError:
+    return ModelError(f"the reply's stream broke ({type(error).__name__}).", "transient")
+
+
+def _event(data: bytes) -> Any:
+    if data == b"[DONE]":
+        return {"type": DONE}
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        # msgspec is faster, but it refuses half an emoji, which servers send when they split text between events.
+        with suppress(ValueError, RecursionError):
+            return json.loads(data.decode(errors="replace"))
+        return {"error": "an event was not JSON"}
+
+
+class _EventSplitter:
     """Turns chunks of bytes into the data of each whole event."""
 
     def __init__(self) -> None:
         self._rest = bytearray()
         self._data: list[bytearray] = []
 
-    def feed(self, chunk: bytes) -> list[str]:
+    def feed(self, chunk: bytes) -> list[bytes]:
         self._rest += chunk
         if b"\n" not in chunk:
             return []
@@ -62,6 +156,6 @@ class EventSplitter:
             if line.startswith(b"data:"):
                 self._data.append(line[5:].strip())
             elif not line.strip() and self._data:
-                events.append(b"\n".join(self._data).decode(errors="replace"))
+                events.append(b"\n".join(self._data))
                 self._data = []
         return events

@@ -2,19 +2,25 @@
 
 import base64
 import hashlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from outlast.messages import Attachment, Content, Text, ToolMessage, text_of
+from outlast.messages import Attachment, Content, SizeLimits, Text, ToolMessage, text_of
 from outlast.models.base import Request
 
 Json = dict[str, Any]
 
 EMPTY = "(empty)"
 """Stands in for blank text, which providers refuse."""
+
+OPENAI_LIMITS = SizeLimits(request_bytes=50_000_000, images=500)
+
+# The keywords of JSON Schema under which other schemas stand.
+HOLD_SCHEMA = ("items", "additionalProperties", "contains", "not", "if", "then", "else")
+HOLD_SCHEMA_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
+HOLD_SCHEMA_MAP = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
 def dumps(value: Any) -> str:
@@ -74,38 +80,19 @@ def cache_key(request: Request) -> str | None:
 
 
 def subschemas(schema: Any) -> Iterator[Json]:
+    """The schema, and every schema written inside it."""
     if isinstance(schema, dict):
         yield schema
-        named = [child for key in ("properties", "$defs") for child in schema.get(key, {}).values()]
-        listed = [child for key in ("anyOf", "oneOf", "allOf", "prefixItems") for child in schema.get(key, ())]
-        for child in (*named, *listed, schema.get("items")):
-            yield from subschemas(child)
-
-
-def can_constrain(schema: Json) -> bool:
-    """Constrained decoding needs a type for each value and a name for each key."""
-    return all(
-        node.keys() & {"type", "$ref", "anyOf", "enum", "const"}
-        and "prefixItems" not in node
-        and (node.get("type") != "object" or ("properties" in node and not node.get("additionalProperties")))
-        for node in subschemas(schema)
-    )
+        for key, value in schema.items():
+            if key in HOLD_SCHEMA_MAP and isinstance(value, dict):
+                children = list(value.values())
+            elif key in HOLD_SCHEMA or key in HOLD_SCHEMA_LIST:
+                children = value if isinstance(value, list) else [value]
+            else:
+                continue
+            for child in children:
+                yield from subschemas(child)
 
 
 def is_openai(host: str) -> bool:
     return host.endswith((".openai.com", ".openai.azure.com"))
-
-
-def openai_format(request: Request, host: str, model: str) -> Json | None:
-    """OpenAI's native format. Other servers apply it to every reply, which leaves no way to call a tool."""
-    if request.output_schema is None or request.output_schema.get("type") != "object":
-        return None
-    if request.tools and not (is_openai(host) or re.match(r"(openai/)?(gpt-|o)\d", model)):
-        return None
-    schema = msgspec.json.decode(dumps(request.output_schema))
-    objects = [node for node in subschemas(schema) if "properties" in node]
-    strict = can_constrain(schema) and all(set(node["properties"]) == set(node.get("required", ())) for node in objects)
-    if strict:
-        for node in objects:
-            node["additionalProperties"] = False
-    return {"name": "answer", "schema": schema, "strict": strict}
