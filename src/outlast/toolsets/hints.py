@@ -1,14 +1,19 @@
 """JSON Schemas and validation from type hints. pydantic is slow to import, so nothing imports this module early."""
 
+import base64
+import dataclasses
+import enum
+import functools
 import inspect
-import operator
-import types
+import math
+import re
+import sys
 import typing
-from collections.abc import Callable
-from functools import reduce
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set
+from inspect import Parameter
 from typing import Annotated, Any
 
-import docstring_parser
 import pydantic
 import pydantic_core
 import typing_extensions
@@ -16,9 +21,18 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from outlast.core.text import as_json, clip, describe, scrub
 from outlast.errors import UsageError
+from outlast.toolsets.annotations import Names, portable
+from outlast.toolsets.docstrings import split_docstring
+from outlast.toolsets.json_text import decode_json_text
+from outlast.toolsets.tool import Tool
+
+_ABSENT: Any = object()
+"""The default of a key that `**options: Unpack[...]` does not require. It is never passed to the function."""
 
 
-class _Untitled(GenerateJsonSchema):
+class _Plain(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -26,10 +40,10 @@ class _Untitled(GenerateJsonSchema):
 class Shape:
     """A type: its schema, and a parser of JSON text into it."""
 
-    def __init__(self, hint: Any, what: str) -> None:
+    def __init__(self, hint: Any, what: str, names: Names | None = None) -> None:
         try:
-            self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_portable(hint))
-            self.schema = self._adapter.json_schema(schema_generator=_Untitled)
+            self._adapter = _adapter(portable(hint, {}), names or Names(hint))
+            self.schema = self._adapter.json_schema(schema_generator=_Plain)
         except Exception as error:
             raise _no_schema(what, error) from error
 
@@ -45,61 +59,179 @@ class Signature:
     """What a function's hints and docstring say."""
 
     def __init__(self, function: Callable[..., Any], name: str, context_type: type) -> None:
-        documented = getattr(function, "func", function)
-        doc = docstring_parser.parse(inspect.getdoc(documented) or "")
-        described = {param.arg_name: param.description for param in doc.params}
-        self.description = scrub((doc.description or "").strip())
         self.context_parameters: list[str] = []
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
+        typed_dicts: dict[type, Any] = {}
         try:
-            for parameter in inspect.signature(function, eval_str=True).parameters.values():
-                hint = Any if parameter.annotation is parameter.empty else parameter.annotation
-                if any((typing.get_origin(part) or part) is context_type for part in (hint, *typing.get_args(hint))):
+            layers = list(_layers(function))
+            names, declared = Names(layers[-1]), _declared_parameters(layers[-1])
+            unbound = list(_unbound(declared, layers, names))
+            description, described = split_docstring(_docstring(layers), {p.name for p in (*declared, *unbound)})
+            self.description: str = scrub(description)
+            for parameter in unbound:
+                if _is_context(parameter.annotation, context_type, names):
                     self.context_parameters.append(parameter.name)
-                elif parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                    raise TypeError(f"a model can only pass arguments by name, which rules out {parameter.name!r}")
-                elif parameter.name == "self":
-                    raise TypeError("it is an unbound method; pass tool(instance.method)")
-                else:
-                    # Under an alias, since pydantic keeps names such as `schema` and `_x` for itself.
-                    notes: dict[str, Any] = {"description": text} if (text := described.get(parameter.name)) else {}
-                    hint = Annotated[_portable(hint), pydantic.Field(alias=parameter.name, **notes)]
+                elif hint := _field_type(parameter, described.get(parameter.name), names, typed_dicts):
                     self._names[parameter.name] = field = f"p{len(fields)}"
                     fields[field] = (hint, ... if parameter.default is parameter.empty else parameter.default)
             model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
         except Exception as error:
             raise _no_schema(f"the tool {name}", error) from error
-        self._shape = Shape(model, f"the tool {name}")
+        self._shape = Shape(model, f"the tool {name}", names)
         self.schema = {key: value for key, value in self._shape.schema.items() if key != "title"}
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        # Through JSON, so that a tool gets objects of its own and cannot change the history.
-        parsed = self._shape.parse(as_json(arguments))
-        return {name: getattr(parsed, field) for name, field in self._names.items()}
+        # The arguments go through JSON, so that a tool gets objects of its own and cannot change the history.
+        try:
+            parsed = self._shape.parse(as_json(arguments))
+        except ValueError:
+            parsed = self._shape.parse(as_json(decode_json_text(arguments, self.schema)))
+        return {name: value for name, field in self._names.items() if (value := getattr(parsed, field)) is not _ABSENT}
 
 
-def to_json(value: Any) -> str:
-    return as_json(pydantic_core.to_jsonable_python(value))
+def _layers(function: Any) -> Iterator[Any]:
+    """The callable, then what it wraps, and so on down to the function that declares the parameters."""
+    while True:
+        yield function
+        if isinstance(function, Tool):
+            raise TypeError(f"it wraps {function!r}, whose options would be lost; wrap the plain function instead")
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif hasattr(function, "__signature__") or inspect.isclass(function):
+            return
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif inspect.isfunction(type(function).__call__):
+            function = function.__call__
+        else:
+            return
+
+
+def _docstring(layers: list[Any]) -> str:
+    boilerplate = inspect.getdoc(functools.partial)
+    return next((text for text in map(inspect.getdoc, layers) if text and text != boilerplate), "")
+
+
+def _declared_parameters(function: Any) -> list[Parameter]:
+    if sys.version_info >= (3, 14):  # Annotations are evaluated on demand, and by default all at once.
+        return list(inspect.signature(function, annotation_format=typing_extensions.Format.STRING).parameters.values())
+    return list(inspect.signature(function).parameters.values())
+
+
+def _unbound(declared: list[Parameter], layers: list[Any], names: Names) -> Iterator[Parameter]:
+    """The parameters that are left to fill. What a partial has bound is not the model's to see or to set."""
+    partials = [layer for layer in layers if isinstance(layer, functools.partial)]
+    keywords = {keyword for partial in partials for keyword in partial.keywords}
+    positions = sum(len(partial.args) for partial in partials) + sum(map(inspect.ismethod, layers))
+    left = [p for at, p in enumerate(declared) if at >= positions or p.kind > p.POSITIONAL_OR_KEYWORD]
+    named = [p for p in left if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    for parameter in left:
+        if parameter.name == "self":
+            raise TypeError("it is an unbound method; pass tool(instance.method)")
+        if parameter.kind is Parameter.VAR_KEYWORD and re.match(r"\*|(\w+\.)?Unpack\[", str(parameter.annotation)):
+            [options] = typing.get_args(names.resolve(parameter.annotation))
+            named += _keys_as_parameters(options)
+        elif parameter.kind is Parameter.POSITIONAL_ONLY or not named:
+            raise TypeError(f"a model can only pass arguments by name, which rules out {parameter.name!r}")
+    return (parameter for parameter in named if parameter.name not in keywords)
+
+
+def _keys_as_parameters(options: Any) -> Iterator[Parameter]:
+    for key, hint in typing.get_type_hints(portable(options, {}), include_extras=True).items():
+        marker = typing.get_origin(hint)
+        required = marker is typing.Required or (marker is not typing.NotRequired and key in options.__required_keys__)
+        [hint] = typing.get_args(hint) if marker in (typing.Required, typing.NotRequired) else [hint]
+        yield Parameter(key, Parameter.KEYWORD_ONLY, default=Parameter.empty if required else _ABSENT, annotation=hint)
+
+
+def _is_context(hint: Any, context_type: type, names: Names) -> bool:
+    if isinstance(hint, str | typing.ForwardRef):
+        text = hint if isinstance(hint, str) else hint.__forward_arg__
+        # The type of `deps` may be one that cannot be imported here, so the name alone decides.
+        if re.match(rf"""["']?((\w+\.)?(Optional|Annotated)\[|None \| )?(\w+\.)*{context_type.__name__}\[""", text):
+            return True
+        hint = names.resolve(text)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Literal, Annotated):
+        arguments = arguments[:1] if origin is Annotated else ()
+    return (origin or hint) is context_type or any(_is_context(part, context_type, names) for part in arguments)
+
+
+def _field_type(parameter: Parameter, description: str | None, names: Names, typed_dicts: dict[type, Any]) -> Any:
+    """The parameter's type for pydantic, or None if it has a default and JSON cannot express it, as with a client."""
+    hint = Any if parameter.annotation is parameter.empty else names.resolve(parameter.annotation)
+    hint = portable(hint, typed_dicts)
+    if parameter.default is not parameter.empty:
+        try:
+            _adapter(hint, names).json_schema(schema_generator=_Plain)
+        except (pydantic.PydanticSchemaGenerationError, pydantic.PydanticInvalidForJsonSchema):
+            return None
+    notes = (getattr(note, "documentation", note) for note in getattr(hint, "__metadata__", ()))
+    description = description or next((note for note in notes if isinstance(note, str)), None)
+    described: dict[str, Any] = {"description": description} if description else {}
+    # The name is an alias, since pydantic keeps names such as `schema` and `_x` for itself.
+    return Annotated[hint, pydantic.Field(alias=parameter.name, **described)]
+
+
+def _adapter(hint: Any, names: Names) -> pydantic.TypeAdapter[Any]:
+    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint)
+    # The fields of a class in the hint may also use names that only a type checker sees.
+    names.supply(lambda: adapter.rebuild(_types_namespace=names.found))
+    return adapter
 
 
 def _no_schema(what: str, error: Exception) -> UsageError:
     return UsageError(f"Cannot make a schema for {what}: {clip(describe(error).splitlines()[0], 300)}")
 
 
-def _portable(hint: Any) -> Any:
-    """The hint with each `typing.TypedDict` rebuilt, as pydantic refuses those before Python 3.12."""
-    if typing.is_typeddict(hint):
-        hints = typing.get_type_hints(hint, include_extras=True)
-        fields = {name: _portable(field) for name, field in hints.items()}
-        for name in hint.__optional_keys__:
-            if typing.get_origin(fields[name]) not in (typing.Required, typing.NotRequired):
-                fields[name] = typing.NotRequired[fields[name]]
-        rebuilt = typing.cast(Any, typing_extensions.TypedDict)(hint.__name__, fields)
-        rebuilt.__doc__ = hint.__doc__
-        return rebuilt
-    origin, old = typing.get_origin(hint), typing.get_args(hint)
-    new = tuple(map(_portable, old))
-    if all(map(operator.is_, old, new)):
-        return hint
-    return reduce(operator.or_, new) if origin is types.UnionType else origin[new if len(new) > 1 else new[0]]
+def to_json(value: Any) -> str:
+    return as_json(pydantic_core.to_jsonable_python(value))
+
+
+def jsonable(value: Any) -> Any:
+    """Validated arguments as JSON data that is the same in every process, for the record of an approval.
+
+    It never raises. Keys and sets are sorted, secrets stay masked, and what JSON cannot express is given by its type.
+    """
+    return _jsonable(value, ())
+
+
+def _jsonable(value: Any, around: tuple[int, ...]) -> Any:
+    def inner(part: Any) -> Any:
+        return _jsonable(part, (*around, id(value)))
+
+    def key(part: Any) -> str:
+        return text if isinstance(text := inner(part), str) else as_json(text)
+
+    try:
+        match value:
+            case _ if id(value) in around or len(around) > 64 or isinstance(value, Iterator):
+                pass  # A cycle has no end, and reading an iterator would use it up.
+            case enum.Enum():
+                return inner(value.value)
+            case str():
+                return str.__str__(scrub(value))
+            case float() if not math.isfinite(value):
+                return str(value)
+            case bytes() | bytearray():
+                return base64.b64encode(value).decode()
+            case Mapping():
+                return dict(sorted(((key(name), inner(item)) for name, item in value.items()), key=as_json))
+            case Set():
+                return sorted(map(inner, value), key=as_json)
+            case list() | tuple() | deque():
+                return [inner(item) for item in value]
+            case pydantic.RootModel():
+                return inner(value.root)
+            case pydantic.BaseModel():
+                return inner(dict(iter(value)))
+            case _ if dataclasses.is_dataclass(value):
+                return inner({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+            case _:
+                return pydantic_core.to_jsonable_python(value)
+    except Exception:  # Any method of a user's class may raise.
+        pass
+    return f"<{type(value).__qualname__}>"

@@ -87,7 +87,7 @@ _LOST_WORDS = re.compile(
 _UNSENT_WORDS = re.compile(
     r"^connection (failed|is bad|to server (at|on) .* failed)|^could not (connect|translate host)"
     r"|^failed to (connect to all addresses|resolve host)|^DNS resolution failed|^Error -?\d+ connecting to"
-    r"|^Timeout connecting to|^\(?200[235]\b"
+    r"|^Timeout connecting to|Unable to bootstrap from|^\(?200[235]\b"
 )
 _CONNECTING_FUNCTIONS = {"connect", "create_connection", "open_connection", "_create_connection"}
 
