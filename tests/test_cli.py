@@ -22,7 +22,7 @@ NASTY = "[bold]x[/nope] \x1b[2J\x9b\x07\r\u202e"
 
 @pytest.fixture
 def outlast(tmp_path):
-    return Outlast(tmp_path, preload=["outlast.journal.postgres", "outlast.testing", "pydantic.main"])
+    return Outlast(tmp_path, preload=["outlast.journal.postgres", "outlast.testing"])
 
 
 def calls(*names, to="a"):
@@ -279,6 +279,11 @@ def test_a_closed_pipe_is_quiet_and_stops_nothing(outlast):
 def test_a_mistake_gets_a_sentence(outlast, arguments, code, words):
     assert words in outlast(*arguments, code=code).stderr.splitlines()[-1]
     assert not list(outlast.folder.iterdir())
+
+
+@pytest.mark.parametrize(("arguments", "missing"), [(["show"], "argument"), (["run", "hi"], "option")])
+def test_a_missing_argument_is_named(outlast, arguments, missing):
+    assert f"Missing {missing}" in outlast(*arguments, code=2).stderr
 
 
 @pytest.mark.parametrize("command", ["--help", "ls"])

@@ -15,6 +15,8 @@ import threading
 import types
 from contextlib import redirect_stdout
 
+import outlast.cli
+
 
 def serve(connection):
     requests, alive = connection.makefile("rb"), set()
@@ -46,7 +48,7 @@ def poll(pid, alive):
 
 def start(preload, arguments, cwd, env, streams, connection, alive):
     with redirect_stdout(io.StringIO()):
-        for module in ("outlast.cli", *preload):
+        for module in preload:
             importlib.import_module(module)
     gc.freeze()  # A fork's collector would otherwise touch, and so copy, every page.
     if pid := os.fork():
@@ -113,5 +115,10 @@ def run_main(first, *rest):
         runpy.run_path(first, run_name="__main__")
 
 
+def look_up(order: int, note: str = "") -> None:
+    """Making a first tool loads Pydantic and searches for its plugins, which no fork should have to repeat."""
+
+
 if __name__ == "__main__":
+    outlast.tool(look_up)
     serve(socket.socket(fileno=int(sys.argv[1])))

@@ -9,7 +9,7 @@ It finds `outlast.cli` already imported, and perhaps whatever any earlier call n
 itself to test what gets imported, a missing extra, or the warnings of the interpreter's shutdown.
 
 A command that a fork cannot reproduce starts in the ordinary way: another program, an interpreter option, or other
-PYTHON* variables.
+PYTHON* variables. Each value of PYTHONPATH gets a server of its own.
 """
 
 import atexit
@@ -28,7 +28,7 @@ PROVIDERS = "tests.support.warm_providers"
 
 
 class _Server:
-    def __init__(self):
+    def __init__(self, python_path):
         self._lock = threading.Lock()
         self._socket, theirs = socket.socketpair()
         self._answers = self._socket.makefile("rb")
@@ -37,7 +37,7 @@ class _Server:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                env=_ENVIRONMENT,
+                env=_ENVIRONMENT | {"PYTHONPATH": python_path},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -68,7 +68,7 @@ _server, _starting = cache(_Server), threading.Lock()
 
 
 def _interpreter_settings(env):
-    return {name: value for name, value in env.items() if name.startswith("PYTHON")}
+    return {name: value for name, value in env.items() if name.startswith("PYTHON") and name != "PYTHONPATH"}
 
 
 def _python_arguments(command):
@@ -89,6 +89,7 @@ class Popen(subprocess.Popen):
         arguments = _python_arguments(command)
         self._forked = arguments is not None and _interpreter_settings(env) == _interpreter_settings(_ENVIRONMENT)
         self._request = list(preload), arguments, os.path.abspath(cwd or "."), env
+        self._python_path = env.get("PYTHONPATH", "")
         self._polling = threading.Lock()
         super().__init__(command, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, **text)
 
@@ -98,8 +99,8 @@ class Popen(subprocess.Popen):
         pipes = settings[10:16]  # Both ends for each standard stream, with -1 where there is none.
         streams = [number if end == -1 else end for number, end in enumerate((pipes[0], pipes[3], pipes[5]))]
         with _starting:
-            server = _server()
-        self.pid = server.ask("start", *self._request, descriptors=streams)
+            self._server = _server(self._python_path)
+        self.pid = self._server.ask("start", *self._request, descriptors=streams)
         self._close_pipe_fds(*pipes)
 
     def poll(self):
@@ -107,7 +108,7 @@ class Popen(subprocess.Popen):
             return super().poll()
         with self._polling:
             if self.returncode is None:
-                self.returncode = _server().ask("poll", self.pid)
+                self.returncode = self._server.ask("poll", self.pid)
         return self.returncode
 
     def wait(self, timeout=None):

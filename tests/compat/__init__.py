@@ -1,0 +1,1 @@
+"""The two promises, tested against the source of the last release itself."""
