@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,71 +12,10 @@ from outlast import Agent, Attachment, Happened, OutlastError, UsageError
 from outlast.mcp import MCPServer, load_servers
 from outlast.testing import crash_test
 from tests.support.agents import Watched, call, events_of, until
-
-SCRIPT = str(Path(__file__).parent / "support" / "mcp_server.py")
-HEADERS = {"Authorization": "Bearer s3cret"}
+from tests.support.mcp_rig import SCRIPT, exists, outcomes, rig_fixture  # noqa: F401
 
 
-class Rig:
-    def __init__(self, folder):
-        self.folder, self.processes = folder, []
-
-    def log(self, field):
-        path = self.folder / "log"
-        return [e for e in map(json.loads, path.read_text().splitlines()) if field in e] if path.exists() else []
-
-    @property
-    def called(self):
-        return [entry["tool"] for entry in self.log("tool")]
-
-    @property
-    def alive(self):
-        return [entry["pid"] for entry in self.log("started") if exists(entry["pid"])]
-
-    def listen(self, mode="http"):
-        self.processes.append(subprocess.Popen([sys.executable, SCRIPT, self.folder, mode], stdout=subprocess.PIPE))
-        assert self.processes[-1].stdout.readline()
-        return f"http://127.0.0.1:{(self.folder / 'port').read_text()}/mcp"
-
-    def server(self, mode="stdio", **options):
-        options = {"connect_timeout": 120} | options
-        if mode in ("http", "json"):
-            return MCPServer(url=self.listen(mode), headers=HEADERS, **options)
-        return MCPServer(sys.executable, [SCRIPT, self.folder, mode], **options)
-
-    def session(self, tools, *replies):
-        self.model = Watched(*replies, "Done.")
-        return Agent(self.model, tools=tools).session(store=self.folder / "store")
-
-    def stop(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
-            process.stdout.close()
-
-
-def exists(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
-@pytest.fixture
-def rig(tmp_path):
-    rig = Rig(tmp_path)
-    yield rig
-    rig.stop()
-    assert not rig.alive
-
-
-async def outcomes(session):
-    results = await events_of(session, "call_result")
-    return [result.outcome or ("error" if result.is_error else "ok") for result in results]
-
-
-@pytest.mark.parametrize("mode", ["stdio", "http"])
+@pytest.mark.parametrize("mode", [pytest.param("stdio", marks=pytest.mark.slow), "http"])
 async def test_results_of_every_kind(rig, mode):
     names = ["fail", "refuse", "ask", "picture", "data", "files_read"]
     session = rig.session([rig.server(mode)], call("refund", order="7"), call("refund", order=7), *map(call, names))
@@ -89,7 +27,7 @@ async def test_results_of_every_kind(rig, mode):
     assert "No such account" in refused
     assert "more input" in asked
     assert "image/bmp" in picture
-    assert Attachment(b"png", "image/png") in (await events_of(session, "call_result"))[5].content
+    assert Attachment(b"\x89PNG\r\n\x1a\n", "image/png") in (await events_of(session, "call_result"))[5].content
     # The invalid call was never sent, and the one that asked for input was not sent again.
     assert rig.called == ["refund", "fail", "refuse", "ask", "picture", "data", "files/read"]
     assert len({entry["key"] for entry in rig.log("key")}) == 7
@@ -101,16 +39,11 @@ async def test_every_page_is_read_and_names_are_legal_distinct_and_in_one_order(
         async with server.connect() as tools:
             return [tool.name for tool in tools]
 
-    server = rig.server(prefix="shop_")
+    server = rig.server("http", prefix="shop_")
     first, second = await asyncio.gather(names(server), names(server))
     assert first == second
     assert len(set(first)) == 15
     assert {"shop_a_b", "shop_files_read"} <= set(first)
-
-
-async def test_a_server_of_the_older_protocol(rig):
-    await rig.session([rig.server("legacy")], call("refund", order="7")).run("Go")
-    assert rig.model.results == ["old"]
 
 
 async def test_a_remote_reference_is_not_fetched(rig):
@@ -123,10 +56,10 @@ async def test_a_remote_reference_is_not_fetched(rig):
     assert rig.model.results == ["did remote"]
 
 
-@pytest.mark.parametrize("mode", ["stdio", "http", "json"])
+@pytest.mark.parametrize("mode", ["legacy", "http", "json"])
 async def test_a_server_killed_in_mid_call_leaves_a_doubt_and_the_next_call_reconnects(rig, mode):
     def restart(_):
-        if mode != "stdio":
+        if mode != "legacy":
             rig.stop()
             rig.listen(mode)
         return call("refund", order="7")
@@ -253,6 +186,8 @@ async def test_a_server_that_cannot_be_reached_is_a_clear_error_with_no_secret(r
         ({"command": "x", "if_interrupted": "rerty"}, "if_interrupted must be"),
         ({"command": "x", "tools": {"t": {"timeout": 0}}}, "timeout must be"),
         ({"command": "x", "tools": ["t"]}, "use include"),
+        ({"command": "x", "keep_alive": -1}, "keep_alive must be"),
+        ({"command": "x", "aliases": ["old"]}, "aliases belong to one tool"),
         ({"command": "x", "prefix": "a."}, "a prefix"),
         ({"command": ["x", "-y"]}, "must be a string"),
         ({"command": "x", "args": ["--port", 80]}, "must be a string"),
@@ -267,7 +202,11 @@ def test_bad_definitions(options, message):
 async def test_a_config_file_as_windows_saves_it(rig, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret")
     servers = {
-        "my shop": {"command": sys.executable, "args": [SCRIPT, str(rig.folder)], "env": {"GREETING": "${NONE:-é}"}},
+        "my shop": {
+            "command": sys.executable,
+            "args": [SCRIPT, str(rig.folder), "legacy"],
+            "env": {"GREETING": "${NONE:-é}"},
+        },
         "web": {
             "type": "http",
             "url": rig.listen(),
@@ -296,6 +235,8 @@ async def test_a_config_file_as_windows_saves_it(rig, monkeypatch):
         ('{"a": {"command": "x", "args": "-y"}}', "args"),
         ('{"a": {"command": "${OUTLAST_UNSET}"}}', "OUTLAST_UNSET is not set"),
         ('{"a": {"type": "sse", "url": "http://127.0.0.1/"}}', "SSE"),
+        ('{"a": {"command": "x", "outlast": {"aproval": true}}}', "unknown field `aproval`"),
+        ('{"a": {"command": "x", "outlast": {"tools": {"t": {"read_only": "no"}}}}}', "read_only"),
         ('{"a": {"command": "x", "approval": true}}', "'approval' has no effect"),
         ('{"a": {"command": "x", "tools": {"t": {"approval": true}}}}', "'tools' has no effect"),
     ],
@@ -304,6 +245,18 @@ def test_bad_config_files(tmp_path, servers, message):
     (tmp_path / "mcp.json").write_text(f'{{"mcpServers": {servers}}}')
     with pytest.raises(UsageError, match=message):
         load_servers(tmp_path / "mcp.json")
+
+
+async def test_options_in_the_file_are_merged_with_those_in_the_code(rig):
+    ours = {"prefix": "", "unknown_on": ["ErrorResult"], "tools": {"refund": {"approval": True, "timeout": 5}}}
+    entry = {"command": sys.executable, "args": [SCRIPT, str(rig.folder), "legacy"], "outlast": ours}
+    (rig.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"shop": entry}}))
+    servers = load_servers(rig.folder / "mcp.json", {"shop": {"tools": {"refund": {"timeout": 9}}}})
+    session = rig.session(servers, call("fail"), call("refund", order="7"))
+    assert [pending.kind for pending in (await session.run("Go")).pending] == ["approval"]
+    assert await outcomes(session) == ["unknown"]
+    async with servers[0].connect() as tools:
+        assert [tool.timeout for tool in tools if tool.name == "refund"] == [9]
 
 
 def test_a_missing_library_names_the_extra():

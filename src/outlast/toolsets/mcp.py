@@ -1,32 +1,36 @@
 """An MCP server's tools, as tools like any other."""
 
 import asyncio
-import base64
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Unpack
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self, Unpack
 from urllib.parse import urlsplit
 
 import mcp_types as types
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
-from mcp import StdioServerParameters
 from referencing import Registry
 
 from outlast.core.ids import NAME
-from outlast.core.text import as_json, clip, digest, scrub
+from outlast.core.text import clip, digest, scrub
 from outlast.errors import OutcomeUnknown, UsageError
-from outlast.messages import Attachment
-from outlast.toolsets.mcp_link import Endpoint, Link, NotSent
-from outlast.toolsets.outcomes import ToolFailed, content_of
+from outlast.toolsets.json_text import decode_json_text
+from outlast.toolsets.mcp_link import Connection, ErrorResult, Link, NotSent
+from outlast.toolsets.mcp_results import output_of
+from outlast.toolsets.mcp_transports import Command, Endpoint
+from outlast.toolsets.outcomes import content_of
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, Toolset, problem_with
 
 CALL_SECONDS = 60
 CONNECT_SECONDS = 30
 _CONTEXT = "outlast context"
+
+log = logging.getLogger("outlast")
 
 
 class ServerOptions(ToolOptions, total=False):
@@ -35,12 +39,17 @@ class ServerOptions(ToolOptions, total=False):
     tools: Mapping[str, ToolOptions]
     trust_hints: bool
     connect_timeout: float
+    optional: bool
+    keep_alive: float
 
 
 class MCPServer(Toolset):
     """An MCP server, for an agent's `tools`: a command to start, or the URL of a streamable HTTP endpoint.
 
     Each option of `@tool` may be given here, for all its tools. `timeout` is 60 seconds by default.
+
+    Each running turn has a connection of its own. Inside `async with server:`, or with `keep_alive`, the sessions on
+    one event loop share one instead.
 
     Args:
         env: Added to the few variables, such as PATH and HOME, that the command inherits.
@@ -49,7 +58,9 @@ class MCPServer(Toolset):
         include: The only tools to offer.
         tools: Options for single tools, by the server's own names for them.
         trust_hints: Let a tool that the server calls read-only or idempotent be retried after an interruption.
-        connect_timeout: Seconds to start, greet and list the tools.
+        connect_timeout: Seconds to start and greet the server, and again to list its tools.
+        optional: If the server cannot be reached, run the turn without its tools.
+        keep_alive: Seconds to keep the connection after the last turn that used it, for the next turn.
     """
 
     def __init__(
@@ -64,7 +75,7 @@ class MCPServer(Toolset):
         name: str | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
-        self._target: StdioServerParameters | Endpoint
+        self._target: Command | Endpoint
         # A name reaches the journal, so it takes nothing from arguments, paths or queries, which may hold secrets.
         if url and not (command or args or env or cwd):
             if not re.match(r"https?://[^/?#\[]|https?://\[[^/]+\]", url):
@@ -80,17 +91,19 @@ class MCPServer(Toolset):
             if not all(isinstance(word, str | os.PathLike) for word in words):
                 raise UsageError("An MCP server's command, cwd, and each of its args and env values must be a string.")
             self.name = name or os.path.basename(command)
-            self._target = StdioServerParameters(
-                command=os.fspath(command),
-                args=[os.fspath(argument) for argument in args],
-                env={key: os.fspath(value) for key, value in (env or {}).items()},
-                cwd=None if cwd is None else os.fspath(cwd),
+            self._target = Command(
+                [os.fspath(word) for word in (command, *args)],
+                {key: os.fspath(value) for key, value in (env or {}).items()},
+                None if cwd is None else os.fspath(cwd),
             )
         else:
             raise UsageError("An MCP server takes either a command (with args, env, cwd) or a url (with headers).")
         self._prefix, self._include = options.pop("prefix", ""), options.pop("include", None)
         self._each, self._trusted = options.pop("tools", {}), options.pop("trust_hints", False)
-        self._patience = options.pop("connect_timeout", CONNECT_SECONDS)
+        self._connect_timeout = options.pop("connect_timeout", CONNECT_SECONDS)
+        self._optional, self._keep_alive = options.pop("optional", False), options.pop("keep_alive", 0)
+        self._shared: dict[asyncio.AbstractEventLoop, Connection] = {}
+        self._blocks: dict[asyncio.AbstractEventLoop, AsyncExitStack] = {}
         self._all: ToolOptions = options
         if problem := self._problem():
             raise UsageError(f"The MCP server {self.name} is badly defined: {problem}.")
@@ -105,26 +118,49 @@ class MCPServer(Toolset):
             return "tools must map each tool's name to its options; to choose tools, use include"
         if isinstance(self._include, str):
             return "include must be a list of names"
-        if not (isinstance(self._patience, int | float) and self._patience > 0):
+        if not (isinstance(self._connect_timeout, int | float) and self._connect_timeout > 0):
             return "connect_timeout must be a positive number of seconds"
+        if not (isinstance(self._keep_alive, int | float) and self._keep_alive >= 0):
+            return "keep_alive must be a number of seconds"
+        if "aliases" in self._all:
+            return "aliases belong to one tool: give them in tools"
         return next(filter(None, map(problem_with, (self._all, *self._each.values()))), None)
+
+    async def __aenter__(self) -> Self:
+        """Share one connection until the block ends. The first turn that needs it makes it."""
+        loop = asyncio.get_running_loop()
+        if loop in self._blocks:
+            raise UsageError(f"The MCP server {self.name} is already inside an `async with` block.")
+        self._blocks[loop] = AsyncExitStack()
+        await self._blocks[loop].enter_async_context(self._connection().used())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        loop = asyncio.get_running_loop()
+        self._shared.pop(loop).keep_alive = 0
+        await self._blocks.pop(loop).aclose()
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Sequence[AnyTool]]:
-        links: list[Link] = []
+        connection = self._connection()
+        async with connection.used():
+            try:
+                tools = self._tools(await connection.list_tools(), connection.link)
+            except NotSent as error:
+                if not self._optional:
+                    raise
+                log.warning("%s It is optional, so the turn goes on without its tools.", error)
+                tools = []
+            yield tools
 
-        def link() -> Link:
-            if not links or not links[-1].usable:
-                links.append(Link(self.name, self._target, self._patience))
-            return links[-1]
-
-        try:
-            await link().ready()
-            yield self._tools(links[0].tools, link)
-        finally:
-            for each in links:
-                each.close()
-            await asyncio.wait([each.task for each in links])
+    def _connection(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        new = Connection(partial(Link, self.name, self._target, self._connect_timeout), self._keep_alive)
+        if not (self._keep_alive or loop in self._blocks):
+            return new
+        for closed in [each for each in list(self._shared) if each.is_closed()]:
+            self._shared.pop(closed, None)
+        return self._shared.setdefault(loop, new)
 
     def _tools(self, listed: dict[str, types.Tool], link: Callable[[], Link]) -> list[AnyTool]:
         if missing := {*self._each, *(self._include or ())} - set(listed):
@@ -136,7 +172,7 @@ class MCPServer(Toolset):
         return [
             Tool(_function(own, link), legal, _Schema(listed[own]), self._options(listed[own]))
             for own, legal in names.items()
-            if self._include is None or own in self._include
+            if (self._include is None or own in self._include) and _is_for_the_model(listed[own])
         ]
 
     def _options(self, tool: types.Tool) -> ToolOptions:
@@ -146,8 +182,18 @@ class MCPServer(Toolset):
         return default | self._all | self._each.get(tool.name, {})
 
 
+def _is_for_the_model(tool: types.Tool) -> bool:
+    """A server with a user interface keeps some tools for its buttons, such as one that confirms a purchase."""
+    match tool.meta:
+        case {"ui": {"visibility": list(audiences)}}:
+            return "model" in audiences
+        case {"openai/visibility": "private"}:
+            return False
+    return True
+
+
 def _legal_names(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """A name that providers refuse is mended. One that is then too long or taken ends in a digest of the original."""
+    """Characters that providers refuse become `_`. A name that is then too long or taken ends in a digest."""
     mended = {name: prefix + re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names}
     uses = Counter(mended.values())
     return {
@@ -165,7 +211,7 @@ class _Schema:
         self.context_parameters = [_CONTEXT]
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        problems = []
+        arguments, problems = decode_json_text(arguments, self.schema), []
         # An empty registry fetches nothing. What cannot be checked here, a remote reference or a foreign pattern, is
         # left to the server.
         with suppress(Exception):
@@ -183,32 +229,12 @@ def _function(tool: str, link: Callable[[], Link]) -> Callable[..., Any]:
         try:
             result = await link().call(tool, arguments, context.idempotency_key)
         except NotSent as error:
-            if context.attempt > 1:  # This says nothing of the earlier attempt.
+            if context.attempt > 1:  # An earlier attempt may still have run.
                 raise OutcomeUnknown(str(error)) from None
-            raise ToolFailed(f"The call was not run. {error}") from None
-        parts = [_part(block) for block in result.content]
-        if result.structured_content is not None and not any(isinstance(b, types.TextContent) for b in result.content):
-            parts.append(as_json(result.structured_content))
-        texts = [part for part in parts if isinstance(part, str)]
-        output = "\n".join(texts) if len(texts) == len(parts) else parts
-        if result.is_error:
-            raise ToolFailed(content_of(output or "The call failed, and the server gave no reason."))
+            raise NotSent(f"The call was not run. {error}") from None
+        output = output_of(result)
+        if result.get("isError") is True:
+            raise ErrorResult(content_of(output or "The call failed, and the server gave no reason."))
         return output
 
     return call
-
-
-def _part(block: types.ContentBlock) -> str | Attachment:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case (
-            types.ImageContent(data=data, mime_type=kind)
-            | types.AudioContent(data=data, mime_type=kind)
-            | types.EmbeddedResource(resource=types.BlobResourceContents(blob=data, mime_type=kind))
-        ):
-            try:
-                return Attachment(base64.b64decode(data), str(kind))
-            except ValueError as error:  # The call did run, so this is no failure.
-                return f"[Left out: content of type {kind}. {error}]"
-    return block.model_dump_json(by_alias=True, exclude_none=True)

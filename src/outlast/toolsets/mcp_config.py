@@ -8,11 +8,38 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from outlast.errors import UsageError
 from outlast.toolsets.mcp import MCPServer, ServerOptions
+from outlast.toolsets.mcp_link import ErrorResult, NotSent
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_ERRORS = {"ErrorResult": ErrorResult, "NotSent": NotSent}
+
+
+class _ToolOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """The options of `@tool` that JSON can express."""
+
+    if_interrupted: str | UnsetType = UNSET
+    identity: list[str] | UnsetType = UNSET
+    approval: bool | UnsetType = UNSET
+    timeout: float | UnsetType | None = UNSET
+    unknown_on: list[Literal["ErrorResult", "NotSent"]] | UnsetType = UNSET
+    fails_on: list[Literal["ErrorResult", "NotSent"]] | UnsetType = UNSET
+    settle: float | UnsetType = UNSET
+    read_only: bool | UnsetType = UNSET
+    aliases: list[str] | UnsetType = UNSET
+
+
+class _ServerOptions(_ToolOptions):
+    prefix: str | UnsetType = UNSET
+    include: list[str] | UnsetType = UNSET
+    tools: dict[str, _ToolOptions] | UnsetType = UNSET
+    trust_hints: bool | UnsetType = UNSET
+    connect_timeout: float | UnsetType = UNSET
+    optional: bool | UnsetType = UNSET
+    keep_alive: float | UnsetType = UNSET
 
 
 class _Entry(msgspec.Struct):
@@ -23,13 +50,15 @@ class _Entry(msgspec.Struct):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] | None = None
+    outlast: _ServerOptions | None = None
 
 
 def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptions] | None = None) -> list[MCPServer]:
     """The servers of an `mcpServers` file, in order of name. Each prefixes its tools with its name.
 
     Args:
-        options: For a server's name, the options of its `MCPServer`.
+        options: For a server's name, the options of its `MCPServer`. They override those that the file gives under
+            the server's "outlast" key.
     """
     options = options or {}
     try:
@@ -66,10 +95,14 @@ def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
     if isinstance(raw, dict) and raw.get("type") == "sse":
         raise ValueError("the old SSE transport is not supported. Use the server's streamable HTTP endpoint.")
     entry = msgspec.convert(raw, _Entry)
-    # Other clients' fields are ignored, among them "timeout". A policy of ours must not be.
+    # Other clients' fields are ignored, among them "timeout". An option of ours in the wrong place is refused,
+    # since ignoring it could drop an approval.
     if ours := raw.keys() & ServerOptions.__annotations__.keys() - {"timeout"}:
-        raise ValueError(f"{min(ours)!r} has no effect in the file. Pass it in the options of load_servers.")
-    prefixed: ServerOptions = {"prefix": re.sub(r"[^A-Za-z0-9_-]", "_", name)[:31] + "_"}
+        raise ValueError(f'{min(ours)!r} has no effect here. Put it under the server\'s key "outlast".')
+    in_file = msgspec.to_builtins(entry.outlast) or {}
+    for each in (in_file, *in_file.get("tools", {}).values()):
+        each |= {key: [_ERRORS[error] for error in each[key]] for key in each.keys() & {"unknown_on", "fails_on"}}
+    prefixed = {"prefix": re.sub(r"[^A-Za-z0-9_-]", "_", name)[:31] + "_"}
     return MCPServer(
         entry.command and _expanded(entry.command),
         [_expanded(argument) for argument in entry.args or ()],
@@ -78,8 +111,15 @@ def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
         url=entry.url and _expanded(entry.url),
         headers={key: _expanded(value) for key, value in (entry.headers or {}).items()},
         name=name,
-        **prefixed | options,
+        **_merged(prefixed | in_file, options),
     )
+
+
+def _merged(base: Any, overrides: Any) -> Any:
+    """Merged at every depth, so that a `verify` from the code keeps the file's `approval` for the same tool."""
+    if not (isinstance(base, Mapping) and isinstance(overrides, Mapping)):
+        return overrides
+    return {**base, **{key: _merged(base.get(key), value) for key, value in overrides.items()}}
 
 
 def _expanded(value: str | int) -> str:

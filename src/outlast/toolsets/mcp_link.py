@@ -1,164 +1,268 @@
-"""One connection to an MCP server, and what each way of failing proves about a call."""
+"""Connections to an MCP server, and what each way of failing proves about a call."""
 
 import asyncio
-import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context, ContextVar
 from typing import Any
 
 import anyio
 import httpx2
 import mcp_types as types
-from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, ClientSession, MCPError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from outlast.core.text import clip, describe, scrub
 from outlast.errors import OutcomeUnknown, OutlastError
+from outlast.toolsets.mcp_transports import Command, Endpoint, over_http, over_stdio
 from outlast.toolsets.outcomes import ToolFailed
 
 KEY_FIELD = "outlast/idempotency-key"
-MAX_EVENT_BYTES = 64 * 2**20
-# The client makes these up for a reply that it lost or cannot read, and a proxy does for one that it gave up on.
+CANCEL_SECONDS = 2
+"""How long a connection stays open so that a cancellation can reach the server."""
+UNDECLARED_LIST_SECONDS = 5
+# The SDK makes these up for a reply that it lost or cannot read, and a proxy does for one that it gave up on.
 _NO_REAL_ANSWER = {types.PARSE_ERROR, types.INVALID_REQUEST, types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT}
 _statuses: ContextVar[list[int]] = ContextVar("statuses")
-"""The HTTP statuses that this task's requests got. The client reports a 401 and a 504 as the same error."""
+"""The HTTP statuses that this task's requests got. The SDK reports a 401 and a 504 as the same error."""
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    url: str = field(repr=False)
-    headers: dict[str, str] = field(repr=False)
+class NotSent(ToolFailed, OutlastError):
+    """The MCP server was not reached, so nothing ran."""
 
 
-class NotSent(OutlastError):
-    """The server was not reached, so nothing ran."""
+class ErrorResult(ToolFailed):
+    """The MCP server answered a call with an error."""
 
 
 class Link:
-    """The client must be entered and left in one task, and cancels that task if it fails. So it gets its own."""
+    """One connection. The SDK's client cancels the task that entered it when it fails, so it gets a task of its own."""
 
-    def __init__(self, name: str, target: StdioServerParameters | Endpoint, patience: float) -> None:
-        self.name, self._target, self._patience = name, target, patience
-        self.tools: dict[str, types.Tool] = {}
+    def __init__(self, name: str, target: Command | Endpoint, timeout: float) -> None:
+        self.name, self._target, self._timeout = name, target, timeout
         self.usable = True
         """False once the connection is lost, or a call was left unanswered on it."""
+        self.connected = False
         self._calls = 0
+        self._listed = self._abandoned_a_call = False
         self._session: ClientSession | None = None
         self._problem = "it was closed"
-        self._settled = asyncio.Event()
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + patience)
-        self.task = asyncio.create_task(self._hold())
-
-    async def ready(self) -> ClientSession:
-        await self._settled.wait()
-        if self._session is None:
-            raise NotSent(f"Cannot connect to the MCP server {self.name}: {self._problem}.")
-        return self._session
+        self._settled, self._closing, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
+        # The task may outlive the turn that starts it, so it takes none of that turn's context variables.
+        self.task = asyncio.create_task(self._hold(), context=Context())
 
     def close(self) -> None:
+        """Begin to close, at any stage. `task` ends when nothing is left."""
         self.usable = False
-        self._scope.cancel()
+        self._closing.set()
+        if not self.connected:
+            self._scope.cancel()
+
+    async def list_tools(self) -> dict[str, types.Tool]:
+        session = await self._ready()
+        statuses = _watch_statuses()
+        try:
+            with self._in_use():
+                async with asyncio.timeout(self._timeout):
+                    tools = await _list_tools(session)
+            self._listed = True
+            return tools
+        except Exception as error:
+            self.usable = False
+            raise self._unreachable(self._explain(error, statuses)) from None
+        finally:
+            self._close_if_spent()
+
+    async def call(self, tool: str, arguments: dict[str, Any], key: str) -> dict[str, Any]:
+        """Send one request, once. `Client.call_tool` may send it again, so this goes through the session."""
+        if not self._listed:  # The SDK learns from the list which arguments it must also send as headers.
+            await self.list_tools()
+        session = await self._ready()
+        statuses = _watch_statuses()
+        meta: Any = {KEY_FIELD: key}
+        try:
+            with self._in_use():
+                result = await session.call_tool(tool, arguments, meta=meta, allow_input_required=True)
+        except asyncio.CancelledError:
+            self.usable, self._abandoned_a_call = False, True
+            raise
+        except Exception as error:
+            verdict = self._judge(error, statuses)
+            self.usable &= isinstance(verdict, ErrorResult)
+            raise verdict from None
+        finally:
+            self._close_if_spent()
+        if not isinstance(result, types.CallToolResult):
+            raise ErrorResult("The server stopped the call to ask for more input, which cannot be given here.")
+        sent: dict[str, Any] = result.structured_content
+        return sent
+
+    async def _ready(self) -> ClientSession:
+        await self._settled.wait()
+        if self._session is None or self._closing.is_set() or self.task.done():
+            raise self._unreachable(self._problem)
+        return self._session
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._calls += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._idle.set()
+
+    def _close_if_spent(self) -> None:
+        if not self.usable and not self._calls:
+            self.close()
+
+    def _on_exit(self) -> None:
+        """A server that dies between calls is replaced before the next one, which would otherwise be in doubt."""
+        self.usable = False
+        if self.connected:
+            self._close_if_spent()
 
     async def _hold(self) -> None:
         statuses = _watch_statuses()
+        transport = (
+            over_http(self._target, self._timeout, _note_status)
+            if isinstance(self._target, Endpoint)
+            else over_stdio(self._target, self._on_exit)
+        )
         try:
             with self._scope:
-                async with Client(self._transport(), validate_tool_results=False, cache=None) as client:
-                    await self._list(client.session)
-                    self._session, self._scope.deadline = client.session, float("inf")
+                async with Client(transport, validate_tool_results=False, cache=None, middleware=[_tolerate]) as client:
+                    self._session, self.connected, self._scope.deadline = client.session, True, math.inf
                     self._settled.set()
-                    await anyio.sleep_forever()
-            self._problem = f"it did not answer within {self._patience} s"
+                    await self._closing.wait()
+                    self._scope.deadline = anyio.current_time() + CANCEL_SECONDS
+                    await self._deliver_cancellations(client.session)
+            if not self._closing.is_set():
+                self._problem = self._explain(TimeoutError(), statuses)
         except Exception as error:
-            refusal = f" (HTTP {statuses[-1]})" if statuses and statuses[-1] >= 300 else ""
-            self._problem = _said(error) + refusal
+            self._problem = self._explain(error, statuses)
         finally:
             self.usable = False
             self._settled.set()
 
-    async def _list(self, session: ClientSession) -> None:
-        cursors: list[str | None] = [None]
-        while True:
-            page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursors[-1]))
-            self.tools |= {tool.name: tool for tool in page.tools}
-            if not page.next_cursor:
-                return
-            if page.next_cursor in cursors:
-                raise OutlastError("its list of tools goes round in a circle")
-            cursors.append(page.next_cursor)
+    async def _deliver_cancellations(self, session: ClientSession) -> None:
+        if self._calls:
+            await self._idle.wait()
+        if self._abandoned_a_call and isinstance(self._target, Endpoint):
+            # The SDK only queues a cancellation. Messages leave in order, so any answer to this shows that it has left.
+            with suppress(Exception):
+                await session.send_request(types.PingRequest(), types.EmptyResult)
 
-    @asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
-        if isinstance(self._target, Endpoint):
-            # Reads have no limit of their own: each call has its deadline.
-            timeout, hooks = httpx2.Timeout(self._patience, read=None), {"response": [_note_status]}
-            async with (
-                httpx2.AsyncClient(headers=self._target.headers, timeout=timeout, event_hooks=hooks) as http,
-                streamable_http_client(
-                    self._target.url,
-                    http_client=http,
-                    max_sse_event_size=MAX_EVENT_BYTES,
-                    keep_open_on_network_error=True,
-                ) as streams,
-            ):
-                yield streams
-            return
-        inlet, outlet = anyio.create_memory_object_stream[Any]()
+    def _unreachable(self, problem: str) -> NotSent:
+        return NotSent(f"Cannot connect to the MCP server {self.name}: {problem}.")
 
-        async def relay(source: Any) -> None:
-            """Notice a server that dies between calls, so that the next call is not put in doubt."""
-            with inlet, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in source:
-                    await inlet.send(message)
-            self.usable = False
-
-        with inlet, outlet:
-            # The real stderr, since one that was swapped in may have no descriptor to hand down.
-            async with (
-                stdio_client(self._target, sys.__stderr__ or sys.stderr) as (read, write),
-                anyio.create_task_group() as tasks,
-            ):
-                tasks.start_soon(relay, read)
-                yield outlet, write
-                tasks.cancel_scope.cancel()
-
-    async def call(self, tool: str, arguments: dict[str, Any], key: str) -> types.CallToolResult:
-        """Send one request, once. `Client.call_tool` may send it again, so this goes through the session."""
-        session = await self.ready()
-        statuses = _watch_statuses()
-        meta: Any = {KEY_FIELD: key}
-        self._calls += 1
-        try:
-            result = await session.call_tool(tool, arguments, meta=meta, allow_input_required=True)
-        except asyncio.CancelledError:
-            self.usable = False
-            raise
-        except Exception as error:
-            verdict = self._judge(error, statuses)
-            self.usable &= isinstance(verdict, ToolFailed)
-            raise verdict from None
-        finally:
-            self._calls -= 1
-            if not self.usable and not self._calls:
-                self.close()
-        if not isinstance(result, types.CallToolResult):
-            raise ToolFailed("The server stopped the call to ask for more input, which cannot be given here.")
-        return result
+    def _explain(self, error: BaseException, statuses: list[int]) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, TimeoutError):
+            return f"it did not answer within {self._timeout} s"
+        said = str(error) if isinstance(error, MCPError | OutlastError) else describe(error)
+        return str(scrub(clip(said, 2_000))) + (f" (HTTP {statuses[-1]})" if statuses and statuses[-1] >= 300 else "")
 
     def _judge(self, error: Exception, statuses: list[int]) -> Exception:
-        status = statuses[-1] if statuses else 200
-        said = _said(error) + (f" (HTTP {status})" if status != 200 else "")
+        status, said = statuses[-1] if statuses else 200, self._explain(error, statuses)
         unconnected = not statuses and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
         if unconnected or isinstance(error, SessionNotFoundError):
-            return NotSent(f"Cannot reach the MCP server {self.name}: {said}.")
+            return self._unreachable(said)
         if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
             refused = len(statuses) == 1 and 400 <= status < 500 and status != 408
             if refused or (status == 200 and error.code not in _NO_REAL_ANSWER):
-                return ToolFailed(f"The MCP server {self.name} answered with an error: {said}")
+                return ErrorResult(f"The MCP server {self.name} answered with an error: {said}")
         return OutcomeUnknown(f"the MCP server {self.name} gave no answer: {said}")
+
+
+class Connection:
+    """A link that is replaced whenever it fails, for as long as someone uses it and `keep_alive` seconds more."""
+
+    def __init__(self, make_link: Callable[[], Link], keep_alive: float) -> None:
+        self._make_link, self.keep_alive = make_link, keep_alive
+        self._links: list[Link] = []
+        self._users = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def link(self) -> Link:
+        if not self._users:
+            raise NotSent("The connection to the MCP server is closed.")
+        if not self._links or not self._links[-1].usable:
+            self._links = [*(link for link in self._links if not link.task.done()), self._make_link()]
+        return self._links[-1]
+
+    async def list_tools(self) -> dict[str, types.Tool]:
+        link = self.link()
+        if link.connected:  # It was kept from an earlier turn, and the server may have dropped it since.
+            with suppress(NotSent):
+                return await link.list_tools()
+            link = self.link()
+        return await link.list_tools()
+
+    @asynccontextmanager
+    async def used(self) -> AsyncIterator[None]:
+        self._users += 1
+        if self._timer:
+            self._timer.cancel()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                await self._release()
+
+    async def _release(self) -> None:
+        closing = list(self._links)
+        if self.keep_alive and closing and closing[-1].usable and closing[-1].connected:
+            self._timer = asyncio.get_running_loop().call_later(self.keep_alive, closing.pop().close)
+        for link in closing:
+            link.close()
+        if closing:
+            await asyncio.wait([link.task for link in closing])
+
+
+async def _list_tools(session: ClientSession) -> dict[str, types.Tool]:
+    # A server that declares no tools is asked all the same, as some forget to declare them. It need not answer.
+    declared = bool(session.server_capabilities and session.server_capabilities.tools is not None)
+    tools: dict[str, types.Tool] = {}
+    cursors: list[str | None] = [None]
+    while True:
+        try:
+            async with asyncio.timeout(None if declared else UNDECLARED_LIST_SECONDS):
+                page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursors[-1]))
+        except (MCPError, TimeoutError) as error:
+            code = error.code if isinstance(error, MCPError) else types.METHOD_NOT_FOUND
+            has_none = not tools and (code == types.METHOD_NOT_FOUND or not declared)
+            if (has_none or cursors[-1] == "") and not isinstance(error, ConnectionClosedError):
+                return tools
+            raise
+        tools |= {tool.name: tool for tool in page.tools}
+        # An empty cursor is a cursor, but some servers mean by it that the list has ended. Those refuse it or go back
+        # to the first page.
+        if page.next_cursor is None or (page.next_cursor in cursors and "" in cursors):
+            return tools
+        if page.next_cursor in cursors:
+            raise OutlastError("its list of tools goes round in a circle")
+        cursors.append(page.next_cursor)
+
+
+async def _tolerate(message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    """Keep the SDK from refusing a whole answer because one part of it is odd."""
+    result = await call_next(message)
+    if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
+        # The SDK does not look inside structured content, so the result passes through there as it was sent.
+        return {"resultType": "complete", "content": [], "structuredContent": result}
+    if message.method == "tools/list":
+        result["tools"] = result.get("tools") or []
+        for tool in result["tools"]:
+            tool["inputSchema"] = (tool.get("inputSchema") or {}) | {"type": "object"}
+            tool.pop("outputSchema", None)
+    return result
 
 
 def _watch_statuses() -> list[int]:
@@ -166,12 +270,6 @@ def _watch_statuses() -> list[int]:
     return _statuses.get()
 
 
-async def _note_status(response: httpx2.Response) -> None:
-    if response.status_code not in (307, 308):  # The client follows these, within the origin.
-        _statuses.get([]).append(response.status_code)
-
-
-def _said(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(scrub(clip(str(error) if isinstance(error, MCPError | OutlastError) else describe(error), 2_000)))
+def _note_status(status: int) -> None:
+    if status not in (307, 308):  # The SDK follows these, within the origin.
+        _statuses.get([]).append(status)
