@@ -1,16 +1,36 @@
 """What every store promises."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from outlast import Agent
+from outlast import Agent, events
 from outlast.errors import SessionBusy, SessionExists, UsageError
+from outlast.journal.listing import PageQuery
+from outlast.journal.owners import OwnerLocks
+from outlast.journal.pages import read_page
+from outlast.journal.ready import watch_ready
 from outlast.journal.store import Store
 from outlast.testing import ScriptedModel
-from tests.support.stores import eventually, head, line, open_store, pieces, read_all, rest, try_acquire, writer_process
+from tests.support.stores import (
+    ReleasedStore,
+    eventually,
+    head,
+    line,
+    open_store,
+    pieces,
+    read_all,
+    rest,
+    try_acquire,
+    writer_process,
+)
+
+NOON = "2030-01-01T12:00:00+02:00"
+FILLER = line(text="x" * 10_000)
 
 
 @pytest.fixture
@@ -49,6 +69,11 @@ async def write(store, session_id, lines):
 
 async def listed(store, **filters):
     return [summary.id for summary in await store.summaries(**filters)]
+
+
+async def ready(store, now=None, agent=None):
+    async with aclosing(watch_ready(store, agent, lambda: now or datetime.now(UTC))) as watch:
+        return sorted(summary.id for summary in await anext(watch))
 
 
 async def test_an_empty_store_has_nothing(store):
@@ -297,3 +322,156 @@ def test_one_store_serves_many_threads_and_loops(store):
     names = [f"s{n}" for n in range(16)]
     with ThreadPoolExecutor(16) as threads:
         assert list(threads.map(work, names)) == [head(name) * 3 for name in names]
+
+
+# Formats
+
+
+@pytest.mark.parametrize(
+    "appends",
+    [
+        [head().replace(b'"format": 1', b'"format": 99') + rest("suspended", runnable=True)],
+        [line("session_start", format=99)],
+        [head(), line("format", format=99), rest("waiting", wake_at="2000-01-01T00:00:00Z")],
+        [head(), FILLER, line("format", format=99), FILLER, rest("hibernating", format=99)],
+        [head(), FILLER, line("format", format=99), FILLER],
+    ],
+    ids=["first line", "strange first line", "later line", "closed and long", "crashed and long"],
+)
+async def test_a_newer_format_is_listed_as_such_and_is_never_ready(store, appends):
+    for lines in appends:
+        await write(store, "s", lines)
+    await store.create("copy", pieces(*appends))
+    await store.post("s", b"{}")
+    for summary in await store.summary("s"), await store.summary("copy"):
+        assert (summary.state, summary.runnable) == ("too_new", False)
+        assert "upgrade" in summary.detail
+    assert await listed(store, states=["too_new"]) == await listed(store, unsettled=True) == ["copy", "s"]
+    assert await listed(store, states=["crashed", "damaged", "suspended", "waiting"]) == await ready(store) == []
+    page = await store.page(PageQuery(states=["too_new"]))
+    assert (len(page.sessions), page.counts) == (2, {"too_new": 2})
+
+
+async def test_only_a_line_of_its_own_raises_the_format(store):
+    lookalike = line("reply", format=99, arguments={"type": "format", "format": 99})
+    await write(store, "s", head() + lookalike + line("format", format=events.FORMAT))
+    assert (await store.summary("s")).state == "crashed"
+
+
+# Owner locks
+
+
+async def test_an_owner_lock_is_held_until_its_process_dies(any_store, store, other):
+    mine = await store.owner()
+    assert (isinstance(store, OwnerLocks), await store.owner(), await other.owner_state(mine)) == (True, mine, "held")
+    with writer_process(any_store, "own") as process:
+        theirs = json.loads((await read_all(store)).splitlines()[-1])["owner"]
+        assert theirs != mine and await store.owner_state(theirs) == "held"
+        process.kill()
+
+        async def has_ended():
+            return await store.owner_state(theirs) == "ended"
+
+        await eventually(has_ended)
+    assert await store.owner_state(mine) == "held"
+    writer = await store.acquire("s")
+    assert not getattr(writer, "predecessor_may_be_alive", False)
+    await writer.release()
+
+
+@pytest.mark.parametrize("name", ["", "../s.jsonl", "\0", "postgres-7", "postgres-" + "9" * 19])
+async def test_a_strange_owner_is_not_taken_for_dead(store, name):
+    assert await store.owner_state(name) == "lost"
+
+
+# What is ready
+
+
+@pytest.fixture(params=["itself", "as a released store"])
+def view(request, other):
+    return other if request.param == "itself" else ReleasedStore(other)
+
+
+async def test_a_runner_is_offered_what_is_runnable_or_due(log, store, view):
+    endings = {
+        "crashed": b"", "done": rest(), "asks": rest("waiting", undecided=1), "due": rest("waiting", wake_at=NOON),
+        "paused": rest("suspended", runnable=True), "later": rest("waiting", wake_at="9999-12-31T23:59:59-23:00"),
+        "shut": line("session_end", reason="ended"), "sly": rest("waiting", detail=f'"wake_at":"{NOON}" é \\'),
+    }  # fmt: skip
+    for session_id, ending in endings.items():
+        await write(store, session_id, head(session_id) + ending)
+    await write(store, "theirs", line("session_start", agent="b"))
+    noon = datetime.fromisoformat(NOON)
+    assert ((await store.summary("due")).wake_at, (await store.summary("due")).runnable) == (noon, False)
+    assert await ready(view, noon - timedelta(seconds=1)) == ["crashed", "paused", "theirs"]
+    for session_id in "asks", "shut", "unmade":
+        await (await store.acquire(session_id)).release()
+        await store.post(session_id, b"{}")
+    assert await ready(view, noon, "a") == ["asks", "crashed", "due", "paused", "unmade"]
+    await write(store, "due", rest())
+    assert await ready(view, noon, "b") == ["theirs", "unmade"]
+    assert "due" not in await ready(view, noon)
+
+
+async def test_a_waiting_runner_learns_of_mail_a_crash_and_a_time(any_store, store, view):
+    now = [datetime.fromisoformat(NOON) - timedelta(seconds=1)]
+    async with aclosing(watch_ready(view, "a", lambda: now[0])) as watch:
+
+        async def until_ready(*ids):
+            async with asyncio.timeout(20):
+                while sorted(summary.id for summary in await anext(watch)) != list(ids):
+                    pass
+
+        assert await anext(watch) == []
+        await write(store, "asks", head("asks") + rest("waiting", undecided=1))
+        await write(store, "due", head("due") + rest("waiting", wake_at=NOON))
+        with writer_process(any_store, "pause"):
+            assert await anext(watch) == []
+            await store.post("asks", b"{}")
+            await until_ready("asks")
+        now[0] += timedelta(seconds=1)
+        await until_ready("asks", "due", "s")
+
+
+# Pages
+
+
+async def test_pages_go_by_recent_activity_and_filter_and_count(writer, log, store, view):
+    async def page(**query):
+        found = await read_page(view, PageQuery(**query))
+        return [summary.id for summary in found.sessions], found.counts
+
+    assert await page() == (["s"], {"running": 1})
+    journals = [("a1", "a", rest()), ("b1", "b", rest("waiting")), ("b_2", "b", rest()), ("c", "a", b"")]
+    for session_id, agent, ending in journals:
+        await write(store, session_id, line("session_start", agent=agent) + ending)
+        await asyncio.sleep(0.02)  # Longer than a tick of the file system's clock.
+    await (await writer.open("child", 0)).append(head("child", parent="s", root="s") + rest())
+    await log.append(line())
+    counts = {"running": 1, "crashed": 1, "completed": 2, "waiting": 1}
+    assert await page() == (["s", "c", "b_2", "b1", "a1"], counts)
+    assert await page(states=["completed", "crashed"]) == (["c", "b_2", "a1"], counts)
+    assert await page(agent="b") == (["b_2", "b1"], {"completed": 1, "waiting": 1})
+    assert await page(id_contains="B_") == (["b_2"], counts)
+    assert await page(id_contains="%") == await page(id_contains="\0") == ([], counts)
+    assert await page(agent="\0") == ([], {})
+    await asyncio.sleep(0.02)
+    await write(store, "b1", line() + rest())
+    assert await page(limit=2) == (["b1", "s"], {"running": 1, "crashed": 1, "completed": 3})
+
+
+async def test_following_the_pages_shows_each_session_once(store, view):
+    ids = [f"s{n}" for n in range(12)]
+    await asyncio.gather(*(write(store, id, head(id) + rest(("idle", "failed")[len(id) % 2])) for id in ids))
+    pages = [await read_page(view, PageQuery(limit=4))]
+    while pages[-1].next:
+        pages.append(await read_page(view, PageQuery(limit=4, after=pages[-1].next)))
+    newest_first = sorted(await store.summaries(), key=lambda summary: (summary.updated, summary.id), reverse=True)
+    assert [summary for page in pages for summary in page.sessions] == newest_first
+    assert (len(pages), pages[0].counts) == (3, {"idle": 10, "failed": 2})
+
+
+@pytest.mark.parametrize("bad", [{"limit": 0}, {"states": ["nice"]}, {"after": "s"}, {"after": "9" * 30 + "~s"}])
+def test_a_bad_page_query_is_refused(bad):
+    with pytest.raises(UsageError):
+        PageQuery(**bad)

@@ -9,7 +9,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from outlast.errors import SessionBusy
+from tests.support import forks
 
 
 def open_store(where):
@@ -20,6 +23,18 @@ def open_store(where):
     from outlast.journal.files import FileStore
 
     return FileStore(Path(where))
+
+
+class ReleasedStore:
+    """A user's store, written against the first release: it has no optional ability, and knows no `wake_at`."""
+
+    def __init__(self, store):
+        self._store = store
+        for name in "locate", "read", "wait", "create", "acquire", "post", "inbox", "summary":
+            setattr(self, name, getattr(store, name))
+
+    async def summaries(self, **filters):
+        return [replace(summary, wake_at=None) for summary in await self._store.summaries(**filters)]
 
 
 def line(type="note", **fields):
@@ -68,7 +83,7 @@ async def try_acquire(store, root_id="s"):
 def writer_process(where, mode):
     """A process that holds session "s" by the time the block begins."""
     command, pipe = [sys.executable, "-m", __name__, where, mode], subprocess.PIPE
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe) as process:
+    with forks.Popen(command, cwd=Path(__file__).parents[2], stdin=pipe, stdout=pipe) as process:
         try:
             assert process.stdout.readline() == b"ready\n"
             yield process
@@ -77,9 +92,12 @@ def writer_process(where, mode):
 
 
 async def _write(where, mode):
-    writer = await open_store(where).acquire("s")
+    store = open_store(where)
+    writer = await store.acquire("s")
     log = await writer.open("s", 0)
     await log.append(head())
+    if mode == "own":
+        await log.append(line(owner=await store.owner()))
     if mode == "fork" and os.fork() == 0:
         print("ready", flush=True)
         sys.stdin.read()

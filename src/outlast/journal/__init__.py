@@ -12,6 +12,7 @@ from outlast.journal.summary import SessionState, Summary
 __all__ = ["FileStore", "Log", "SessionState", "Store", "StoreLike", "Summary", "Writer", "open_store"]
 
 StoreLike = Store | str | os.PathLike[str] | None
+"""What `store=` takes: a folder, a `postgresql://` URL, a `Store`, or None for the default."""
 
 
 def open_store(store: StoreLike = None) -> Store:

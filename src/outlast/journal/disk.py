@@ -1,72 +1,22 @@
 """The system calls that the file store makes, in one place, so that a simulation can stand in for them."""
 
-import asyncio
 import fcntl
 import os
-import queue
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from outlast.journal import locks
+from outlast.journal.threads import Threads
 
 T = TypeVar("T")
-_Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+_threads = Threads("outlast-disk")
 
 
-class _Threads:
-    """Threads for calls that wait on the disk. A hop costs far less than through an executor, and a step has two."""
-
-    MOST = 64
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._idle: list[None] = []
-        self._count = 0
-
-    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        try:
-            self._idle.pop()
-        except IndexError:
-            if self._count < self.MOST:
-                self._count += 1
-                threading.Thread(target=self._serve, name="outlast-disk", daemon=True).start()
-        self._jobs.put((future, function, args))
-        return future
-
-    def _serve(self) -> None:
-        while True:
-            self._do(*self._jobs.get())
-
-    def _do(self, future: asyncio.Future[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        result, error = None, None
-        try:
-            result = function(*args)
-        except BaseException as raised:
-            error = raised
-        if len(self._idle) < self._count:
-            self._idle.append(None)
-        with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            future.get_loop().call_soon_threadsafe(_settle, future, result, error)
-
-
-def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
-    if future.cancelled():
-        return
-    if error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
-
-
-_threads = _Threads()
+class Watch(Protocol):
+    def changed(self) -> set[str] | None:
+        """The names in the folder that changed since the last call, or None if that is no longer known."""
 
 
 class Disk:
@@ -111,6 +61,15 @@ class Disk:
 
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)
+
+    def watch(self, folder: str) -> Watch | None:
+        """None if the system cannot report the folder's changes, as when the folder does not exist."""
+        if sys.platform == "linux":
+            from outlast.journal.folder_watch import FolderWatch
+
+            with suppress(OSError):
+                return FolderWatch(folder)
+        return None
 
     def make_folder(self, path: str) -> None:
         os.mkdir(path, 0o700)

@@ -4,21 +4,27 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime
+from itertools import islice
+from typing import Any, TypeVar
 
 import msgspec
 
-from outlast.core.ids import check_session_id, is_session_id
+from outlast.core.ids import check_session_id
 from outlast.errors import SessionBusy, SessionExists, StoreError
+from outlast.journal import folder_owners
 from outlast.journal.disk import Disk
-from outlast.journal.linefile import LineFile, close_locked, open_locked, read_lines
+from outlast.journal.folder_index import FolderIndex
+from outlast.journal.folder_summaries import read_roots, read_summary
+from outlast.journal.linefile import LineFile, close_locked, make_folders, open_locked, read_lines
+from outlast.journal.listing import Page, PageQuery
+from outlast.journal.owners import OwnerState
 from outlast.journal.store import Log, Writer
-from outlast.journal.summary import Head, SessionState, Summary, read_head, read_rest, summarize
+from outlast.journal.summary import SessionState, Summary
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _INBOX_PATIENCE = 30
-_GLANCE = 4096
-"""More than a first line or a closing marker ever takes."""
 
 
 class _Envelope(msgspec.Struct, omit_defaults=True):
@@ -27,9 +33,13 @@ class _Envelope(msgspec.Struct, omit_defaults=True):
 
 
 class FileStore:
+    """Journals in one folder on a local disk, which is made on first use. It has every optional ability of a store."""
+
     def __init__(self, folder: str | os.PathLike[str], disk: Disk | None = None) -> None:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.disk = disk or Disk()
+        self._index = FolderIndex(self.disk, self.folder)
+        self._owners = f"{self.folder}/.owners"
 
     def locate(self, session_id: str) -> str:
         return f"{self.folder}/{check_session_id(session_id)}.jsonl"
@@ -61,17 +71,14 @@ class FileStore:
     async def wait(self, session_id: str, size: int) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
-    def _make_folder(self, path: str) -> None:
-        if not self.disk.exists(path):
-            self._make_folder(os.path.dirname(path))
-            with suppress(FileExistsError):
-                self.disk.make_folder(path)
-            self.disk.sync_folder(os.path.dirname(path))
+    async def _blocking(self, function: Callable[..., T], *args: Any) -> T:
+        with self.explained():
+            return await self.disk.offload(function, *args)
 
     async def _lock(self, path: str) -> int | None:
         with self.explained():
             if not self.disk.exists(self.folder):
-                await self.disk.offload(self._make_folder, self.folder)
+                await self.disk.offload(make_folders, self.disk, self.folder)
             return open_locked(self.disk, path)
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
@@ -155,7 +162,7 @@ class FileStore:
 
     async def summary(self, session_id: str) -> Summary | None:
         with self.explained():
-            return self._summary(session_id, self.disk.exists(self.inbox_path(session_id)))
+            return read_summary(self.disk, self.folder, check_session_id(session_id))
 
     async def summaries(
         self,
@@ -168,58 +175,25 @@ class FileStore:
         def wanted(summary: Summary) -> bool:
             return (not states or summary.state in states) and not (unsettled and summary.settled)
 
+        return await self._blocking(list, islice(filter(wanted, read_roots(self.disk, self.folder, after)), limit))
+
+    async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
+        return await self._blocking(self._index.ask, lambda listing: listing.ready(now, agent))
+
+    async def page(self, query: PageQuery) -> Page:
+        return await self._blocking(self._index.ask, lambda listing: listing.page(query))
+
+    # Owner locks
+
+    async def owner(self) -> str:
+        if name := folder_owners.held_name(self.disk, self._owners):
+            return name
+        await self._blocking(make_folders, self.disk, self._owners)
+        return await self._blocking(folder_owners.hold, self.disk, self._owners)
+
+    async def owner_state(self, name: str) -> OwnerState:
         with self.explained():
-            return await self.disk.offload(self._summaries, wanted, after, limit)
-
-    def _summaries(self, wanted: Callable[[Summary], bool], after: str, limit: int | None) -> list[Summary]:
-        try:
-            names = set(self.disk.names(self.folder))
-        except FileNotFoundError:
-            return []
-        found: list[Summary] = []
-        for id in sorted(name[:-6] for name in names if name.endswith(".jsonl")):
-            if len(found) == limit:
-                break
-            if id <= after or not is_session_id(id):
-                continue
-            try:
-                summary = self._summary(id, f"{id}.inbox" in names)
-            except OSError as error:
-                summary = Summary(id=id, state="damaged", updated=datetime.fromtimestamp(0, UTC), detail=error.strerror)
-            if summary and not summary.parent and wanted(summary):
-                found.append(summary)
-        return found
-
-    def _summary(self, session_id: str, mail: bool) -> Summary | None:
-        disk = self.disk
-        try:
-            descriptor = disk.open(f"{self.folder}/{session_id}.jsonl", os.O_RDONLY)
-        except FileNotFoundError:
-            return None
-        try:
-            stat = disk.stat(descriptor)
-            start = disk.read(descriptor, _GLANCE, 0)
-            end = start if stat.st_size <= _GLANCE else disk.read(descriptor, _GLANCE, stat.st_size - _GLANCE)
-            first, ended, _ = start.removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")
-            head, rest = read_head(first), read_rest(end.rstrip().rpartition(b"\n")[2])
-            if not head and not ended and stat.st_size <= _GLANCE:
-                if not mail:
-                    return None  # Its first line was never finished.
-                head = Head(agent="")
-            live = not rest and (self._held(head.root) if head and head.root else disk.is_locked(descriptor))
-        finally:
-            disk.close(descriptor)
-        return summarize(session_id, head, rest, datetime.fromtimestamp(stat.st_mtime, UTC), live=live, mail=mail)
-
-    def _held(self, root_id: str) -> bool:
-        try:
-            descriptor = self.disk.open(self.locate(root_id), os.O_RDONLY)
-        except FileNotFoundError:
-            return False
-        try:
-            return self.disk.is_locked(descriptor)
-        finally:
-            self.disk.close(descriptor)
+            return folder_owners.state(self.disk, self._owners, name)
 
 
 class _Writer:

@@ -34,6 +34,15 @@ def read_lines(disk: Disk, descriptor: int, offset: int) -> bytes:
     return tail + b"\n"
 
 
+def make_folders(disk: Disk, path: str) -> None:
+    """Make a folder and those above it, durably."""
+    if not disk.exists(path):
+        make_folders(disk, os.path.dirname(path))
+        with suppress(FileExistsError):
+            disk.make_folder(path)
+        disk.sync_folder(os.path.dirname(path))
+
+
 def open_locked(disk: Disk, path: str) -> int | None:
     """Open or make a file and take its lock. None if another has it."""
     while True:
@@ -54,6 +63,18 @@ def open_locked(disk: Disk, path: str) -> int | None:
 def close_locked(disk: Disk, descriptor: int) -> None:
     disk.unlock(descriptor)
     disk.close(descriptor)
+
+
+def is_held(disk: Disk, path: str) -> bool:
+    """Whether the file exists and somebody has its lock."""
+    try:
+        descriptor = disk.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return disk.is_locked(descriptor)
+    finally:
+        disk.close(descriptor)
 
 
 class LineFile:

@@ -16,7 +16,11 @@ class Log(Protocol):
 
 
 class Writer(Protocol):
-    """The right to write a root session and all its children."""
+    """The right to write a root session and all its children.
+
+    It may have a true attribute `predecessor_may_be_alive`. An earlier writer then lost the tree without being known
+    to have died, so the calls that it left unfinished may still take effect.
+    """
 
     async def open(self, session_id: str, size: int) -> Log:
         """Open a journal of this tree, or make it. `size` is how much `read` gave.
@@ -35,7 +39,7 @@ class Writer(Protocol):
         """Remove these items, the oldest in the inbox, which the journal now holds. A crash may undo it."""
 
     async def release(self) -> None:
-        """Let go. It raises nothing, also after a failed append."""
+        """Give up the right to write. It raises nothing, also after a failed append."""
 
 
 @runtime_checkable

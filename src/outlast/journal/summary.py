@@ -1,36 +1,50 @@
-"""How a session stands, told from the first and last lines of its journal alone."""
+"""How a session stands, told from the first and last lines of its journal."""
 
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from outlast.events import FORMAT
+from outlast import events as ev
+
+T = TypeVar("T")
 
 SessionState = Literal[
     "running", "crashed", "idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled",
-    "stopped", "ended", "moved", "damaged",
+    "stopped", "ended", "moved", "damaged", "too_new", "deleted",
 ]  # fmt: skip
-_UNSURE = ("running", "crashed", "failed", "damaged")
+"""A session's state in a list. `too_new` means that a newer Outlast wrote it, and `deleted` is a tombstone."""
+
+_UNSURE = ("running", "crashed", "failed", "damaged", "too_new")
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """One row of a list of sessions."""
+
     id: str
     state: SessionState
     updated: datetime
     agent: str = ""
+    """Empty if the first line is unreadable, or was never written."""
     parent: str | None = None
     runnable: bool = False
     """Whether `resume` has work to do."""
     undecided: int = 0
-    """How many approvals and unknown outcomes were left for a person when the last writer let go."""
+    """How many approvals and unknown outcomes the last writer left for a person."""
     detail: str | None = None
     """Why it stopped or failed."""
+    wake_at: datetime | None = None
+    """When its waiting turn can next move by itself. `runnable` stays false after that time: ask `is_ready`."""
 
     @property
     def settled(self) -> bool:
-        """Whether it is known to need neither a writer nor a person. Only one that let go in order can say so."""
+        """Whether it is known to need no person, and no writer before `wake_at`."""
         return not (self.runnable or self.undecided or self.state in _UNSURE)
+
+    def is_ready(self, now: datetime) -> bool:
+        """Whether it is runnable or due."""
+        return self.runnable or (self.wake_at is not None and self.wake_at <= now)
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -39,17 +53,24 @@ class Head(msgspec.Struct, frozen=True):
     agent: str
     parent: str | None = None
     root: str | None = None
-    format: Annotated[int, msgspec.Meta(le=FORMAT)] = FORMAT
+    format: int = 1
 
 
-class Rest(msgspec.Struct, frozen=True):
-    """The part of a last line that a list needs. Every writer that lets go in order leaves such a line."""
+class Closing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part of a closing line that a list needs. Every writer that finishes in order leaves such a line last."""
 
     type: Literal["in_flight_end", "session_end"]
     reason: SessionState
     runnable: bool = False
     undecided: int = 0
     detail: str | None = None
+    wake_at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    format: int = 1
+    deleted: bool = False
+
+    @property
+    def state(self) -> SessionState:
+        return "deleted" if self.deleted else self.reason
 
     @property
     def settled(self) -> bool:
@@ -57,43 +78,81 @@ class Rest(msgspec.Struct, frozen=True):
         return not (self.runnable or self.undecided or self.reason in _UNSURE)
 
 
-_heads, _rests = msgspec.json.Decoder(Head), msgspec.json.Decoder(Rest)
+class _FormatLine(msgspec.Struct):
+    type: Literal["session_start", "format", "in_flight_end", "session_end"]
+    format: int
+
+
+def parse(line: bytes, type: type[T]) -> T | None:
+    """The line as that type, or None if it is anything else."""
+    try:
+        return msgspec.json.decode(line, type=type)
+    except (ValueError, RecursionError):
+        return None
 
 
 def read_head(line: bytes) -> Head | None:
-    try:
-        return _heads.decode(line)
-    except (ValueError, RecursionError):
-        return None
+    return parse(line, Head)
 
 
-def read_rest(line: bytes) -> Rest | None:
-    try:
-        return _rests.decode(line)
-    except (ValueError, RecursionError):
-        return None
+def read_closing(line: bytes) -> Closing | None:
+    return parse(line, Closing)
+
+
+Rest, read_rest = Closing, read_closing  # The names that users' own stores may import.
+
+
+def last_line(lines: bytes) -> bytes:
+    return lines.rstrip().rpartition(b"\n")[2]
+
+
+def lines_with(word: bytes, lines: bytes) -> Iterator[bytes]:
+    """The lines that hold a word, found without splitting the others."""
+    end = 0
+    while end >= 0 and (at := lines.find(word, end)) >= 0:
+        end = lines.find(b"\n", at)
+        yield lines[lines.rfind(b"\n", 0, at) + 1 : end if end >= 0 else None]
+
+
+def newest_format(lines: bytes) -> int:
+    """The highest format that these lines name, else 1."""
+    newest = 1
+    for line in lines_with(b'"format"', lines):
+        if named := parse(line, _FormatLine):
+            newest = max(newest, named.format)
+    return newest
 
 
 def summarize(
-    session_id: str, head: Head | None, rest: Rest | None, updated: datetime, *, live: bool, mail: bool
+    session_id: str,
+    head: Head | None,
+    rest: Closing | None,
+    updated: datetime,
+    *,
+    live: bool,
+    mail: bool,
+    format: int = 1,
 ) -> Summary:
-    """`live` says whether a writer holds the tree, and counts only without a `rest`."""
+    """`rest` is the closing line, if the journal ends with one. Otherwise `live` says whether a writer holds the tree.
+
+    `format` is the highest that the store has seen on any other line.
+    """
+    format = max(format, head.format if head else 1, rest.format if rest else 1)
+    if format > ev.FORMAT:
+        detail = f"it has format {format}, and this Outlast reads up to format {ev.FORMAT}: upgrade it"
+        agent, parent = (head.agent, head.parent) if head else ("", None)
+        return Summary(id=session_id, state="too_new", updated=updated, agent=agent, parent=parent, detail=detail)
     if head is None:
-        return Summary(
-            id=session_id,
-            state="damaged",
-            updated=updated,
-            detail="its first line cannot be read, or has a newer format",
-        )
-    if rest is None:
-        rest = Rest("in_flight_end", "running" if live else "crashed", runnable=not live)
+        return Summary(id=session_id, state="damaged", updated=updated, detail="its first line cannot be read")
+    closing = rest or Closing("in_flight_end", "running" if live else "crashed", runnable=not live)
     return Summary(
         id=session_id,
-        state=rest.reason,
+        state=closing.state,
         updated=updated,
         agent=head.agent,
         parent=head.parent,
-        runnable=rest.runnable or (mail and rest.type != "session_end" and rest.reason != "running"),
-        undecided=rest.undecided,
-        detail=rest.detail,
+        runnable=closing.runnable or (mail and closing.type != "session_end" and closing.reason != "running"),
+        undecided=closing.undecided,
+        detail=closing.detail,
+        wake_at=closing.wake_at,
     )

@@ -1,4 +1,4 @@
-"""Journals in PostgreSQL. `schema.sql` holds the tables and every step that must be atomic."""
+"""Journals in PostgreSQL. The files in `migrations` hold the tables and every step that must be atomic."""
 
 from outlast.errors import MissingExtra
 

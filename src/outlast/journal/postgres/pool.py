@@ -1,6 +1,7 @@
-"""Connections: the URL, the schema, and a pool that serves any thread and event loop.
+"""Connections: the URL, and a pool that serves any thread and event loop.
 
-psycopg's own async pool is tied to the loop that opened it, and `run_sync` makes a new loop each time.
+psycopg's own async pool is tied to the loop that opened it, and a store serves many. Its sync pool would need a
+thread for each query, which `benchmarks/pools.py` shows to take more CPU.
 """
 
 import asyncio
@@ -11,21 +12,23 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from importlib.resources import files
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_attempts, conninfo_to_dict
 
+from outlast import events as ev
 from outlast.errors import StoreError, UsageError
+from outlast.journal.postgres.schema import migrate
+from outlast.journal.threads import Threads
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
 Cursor = psycopg.AsyncCursor[Row]
 
 RETRY_SECONDS = 0.1
-_VERSION = 1
+PRIMARY_ONLY = {"target_session_attrs": "read-write"}
 _DEFAULTS = {
     "application_name": "outlast",
     "connect_timeout": 5,
@@ -33,11 +36,13 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "tcp_user_timeout": 30_000,
 }
-_SETTINGS = """
+_SETTINGS = f"""
+    select set_config('outlast.format', '{ev.FORMAT}', false);
     select set_config('default_transaction_isolation', 'read committed', false);
     select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'
 """
 
+threads = Threads("outlast-postgres-call")
 connections: WeakSet[psycopg.BaseConnection[Row]] = WeakSet()
 
 
@@ -67,6 +72,10 @@ def parse_url(url: str) -> tuple[dict[str, Any], str]:
             "with any @, / or % in the password percent-encoded."
         )
     user = f"{given['user']}@" if "user" in given else ""
+    # Given several servers, libpq takes the first that answers, even a standby.
+    hosts = f"{given.get('host') or os.environ.get('PGHOST')} {given.get('hostaddr')}"
+    if "," in hosts and "PGTARGETSESSIONATTRS" not in os.environ:
+        given = {**PRIMARY_ONLY, **given}
     # With no encoding named, a SQL_ASCII database would give its text as bytes.
     return _DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8"}, f"postgresql://{user}{shape[1]}"
 
@@ -84,15 +93,19 @@ class Pool:
         """Do work that is safe to repeat. If the connection is lost, try once more, and on for `patience` seconds."""
         deadline = time.monotonic() + patience
         cursor = await self._take()
-        first_try = True
+        first_try, arguments = True, self._arguments
         try:
             while True:
                 try:
                     if cursor is None or cursor.connection.closed:
                         cursor = None
-                        cursor = await self._connect()
+                        cursor = await self._connect(arguments)
                     return await work(cursor)
                 except psycopg.Error as error:
+                    if cursor and isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                        # The server's name may lead to a new primary by now, which only a new connection can find.
+                        cursor.connection.pgconn.finish()
+                        arguments = arguments | PRIMARY_ONLY
                     lost = cursor.connection.closed if cursor else isinstance(error, psycopg.OperationalError)
                     if not (lost and (time.monotonic() < deadline or (cursor and first_try))):
                         raise describe(error, self._name) from error
@@ -129,19 +142,25 @@ class Pool:
                     return turn.set_result(cursor)
             self._free.append(cursor)
 
-    async def _connect(self) -> Cursor:
-        connection = await psycopg.AsyncConnection.connect(**self._arguments)
+    async def _connect(self, arguments: dict[str, Any]) -> Cursor:
+        connection = await psycopg.AsyncConnection.connect(**await threads.run(_resolved, arguments))
         connections.add(connection)
         try:
             await connection.execute(_SETTINGS)
-            if (version := await _ensure_schema(connection.cursor())) > _VERSION:
-                raise StoreError(
-                    f"{self._name} has schema version {version}, and this Outlast knows only {_VERSION}. Upgrade it."
-                )
+            await migrate(connection, self._name)
         except BaseException:
             connection.pgconn.finish()
             raise
         return psycopg.AsyncRawCursor(connection)
+
+
+def _resolved(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With each host's addresses. psycopg would look them up in asyncio's default executor, which tools can fill."""
+    attempts = conninfo_attempts(arguments)
+    if not any("hostaddr" in attempt for attempt in attempts):
+        return arguments
+    keys = [key for key in ("host", "hostaddr", "port") if any(key in attempt for attempt in attempts)]
+    return arguments | {key: ",".join(str(attempt.get(key, "")) for attempt in attempts) for key in keys}
 
 
 def describe(error: psycopg.Error, name: str) -> StoreError:
@@ -153,16 +172,3 @@ async def value(cursor: Cursor, query: str, *parameters: object) -> Any:
     await cursor.execute(query, parameters or None)
     row = await cursor.fetchone()
     return row[0] if row else None
-
-
-async def _ensure_schema(cursor: Cursor) -> int:
-    is_made = "select to_regclass('outlast.version')"
-    if not await value(cursor, is_made):
-        await cursor.execute("select pg_advisory_lock(hashtext('outlast schema'), 0)")
-        if not await value(cursor, is_made):
-            # An administrator may have made the schema, empty, for a role that cannot.
-            if not await value(cursor, "select to_regnamespace('outlast')"):
-                await cursor.execute("create schema outlast")
-            await cursor.execute(files(__package__).joinpath("schema.sql").read_bytes())
-        await cursor.execute("select pg_advisory_unlock_all()")
-    return int(await value(cursor, "select number from outlast.version"))

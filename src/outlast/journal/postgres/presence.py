@@ -1,5 +1,6 @@
-"""The one lasting connection of a process. It shows that the process is alive, and hears the database's news."""
+"""The one lasting connection of a process. It shows that the process is alive, and gets notifications."""
 
+import os
 import secrets
 import select
 import threading
@@ -11,14 +12,27 @@ from uuid import UUID, uuid4
 
 import psycopg
 
-from outlast.journal.postgres.pool import RETRY_SECONDS, Row, connections
+from outlast.errors import StoreError
+from outlast.journal.postgres.pool import PRIMARY_ONLY, RETRY_SECONDS, Row, connections
+from outlast.journal.postgres.processes import machine
 
 RELEASE = "update outlast.trees set epoch = null, holder = null where id = $1 and epoch = $2"
 _SWEEP_SECONDS = 1.0
-# The server drops the lock of a machine that has been silent for about half a minute.
+# The server drops the lock of a machine that has been silent for about half a minute. No write here needs to wait for
+# the disk, as each is made again if it is lost.
 _SETTINGS = """
     set tcp_keepalives_idle = 10; set tcp_keepalives_interval = 5; set tcp_keepalives_count = 4;
-    set tcp_user_timeout = 30000; set default_transaction_isolation = 'read committed'; listen outlast
+    set tcp_user_timeout = 30000; set default_transaction_isolation = 'read committed';
+    set synchronous_commit = off; listen outlast
+"""
+_RENEW = """
+    insert into outlast.processes values ($1, $2, $3, make_interval(secs => $4))
+    on conflict (holder) do update set seen = now(), grace = excluded.grace, dead = false
+"""
+_END_GRACE = b"update outlast.processes set grace = '0' where holder = %d"
+_FORGET_OLD_PROCESSES = """
+    delete from outlast.processes where seen + grace < now() - interval '30 days'
+    and not exists (select from outlast.trees where holder = processes.holder)
 """
 
 
@@ -28,34 +42,34 @@ class Lease:
     def __init__(self, root_id: str) -> None:
         self.root_id, self.epoch = root_id, uuid4()
         self.granted = self.displaced = False
-        self.news = self._checked = object()
+        self.mail_mark = self._checked = object()
 
     def has_mail(self) -> bool:
-        return self.displaced or self.news is not self._checked
+        return self.displaced or self.mail_mark is not self._checked
 
-    def ring(self) -> None:
-        self.news = object()
+    def expect_mail(self) -> None:
+        self.mail_mark = object()
 
-    def note(self, mail: bool | None, news: object) -> None:
-        """Take a query's word on the inbox. `news` is from before it was sent, so that no later ring is lost."""
+    def note(self, mail: bool | None, mark: object) -> None:
+        """Take a query's answer. `mark` is `mail_mark` from before it was sent, so that later mail is not missed."""
         if mail is None:
             self.displaced = True
         elif mail:
-            self.ring()
+            self.expect_mail()
         else:
-            self._checked = news
+            self._checked = mark
 
 
 class Presence:
     """Holds the advisory lock `holder`, and takes it again whenever the connection is lost. Its methods block."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], grace: float) -> None:
         self.holder = secrets.randbits(63)
         self.leases: dict[UUID, Lease] = {}
         self.waiters: dict[Future[None], str] = {}
         """Each with the notification that it waits for."""
         self.connection: psycopg.Connection[Row] | None = None
-        self._arguments = arguments
+        self._arguments, self._grace = arguments | PRIMARY_ONLY, grace
         self._followed: set[str] = set()
         self._lock = threading.RLock()
         self._closed = threading.Event()
@@ -66,7 +80,11 @@ class Presence:
         with self._lock:
             connection = self._connected()
             if self._thread.ident is None:
-                self._thread.start()
+                try:
+                    self._thread.start()
+                except RuntimeError as error:
+                    self._disconnect()
+                    raise StoreError(f"The PostgreSQL store needs a thread, and got none: {error}.") from error
             if session_id and session_id not in self._followed:
                 connection.execute("select pg_advisory_lock_shared(hashtext('outlast'), hashtext($1))", [session_id])
                 self._followed.add(session_id)
@@ -74,6 +92,10 @@ class Presence:
     def close(self) -> None:
         self._closed.set()
         if self._lock.acquire(timeout=1):  # Otherwise the thread is stuck on the server, and disconnects later.
+            if self.connection:
+                # It will not come back, so nobody need wait for it. No reply is awaited, as the server may hang.
+                with suppress(psycopg.Error):
+                    self.connection.pgconn.send_query(_END_GRACE % self.holder)
             self._disconnect()
             self._lock.release()
 
@@ -83,15 +105,20 @@ class Presence:
             connection = psycopg.connect(**self._arguments, cursor_factory=psycopg.RawCursor)
             connections.add(connection)
             try:
-                connection.add_notify_handler(lambda notice: self._hear(notice.payload))
+                connection.add_notify_handler(lambda notice: self._notified(notice.payload))
                 connection.execute(_SETTINGS)
                 # Shared, as the server may not yet have noticed that the last connection is gone.
                 connection.execute("select pg_advisory_lock_shared($1::bigint)", [self.holder])
+                self._renew(connection)
+                connection.execute(_FORGET_OLD_PROCESSES)
             except BaseException:
                 connection.close()
                 raise
             self.connection = connection
         return self.connection
+
+    def _renew(self, connection: psycopg.Connection[Row]) -> None:
+        connection.execute(_RENEW, [self.holder, machine(), os.getpid(), float(self._grace)])
 
     def _disconnect(self) -> None:
         connection, self.connection = self.connection, None
@@ -109,46 +136,50 @@ class Presence:
                         break
                     connection = self._connected()
                     if time.monotonic() >= sweep_at:
+                        self._renew(connection)
                         self._sweep(connection)
                         sweep_at = time.monotonic() + _SWEEP_SECONDS
                     connection.pgconn.consume_input()
                     while notice := connection.pgconn.notifies():
-                        self._hear(notice.extra.decode())
+                        self._notified(notice.extra.decode())
                     poll = select.poll()
                     poll.register(connection.fileno(), select.POLLIN)
                 poll.poll(_SWEEP_SECONDS * 1000)
-            except psycopg.Error:
+            except psycopg.Error as error:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):  # The server is no longer the primary.
+                    with self._lock:
+                        self._disconnect()
                 sweep_at = 0.0
                 self._closed.wait(RETRY_SECONDS if self.leases else _SWEEP_SECONDS)
         self.close()
 
-    def _hear(self, news: str) -> None:
-        kind, _, subject = news.partition(" ")
+    def _notified(self, notice: str) -> None:
+        kind, _, subject = notice.partition(" ")
         if kind in ("grew", "outbox"):
-            return self._wake(news)
+            return self._wake(notice)
         for lease in self.leases.copy().values():
             if kind == "mail" and lease.root_id == subject:
-                lease.ring()
+                lease.expect_mail()
             elif kind == "displaced" and str(lease.epoch) == subject:
                 lease.displaced = True
 
-    def _wake(self, news: str | None) -> None:
+    def _wake(self, notice: str | None) -> None:
         for waiter, awaited in self.waiters.copy().items():
-            if news in (awaited, None):
+            if notice in (awaited, None):
                 with suppress(InvalidStateError):
                     waiter.set_result(None)
 
     def _sweep(self, connection: psycopg.Connection[Row]) -> None:
-        """Make up for what a lost connection lost, both news and releases, and stop following what nobody awaits."""
-        before = [(lease, lease.news) for lease in self.leases.copy().values() if lease.granted]
+        """Make up for what a lost connection lost, both notices and releases, and stop what nobody follows."""
+        before = [(lease, lease.mail_mark) for lease in self.leases.copy().values() if lease.granted]
         query = "select id, epoch, outlast.has_mail(id) from outlast.trees where holder = $1"
         rows = connection.execute(query, [self.holder]).fetchall()
         mail = {epoch: has_mail for _, epoch, has_mail in rows}
-        for lease, news in before:
-            lease.note(mail.get(lease.epoch), news)
+        for lease, mark in before:
+            lease.note(mail.get(lease.epoch), mark)
         for root_id, epoch, _ in rows:
             if epoch not in self.leases:
                 connection.execute(RELEASE, [root_id, epoch])
-        for session_id in self._followed - {news.removeprefix("grew ") for news in self.waiters.copy().values()}:
+        for session_id in self._followed - {notice.removeprefix("grew ") for notice in self.waiters.copy().values()}:
             connection.execute("select pg_advisory_unlock_shared(hashtext('outlast'), hashtext($1))", [session_id])
             self._followed.remove(session_id)

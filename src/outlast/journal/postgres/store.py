@@ -2,49 +2,37 @@
 
 import asyncio
 import os
+import re
+import time
 import weakref
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import UTC
+from datetime import datetime
 from decimal import Decimal
-from typing import Any
-from uuid import uuid4
+from typing import TypeVar
+from uuid import UUID, uuid4
 
 import psycopg
 
 from outlast.core.ids import check_session_id
 from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
-from outlast.journal.postgres import writer
-from outlast.journal.postgres.pool import Cursor, Pool, Row, parse_url, value
+from outlast.journal.listing import Page, PageQuery
+from outlast.journal.owners import OwnerState
+from outlast.journal.postgres import lists, processes, writer
+from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import RELEASE, Lease, Presence
 from outlast.journal.store import Writer
-from outlast.journal.summary import Rest, SessionState, Summary, read_head, read_rest, summarize
+from outlast.journal.summary import Closing, SessionState, Summary, last_line, newest_format, read_closing
 
+T = TypeVar("T")
 _PAGE_BYTES = 1024 * 1024
 _WAIT_SECONDS = 30
 _READ = f"""
     select stop, lines from outlast.chunks where session_id = $1 and stop > $2::bigint and stop <= {_PAGE_BYTES} + (
         select min(stop) from outlast.chunks where session_id = $1 and stop > $2::bigint
     ) order by stop
-"""
-_LIVE = """coalesce(
-    (select holder from outlast.trees where trees.id = sessions.root_id) in (select holder from outlast.holders), false
-)"""
-_SUMMARY = f"""
-    select id, head, rest, outlast.has_mail(id),
-        coalesce(posted, (select written from outlast.chunks where session_id = id order by stop desc limit 1)),
-        state = 'open' and {_LIVE}
-    from (
-        select id, root_id, is_root, head, rest, state, null::timestamptz as posted from outlast.sessions
-        union all select id, id, true, '{{"agent":""}}', null, 'open', posted from outlast.unmade
-    ) as sessions
-"""
-_UNSETTLED = """
-    select id from outlast.sessions where is_root and (head is null or not settled)
-    union select root_id from outlast.inbox
-    where not exists (select from outlast.sessions where id = inbox.root_id and reason in ('ended', 'moved'))
 """
 # Mail names no agent, so a root that its maker left unmade goes only to one that has the database to itself.
 _OUTBOX = """
@@ -73,17 +61,20 @@ def _close(*parts: Pool | Presence) -> None:
 
 
 class PostgresStore:
-    """Journals in the schema `outlast` of one database, which is made on first use.
+    """Journals in the schema `outlast` of one database, which is made or migrated on first use.
 
     Queries share up to `connections` connections. One more lasts while the process writes or follows, and up to two
     serve `create`. While it has a writer, the store waits `patience` seconds for a lost server; otherwise not at all.
+    If this process loses its connection, others leave its sessions alone for `grace` seconds.
     """
 
-    def __init__(self, url: str, *, connections: int = 8, patience: float = 30) -> None:
+    def __init__(self, url: str, *, connections: int = 8, patience: float = 30, grace: float = 30) -> None:
         if connections < 1:
             raise UsageError("A PostgreSQL store needs at least one connection.")
+        if not 0 <= grace <= 86_400:
+            raise UsageError(f"A PostgreSQL store's grace is 0 to 86,400 seconds, not {grace}.")
         self._arguments, self._name = parse_url(url)
-        self._connections, self._patience = connections, patience
+        self._connections, self._patience, self._grace = connections, patience, grace
         self._start()
         _stores.add(self)
 
@@ -91,7 +82,7 @@ class PostgresStore:
         self._pool = Pool(self._arguments, self._name, self._connections)
         # `create` keeps its connection while its lines are read, perhaps from this very store.
         self._create_pool = Pool(self._arguments, self._name, 2)
-        self._presence = Presence(self._arguments)
+        self._presence = Presence(self._arguments, self._grace)
         self._cleanup = weakref.finalize(self, _close, self._pool, self._create_pool, self._presence)
 
     def close(self) -> None:
@@ -135,28 +126,37 @@ class PostgresStore:
         await self._create_pool.run(work, self._current_patience())
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
-        presence, lease = self._presence, Lease(check_session_id(root_id))
-        if presence.connection is None or presence.connection.closed:
-            await self._follow()
-        query = "select epoch, holder, takeover, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
+        lease, presence = Lease(check_session_id(root_id)), await self._present()
+        query = (
+            "select epoch, holder, takeover, predecessors, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
+        )
         parameters = root_id, lease.epoch, presence.holder, None if takeover is None else Decimal(takeover)
         presence.leases[lease.epoch] = lease
         try:
-            [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
-            if holder == presence.holder and epoch not in presence.leases:  # Its release is late, or was lost.
-                await self._run(lambda cursor: cursor.execute(RELEASE, [root_id, epoch]))
-                [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
+            [(epoch, holder, seen, predecessors, mail)] = await self._rows(query, *parameters)
+            if epoch != lease.epoch and await self._free_if_abandoned(root_id, epoch, holder):
+                [(epoch, holder, seen, predecessors, mail)] = await self._rows(query, *parameters)
             if epoch != lease.epoch and takeover is not None:
                 raise SessionBusy(f"Session {root_id!r} has seen takeover token {seen}, later than {takeover}.")
             if epoch != lease.epoch:
-                raise SessionBusy(f"Another writer holds session {root_id!r}.")
+                raise SessionBusy(f"Another writer holds session {root_id!r}, or lost its connection a moment ago.")
+            contested = bool(predecessors) and await self._run(lambda c: processes.any_may_be_alive(c, predecessors))
         except BaseException:
             del presence.leases[lease.epoch]
             raise
         if mail:
-            lease.ring()
+            lease.expect_mail()
         lease.granted = True
-        return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None))
+        return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None), contested)
+
+    async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
+        """Returns whether it is worth asking for the tree again."""
+        if holder != self._presence.holder:
+            return await self._run(lambda cursor: processes.state(cursor, holder)) != "held"
+        if epoch in self._presence.leases:
+            return False
+        await self._run(lambda cursor: cursor.execute(RELEASE, [root_id, epoch]))  # Our release is late, or was lost.
+        return True
 
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         check_session_id(root_id)
@@ -170,8 +170,7 @@ class PostgresStore:
         return [item for (item,) in rows]
 
     async def summary(self, session_id: str) -> Summary | None:
-        rows = await self._rows(f"{_SUMMARY} where id = $1", session_id)
-        return _summarize(rows[0]) if rows else None
+        return await self._run(lambda cursor: lists.summary(cursor, session_id))
 
     async def summaries(
         self,
@@ -181,14 +180,23 @@ class PostgresStore:
         after: str = "",
         limit: int | None = None,
     ) -> list[Summary]:
-        query, parameters = f"{_SUMMARY} where is_root and id > $1", list[object]((after, limit))
-        if unsettled:
-            query += f" and id = any (array({_UNSETTLED}))"
-        if states:
-            query += f" and state = any ($3) and (state <> 'open' or {_LIVE} = any ($4))"
-            stored = {"open" if state in ("running", "crashed") else state for state in states}
-            parameters += list(stored), [state == "running" for state in states if state in ("running", "crashed")]
-        return [_summarize(row) for row in await self._rows(f"{query} order by id limit $2", *parameters)]
+        return await self._run(lambda cursor: lists.summaries(cursor, states, unsettled, after, limit))
+
+    async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
+        return await self._run(lambda cursor: lists.ready(cursor, now, agent))
+
+    async def page(self, query: PageQuery) -> Page:
+        return await self._run(lambda cursor: lists.page(cursor, query))
+
+    # Owner locks
+
+    async def owner(self) -> str:
+        return f"postgres-{(await self._present()).holder}"
+
+    async def owner_state(self, name: str) -> OwnerState:
+        if not (match := re.fullmatch(r"postgres-([0-9]{1,19})", name)) or (holder := int(match[1])) >> 63:
+            return "lost"
+        return await self._run(lambda cursor: processes.state(cursor, holder))
 
     # For a fleet
 
@@ -203,13 +211,13 @@ class PostgresStore:
     async def give_up(self, root_id: str, why: str, damaged: bool = False) -> None:
         """Note why a root is no longer tried. A `damaged` journal cannot say so itself, so its listing does."""
         why = clip(why, 400).encode(errors="replace").decode()
-        rest = writer.rest_columns(Rest("in_flight_end", "damaged", detail=why)) if damaged else (None,) * 3
+        closing = writer.closing_columns(Closing("in_flight_end", "damaged", detail=why)) if damaged else (None,) * 3
         query = """
             update outlast.sessions set given_up = $2,
                 rest = coalesce($3, rest), reason = coalesce($4, reason), settled = coalesce($5, settled)
             where id = $1 returning outlast.tell_followers(id)
         """
-        await self._rows(query, root_id, why.encode(), *rest)
+        await self._rows(query, root_id, why.encode(), *closing)
 
     async def given_up(self, root_id: str) -> str | None:
         """What `give_up` noted, unless the root has been woken or run since."""
@@ -230,7 +238,7 @@ class PostgresStore:
         await self._wait(None, f"select exists (select {_OUTBOX})", agent)
 
     async def _wait(self, session_id: str | None, is_over: str, *parameters: object) -> None:
-        """Listen first and look second, so that nothing lands unheard in between."""
+        """Listen first and look second, so that no notification is missed in between."""
         waiters, waiter = self._presence.waiters, Future[None]()
         waiters[waiter] = f"grew {session_id}" if session_id else "outbox"
         try:
@@ -241,20 +249,29 @@ class PostgresStore:
         finally:
             del waiters[waiter]
 
-    async def _follow(self, session_id: str | None = None) -> None:
-        async def work(cursor: Cursor) -> None:
-            try:
-                await asyncio.to_thread(self._presence.follow, session_id)
-            except psycopg.OperationalError:
-                cursor.connection.pgconn.finish()  # Lost like the other, so the pool tries again.
-                raise
+    async def _present(self) -> Presence:
+        if self._presence.connection is None or self._presence.connection.closed:
+            await self._follow()
+        return self._presence
 
-        await self._run(work)  # Through the pool, which makes the schema and words the errors.
+    async def _follow(self, session_id: str | None = None) -> None:
+        """This holds no connection of the pool while it waits, so a stuck lasting connection stalls no append."""
+        deadline, first_try = time.monotonic() + self._current_patience(), True
+        while True:
+            if self._presence.connection is None or not first_try:
+                await self._rows("select")  # The pool makes the schema, and waits for a lost server.
+            try:
+                return await threads.run(self._presence.follow, session_id)
+            except psycopg.Error as error:
+                if not isinstance(error, psycopg.OperationalError) or not (first_try or time.monotonic() < deadline):
+                    raise describe(error, self._name) from error
+            await asyncio.sleep(0 if first_try else RETRY_SECONDS)
+            first_try = False
 
     def _current_patience(self) -> float:
         return self._patience if any(lease.granted for lease in self._presence.leases.copy().values()) else 0
 
-    def _run(self, work: Callable[[Cursor], Awaitable[Any]], *, patient: bool = True) -> Awaitable[Any]:
+    def _run(self, work: Callable[[Cursor], Awaitable[T]], *, patient: bool = True) -> Awaitable[T]:
         return self._pool.run(work, self._current_patience() if patient else 0)
 
     async def _rows(self, query: str, *parameters: object) -> list[Row]:
@@ -266,13 +283,14 @@ class PostgresStore:
 
 async def _fill(cursor: Cursor, session_id: str, lines: AsyncIterable[bytes]) -> tuple[int, bytes]:
     """Write a new session in pages of whole lines. Returns the last page with its end."""
-    stop, page, first, pending = 0, b"", b"", bytearray()
+    stop, page, first, format, pending = 0, b"", b"", 1, bytearray()
 
     async def flush() -> None:
-        nonlocal stop, page, first
+        nonlocal stop, page, first, format
         page = bytes(pending)
         pending.clear()
         stop, first = stop + len(page), first or writer.first_line(page)
+        format = max(format, newest_format(page))
         await cursor.execute("insert into outlast.chunks values ($1, $2, default, $3)", [session_id, stop, page])
 
     async for piece in lines:
@@ -282,19 +300,13 @@ async def _fill(cursor: Cursor, session_id: str, lines: AsyncIterable[bytes]) ->
     if not pending.endswith(b"\n"):
         raise UsageError(f"The lines for {session_id!r} are empty, or end without a line feed.")
     await flush()
-    rest, (root_id, head) = read_rest(writer.last_line(page)), writer.head_columns(session_id, first)
+    closing, (root_id, head) = read_closing(last_line(page)), writer.head_columns(session_id, first)
     await cursor.execute(
-        "update outlast.sessions set (root_id, head, rest, reason, settled, given_up) = ($2, $3, $4, $5, $6, null) "
-        "where id = $1",
-        [session_id, root_id, head, *writer.rest_columns(rest)],
+        "update outlast.sessions set (root_id, head, rest, reason, settled, format, given_up) "
+        "= ($2, $3, $4, $5, $6, $7, null) where id = $1",
+        [session_id, root_id, head, *writer.closing_columns(closing), format],
     )
     await cursor.execute("select outlast.tell_followers($1)", [session_id])
-    if root_id == session_id and (rest is None or rest.runnable):
+    if root_id == session_id and (closing is None or closing.runnable or closing.wake_at):
         await cursor.execute("select outlast.wake($1)", [root_id])
     return stop, page
-
-
-def _summarize(row: Row) -> Summary:
-    session_id, head, rest, mail, updated, live = row
-    head, rest = head and read_head(head), rest and read_rest(rest)
-    return summarize(session_id, head, rest, updated.astimezone(UTC), live=live, mail=mail)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
 from outlast.journal.postgres.pool import Cursor, value
 from outlast.journal.postgres.presence import RELEASE, Lease
-from outlast.journal.summary import Rest, read_head, read_rest
+from outlast.journal.summary import Closing, last_line, newest_format, read_closing, read_head
 
 SIZE = "select coalesce(max(stop), 0) from outlast.chunks where session_id = $1"
 
@@ -22,22 +23,28 @@ def first_line(lines: bytes) -> bytes:
     return lines[: lines.find(b"\n")]
 
 
-def last_line(lines: bytes) -> bytes:
-    return lines[lines.rfind(b"\n", 0, -1) + 1 :]
-
-
 def head_columns(session_id: str, line: bytes) -> tuple[str, bytes | None]:
     head = read_head(line)
     return (head.root or session_id, msgspec.json.encode(head)) if head else (session_id, None)
 
 
-def rest_columns(rest: Rest | None) -> tuple[bytes | None, str, bool]:
-    return (msgspec.json.encode(rest), rest.reason, rest.settled) if rest else (None, "open", False)
+def closing_columns(closing: Closing | None) -> tuple[bytes | None, str, bool]:
+    """The columns `rest`, `reason` and `settled`."""
+    if closing is None:
+        return None, "open", False
+    if closing.wake_at:  # The server refuses some offsets that Python allows.
+        closing = msgspec.structs.replace(closing, wake_at=_in_utc(closing.wake_at))
+    return msgspec.json.encode(closing), closing.state, closing.settled
+
+
+def _in_utc(time: datetime) -> datetime:
+    return min(max(time, datetime.min.replace(tzinfo=UTC)), datetime.max.replace(tzinfo=UTC)).astimezone(UTC)
 
 
 class PostgresWriter:
-    def __init__(self, run: Run, lease: Lease, forget: Callable[[], object]) -> None:
+    def __init__(self, run: Run, lease: Lease, forget: Callable[[], object], predecessor_may_be_alive: bool) -> None:
         self._run, self._lease, self._forget = run, lease, forget
+        self.predecessor_may_be_alive = predecessor_may_be_alive
 
     async def open(self, session_id: str, size: int) -> "PostgresLog":
         if await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:
@@ -57,9 +64,9 @@ class PostgresWriter:
 
     async def fenced(self, query: str, *parameters: object) -> None:
         """Call a function that checks the epoch, and answers whether there is mail."""
-        lease, news = self._lease, self._lease.news
+        lease, mark = self._lease, self._lease.mail_mark
         mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch, *parameters))
-        lease.note(mail, news)
+        lease.note(mail, mark)
         if mail is None:
             raise WriterDisplaced(f"Another writer took over session {lease.root_id!r}.")
 
@@ -75,20 +82,22 @@ class PostgresLog:
             raise self._failure
         if not lines:
             return
-        rest = read_rest(last_line(lines))
-        query = "select outlast.append($1, $2, $3, $4, $5)"
+        closing = read_closing(last_line(lines))
+        call = "outlast.append($1, $2, $3, $4, $5)"
         parameters: list[object] = [self._session_id, self._size + len(lines), lines]
-        if rest or not self._listed_open:
-            query = "select outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+        if closing or not self._listed_open:
+            call = "outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
             parameters += (None, None) if self._size else head_columns(self._session_id, first_line(lines))
-            parameters += (*rest_columns(rest), bool(rest and rest.runnable))
+            parameters += (*closing_columns(closing), bool(closing and closing.runnable))
+        if (format := newest_format(lines)) > 1:
+            call = f"outlast.raise_format({call}, $3, {format})"
         try:
-            await self._writer.fenced(query, *parameters)
+            await self._writer.fenced(f"select {call}", *parameters)
         except StoreError as error:
             self._failure = JournalWriteError(f"An append to {self._session_id!r} was not acknowledged. {error}")
             raise self._failure from error
         self._size += len(lines)
-        self._listed_open = rest is None
+        self._listed_open = closing is None
 
     async def close(self) -> None:
         """A log holds no connection between appends."""

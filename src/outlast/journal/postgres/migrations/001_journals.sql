@@ -1,4 +1,4 @@
--- Version 1. Each function is one round trip and one commit, and may be called again if its reply is lost.
+-- Each function is one round trip and one commit, and may be called again if its reply is lost.
 -- Whatever holds a user's text is bytea, since text and jsonb refuse NUL.
 
 -- `identity` tells this database from the others that a fleet may serve.

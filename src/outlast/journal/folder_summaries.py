@@ -1,0 +1,72 @@
+"""The file store's summaries, each read from the two ends of a journal. These functions block."""
+
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from outlast.core.ids import is_session_id
+from outlast.journal.disk import Disk
+from outlast.journal.linefile import is_held, read_lines
+from outlast.journal.summary import Head, Summary, last_line, newest_format, read_closing, read_head, summarize
+
+_END_BYTES = 4096
+"""More than a first line or a closing line ever takes."""
+
+
+def read_roots(disk: Disk, folder: str, after: str = "") -> Iterator[Summary]:
+    """The root sessions past `after`, in order of id."""
+    try:
+        names = set(disk.names(folder))
+    except FileNotFoundError:
+        return
+    for session_id in sorted(name[:-6] for name in names if name.endswith(".jsonl")):
+        if session_id > after and (summary := read_root(disk, folder, session_id, f"{session_id}.inbox" in names)):
+            yield summary
+
+
+def read_root(disk: Disk, folder: str, session_id: str, mail: bool | None = None) -> Summary | None:
+    """None for anything but a root session. One that cannot be read is listed as damaged, and fails no list."""
+    if not is_session_id(session_id):
+        return None
+    try:
+        summary = read_summary(disk, folder, session_id, mail)
+    except OSError as error:
+        return Summary(id=session_id, state="damaged", updated=datetime.fromtimestamp(0, UTC), detail=error.strerror)
+    return summary if summary and not summary.parent else None
+
+
+def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = None) -> Summary | None:
+    """`mail` says whether it has an inbox, if the caller knows."""
+    if mail is None:
+        mail = disk.exists(f"{folder}/{session_id}.inbox")
+    try:
+        descriptor = disk.open(f"{folder}/{session_id}.jsonl", os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        stat = disk.stat(descriptor)
+        short = stat.st_size <= _END_BYTES
+        start = disk.read(descriptor, _END_BYTES, 0).removeprefix(b"\xef\xbb\xbf")
+        end = start if short else disk.read(descriptor, _END_BYTES, stat.st_size - _END_BYTES)
+        first, ended, _ = start.lstrip().partition(b"\n")
+        head, closing = read_head(first), read_closing(last_line(end))
+        if not head and not ended and short:
+            if not mail:
+                return None  # Its first line was never finished.
+            head = Head(agent="")
+        root = head and head.root
+        live = not closing and (is_held(disk, f"{folder}/{root}.jsonl") if root else disk.is_locked(descriptor))
+        format = newest_format(start if short else start + b"\n" + end)
+        if not (closing or live or short):  # A closing line would have repeated a format that was raised on the way.
+            format = max(format, _newest_format_anywhere(disk, descriptor))
+    finally:
+        disk.close(descriptor)
+    updated = datetime.fromtimestamp(stat.st_mtime, UTC)
+    return summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
+
+
+def _newest_format_anywhere(disk: Disk, descriptor: int) -> int:
+    newest, offset = 1, 0
+    while chunk := read_lines(disk, descriptor, offset):
+        newest, offset = max(newest, newest_format(chunk)), offset + len(chunk)
+    return newest

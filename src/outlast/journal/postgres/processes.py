@@ -1,0 +1,65 @@
+"""Telling a dead process from one that has only lost its connection."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psycopg
+
+from outlast.journal.owners import OwnerState
+from outlast.journal.postgres.pool import Cursor, value
+
+_MARK_DEAD = """
+    update outlast.processes set dead = true
+    where holder = any ($1::bigint[]) and holder not in (select holder from outlast.locked_holders)
+"""
+_STATE = """select case
+    when $1::bigint in (select holder from outlast.holders) then 'held'
+    when (select dead from outlast.processes where holder = $1) then 'ended'
+    else 'lost'
+end"""
+
+
+@cache
+def machine() -> str | None:
+    """A name for all the processes that share our process ids. Only Linux gives one that is safe."""
+    try:
+        if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc shows another namespace.
+            return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        pass
+    return None
+
+
+os.register_at_fork(after_in_child=machine.cache_clear)
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+
+
+async def mark_dead(cursor: Cursor) -> bool:
+    """Record which processes of this machine have ended, which spares them the grace. Returns whether any had."""
+    await cursor.execute("select holder, pid from outlast.processes where machine = $1 and not dead", [machine()])
+    if ended := [holder for holder, pid in await cursor.fetchall() if _has_ended(pid)]:
+        # One who may only read sees these processes as alive until their grace is over.
+        with suppress(psycopg.errors.InsufficientPrivilege, psycopg.errors.ReadOnlySqlTransaction):
+            await cursor.execute(_MARK_DEAD, [ended])
+    return bool(ended)
+
+
+async def any_may_be_alive(cursor: Cursor, holders: list[int]) -> bool:
+    await mark_dead(cursor)
+    query = "select $1::bigint[] <@ array(select holder from outlast.processes where dead and holder = any ($1))"
+    return not await value(cursor, query, holders)
+
+
+async def state(cursor: Cursor, holder: int) -> OwnerState:
+    await mark_dead(cursor)
+    found: OwnerState = await value(cursor, _STATE, holder)
+    return found
