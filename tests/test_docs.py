@@ -1,19 +1,24 @@
-"""Every Python block in the manual runs. The blocks of a page share one namespace."""
+"""The manual is true: its examples run, its links lead somewhere, and its API reference is complete."""
 
 import ast
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import griffe
 import pytest
 
+from outlast import Session
+from tests.support import forks
 from tests.support.strict_server import Call, StrictServer
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- compile only -->\s*)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """
 import ast, asyncio, json, sys
@@ -21,24 +26,30 @@ for block in json.load(sys.stdin):
     if running := eval(compile(block, "<manual>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), globals()):
         asyncio.run(running)
 """
+RANDOM_ID = re.compile(r"[0-9a-f]{8,}(-[0-9a-f]{4,})+")
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith("OUTLAST_")}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    """The blocks of a page run in order, and share one namespace."""
     blocks = BLOCK.findall(page.read_text())
     for _, code in blocks:
         compile(code, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     runnable = json.dumps([code for compile_only, code in blocks if not compile_only])
     # A page may name a real provider, which this server then stands in for.
     with StrictServer(respond) as server:
-        environment = {name: value for name, value in os.environ.items() if name != "OUTLAST_STORE"} | server.env()
-        done = subprocess.run(
+        done = forks.run(
             [sys.executable, "-c", RUNNER],
             input=runnable,
             text=True,
             capture_output=True,
             cwd=tmp_path,
-            env=environment,
+            env=clean_environment() | server.env(),
+            preload=[forks.PROVIDERS],
         )
     assert done.returncode == 0, done.stderr
 
@@ -47,7 +58,65 @@ def respond(seen):
     return Call("refund", {"order": "7", "cents": 500}) if "refund" in seen.tools and not seen.replies else "Done."
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    links = {page: re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()) for page in PAGES}
-    assert [(page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
-    assert {str(page.relative_to(ROOT)) for page in PAGES[1:]} <= set(links[PAGES[0]])
+async def test_the_tutorial_prints_what_it_shows(tmp_path):
+    """Each `$` line runs, and its output must match the page. There, `...` stands for any lines."""
+    page, environment = (DOCS / "tutorial.md").read_text(), clean_environment()
+    (tmp_path / "support.py").write_text("\n".join(code for _, code in BLOCK.findall(page)))
+    transcript = "".join(re.findall(r"^```console\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    for step in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
+        command, _, shown = step.partition("\n")
+        words, printed = shlex.split(command), ""
+        match words:
+            case ["export", assignment]:
+                environment.update([assignment.split("=")])
+            case ["rm", name]:
+                (tmp_path / name).unlink()
+            case ["cat", name]:
+                printed = (tmp_path / name).read_text()
+            case ["CRASH=1", "outlast", *arguments]:
+                assert outlast(arguments, tmp_path, environment | {"CRASH": "1"}).returncode == -9
+            case ["outlast", "resolve", session, _, *arguments]:
+                [pending] = await Session(session, store=tmp_path / ".outlast").pending()
+                printed = outlast(["resolve", session, pending.id, *arguments], tmp_path, environment).stdout
+            case ["outlast", *arguments]:
+                printed = outlast(arguments, tmp_path, environment).stdout
+            case _:
+                pytest.fail(f"This test cannot run: {command}")
+        pattern = "(.*\n)*".join(map(re.escape, RANDOM_ID.sub("ID", shown).split("...\n")))
+        assert re.fullmatch(pattern, RANDOM_ID.sub("ID", printed)), f"$ {command}\n{printed}"
+
+
+def outlast(arguments, folder, environment):
+    command = [sys.executable, "-m", "outlast.cli", *arguments]
+    return forks.run(command, cwd=folder, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def test_links_lead_to_files():
+    """`make docs` also checks anchors. The site holds only docs/, so its pages may link to nothing outside."""
+    for page in PAGES:
+        within = DOCS if page.is_relative_to(DOCS) else ROOT
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text())):
+            target = (page.parent / link).resolve()
+            assert target.exists() and target.is_relative_to(within.resolve()), f"{page.name} links to {link}"
+
+
+@pytest.fixture(scope="module")
+def package():
+    return griffe.load("outlast", search_paths=[ROOT / "src"], resolve_aliases=True)
+
+
+def documented(package):
+    """The modules and functions that the API reference is made from."""
+    text = "".join(page.read_text() for page in (DOCS / "reference" / "api").glob("*.md"))
+    return [package.modules_collection[path] for path in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
+
+
+def test_every_public_module_is_in_the_api_reference(package):
+    """A module is public if it has `__all__`. Its page then shows every name that is listed there."""
+
+    def public(module):
+        below = [member for member in module.members.values() if not member.is_alias and member.is_module]
+        return ({module.path} if module.exports else set()).union(*map(public, below))
+
+    assert "outlast.testing" in public(package)
+    assert public(package) - {module.path for module in documented(package)} == set()

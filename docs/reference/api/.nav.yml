@@ -1,0 +1,2 @@
+title: Python API
+nav: [outlast.md, "*"]
