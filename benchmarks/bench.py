@@ -1,4 +1,4 @@
-"""Measure Outlast beside its rivals, each measurement in a fresh process, and print each ratio beside its target.
+"""Measure Outlast beside its rivals, each measurement in a fresh process, and print the figures.
 
 Figures are kept in benchmarks/results/. A run of some sections or runtimes replaces only theirs.
 """

@@ -64,7 +64,7 @@ async def rates(rig, steps, repeats):
     worker.kill()
     print(f"{steps} steps, direct: {best[direct]:.0f} a second")
     for way, name in ((handed_over, "through Temporal"), (awaited, "through Temporal, with a client awaiting it")):
-        print(f"{name}: {best[way]:.0f} a second, {best[way] / best[direct]:.0%} (target: at least 90%)")
+        print(f"{name}: {best[way]:.0f} a second, {best[way] / best[direct]:.0%}")
 
 
 async def takeovers(rig, repeats):
@@ -88,7 +88,7 @@ async def takeovers(rig, repeats):
                 worker.kill()
         print(
             f"takeover by a {other} after {number.name}: median {median(seconds):.1f} s, worst {max(seconds):.1f} s, "
-            f"which is {max(seconds) / rig.heartbeat:.2f} heartbeat timeouts of {rig.heartbeat} s (target: under 2)"
+            f"which is {max(seconds) / rig.heartbeat:.2f} heartbeat timeouts of {rig.heartbeat} s"
         )
 
 

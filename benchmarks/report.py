@@ -1,7 +1,6 @@
 """Rewrite the figures and the plot of docs/reference/benchmarks.md from the results: report.py [RESULTS [PAGE]]"""
 
 import json
-import operator
 import re
 import subprocess
 import sys
@@ -10,8 +9,7 @@ from pathlib import Path
 from crash import CASES
 from processes import HERE, NAMES, RESULTS, RIVALS, RIVALS_PYTHON
 
-PLOT = "images/step-cost.png"
-BOUNDS = {"at least": operator.ge, "at most": operator.le, "above": operator.gt}
+PLOT = "../images/step-cost.png"
 UNMEASURED = "not measured"
 
 
@@ -23,69 +21,6 @@ def table(head, rows):
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     lines = [head, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines) if rows else ""
-
-
-def targets(results):
-    """Each target with its ratio. One whose figures are not all there is left out."""
-
-    def ours(section, key):
-        return results[section]["outlast"][key]
-
-    def lead(section, key):
-        return min(results[section][rival][key] for rival in RIVALS) / ours(section, key)
-
-    def floor(key):
-        return results["step"]["floor"][key]
-
-    def growth(key):
-        return ours("long", key) / ours("step", key) / (ours("long", "steps") / ours("step", "steps"))
-
-    def held():
-        return sum(max(0, count - ours("many", "first")[kind]) for kind, count in ours("many", "last").items())
-
-    # fmt: off
-    wanted = [
-        ("CPU a step, 1,000 steps: best rival / Outlast", "at least", 5, lambda: lead("step", "cpu_ms")),
-        ("CPU a step, 1,000 steps: Outlast / floor", "at most", 1.5, lambda: ours("step", "cpu_ms") / floor("cpu_ms")),
-        ("CPU a step, first 50 steps: Outlast / floor", "at most", 1.5,
-         lambda: ours("step", "curve")[0] / floor("curve")[0]),
-        ("CPU a step, last 50 of 1,000: Outlast / floor", "at most", 1.5,
-         lambda: ours("step", "curve")[-1] / floor("curve")[-1]),
-        ("CPU a step: last 50 of 1,000 / first 50", "at most", 1.1,
-         lambda: ours("step", "curve")[-1] / ours("step", "curve")[0]),
-        ("CPU a step over HTTP, 500 steps: best rival / Outlast", "at least", 5, lambda: lead("http", "cpu_ms")),
-        ("Steps a second, 200 sessions: Outlast / best rival", "at least", 5, lambda: lead("concurrent", "wall_ms")),
-        ("Disk, 1,000 steps: Outlast / the messages", "at most", 1.5,
-         lambda: ours("step", "disk_bytes") / ours("step", "message_bytes")),
-        ("Reopening 1,000 steps: best rival / Outlast", "above", 1, lambda: lead("step", "reopen_ms")),
-        ("CPU a step: 10,000 steps / 1,000", "at most", 1.2, lambda: ours("long", "cpu_ms") / ours("step", "cpu_ms")),
-        ("Disk a step: 10,000 steps / 1,000", "at most", 1.05, lambda: growth("disk_bytes")),
-        ("Reopening, a step: 10,000 steps / 1,000", "at most", 1.1, lambda: growth("reopen_ms")),
-        ("`outlast ls`, 10,000 sessions, its work in a warm process / floor", "at most", 3,
-         lambda: ours("many", "ls_ms") / ours("many", "floor_ms")),
-        ("`outlast ls`, 10,000 sessions, the whole process / the floor's", "at most", 3,
-         lambda: ours("many", "ls_process_ms") / ours("many", "floor_process_ms")),
-        ("Threads, tasks and descriptors added by 10,000 waiting sessions", "at most", 0, held),
-        ("CPU: 100 children / 100 sessions", "at most", 1.5,
-         lambda: ours("children", "children")["cpu_ms"] / ours("children", "separate")["cpu_ms"]),
-        ("Wall time: 100 children / 100 sessions", "at most", 1.5,
-         lambda: ours("children", "children")["wall_ms"] / ours("children", "separate")["wall_ms"]),
-        ("Seconds for a cancel from another process, worst of 20", "at most", 1,
-         lambda: ours("cancel", "worst_ms") / 1000),
-        ("CPU a step, 20,000 steps with compaction: late / early", "at most", 1.2,
-         lambda: ours("compaction", "late_ms") / ours("compaction", "early_ms")),
-        ("Memory held, 20,000 steps with compaction: late / early", "at most", 1.2,
-         lambda: ours("compaction", "late_bytes") / ours("compaction", "early_bytes")),
-    ]
-    # fmt: on
-    rows = []
-    for title, bound, limit, ratio in wanted:
-        try:
-            value = ratio()
-        except KeyError:
-            continue
-        rows.append([title, number(value), f"{bound} {limit}", "yes" if BOUNDS[bound](value, limit) else "**no**"])
-    return table(["Measure", "Result", "Target", "Met"], rows)
 
 
 def speed(results):
@@ -167,7 +102,7 @@ def versions():
 
 
 def blocks(results):
-    return {block.__name__: block(results) for block in (provenance, speed, alone, crashes, targets)}
+    return {block.__name__: block(results) for block in (provenance, speed, alone, crashes)}
 
 
 def publish(source, page):

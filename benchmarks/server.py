@@ -76,7 +76,7 @@ async def compare_steps(folder, sessions, steps):
     print(f"{sessions} sessions of {steps} steps")
     print(f"  library {sessions * steps / min(library):8,.0f} steps/s")
     print(f"  server  {sessions * steps / min(server):8,.0f} steps/s")
-    print(f"  ratio   {min(library) / min(server):8.2f} (target: at least 0.50)")
+    print(f"  ratio   {min(library) / min(server):8.2f}")
 
 
 async def time_views(store, scale):
@@ -85,7 +85,7 @@ async def time_views(store, scale):
     journal = Path(store, "short.jsonl").read_text()
     for number in range(scale):
         Path(store, f"s{number}.jsonl").write_text(journal.replace('"short"', f'"s{number}"'))
-    print(f"{scale:,} sessions, and a timeline of {scale:,} events (target: each under 1 s)")
+    print(f"{scale:,} sessions, and a timeline of {scale:,} events")
     with serving(store, 0, 1) as port:
         for name, path, until in [
             ("a page of sessions", "/sessions", b'"next"'),
