@@ -129,6 +129,11 @@ class Shop:
     assert pay.parameters.context_parameters == ["ctx", "c"]
     assert shop.local().validate({"size": {"n": "1"}})["size"].n == 1
     assert offered(shop.Shop().sell)["kind"]["const"] == "a"
+
+    def elsewhere(lines: list[shop.Line]):
+        return lines[0].day
+
+    assert run(elsewhere, lines=[{"day": "2026-01-02"}]) == date(2026, 1, 2)
     with pytest.raises(UsageError, match=r"broken.*not_installed"):
         tool(shop.broken)
 

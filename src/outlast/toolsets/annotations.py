@@ -9,7 +9,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import typing_extensions
@@ -27,11 +27,19 @@ class Names:
         self.found: dict[str, Any] = {each.__name__: each for each in getattr(owner, "__type_params__", ())}
         if inspect.isclass(owner):
             self.found[owner.__name__] = owner
+        self._modules = [self._globals]
+        """The owner's module, and those of the classes in its hints, whose fields may need names too."""
 
     def resolve(self, annotation: Any) -> Any:
         """The annotation with every string in it evaluated."""
         holder = types.SimpleNamespace(__annotations__={"hint": annotation})
-        return self.supply(lambda: typing.get_type_hints(holder, self._globals, self.found, True)["hint"])
+        hint = self.supply(lambda: typing.get_type_hints(holder, self._globals, self.found, True)["hint"])
+        parts = [hint]
+        for part in parts:
+            parts += typing.get_args(part)
+            if inspect.isclass(part) and (module := sys.modules.get(part.__module__)):
+                self._modules.append(vars(module))
+        return hint
 
     def supply(self, evaluate: Callable[[], T]) -> T:
         """Call `evaluate`, and look up each name that it misses, so that nothing else is imported."""
@@ -50,9 +58,12 @@ class Names:
             if name in scope:
                 self.found[name] = scope[name]
                 return
-        for statement in _type_checking_statements(self._globals, name):
-            code = compile(ast.Module([statement], []), "<TYPE_CHECKING>", "exec")
-            self.supply(lambda: exec(code, self._globals, self.found))  # noqa: B023
+        for module in self._modules:
+            for statement in _type_checking_statements(module, name):
+                code = compile(ast.Module([statement], []), "<TYPE_CHECKING>", "exec")
+                self.supply(partial(exec, code, module, self.found))
+            if name in self.found:
+                return
 
     def _enclosing_scopes(self) -> Iterator[collections.abc.Mapping[str, Any]]:
         """The class around a method, and the bodies around a definition for as long as they are running."""
