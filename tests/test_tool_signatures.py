@@ -4,12 +4,13 @@ import enum
 import functools
 import json
 import runpy
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
+from typing import Annotated, Literal, LiteralString, NotRequired, TypedDict, Unpack
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
@@ -80,8 +81,9 @@ def test_a_partial_of_a_tool_is_refused_as_it_would_drop_the_approval():
 
 
 def test_names_that_only_a_type_checker_sees(tmp_path, monkeypatch):
-    (tmp_path / "typed_shop.py").write_text("""
-from __future__ import annotations
+    postponed = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
+    (tmp_path / "typed_shop.py").write_text(f"""
+{postponed}
 import typing
 from dataclasses import dataclass
 from pydantic import BaseModel
@@ -165,6 +167,7 @@ def test_hints_of_every_form():
         other: Node,
         items: Iterable[int],
         word: Literal["no such name"],
+        query: Annotated[LiteralString, Field(default="all")],
         a: Annotated[int, "Plain words."] = 1,
         b: Annotated[int, Doc("A note.")] = 2,
         c: int = Field(3, description="A field.", gt=0),
@@ -177,7 +180,7 @@ def test_hints_of_every_form():
 
     schema = offered(odd)
     assert [schema[name]["description"] for name in "abc"] == ["Plain words.", "A note.", "A field."]
-    assert list(schema) == ["tree", "other", "items", "word", "a", "b", "c", "colour"]
+    assert list(schema) == ["tree", "other", "items", "word", "query", "a", "b", "c", "colour"]
     tree = {"name": "a", "children": [{"name": "b"}]}
     given = {"tree": tree, "other": tree, "items": ["1"], "word": "no such name"}
     assert run(odd, **given) == (tree, [1], 3, 0, {})

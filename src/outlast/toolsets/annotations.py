@@ -92,11 +92,22 @@ def _type_checking_statements(namespace: dict[str, Any], name: str) -> Iterator[
                             yield statement
 
 
+def declared_parameters(function: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(function, **_leniently("annotation_format")).parameters.values())
+
+
+def _leniently(option: str) -> dict[str, Any]:
+    """From Python 3.14, reading annotations fails on a name that is not defined, unless this format is asked for."""
+    return {option: typing_extensions.Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
+
+
 def portable(hint: Any, rebuilt: dict[type, Any]) -> Any:
     """The hint without the forms that pydantic refuses or only validates lazily.
 
     `rebuilt` remembers each TypedDict that was replaced, since one may be used twice or refer to itself.
     """
+    if hint is typing.LiteralString:
+        return str
     if typing.is_typeddict(hint):
         return rebuilt.get(hint) or _portable_typed_dict(hint, rebuilt)
     origin, old = typing.get_origin(hint), typing.get_args(hint)
@@ -111,7 +122,8 @@ def portable(hint: Any, rebuilt: dict[type, Any]) -> Any:
 def _portable_typed_dict(hint: Any, rebuilt: dict[type, Any]) -> Any:
     """Before Python 3.12, pydantic accepts only the TypedDict of `typing_extensions`."""
     names = Names(hint)
-    fields = names.supply(lambda: typing.get_type_hints(hint, None, names.found, True))
+    written = inspect.get_annotations(hint, **_leniently("format"))
+    fields = {name: names.resolve(annotation) for name, annotation in written.items()}
     for name in hint.__optional_keys__:
         if typing.get_origin(fields[name]) not in (typing.Required, typing.NotRequired):
             fields[name] = typing.NotRequired[fields[name]]

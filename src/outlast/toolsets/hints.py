@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import re
-import sys
 import typing
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -16,12 +15,11 @@ from typing import Annotated, Any
 
 import pydantic
 import pydantic_core
-import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from outlast.core.text import as_json, clip, describe, scrub
 from outlast.errors import UsageError
-from outlast.toolsets.annotations import Names, portable
+from outlast.toolsets.annotations import Names, declared_parameters, portable
 from outlast.toolsets.docstrings import split_docstring
 from outlast.toolsets.json_text import decode_json_text
 from outlast.toolsets.tool import Tool
@@ -65,7 +63,7 @@ class Signature:
         typed_dicts: dict[type, Any] = {}
         try:
             layers = list(_layers(function))
-            names, declared = Names(layers[-1]), _declared_parameters(layers[-1])
+            names, declared = Names(layers[-1]), declared_parameters(layers[-1])
             unbound = list(_unbound(declared, layers, names))
             description, described = split_docstring(_docstring(layers), {p.name for p in (*declared, *unbound)})
             self.description: str = scrub(description)
@@ -74,7 +72,7 @@ class Signature:
                     self.context_parameters.append(parameter.name)
                 elif hint := _field_type(parameter, described.get(parameter.name), names, typed_dicts):
                     self._names[parameter.name] = field = f"p{len(fields)}"
-                    fields[field] = (hint, ... if parameter.default is parameter.empty else parameter.default)
+                    fields[field] = hint if parameter.default is parameter.empty else (hint, parameter.default)
             model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
         except Exception as error:
             raise _no_schema(f"the tool {name}", error) from error
@@ -113,12 +111,6 @@ def _layers(function: Any) -> Iterator[Any]:
 def _docstring(layers: list[Any]) -> str:
     boilerplate = inspect.getdoc(functools.partial)
     return next((text for text in map(inspect.getdoc, layers) if text and text != boilerplate), "")
-
-
-def _declared_parameters(function: Any) -> list[Parameter]:
-    if sys.version_info >= (3, 14):  # Annotations are evaluated on demand, and by default all at once.
-        return list(inspect.signature(function, annotation_format=typing_extensions.Format.STRING).parameters.values())
-    return list(inspect.signature(function).parameters.values())
 
 
 def _unbound(declared: list[Parameter], layers: list[Any], names: Names) -> Iterator[Parameter]:
