@@ -1,7 +1,7 @@
 """What a parent knows of its children, and the six pure transitions that change it.
 
-A handle is `starting` until its child is confirmed, `running` while a turn is out, and `parked` between turns.
-A transition that changes nothing returns the very store that it was given.
+A handle is `starting` until its child is confirmed, `running` while it works on a turn, and `parked` between turns.
+A transition that changes nothing returns the same store object that it was given.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,22 +16,30 @@ _STATUS_LENGTH = 120
 
 @dataclass(frozen=True)
 class AgentIdentity:
+    """A child's id, and the name of the sub-agent that it runs."""
+
     id: str
     name: str
 
 
 @dataclass(frozen=True)
 class StartOperation:
+    """The request that starts a child. Its id lets a replay be recognised."""
+
     id: str
 
 
 @dataclass(frozen=True)
 class ContinueOperation:
+    """A request that gives a parked child another turn."""
+
     id: str
 
 
 @dataclass(frozen=True)
 class AgentTurnOutcome:
+    """How a child's turn ended. A `parked` child can be continued, and a `terminal` one cannot."""
+
     kind: Literal["parked", "terminal"]
     result: Literal["succeeded", "failed", "cancelled"]
     text: str = ""
@@ -39,6 +47,8 @@ class AgentTurnOutcome:
 
 @dataclass(frozen=True)
 class StartingHandle:
+    """A child that the parent has recorded, and that may not exist yet."""
+
     identity: AgentIdentity
     operation: StartOperation
     target: str
@@ -47,6 +57,8 @@ class StartingHandle:
 
 @dataclass(frozen=True)
 class RunningHandle:
+    """A child that is working on a turn."""
+
     identity: AgentIdentity
     operation: StartOperation | ContinueOperation
     address: str
@@ -57,6 +69,8 @@ class RunningHandle:
 
 @dataclass(frozen=True)
 class ParkedHandle:
+    """A child that is between turns, and can be continued."""
+
     identity: AgentIdentity
     address: str
     last_status: str
@@ -64,6 +78,7 @@ class ParkedHandle:
 
 
 AgentHandle = StartingHandle | RunningHandle | ParkedHandle
+"""What a parent knows of one child. Its `phase` tells the three kinds apart."""
 
 
 class HandleStore:
@@ -107,6 +122,8 @@ class HandleStore:
 
 @dataclass(frozen=True)
 class Ready:
+    """The child may take the turn. `store` is the updated store."""
+
     store: HandleStore
     handle: RunningHandle
     kind: Literal["ready"] = "ready"
@@ -114,17 +131,23 @@ class Ready:
 
 @dataclass(frozen=True)
 class Refused:
+    """The child cannot take the turn: it does not exist, belongs to another sub-agent, or is busy."""
+
     kind: Literal["unknown", "mismatch", "busy"]
 
 
 @dataclass(frozen=True)
 class Settled:
+    """The turn's outcome was applied. `store` is the updated store."""
+
     store: HandleStore
     kind: Literal["settled"] = "settled"
 
 
 @dataclass(frozen=True)
 class Ignored:
+    """The outcome belongs to no running turn, so nothing changed."""
+
     reason: Literal["unknown-operation"] = "unknown-operation"
     kind: Literal["ignored"] = "ignored"
 
@@ -132,14 +155,14 @@ class Ignored:
 def prepare_agent_start(
     store: HandleStore, *, identity: AgentIdentity, operation: StartOperation, target: str
 ) -> HandleStore:
-    """Own a child before it exists. Its id and its operation must both be new."""
+    """Record a child before starting it, so that a crash cannot orphan it. Its id and operation must both be new."""
     if store.get(identity.id):
         raise HandleError(f"Agent {identity.id!r} already has a handle.")
     return store._with(identity.id, StartingHandle(identity, operation, target))
 
 
 def confirm_agent_started(store: HandleStore, *, operation_id: str, address: str) -> HandleStore:
-    """Note where a prepared child lives. Saying the same again changes nothing."""
+    """Mark a prepared child as running at this address. Repeating the call changes nothing."""
     handle = store._by_operation.get(operation_id)
     if handle is None:
         raise HandleError(f"No start was prepared for operation {operation_id!r}.")
@@ -153,7 +176,7 @@ def confirm_agent_started(store: HandleStore, *, operation_id: str, address: str
 def prepare_agent_continuation(
     store: HandleStore, *, agent_id: str, invoked_name: str, operation: ContinueOperation
 ) -> Ready | Refused:
-    """Claim a parked child for another turn. A replay of the operation that holds it is `ready` too."""
+    """Claim a parked child for another turn. Repeating the call with the same operation also gives `Ready`."""
     handle = store.get(agent_id)
     if handle is None:
         return Refused("unknown")
@@ -170,7 +193,7 @@ def prepare_agent_continuation(
 def reject_agent_effect(
     store: HandleStore, *, operation_id: str, disposition: Literal["dead", "retryable"]
 ) -> HandleStore:
-    """Undo a start or a delivery that failed for certain. Only a retryable delivery leaves the child owned."""
+    """Undo a start or a follow-up that certainly failed. The handle is kept only if it was a retryable follow-up."""
     handle = store._by_operation.get(operation_id)
     if handle is None:
         return store
@@ -180,7 +203,7 @@ def reject_agent_effect(
 
 
 def abandon_running_agent_turns(store: HandleStore) -> HandleStore:
-    """Park every running child as cancelled, since no settlement will come for it."""
+    """Park every running child as cancelled, since its turn will never report an outcome."""
     for handle in store._by_operation.values():
         if handle.phase == "running":
             store = _park(store, handle, _CANCELLED)
@@ -188,7 +211,7 @@ def abandon_running_agent_turns(store: HandleStore) -> HandleStore:
 
 
 def settle_agent_turn(store: HandleStore, *, operation_id: str, outcome: AgentTurnOutcome) -> Settled | Ignored:
-    """End the turn that this operation began. News of any other turn is ignored."""
+    """End the turn that this operation began. If that turn is not running, the outcome is ignored."""
     handle = store._by_operation.get(operation_id)
     if handle is None or handle.phase != "running":
         return Ignored()

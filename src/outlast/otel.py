@@ -1,4 +1,4 @@
-"""Tracing settings. With none, spans go to OpenTelemetry's global provider, if the program has set one."""
+"""Tracing settings. By default, spans go to OpenTelemetry's global provider, if the program has set one."""
 
 from outlast.errors import MissingExtra
 from outlast.runtime import tracing

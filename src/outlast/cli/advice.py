@@ -1,4 +1,4 @@
-"""What a person is asked, and the commands that answer."""
+"""Print the questions that wait for a person, and the commands that answer them."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def without_password(store: str) -> str:
 
 @dataclass(frozen=True)
 class Advice:
-    """Spells commands for one session, with the `--store` and `-A` that this one was given."""
+    """Prints suggested commands for one session, repeating the current command's `--store` and `-A`."""
 
     screen: Screen
     session_id: str
@@ -44,7 +44,7 @@ class Advice:
         self.command("resume", "-A", self.agent or os.environ.get("OUTLAST_AGENT") or "MODULE:NAME")
 
     def question(self, pending: Pending) -> None:
-        """Arguments are shown whole, since an approval covers exactly them."""
+        """Print one question. Its arguments are never shortened, because the person approves exactly those."""
         screen = self.screen
         where = "" if pending.session_id == self.session_id else f" (in {pending.session_id})"
         title = "Needs approval" if pending.kind == "approval" else "Outcome unknown"

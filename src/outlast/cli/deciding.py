@@ -15,7 +15,7 @@ from outlast.session import GRACE_SECONDS, Session
 
 app = typer.Typer()
 
-PendingArgument = Annotated[str, typer.Argument(metavar="ID", help="As `outlast pending` lists it.")]
+PendingArgument = Annotated[str, typer.Argument(metavar="ID", help="The question's id, from `outlast pending`.")]
 
 
 def _record(session_id: str, store: str | None, done: str, act: Callable[[Session], Awaitable[None]]) -> None:
@@ -33,7 +33,7 @@ def _record(session_id: str, store: str | None, done: str, act: Callable[[Sessio
 
 @app.command()
 def approve(session: SessionArgument, id: PendingArgument, store: StoreOption = None) -> None:
-    """Let a waiting call run, with the arguments on record."""
+    """Let a waiting call run, with the arguments that you were shown."""
     _record(session, store, "Approved.", lambda opened: opened.approve(id))
 
 
@@ -41,7 +41,7 @@ def approve(session: SessionArgument, id: PendingArgument, store: StoreOption = 
 def deny(
     session: SessionArgument,
     id: PendingArgument,
-    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="The model reads it.")] = None,
+    reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="Why, for the model.")] = None,
     store: StoreOption = None,
 ) -> None:
     """Refuse a waiting call."""
@@ -57,7 +57,7 @@ def resolve(
     output: Annotated[str | None, typer.Option("--output", metavar="TEXT", help="Its result, for the model.")] = None,
     store: StoreOption = None,
 ) -> None:
-    """Say what became of a call of unknown outcome."""
+    """Say whether a call of unknown outcome took effect."""
     if happened == not_happened:
         raise UsageError("Give either --happened or --not-happened.")
     if not_happened and output is not None:
@@ -73,14 +73,14 @@ def send(
     request_id: RequestIdOption = None,
     store: StoreOption = None,
 ) -> None:
-    """Steer a running turn, or leave a message for the next."""
+    """Send a message to the running turn, or leave it for the next turn."""
     message = text_or_stdin(text)
     _record(session, store, "Sent.", lambda opened: opened.send(message, request_id))
 
 
 @app.command()
 def cancel(session: SessionArgument, store: StoreOption = None) -> None:
-    """End the open turn for good, with its sub-agents' turns."""
+    """End the open turn and those of its sub-agents. A cancelled turn cannot be resumed."""
     found = asyncio.run(Session(session, store=store).cancel())
     out.line("Cancelled." if found else "No turn is open, so nothing was cancelled.")
 
@@ -93,7 +93,7 @@ def suspend(
     ] = GRACE_SECONDS,
     store: StoreOption = None,
 ) -> None:
-    """Stop the running turn, so that it can be resumed."""
+    """Pause the running turn. It can be resumed later."""
     if not 0 <= grace < float("inf"):
         raise UsageError(f"--grace is a number of seconds from 0 up, not {grace}.")
     found = asyncio.run(Session(session, store=store).suspend(grace))

@@ -1,4 +1,4 @@
-"""Commands that change a session as its writer. Each appends, and none erases."""
+"""Commands that change a session. Each takes its lock and appends to its journal, and none erases anything."""
 
 import asyncio
 from typing import Annotated
@@ -12,7 +12,7 @@ from outlast.session import Session
 
 app = typer.Typer()
 
-Checkpoint = Annotated[int, typer.Argument(metavar="CHECKPOINT", help="As `outlast show` numbers it.")]
+Checkpoint = Annotated[int, typer.Argument(metavar="CHECKPOINT", help="Its number, from `outlast show`.")]
 
 
 @app.command()
@@ -20,7 +20,7 @@ def compact(
     session: SessionArgument,
     agent: Annotated[
         str | None,
-        typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="Its model summarises."),
+        typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to summarise."),
     ] = None,
     excerpts: Annotated[bool, typer.Option("--excerpts", help="Keep excerpts, and call no model.")] = False,
     store: StoreOption = None,
@@ -38,10 +38,10 @@ def compact(
 @app.command()
 def withhold(
     session: SessionArgument,
-    seq: Annotated[int, typer.Argument(metavar="SEQ", help="The event, as `outlast show` numbers it.")],
+    seq: Annotated[int, typer.Argument(metavar="SEQ", help="The event's number, from `outlast show`.")],
     store: StoreOption = None,
 ) -> None:
-    """Keep one prompt, reply or result out of later requests."""
+    """Hide one prompt, reply or result from the model. It stays in the journal."""
     asyncio.run(Session(session, store=store).withhold(seq))
     out.line(f"Event {seq} is withheld from the model. It stays in the journal.")
 

@@ -44,12 +44,12 @@ def worker(
         str | None, typer.Option(envvar="TEMPORAL_TASK_QUEUE", help="Default: one for this agent and database.")
     ] = None,
     max_concurrent_activities: Annotated[int, typer.Option(help="How many sessions run here at once.")] = 100,
-    heartbeat_timeout: Annotated[float, typer.Option(help="Seconds of silence before another takes over.")] = 15,
+    heartbeat_timeout: Annotated[float, typer.Option(help="Seconds until a silent worker is replaced.")] = 15,
     grace: Annotated[float, typer.Option(help="Seconds that running tools get after SIGTERM.")] = GRACE_SECONDS,
     deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
 ) -> None:
-    """Run an agent's sessions from PostgreSQL, as one of a fleet that Temporal watches."""
-    if not find_spec("temporalio"):  # Or the store's extra, which this one includes, would be named first.
+    """Run an agent's sessions from PostgreSQL, as one worker of a fleet that Temporal coordinates."""
+    if not find_spec("temporalio"):  # Check this first: the temporal extra includes the postgres one.
         raise MissingExtra("temporal")
     from outlast.fleet.worker import connect, run_worker
 
@@ -145,8 +145,8 @@ def copy(
 
 
 async def _move_all(source: Store, destination: Store, ids: list[str] | None) -> int:
-    """Return how many could not be moved."""
-    await destination.summaries(limit=1)  # One that is out of reach is reported once.
+    """Move the sessions, and return how many could not be moved."""
+    await destination.summaries(limit=1)  # Fail once here if it is unreachable, and not once for each session.
     if not ids:
         summaries = await source.summaries()
         ids = [s.id for s in summaries if s.state != "moved" or s.detail == destination.locate(s.id)]

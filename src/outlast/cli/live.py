@@ -1,4 +1,4 @@
-"""A turn as it runs: text as it is written, and a line for each call, result and child."""
+"""Show a turn's progress: the model's text as it arrives, and a line for each call, result and child."""
 
 from collections import defaultdict
 
@@ -24,7 +24,7 @@ MARKS: dict[Kind, tuple[str, str]] = {
     "turn": ("─", DIM),
     "note": ("·", DIM),
 }
-# The user wrote it, the closing report tells it, or the call's own lines do.
+# These would only repeat the user's prompt, the final report, or the lines already shown for a call.
 _UNSHOWN = ev.TurnStart | ev.InFlightEnd | ev.Doubted | ev.Notice
 
 
@@ -38,7 +38,7 @@ class Live:
 
     def feed(self, event: ev.Event) -> None:
         if isinstance(event, ev.TextDelta):
-            if not event.origin:  # Children write at once, so their answers are shown as results.
+            if not event.origin:  # Parallel children's text would interleave, so only their results are shown.
                 self._text(event.text)
             return
         if isinstance(event, ev.Retrying):
@@ -55,7 +55,7 @@ class Live:
             return
         for entry in self._timelines[event.origin].feed(event):
             if entry.kind not in ("assistant", "turn"):
-                # A delegation's result starts with the child's id, which its first line here has given.
+                # Drop the first line of a delegation's result: it holds the child's id, which was already shown.
                 answer = isinstance(event, ev.CallResult) and event.child and entry.body.partition("\n")[2]
                 self._entry(replace(entry, body=answer or entry.body), event.origin)
 

@@ -26,17 +26,17 @@ StoreOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
 RequestIdOption = Annotated[
-    str | None, typer.Option("--request-id", metavar="ID", help="Makes a repeat of this command do nothing twice.")
+    str | None, typer.Option("--request-id", metavar="ID", help="Repeating the command with this id is safe.")
 ]
 
 
 def place_of(store: Store) -> str:
-    """So that a mistyped folder shows."""
+    """Name the store for a message, so that the user notices a mistyped folder."""
     return store.folder if isinstance(store, FileStore) else "this database"
 
 
 def load_object(spec: str) -> Any:
-    """What `module:name` or `path/to/file.py:name` names. The current folder is searched first."""
+    """Import the object at `module:name` or `path/to/file.py:name`. The current folder is searched first."""
     source, colon, name = spec.rpartition(":")
     if not (source and colon and name):
         raise UsageError(f"{spec!r} should have the form module:name, such as support:agent.")

@@ -36,7 +36,7 @@ def ls(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the sessions and how each stands, the latest last."""
+    """List the sessions and their states, with the most recent last."""
     states: Any = state or ()
     if strange := set(states) - set(get_args(SessionState)):
         raise UsageError(f"{min(strange)!r} is not a state. They are: {', '.join(get_args(SessionState))}.")
@@ -74,7 +74,7 @@ def show(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Draw a session's timeline. After a crash, say what was in flight and what resume will do."""
+    """Show a session's timeline. After a crash, say what was in flight and what resume will do."""
     asyncio.run(_show(session, store, full, as_json))
 
 
@@ -89,11 +89,11 @@ async def _show(id: str, location: str | None, full: bool, as_json: bool) -> Non
         parent = f", sub-agent of {summary.parent}" if summary.parent else ""
         state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged") else BOLD)
         out.line((id, BOLD), f" (agent {summary.agent}{parent}): ", state)
-    # Drawn as it is read, so that all before any damage is shown.
+    # Print each entry as it is read, so that a damaged journal is shown up to the damage.
     children = await _walk(store, id, verifiable, entries.append if as_json else lambda entry: _draw(entry, full))
 
     findings, questions = [], []
-    if not summary.parent:  # A child's doubts and decisions are its root's.
+    if not summary.parent:  # Only the root's journal records doubts and decisions.
         view = View(Journal(store, id))
         await view.load()
         if not view.root.state.end:
@@ -110,7 +110,7 @@ async def _show(id: str, location: str | None, full: bool, as_json: bool) -> Non
     advice = Advice(out, id, location)
     if findings:
         _draw_findings(summary, findings, len(await store.inbox(id)))
-    # A call that is still open has just been explained, and `resume` may settle it unaided.
+    # Do not ask about the calls that were just explained, since `resume` may settle them without a person.
     explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
     awaited = view.family.pending() if questions else []
     advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])

@@ -39,13 +39,13 @@ app = typer.Typer()
 
 SessionOption = Annotated[
     str | None,
-    typer.Option("--session", "-s", metavar="ID", help="The session to make or go on with. Default: a new one."),
+    typer.Option("--session", "-s", metavar="ID", help="The session to create or continue. Default: a new one."),
 ]
 
 
 @contextmanager
 def _own_exit_codes() -> Iterator[None]:
-    """The code of a tool's `sys.exit` would pass for the status of the turn."""
+    """Turn a tool's `sys.exit` into an error, so that its exit code is not mistaken for the turn's status."""
     try:
         yield
     except SystemExit as error:
@@ -84,7 +84,7 @@ def resume(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Go on after a crash, a suspension, a decision or a message."""
+    """Continue a session after a crash, a suspension, a decision or a message."""
     if everything == (session is not None):
         raise UsageError("Name one session, or give --all.")
     loaded = load_agent(agent)
@@ -96,7 +96,7 @@ def resume(
 async def _resume_all(agent: Agent[Any], store: str | None, spec: str, as_json: bool) -> int:
     codes = []
     for summary in await open_store(store).summaries(unsettled=True):
-        if summary.state == "damaged":  # Nothing says whose it is.
+        if summary.state == "damaged":  # Its agent's name cannot be read, so it may be ours.
             complain(f"Session {summary.id} is left out: {summary.detail}.")
         elif not summary.agent:
             complain(f"Session {summary.id} has a message but no agent yet: resume it by name to make it this one's.")
@@ -146,7 +146,7 @@ def chat(agent: AgentOption, session: SessionOption = None, store: StoreOption =
 
 
 def _read(prompt: str) -> str | None:
-    """None if the person has left."""
+    """Read a line, or return None on Ctrl-C or the end of input."""
     try:
         return input(prompt if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
     except (EOFError, KeyboardInterrupt):
@@ -157,7 +157,7 @@ def _read(prompt: str) -> str | None:
 
 
 def _settle(runner: asyncio.Runner, driver: "_Driver", pending: Pending) -> bool:
-    """Ask one question and record the answer. False if it is left for later."""
+    """Ask one question and record the answer. Return False if the person leaves it for later."""
     session = driver.session
     choices = {"h": "it happened", "d": "it did not happen"} if pending.kind == "unknown_outcome" else {}
     if pending.held:
@@ -185,7 +185,7 @@ def _settle(runner: asyncio.Runner, driver: "_Driver", pending: Pending) -> bool
 
 
 class _Driver:
-    """Progress goes to standard error, so that standard output holds the answer alone."""
+    """Runs turns and reports on them. Progress goes to standard error, and only the answer to standard output."""
 
     def __init__(self, session: Session[Any], store: str | None, agent: str, as_json: bool = False) -> None:
         self.session, self.advice, self._as_json = session, Advice(err, session.id, store, agent), as_json
@@ -199,7 +199,7 @@ class _Driver:
             return self.failed(error)
 
     async def advance(self, prompt: Prompt | None = None, request_id: str | None = None) -> Result[Any] | None:
-        """None if a signal cut it short."""
+        """Run or resume a turn. Return None if a signal interrupted it."""
         session, live = self.session, Live(err)
         self._live = live
 

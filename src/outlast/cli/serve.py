@@ -26,9 +26,9 @@ def serve(
     port: Port = 8000,
     deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
     turns: Annotated[int, typer.Option(min=1, help="How many sessions run at once.")] = 64,
-    queue: Annotated[int, typer.Option(min=0, help="How many more may wait before a message gets 503.")] = 1000,
+    queue: Annotated[int, typer.Option(min=0, help="How many sessions may queue for a slot.")] = 1000,
     grace: Annotated[float, typer.Option(min=0, help="The seconds that running tools get at shutdown.")] = 10,
-    fleet: Annotated[bool, typer.Option("--fleet", help="Run no turns: leave them to a fleet's workers.")] = False,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Leave the turns to a fleet's workers.")] = False,
 ) -> None:
     """Serve an agent over HTTP, with the operator's page."""
     loaded = {"agent": load_agent(agent), "deps": deps and load_object(deps)}
@@ -42,7 +42,7 @@ def ui(store: StoreOption = None, host: Host = "127.0.0.1", port: Port = 8000) -
 
 
 def _listen(host: str, port: int, **options: Any) -> None:
-    from outlast.server.app import create_app, new_token  # First, as it names the extra if that is missing.
+    from outlast.server.app import create_app, new_token  # Imported first, to report a missing extra.
 
     # isort: split
     import asyncio
@@ -59,13 +59,13 @@ def _listen(host: str, port: int, **options: Any) -> None:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise OutlastError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
-    # Accepted connections inherit it. Without it, a small write waits for the last one's acknowledgement.
+    # Without TCP_NODELAY, each small write waits until the previous one is acknowledged. Connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
     out.line(f"Outlast is at {address}{f'#token={made}' if made else ''}")
-    # uvicorn raises the signal again once it has shut down in order.
+    # uvicorn raises the signal again after its graceful shutdown.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # The timeout is for a client that has stopped reading. Tools get their grace whatever it is.
+    # The timeout is for a client that has stopped reading. It does not shorten the tools' grace period.
     config = uvicorn.Config(served, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=3)
     with prints_aside():
         uvicorn.Server(config).run([listener])

@@ -1,4 +1,4 @@
-"""All that the commands print passes through here, so that text from users, models and tools stays text."""
+"""All output passes through here, so that text from users, models and tools cannot control the terminal."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from outlast.errors import OutlastError
 
 BOLD, DIM, RED, GREEN, YELLOW, MAGENTA, CYAN = "1", "2", "31", "32", "33", "35", "36"
 
-# What a terminal would act on, or UTF-8 cannot carry. JSON escapes the C0 controls itself.
+# Characters that a terminal would act on, or that UTF-8 cannot encode. JSON escapes the C0 controls itself.
 _BEYOND_C0 = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _UNSAFE, _UNSAFE_IN_JSON = re.compile(f"[\x00-\x08\x0b-\x1f{_BEYOND_C0}]"), re.compile(f"[{_BEYOND_C0}]")
 _WIDEST = 110
@@ -52,7 +52,7 @@ def plain_data(value: Any) -> Any:
 
 
 class Screen:
-    """Standard output or standard error. Colour and wrapping are for terminals alone."""
+    """Standard output or standard error. Colour and wrapping apply only if it is a terminal."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -86,7 +86,7 @@ class Screen:
         self.write(*parts, "\n")
 
     def prose(self, text: str, style: str = "", indent: int = 0) -> None:
-        """Every line is indented, so that none can pass for one of ours."""
+        """Print text with every line indented, so that untrusted text cannot imitate the command's own output."""
         lines = safe(text).split("\n")
         if self._stream.isatty():
             wrapper = textwrap.TextWrapper(self.width - indent, break_on_hyphens=False, break_long_words=False)
@@ -111,7 +111,7 @@ class _Aside:
 
 @contextmanager
 def prints_aside() -> Iterator[None]:
-    """What an agent's code prints, or a program that it starts, is progress and no part of a command's output."""
+    """Send what the agent's code and its subprocesses print to standard error, to keep the command's output clean."""
     kept = os.dup(1)
     os.dup2(2, 1)
     try:

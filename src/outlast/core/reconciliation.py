@@ -1,4 +1,4 @@
-"""Results for calls that have none, which say no more than the journal proves."""
+"""Synthetic results for calls that have no real one. Each claims only what the journal proves."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from outlast.messages import Call, ToolCall
 
 @dataclass(frozen=True)
 class ToolResult:
+    """The result of one call, for use in an agent loop of your own."""
+
     call_id: str
     success: bool
     output: Any = None
@@ -19,6 +21,8 @@ class ToolResult:
 
 @dataclass(frozen=True, kw_only=True)
 class SyntheticToolResult(ToolResult):
+    """A stand-in for a missing result. Its `instruction` tells the model what to do next."""
+
     reason: ReconciliationReason
     outcome: Outcome = "not_started"
     instruction: str | None = None
@@ -34,7 +38,7 @@ _CAUSES: dict[ReconciliationReason, str] = {
 
 
 def detect_unresolved_tool_calls(tool_calls: Iterable[ToolCall], results: Iterable[ToolResult]) -> list[ToolCall]:
-    """The calls whose id no result has, in order."""
+    """The calls that have no result, in their original order."""
     answered = {result.call_id for result in results}
     return [call for call in tool_calls if call.id not in answered]
 
@@ -59,7 +63,7 @@ def build_synthetic_result(
 
 
 def synthetic_result(call: Call, reason: ReconciliationReason, outcome: Outcome, cause: str = "") -> CallResult:
-    """The same, as the event that the model's result is made from."""
+    """A synthetic result as a journal event. `cause` says what interrupted the call."""
     made = build_synthetic_result(ToolCall(call.label, call.name, call.arguments), reason, outcome)
     text = " ".join(filter(None, (made.error, cause and f"Cause: {cause}.", made.instruction)))
     return CallResult(call.id, call.name, text, is_error=True, outcome=outcome, reason=reason)

@@ -1,4 +1,4 @@
-"""For testing agents: with no provider, and through crashes."""
+"""Test an agent without a model provider, and check that it survives crashes."""
 
 from outlast.messages import ToolCall
 from outlast.testing.crashes import CrashTestFailed, Trial, crash_test, crash_test_async

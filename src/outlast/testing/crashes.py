@@ -1,4 +1,4 @@
-"""Crash an agent at every boundary of a turn, resume it, and judge what came of that."""
+"""Crash an agent at every boundary of a turn, resume it, and check the outcome."""
 
 import asyncio
 import inspect
@@ -44,7 +44,7 @@ class Trial:
 
 
 class CrashTestFailed(OutlastError, AssertionError):
-    """`failures` holds each trial that went wrong. The message tells the first in full."""
+    """A crash test failed. `failures` holds each failed trial, and the message describes the first in full."""
 
     def __init__(self, failures: list[Trial], crashes: int) -> None:
         self.failures, first = failures, failures[0]
@@ -116,7 +116,7 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
 
 
 class _Runner:
-    """Of one trial."""
+    """Runs one trial."""
 
     def __init__(self, agent: AgentSource, prompt: Prompt, boundary: str | None, options: Options) -> None:
         self._agent, self._prompt, self._options = agent, prompt, options
@@ -159,7 +159,7 @@ class _Runner:
         )
 
     async def _live(self, process: Process) -> bool:
-        """Take the turn as far as one process gets, and say whether it crashed."""
+        """Run the turn in one simulated process, and return whether that process crashed."""
         trial = self._trial
         agent = self._agent if isinstance(self._agent, Agent) or not callable(self._agent) else self._agent()
         if not isinstance(agent, Agent):
@@ -221,7 +221,7 @@ class _Runner:
                 return
             trial.problems.append("Your check returned False.")
         except BaseException as error:
-            # pytest.fail and pytest.raises signal with something that is no Exception.
+            # pytest.fail and pytest.raises raise an error that does not derive from Exception.
             if not isinstance(error, Exception) and type(error).__name__ != "Failed":
                 raise
             trial.problems.append(f"Your check raised {_located(error)}")

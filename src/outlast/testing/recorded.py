@@ -1,4 +1,4 @@
-"""Playing a recorded session's replies again, its children's included."""
+"""Replay the model replies of a recorded session and of its sub-agents."""
 
 import asyncio
 import copy
@@ -36,7 +36,7 @@ def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None
 
 
 def copy_tree(agent: A, change: Callable[[AgentDefinition], None]) -> A:
-    """Copy an agent and all below it, and change each copy."""
+    """Copy an agent and all its sub-agents, and apply `change` to each copy."""
     twins: dict[AgentDefinition, Any] = {}
 
     def twin_of(original: AgentDefinition) -> Any:
@@ -51,7 +51,7 @@ def copy_tree(agent: A, change: Callable[[AgentDefinition], None]) -> A:
 
 
 class Recorded:
-    """What one journal holds of its model."""
+    """The prompts and model replies of one journal."""
 
     def __init__(self, events: list[ev.Event]) -> None:
         self.agent = next(event.agent for event in events if isinstance(event, ev.SessionStart))
@@ -75,7 +75,7 @@ class Recorded:
     def _call(self, call: Call, request: Request) -> ToolCall:
         if call.fault:
             return ToolCall(call.label, call.name, "{")  # It did not run then, and must not run now.
-        # A follow-up names its child, whose id is another in each run.
+        # A follow-up names its child, whose id differs in each run.
         labels = self.children.get(str(call.arguments.get("agent_id")), ())
         for message in request.messages if labels else ():
             if isinstance(message, ToolMessage) and message.label in labels:
@@ -85,7 +85,7 @@ class Recorded:
 
 
 class RecordedModel(ScriptedModel):
-    """Plays one agent. Where that had several sessions, the first message of a request tells them apart."""
+    """Replays one agent. If it had several sessions, the first message of a request tells them apart."""
 
     def __init__(self, sessions: list[Recorded], agent: str) -> None:
         self._agent, self._sessions = agent, [session for session in sessions if session.agent == agent]
@@ -102,7 +102,7 @@ class RecordedModel(ScriptedModel):
 
 
 def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[Recorded]:
-    """A session, then all below it."""
+    """Read a session's recording, followed by those of its descendants."""
     path = Path(journal)
     source, id = (path.parent, path.stem) if path.suffix == ".jsonl" and store is None else (store, str(journal))
     with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.

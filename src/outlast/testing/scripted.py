@@ -12,11 +12,13 @@ Line = str | ToolCall | Sequence[ToolCall | str] | Reply
 
 
 class ScriptedModel(Model):
-    """It picks each reply by the session's count of replies, so it keeps its place across a restart.
+    """A model that gives prepared replies in order, for tests.
+
+    It picks each reply by how many the session has had, so it keeps its place across a restart.
 
     Args:
         replies: Each is a string, a list of `ToolCall`, or a function of the `Request` that returns one of those.
-        usage: What each reply reports.
+        usage: The token usage that each reply reports.
         summary: Its answer when asked for a compaction's summary. Without one, that request fails.
     """
 
@@ -37,11 +39,11 @@ class ScriptedModel(Model):
     def from_journal(
         journal: str | os.PathLike[str], *, store: StoreLike = None, agent: str | None = None
     ) -> "ScriptedModel":
-        """The replies of a recorded session. `replay` gives them to an agent and all its sub-agents at once.
+        """A model that repeats the replies of a recorded session. To cover sub-agents too, use `replay`.
 
         Args:
             journal: The path of a `.jsonl` journal, or the id of a session in `store`.
-            agent: The name of a sub-agent, to get the replies that it gave below that session.
+            agent: The name of a sub-agent, to get its replies instead of the root agent's.
         """
         from outlast.testing.recorded import RecordedModel, read_tree
 

@@ -27,7 +27,7 @@ _WAITING = exits.BY_STATUS["waiting"]
 @app.command()
 def demo() -> None:
     """Watch an agent survive kill -9. It needs no key and no network."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up on SIGTERM as on Ctrl-C.
     out.line(("Outlast: agents that outlive their process", BOLD))
     out.prose(
         "The model in this demo is scripted: it needs no key and no network. All else is real: each $ line is a "
@@ -110,7 +110,7 @@ class _Stage:
             try:
                 while not ready.exists() and process.poll() is None:
                     time.sleep(0.01)
-                time.sleep(0.2)  # For its last line to be printed.
+                time.sleep(0.2)  # Give it time to print its last line.
             finally:
                 process.kill()
         if process.returncode != -signal.SIGKILL:
