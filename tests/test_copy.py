@@ -122,6 +122,7 @@ class Dying:
         return write if name in ("acquire", "open", "append", "create", "post", "clear_mail") else method
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("returning", [False, True])
 async def test_a_move_that_dies_at_any_write_leaves_one_runner_at_most_and_can_be_finished(stores, returning):
     source, destination = stores

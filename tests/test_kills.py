@@ -204,6 +204,7 @@ async def read_pages(model, folder, ledger, die_at=None):
     return await Agent(model, tools=[page]).run("Read every page.", session="s", store=store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_session_that_overflows_many_times_survives_kills_during_compaction(nursery, protocol, tmp_path, ledger):
     hangs = []

@@ -77,6 +77,7 @@ async def assert_tree_at_rest(folder):
     return prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.5, 1], ids=["before", "torn", "after"])
 async def test_a_tree_killed_at_every_append_does_everything_once(nursery, share, tmp_path):
     for at in count(1):
@@ -200,6 +201,7 @@ def test_parallel_approvals_in_a_child_are_decided_one_by_one_from_new_processes
     assert result.output == "Done."
 
 
+@pytest.mark.slow
 def test_of_racing_deciders_one_wins_and_its_answer_stands(nursery, any_store, ledger, tmp_path):
     approved = ["free"]
     for pending in nursery.start(ask_approvals, any_store, ledger).result().pending:

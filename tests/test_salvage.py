@@ -94,6 +94,7 @@ def damages(data, rng):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_damage_anywhere_leaves_a_session_that_runs_and_repeats_nothing(protocol, tmp_path, ledger, monkeypatch):
     with StrictServer(insistent(["a"]), thinking=True) as server:

@@ -154,6 +154,7 @@ def test_sigterm_ends_streams_and_suspends_and_a_restart_resumes(tmp_path, any_s
         assert server.effects == ["hold 1"]
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_stopped_holds_up_neither_turns_nor_the_exit(tmp_path):
     with Served(tmp_path) as server, socket.socket() as stalled:
         server.run("s", "hello")
@@ -183,6 +184,7 @@ def test_a_full_queue_refuses_new_sessions_and_stores_nothing(tmp_path):
             server.settled(id)
 
 
+@pytest.mark.slow
 def test_a_failed_session_pauses_and_another_agents_is_left_alone(tmp_path):
     store = str(tmp_path / "store")
     asyncio.run(Agent(ScriptedModel([]), name="other").session("foreign", store=store).send("hello"))
