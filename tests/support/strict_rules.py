@@ -7,6 +7,8 @@ import re
 import zlib
 from itertools import pairwise
 
+from tests.support.strict_schemas import output_fault, tool_fault
+
 THINKING = ("thinking", "redacted_thinking")
 LEGAL = re.compile(r"[A-Za-z0-9_-]+")
 
@@ -29,6 +31,8 @@ def refusal(protocol, body, *, exacting=False):
     try:
         json.dumps(body, ensure_ascii=False).encode()
         rules(body, exacting)
+        if exacting:
+            _settings(protocol, body)
     except Refused as refused:
         return str(refused)
     except UnicodeEncodeError:
@@ -36,6 +40,15 @@ def refusal(protocol, body, *, exacting=False):
     except (LookupError, TypeError, AttributeError) as error:
         return f"The request has the wrong shape: {error!r} [shape]"
     return None
+
+
+def _settings(protocol, body):
+    for index, tool in enumerate(body.get("tools", ())):
+        fault = tool_fault(protocol, index, tool.get("function", tool))
+        need(not fault, "tool-schema", fault)
+    need(not (fault := output_fault(body)), "output-schema", fault)
+    for setting in ("tool_choice", "parallel_tool_calls"):
+        need(setting not in body or body.get("tools"), "tool-settings", f"'{setting}' is only allowed with 'tools'")
 
 
 def blocks_of(content):
@@ -144,7 +157,7 @@ def _anthropic(body, exacting):
         need(message["content"], "a-blank", "all messages must have non-empty content")
     turns = turns_of(body)
     need(turns[0][0] != "system", "a-system", "A system message cannot come first")
-    prefix, calls, seen, open_server_calls, opener = Prefix(body), [], set(), set(), None
+    prefix, calls, seen, open_server_calls, opener = Prefix(body), [], set(), {}, None
     for role, blocks in turns:
         kinds = [block["type"] for block in blocks]
         results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
@@ -156,12 +169,17 @@ def _anthropic(body, exacting):
         need(len(set(calls)) == len(calls), "a-id-unique", "`tool_use` ids must be unique")
         for block in blocks:
             _anthropic_block(block, role)
-            open_server_calls.discard(block.get("tool_use_id"))
-            if block["type"] == "server_tool_use":
-                open_server_calls.add(block["id"])
+            if block["type"].endswith("_tool_result"):
+                known = block["tool_use_id"] in open_server_calls or not exacting
+                need(known, "a-server-orphan", "A server tool's result has no call")
+                open_server_calls.pop(block["tool_use_id"], None)
+            elif block["type"].endswith("_tool_use"):
+                open_server_calls[block["id"]] = block["name"]
         if role == "assistant":
             need(kinds[-1] not in THINKING, "a-think-last", "The final block in an assistant message cannot be thought")
             opener = opener or kinds[0]
+            declined = kinds[: max((at for at, kind in enumerate(kinds) if kind == "fallback"), default=0)]
+            need({"tool_use", *THINKING}.isdisjoint(declined), "a-fallback", "A block before `fallback` was declined")
         elif role == "user":
             need(not open_server_calls or len(results) == len(blocks), "a-server-open", "A server tool has no result")
             opener = opener if results else None
@@ -177,6 +195,10 @@ def _anthropic(body, exacting):
     if role == "assistant" and blocks[-1]["type"] == "text":
         need(blocks[-1]["text"] == blocks[-1]["text"].rstrip(), "a-prefill", "The last text ends in whitespace")
     if exacting:
+        running = "code_execution" in open_server_calls.values()
+        need(not running or body.get("container"), "a-container", "container_id is required with pending tool uses")
+        markers = sum("cache_control" in block for _, turn in turns for block in turn) + ("cache_control" in body)
+        need(markers <= 4, "a-cache", "A maximum of 4 blocks with cache_control may be provided")
         paused = any(block["type"] == "server_tool_use" for block in blocks)
         need(role != "assistant" or paused, "a-prefill", "The conversation must end with a user message")
         need(body.get("tools") or not seen, "a-tools", "`tools` must be defined when there are `tool_use` blocks")
@@ -222,7 +244,9 @@ def _chat(body, exacting):
         if exacting:
             need(message.get("tool_calls") != [], "c-shape", "'tool_calls' must not be empty")
             need(calls or content, "c-empty", "An assistant message needs content or tool_calls")
-        if calls and "deepseek" in model:
+        if "echoless" in model:
+            need("reasoning_content" not in message, "c-echo", "Extra inputs are not permitted: reasoning_content")
+        if "deepseek" in model:
             need("reasoning_content" in message, "deepseek-reasoning", "Missing `reasoning_content` field")
         if calls and "gemini" in model:
             signature = calls[0].get("extra_content", {}).get("google", {}).get("thought_signature")

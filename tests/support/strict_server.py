@@ -7,7 +7,8 @@
 The script is a list, indexed by the number of replies in the history (so it survives a restart; the last entry
 repeats), or a function of a `Seen` request, called in the server's threads. Either gives a string, a `Call`, a list
 of strings, `Call`s and `Think`s, an `Answer`, or a fault: `Fail`, `Cut`, `Hang` or `Raw`. `inject` queues faults
-that come before the script. Model names with mistral, deepseek or gemini in them turn on those hosts' Chat rules.
+that come before the script. Model names with mistral, deepseek or gemini in them turn on those hosts' Chat rules,
+and one with echoless in it refuses its own reasoning.
 """
 
 import json
@@ -19,9 +20,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import SHUT_RDWR
 
 from tests.support.strict_rules import refusal
-from tests.support.strict_streams import Answer, Call, Item, Think, events, sse, view
+from tests.support.strict_streams import Answer, Block, Call, Item, Think, events, sse, view
 
-__all__ = ["Answer", "Call", "Cut", "Fail", "Hang", "Item", "Raw", "Seen", "StrictServer", "Think", "refusal"]
+__all__ = ["Answer", "Block", "Call", "Cut", "Fail", "Hang", "Item", "Raw", "Seen", "StrictServer", "Think", "refusal"]
 
 MODELS = {"anthropic": "anthropic:strict", "openai-responses": "openai:strict", "openai-chat": "openai-chat:strict"}
 PROTOCOLS = tuple(MODELS)

@@ -23,11 +23,21 @@ class Think:
     text: str = "Let me think."
 
 
-class Answer:
-    """Strings, `Call`s and `Think`s in order. `stop` is "truncated", "refused" or the protocol's own word."""
+@dataclass
+class Block:
+    """An Anthropic block or a Responses item, which is sent as it is."""
 
-    def __init__(self, *parts, stop=None):
-        self.parts, self.stop = parts, stop
+    data: dict
+
+
+class Answer:
+    """Strings, `Call`s, `Think`s and `Block`s in order.
+
+    `stop` is "truncated", "refused" or the protocol's own word. `usage` and `container` end an Anthropic reply.
+    """
+
+    def __init__(self, *parts, stop=None, usage=None, container=None):
+        self.parts, self.stop, self.usage, self.container = parts, stop, usage, container
 
 
 @dataclass
@@ -137,13 +147,17 @@ def _anthropic(answer, body, tokens):
             block = {"type": "thinking", "thinking": "", "signature": ""}
             deltas = [{"type": "thinking_delta", "thinking": half} for half in _halves(part.text)]
             deltas.append({"type": "signature_delta", "signature": prefix.sign(part.text)})
+        elif isinstance(part, Block):
+            block = {key: value for key, value in part.data.items() if key != "citations"}
+            deltas = [{"type": "citations_delta", "citation": cited} for cited in part.data.get("citations", ())]
         else:
             block, deltas = {"type": "text", "text": ""}, [{"type": "text_delta", "text": h} for h in _halves(part)]
         yield {"type": "content_block_start", "index": index, "content_block": block}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
     stop = _stop(answer, end="end_turn", calls="tool_use", truncated="max_tokens", refused="refusal")
-    yield {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 10}}
+    delta = {"stop_reason": stop, "container": answer.container}
+    yield {"type": "message_delta", "delta": delta, "usage": answer.usage or {"output_tokens": 10}}
     yield {"type": "message_stop"}
 
 
@@ -176,7 +190,7 @@ def _chat(answer, body, tokens):
 def _responses(answer, body, tokens):
     yield {"type": "response.created", "response": {"status": "in_progress", "output": []}}
     ids = [
-        _id({Call: "fc", Think: "rs", str: "msg"}[type(part)]) + ("-reasoned" if isinstance(before, Think) else "")
+        _id({Call: "fc", Think: "rs"}.get(type(part), "msg")) + ("-reasoned" if isinstance(before, Think) else "")
         for before, part in zip([None, *answer.parts], answer.parts, strict=False)
     ]
     output = []
@@ -189,6 +203,8 @@ def _responses(answer, body, tokens):
             item = {"type": "reasoning", "summary": [{"type": "summary_text", "text": part.text}]}
             if "reasoning.encrypted_content" in body.get("include", ()):
                 item["encrypted_content"] = encrypt(body["model"], ids[index], [*ids, ""][index + 1])
+        elif isinstance(part, Block):
+            item = part.data
         else:
             item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": part}]}
             kind, deltas = "output_text", _halves(part)

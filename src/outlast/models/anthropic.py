@@ -1,6 +1,6 @@
 """Anthropic's Messages API: the model, and how its requests are written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from outlast.models.wire import Json
 _MAX_TOKENS = 16_384
 _CACHE_REACH = 20
 """How many blocks back from a cache marker the server looks for a cached prefix."""
+_END_OF_BLOCKS = b"}]}"
 # Some hosts refuse calls in the history unless a tool is declared.
 _NO_TOOLS: Json = {
     "tools": [{"name": "none", "description": "No tool is available.", "input_schema": {"type": "object"}}],
@@ -58,7 +59,8 @@ class _Encoder(Encoder):
         """Where the last block of the previous request ends in `items`, just before its closing brace."""
         self._new_blocks = 0
         """How many blocks have come since then."""
-        self._marker: Json | None = None
+        self._markers: list[tuple[int, Json]] = []
+        """The cache markers of this request, each with its place in `items`."""
 
     def dialect(self) -> Dialect:
         return CLAUDE
@@ -75,15 +77,22 @@ class _Encoder(Encoder):
     def adjust(self, fields: Json, request: Request) -> Json:
         if fields.get("thinking", {}).get("type") == "enabled" and not self._turn_opens_with_thinking(request):
             del fields["thinking"]
-        self._marker = fields.get("cache_control") if self._new_blocks >= _CACHE_REACH else None
+        self._markers = []
+        if (control := fields.get("cache_control")) and self._new_blocks >= _CACHE_REACH and self._previous_end:
+            # After many parallel calls, the last request's cache entry is out of reach unless it has its own marker.
+            self._markers.append((self._previous_end, control))
+        if control and self.endpoint.cloud:  # Bedrock and Vertex may take a marker only on a block.
+            del fields["cache_control"]
+            if self.items.endswith(_END_OF_BLOCKS):
+                self._markers.append((len(self.items) - len(_END_OF_BLOCKS), control))
         return fields
 
-    def history(self) -> Iterable[bytes | bytearray]:
-        """After many parallel calls, the last request's cache entry is out of reach unless it has its own marker."""
-        if not (self._marker and self._previous_end):
-            return (self.items,)
-        marker = b',"cache_control":' + msgspec.json.encode(self._marker)
-        return self.items[: self._previous_end], marker, self.items[self._previous_end :]
+    def history(self) -> Iterator[bytes | bytearray]:
+        start = 0
+        for end, control in self._markers:
+            yield self.items[start:end] + b',"cache_control":' + msgspec.json.encode(control)
+            start = end
+        yield self.items[start:] if start else self.items
 
     def _turn_opens_with_thinking(self, request: Request) -> bool:
         """Manual thinking cannot start in the middle of a tool turn, so it stays off until that turn is over."""
@@ -147,7 +156,7 @@ class _Encoder(Encoder):
         if self.resumes(message) and blocks[-1].get("type") == "text":
             blocks[-1]["text"] = blocks[-1]["text"].rstrip()
         if not isinstance(request.messages[self.index - 1], AssistantMessage):
-            self._previous_end, self._new_blocks = len(self.items) - len(b"}]}"), 0
+            self._previous_end, self._new_blocks = len(self.items) - len(_END_OF_BLOCKS), 0
         self._new_blocks += len(blocks)
         return [{"role": "assistant", "content": blocks}]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from outlast.errors import ModelError
 from outlast.messages import Opaque, Reply, Stop, Text, ToolCall, Usage
-from outlast.models.codec import Decoder, finish
+from outlast.models.codec import Decoder, finish, with_remarks_marked
 from outlast.models.wire import Json
 
 THINKING = ("thinking", "redacted_thinking")
@@ -83,6 +83,7 @@ class AnthropicDecoder(Decoder):
             block |= {key: (block.get(key) or "") + "".join(texts) for key, texts in self._deltas[index].items()}
         blocks = _without_declined(list(self._blocks.values()))
         parts = [part for block in blocks if (part := _part(block))]
+        parts = with_remarks_marked(parts, lambda block: "tool_use_id" in block)
         if self._container:  # Blank text is never sent, so it can carry what belongs to the whole reply.
             parts.insert(0, Text("", {"container": self._container}))
         reply = finish(parts, str(self._reason), _STOPS, self.usage())

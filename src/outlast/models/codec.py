@@ -3,10 +3,10 @@
 Neither does any input or output. That is the job of a `Transport`.
 """
 
+import dataclasses
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -24,12 +24,15 @@ from outlast.messages import (
     Usage,
     UserMessage,
 )
+from outlast.models import failures
 from outlast.models.base import Request, ToolSpec
 from outlast.models.dialects import Dialect, Translation
 from outlast.models.wire import Json
 
+Part = Text | ToolCall | Opaque
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Endpoint:
     """What an encoder knows about the model and its server."""
 
@@ -65,7 +68,8 @@ class Encoder(ABC):
     def __init__(self, endpoint: Endpoint, request: Request) -> None:
         self.endpoint = endpoint
         self.settings = self._settings_for(request)
-        dialect = self.dialect()
+        self._plain_schemas = f"with plainer schemas for tool set {hash(msgspec.json.encode(request.tools)):x}"
+        dialect = dataclasses.replace(self.dialect(), plain=self._plain_schemas in endpoint.quirks)
         translations = {tool.name: Translation(tool.schema, dialect) for tool in request.tools}
         self.tools = [ToolSpec(tool.name, tool.description, translations[tool.name].schema) for tool in request.tools]
         """The request's tools, with their schemas in the provider's dialect."""
@@ -122,6 +126,8 @@ class Encoder(ABC):
 
     def quirks_in(self, refusal: str) -> set[str]:
         """What to do differently after the server refused the last body with this text. Empty if nothing would help."""
+        if self.tools and failures.is_about_tools(refusal):
+            return {self._plain_schemas}
         sent = [key for key in self.optional_fields if self._sent.get(key) is not None]
         return {self._without(key) for key in sent if re.search(self.optional_fields[key], refusal)}
 
@@ -237,7 +243,20 @@ class Decoder(ABC):
         """The reply of a complete stream. Raise `ModelError` if the provider says that it failed."""
 
 
-def finish(parts: Iterable[Text | ToolCall | Opaque], reason: str, stops: Mapping[str, Stop], usage: Usage) -> Reply:
+def with_remarks_marked(parts: list[Part], is_server_tool: Callable[[Json], bool]) -> list[Part]:
+    """Text such as "I'll search for that" is commentary if the provider then ran a tool, and the model wrote more."""
+    marked, has_answer, has_tool = list(parts), False, False
+    for at, part in reversed(list(enumerate(parts))):
+        if isinstance(part, Opaque):
+            has_tool |= has_answer and is_server_tool(part.data)
+        elif isinstance(part, Text) and part.text.strip():
+            has_answer |= not part.commentary
+            if has_tool and not (part.extra or {}).get("phase"):
+                marked[at] = replace(part, commentary=True)
+    return marked
+
+
+def finish(parts: Iterable[Part], reason: str, stops: Mapping[str, Stop], usage: Usage) -> Reply:
     """The reply for a provider's stop reason. A reason that is not in `stops` is a refusal, and runs nothing."""
     if reason not in stops:
         return Reply(tuple(part for part in parts if isinstance(part, Text)), "refused", usage, reason)

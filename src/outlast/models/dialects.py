@@ -16,8 +16,10 @@ from outlast.models.wire import HOLD_SCHEMA, HOLD_SCHEMA_LIST, HOLD_SCHEMA_MAP, 
 
 _UNIONS = ("anyOf", "oneOf")
 _COMBINERS = ("allOf", *_UNIONS)
+_DEFINITIONS = ("$defs", "definitions")
 _NOT_AT_ROOT = (*_COMBINERS, "not", "enum", "const", "if", "then", "else")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_PLAIN_KEYWORDS = {"type", "description", "properties", "required", "items", "anyOf", "allOf", "$ref", *_DEFINITIONS}
 _MAX_KEY_LENGTH = 64
 # Lookarounds, named groups, backreferences and Unicode classes, which providers' regex engines refuse.
 _UNPORTABLE_PATTERN = re.compile(r"\(\?[=!<P]|\\[pP]\{|\\[1-9]")
@@ -30,6 +32,8 @@ class Dialect:
     key_pattern: str | None = None
     """What a property's name must match. Other names get an alias of at most 64 letters, digits and underscores."""
     refused_keywords: frozenset[str] = frozenset()
+    plain: bool = False
+    """Whether to keep only what every server knows: types, properties and choices. It follows a refusal."""
 
 
 CLAUDE = Dialect(key_pattern=r"[a-zA-Z0-9_.-]{1,64}")
@@ -42,7 +46,7 @@ class Translation:
         self._original, self._dialect = original, dialect
         self.aliases = _aliases(original, dialect.key_pattern) if dialect.key_pattern else {}
         """The names that the provider sees, by the original names."""
-        self.schema: Json = _plain_root(self._translated(original))
+        self.schema: Json = _object_root(self._translated(original))
 
     def alias(self, arguments: Json) -> Any:
         """Arguments as the provider knows them."""
@@ -95,6 +99,9 @@ class Translation:
             self._rename_properties(node)
         _give_items(node)
         refused = set(self._dialect.refused_keywords)
+        if self._dialect.plain:
+            node = _plain(node)
+            refused |= node.keys() - _PLAIN_KEYWORDS - ({"enum"} if node.get("type") == "string" else set())
         if _UNPORTABLE_PATTERN.search(str(node.get("pattern", ""))):
             refused.add("pattern")
         return _described(node, [key for key in node if key in refused])
@@ -199,6 +206,18 @@ def _give_items(node: Json) -> None:
         node["items"] = {}
 
 
+def _plain(node: Json) -> Json:
+    """The node in its commonest spelling, and without keywords that only annotate it."""
+    plain = {key: value for key, value in node.items() if key not in ("$schema", "$id", "$comment", "title")}
+    if "oneOf" in plain and "anyOf" not in plain:
+        plain["anyOf"] = plain.pop("oneOf")
+    if "required" in plain:
+        plain["required"] = [name for name in plain["required"] if name in plain.get("properties", ())]
+    if "object" in _listed(plain.get("type")):
+        plain.setdefault("properties", {})
+    return {"$ref": plain["$ref"]} if plain.keys() - {"description", "default"} == {"$ref"} else plain
+
+
 def _described(node: Json, keywords: list[str]) -> Json:
     """The node with these keywords moved into its description, where the model can still read them."""
     if not keywords:
@@ -208,7 +227,7 @@ def _described(node: Json, keywords: list[str]) -> Json:
     return {key: value for key, value in node.items() if key not in keywords} | {"description": description}
 
 
-def _plain_root(root: Json) -> Json:
+def _object_root(root: Json) -> Json:
     """Providers want an object with properties at the root, so the properties of its branches are gathered there."""
     choices: dict[str, dict[str, Json]] = {}
     for node in _alternatives(root, root, set()):

@@ -33,10 +33,12 @@ _OVERFLOW = _any_of(
     r"context (window )?is full|input token count|reduce the length of the (messages|prompt|input)",
     r"range of input length|`inputs` (tokens|must have less)|prompt.{0,20} exceeds|tokens_limit_reached",
     r"prompt_too_long|too many (\w+ )?tokens|max_tokens must be at least 1, got -|too large for model",
+    r"超长|超[出过].{0,20}(长度|上下文)|tokens.{0,40}context (window|length) of",
+    r"exceeds the (maximum )?limit of \d+ tokens",
 )
 # OpenAI and Groq say this, as 429 or 413, when one request has more tokens than a minute allows. No wait helps.
 _OVER_RATE_LIMIT = _any_of("request too large for")
-_RATE_LIMIT = _any_of(r"rate.?limit|throttl|per.?(min|sec|hour)|\b[TR]PM\b|please wait|quota")
+_RATE_LIMIT = _any_of(r"rate.?limit|throttl|per.?(min|sec|hour)|\b[TR]PM\b")
 # These are about `max_tokens` alone, which no shorter history mends.
 _OUTPUT_LIMIT = _any_of(r"(at most \d+|maximum allowed number of) (completion|output) tokens|max_tokens is too large")
 _TOO_LARGE = _any_of(
@@ -60,11 +62,11 @@ _TOOL_DEFINITION = _any_of(
     r"\btools[.\[](?P<index>\d+)\]?\.(custom\.|function\.)?(input_schema|parameters)",
     r"function_?declarations\[(?P<declaration>\d+)\]",
     r"schema for function '(?P<name>[\w-]+)'",
-    r"'tools': array too long|maximum (number of )?tools",
+    r"tools\.function\.parameters|JSON schema conversion failed|'tools': array too long|maximum (number of )?tools",
 )
 _WAIT = _any_of(r"(?:(?:try again|retry) (?:in|after)|retry_?(?:Delay|after)\W+)\s*((?:\d+(?:\.\d+)? ?[a-z]* ?)+)")
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|m|h|)", re.IGNORECASE)
-_UNIT_SECONDS = {"ms": 0.001, "milli": 0.001, "": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|m|h|d|)", re.IGNORECASE)
+_UNIT_SECONDS = {"ms": 0.001, "milli": 0.001, "": 1, "m": 60, "h": 3600, "d": 86_400}
 # An error inside a stream comes under status 200, and only its name says what it is.
 _STATUS_OF_NAME = {
     "invalid_request_error": 400,
@@ -105,6 +107,10 @@ def stream_error(error: Any, default_status: int = 500) -> ModelError:
     return _error(next(filter(None, statuses), default_status), error, {}, "in the reply's stream")
 
 
+def is_about_tools(text: str) -> bool:
+    return bool(_TOOL_DEFINITION.search(text))
+
+
 def tool_advice(text: str, tools: Sequence[str]) -> str | None:
     """What to do if a refusal is about the definition of a tool, which no change to the history can mend."""
     if not (found := _TOOL_DEFINITION.search(text)):
@@ -118,7 +124,7 @@ def tool_advice(text: str, tools: Sequence[str]) -> str | None:
 def _error(status: int, body: Any, headers: Mapping[str, str], place: str) -> ModelError:
     if status == 401:  # Its text often quotes the key.
         return ModelError("the provider refused the API key (HTTP 401).")
-    text, message = json.dumps(body, default=str)[:_MAX_BODY_CHARS], f"{_message(body)} ({place})"
+    text, message = json.dumps(body, default=str, ensure_ascii=False)[:_MAX_BODY_CHARS], f"{_message(body)} ({place})"
     kind = _kind(status, text)
     if kind == "rejected" and (status == 413 or _TOO_LARGE.search(text)):
         return RequestTooLarge(message)
@@ -138,9 +144,10 @@ def _kind(status: int, text: str) -> ModelErrorKind:
         return "fatal"
     if _OVER_RATE_LIMIT.search(text):
         return "overflow"
-    if status == 429 and _RATE_LIMIT.search(text):
-        return "transient"
-    if _OVERFLOW.search(text) and not _OUTPUT_LIMIT.search(text):
+    if is_about_tools(text):  # llama.cpp says so with status 500.
+        return "rejected"
+    is_rate_limit = (status == 429 and "context" not in text.lower()) or _RATE_LIMIT.search(text)
+    if _OVERFLOW.search(text) and not is_rate_limit and not _OUTPUT_LIMIT.search(text):
         return "overflow"
     if status in (408, 409, 424, 429, 498) or status >= 500 or _MALFORMED_CALL.search(text):
         return "transient"

@@ -31,6 +31,8 @@ class _PartialCall:
     extra: Json | None = None
 
     def has_whole_arguments(self) -> bool:
+        if not self.arguments or not "".join(self.arguments[-3:]).rstrip().endswith("}"):
+            return False
         try:
             return isinstance(json.loads("".join(self.arguments)), dict)
         except ValueError:
@@ -100,8 +102,12 @@ class ChatDecoder(Decoder):
         index, id, name = fragment.get("index"), fragment.get("id") or "", function.get("name") or ""
         arguments = function.get("arguments") or ""
         arguments = arguments if isinstance(arguments, str) else wire.dumps(arguments)
+        previous = self._by_index.get(index or 0)
         if (call := self._call_continued(index, id, name, arguments)) is None:
-            self._calls.append(call := _PartialCall())
+            # Under the same id, a call that the server merely repeats runs once.
+            self._calls.append(call := _PartialCall(id or (previous.id if previous else "")))
+        elif arguments.startswith("{") and call.has_whole_arguments() and "".join(call.arguments) in ("{}", arguments):
+            call.arguments.clear()  # The server sent a placeholder first, or sends the whole again.
         self._by_index[index or 0] = call
         call.id, call.name = call.id or id, call.name or name
         if arguments:
@@ -124,6 +130,8 @@ class ChatDecoder(Decoder):
             return call
         if name != call.name or (index is None and not id):
             return None
+        if id and call.arguments == ["{}"]:
+            return call
         # With the same name and no id to tell by, only finished arguments show that another call begins.
         starts_again = arguments.lstrip().startswith("{") or not (arguments or id)
         return None if starts_again and call.has_whole_arguments() else call

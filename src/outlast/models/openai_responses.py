@@ -22,7 +22,7 @@ from outlast.messages import (
 from outlast.models import failures, wire
 from outlast.models.adapter import Adapter
 from outlast.models.base import Request
-from outlast.models.codec import Decoder, Encoder, Endpoint, finish
+from outlast.models.codec import Decoder, Encoder, Endpoint, finish, with_remarks_marked
 from outlast.models.output_formats import openai_format
 from outlast.models.sdk_transport import OpenAITransport
 from outlast.models.wire import Json
@@ -74,10 +74,13 @@ class _Decoder(Decoder):
             items += [item for item in output if item.get("id") not in ended]
         parts = [_reply_part(item, before) for before, item in pairwise([{}, *items])]
         reason = response.get("incomplete_details", {}).get("reason") or response["status"]
-        reply = finish(parts, _reason(reason, items), _STOPS, self.usage())
+        reply = finish(with_remarks_marked(parts, _is_server_call), _reason(reason, items), _STOPS, self.usage())
         # The usage of a reply in which the provider ran tools is the sum of several samplings.
-        looped = any(item["type"].endswith("_call") and item["type"] != "function_call" for item in items)
-        return replace(reply, context_tokens=0) if looped else reply
+        return replace(reply, context_tokens=0) if any(map(_is_server_call, items)) else reply
+
+
+def _is_server_call(item: Json) -> bool:
+    return str(item["type"]).endswith("_call") and item["type"] != "function_call"
 
 
 def _reply_part(item: Json, before: Json) -> Text | ToolCall | Opaque:
