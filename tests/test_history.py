@@ -454,7 +454,7 @@ def test_a_list_in_no_providers_format_is_refused(name, format):
         check(FRAMEWORK_HISTORIES[name], format=format)
 
 
-@pytest.mark.parametrize(("written", "read"), permutations(FORMATS, 2))
+@pytest.mark.parametrize(("written", "read"), list(permutations(FORMATS, 2)))
 def test_a_history_read_in_another_format_is_refused(written, read):
     image = {
         "anthropic": user(IMAGE),

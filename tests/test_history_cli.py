@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from outlast.history import repair
+from tests.support import forks
 from tests.support.command import EXECUTABLE
 from tests.test_history import FORMATS, HI, SYSTEM, calls, says
 
@@ -17,7 +18,7 @@ MENDED = repair(BROKEN, format="openai-chat").messages
 def outlast(*arguments, input="", **streams):
     data = input if isinstance(input, bytes) else input.encode()
     streams = {"stdout": subprocess.PIPE} | streams | ({} if "stdin" in streams else {"input": data})
-    done = subprocess.run([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, check=False, **streams)
+    done = forks.run([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, check=False, **streams)
     return done.returncode, (done.stdout or b"").decode(), done.stderr.decode()
 
 

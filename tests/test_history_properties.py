@@ -13,6 +13,7 @@ from outlast.history import repair
 from outlast.history.convert import to_messages
 from outlast.messages import AssistantMessage, Call, ToolMessage, UserMessage
 from tests.support.recorded import records
+from tests.support.strict_gemini import history_refusal
 from tests.support.strict_server import refusal
 from tests.test_history import FORMATS, FOUND, REASONING, SEARCH, THINKING, calls, errors, mended, results, says
 
@@ -70,7 +71,7 @@ def damaged(history, rng):
 
 
 def strict_refusal(history, format):
-    return None if format == "gemini" else refusal(format, {KEYS[format]: history})
+    return history_refusal(history) if format == "gemini" else refusal(format, {KEYS[format]: history})
 
 
 def assert_sendable(messages):

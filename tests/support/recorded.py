@@ -1,7 +1,7 @@
 """Recorded provider traffic, which is no part of the project.
 
 `OUTLAST_RECORDED` names its folder. The default is `../shared/recorded`, beside the checkout. Without the folder, the
-tests that read it skip. In CI they fail, so that a missing folder cannot hide them there.
+tests that read it skip. In CI they fail, as every skip does there.
 """
 
 import functools
@@ -20,8 +20,6 @@ def records(name: str) -> list[dict]:
     """The exchanges of `anthropic`, `openai-chat`, `openai-responses` or `gemini`. Shared: do not change them."""
     if not FOLDER.is_dir():
         reason = f"there is no recorded provider traffic in {FOLDER}: set OUTLAST_RECORDED to its folder"
-        if os.environ.get("CI"):
-            pytest.fail(reason, pytrace=False)
         pytest.skip(reason, allow_module_level=True)
     with gzip.open(FOLDER / f"{name}.jsonl.gz") as lines:
         return [json.loads(line) for line in lines]

@@ -12,6 +12,8 @@ __all__ = ["Change", "Format", "Problem", "Repaired", "check", "repair"]
 
 
 class Repaired(Struct, frozen=True):
+    """A history that has no errors left, and the changes that made it so."""
+
     messages: list[dict[str, Any]]
     """A new list. Whatever needed no change is shared with the input, not copied."""
     changes: list[Change]

@@ -31,6 +31,8 @@ Role = Literal["system", "user", "model", "tool"]
 
 
 class Problem(Struct, frozen=True, gc=False):
+    """Something in a history that a provider refuses (an error), or that only some refuse (a warning)."""
+
     rule: str
     severity: Literal["error", "warning"]
     index: int

@@ -14,6 +14,7 @@ from outlast.history.responses import Responses
 from outlast.history.values import Json, shown
 
 Format = Literal["anthropic", "openai-chat", "openai-responses", "gemini"]
+"""The provider API that a list of messages is written for."""
 
 DRAFTS: dict[str, type[Draft]] = {draft.format: draft for draft in (Anthropic, Chat, Responses, Gemini)}
 
