@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli import crash_test, deciding, demo, editing, exits, fleet, histories, reading, running, salvage, serve
+from outlast.cli import (
+    crash_test,
+    deciding,
+    demo,
+    doctor,
+    editing,
+    exits,
+    fleet,
+    histories,
+    reading,
+    running,
+    salvage,
+    serve,
+)
 from outlast.cli.terminal import complain, out, safe
 from outlast.errors import OutlastError
 
@@ -17,7 +30,7 @@ _GROUPS = {
     "Look": (reading,),
     "Decide and steer": (deciding,),
     "Change a session": (editing, salvage),
-    "Test and mend": (crash_test, histories),
+    "Test and mend": (crash_test, doctor, histories),
     "Serve": (serve, fleet),
 }
 
@@ -57,7 +70,7 @@ class _SafeFormatter(logging.Formatter):
 
 def main() -> None:
     for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed, and a journal must not get its descriptor.
+        if getattr(sys, name) is None:  # Fill a closed stream's descriptor, or a journal would be opened on it.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
