@@ -2,19 +2,27 @@
 
 import asyncio
 import errno
+import itertools
 import json
 import os
+import shutil
 import stat
+import sys
 import threading
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 from outlast import Agent, JournalDamaged, JournalWriteError, Session, StoreError, UsageError, tool
 from outlast.journal import FileStore, linefile
 from outlast.journal.disk import Disk
+from outlast.journal.listing import PageQuery
+from outlast.journal.threads import Threads
 from tests.support.agents import Watched, call, events_of, until
+from tests.support.stores import SECRET, eventually, head, plant_tree, rest
 
 
 class FaultyDisk(Disk):
@@ -203,3 +211,116 @@ def test_what_is_no_store_is_refused_unquoted(store):
     with pytest.raises(UsageError, match="postgresql://") as refused:
         Session("s", store=store)
     assert "sekret" not in str(refused.value)
+
+
+class Crash(BaseException):
+    pass
+
+
+class DyingDisk(Disk):
+    """Stops for good just before one of the calls that change the disk."""
+
+    def __init__(self, calls_left):
+        self.calls_left = calls_left
+        for name in "append", "truncate", "sync", "sync_folder", "rename", "remove", "make_folder", "remove_folder":
+            setattr(self, name, partial(self._change, getattr(self, name)))
+
+    def _change(self, call, *args):
+        self.calls_left -= 1
+        if self.calls_left < 0:
+            raise Crash
+        return call(*args)
+
+
+async def test_a_deletion_that_dies_at_any_call_leaves_the_whole_session_or_is_finished(tmp_path):
+    def contents(folder):
+        files = [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+        return {path.relative_to(folder): path.read_bytes() for path in files}
+
+    await plant_tree(FileStore(tmp_path / "whole"))
+    (tmp_path / "whole/g.jsonl").write_text(f"a damaged child with a {SECRET}\n")
+    whole, states = contents(tmp_path / "whole"), []
+    for calls in itertools.count():
+        folder = shutil.copytree(tmp_path / "whole", tmp_path / str(calls))
+        with suppress(Crash):
+            await FileStore(folder, DyingDisk(calls)).delete("s")
+            break
+        store = FileStore(folder)
+        await store.finish_deletions()
+        states.append((await store.summary("s")).state)
+        assert contents(folder) == ({} if states[-1] == "deleted" else whole)
+        await store.delete("s")
+        assert [path.name for path in folder.rglob("*") if path.is_file()] == ["s.jsonl"]
+    assert set(states) == {"completed", "deleted"} and not contents(folder)
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:-1], lambda data: b"", lambda data: bytes(len(data))])
+async def test_a_damaged_snapshot_is_missing_and_a_damaged_blob_is_an_error(tmp_path, spoil):
+    store = FileStore(tmp_path)
+    await store.save_snapshot("s", "s", b"state")
+    name = await store.put_blob("s", b"image")
+    for path in (tmp_path / ".data/s").iterdir():
+        path.write_bytes(spoil(path.read_bytes()))
+    assert await store.load_snapshot("s", "s") is None
+    with pytest.raises(StoreError, match="damaged"):
+        await store.get_blob("s", name)
+
+
+class CountingDisk(Disk):
+    opened, broken = 0, False
+
+    def open(self, path, flags):
+        self.opened += 1
+        if self.broken:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return super().open(path, flags)
+
+
+async def ready_ids(store):
+    return [summary.id for summary in await store.ready(datetime.now(UTC))]
+
+
+async def test_the_index_reads_only_what_changed_whoever_wrote_it(tmp_path):
+    for number in range(50):
+        (tmp_path / f"s{number}.jsonl").write_bytes(head() + rest())
+    store = FileStore(tmp_path, disk := CountingDisk())
+    assert await ready_ids(store) == []
+    disk.opened = 0
+    (tmp_path / "s7.inbox").write_bytes(b'{"item":"{}"}\n')
+    (tmp_path / "s8.jsonl").unlink()
+    assert (await ready_ids(store), (await store.page(PageQuery())).counts) == (["s7"], {"completed": 49})
+    assert disk.opened == 2 or sys.platform != "linux"
+
+
+@pytest.mark.parametrize("trouble", ["overflow", "new folder", "no descriptors"])
+async def test_the_index_hides_nothing_after_losing_track(tmp_path, trouble):
+    (folder := tmp_path / "store").mkdir()
+    store = FileStore(folder, disk := CountingDisk())
+    assert await ready_ids(store) == []
+    if trouble == "overflow" and sys.platform == "linux":
+        with open(folder / "a", "wb", 0) as one, open(folder / "b", "wb", 0) as other:
+            for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
+                one.write(b"x"), other.write(b"x")
+    elif trouble == "new folder":
+        folder.rename(tmp_path / "old")
+        folder.mkdir()
+    (folder / "s.jsonl").write_bytes(head())
+    if trouble == "no descriptors":
+        disk.broken = True
+        assert await ready_ids(store) == []
+        disk.broken = False
+    assert await eventually(lambda: ready_ids(store)) == ["s"]
+
+
+async def test_the_store_works_during_and_after_a_limit_on_threads(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("outlast.journal.disk._threads", Threads("test"))
+    agent = Agent(Watched(*["Hello."] * 2))
+    with monkeypatch.context() as limited:
+        limited.setattr(threading.Thread, "start", refuse)
+        for _ in range(100):
+            await FileStore(tmp_path).summaries()
+        assert (await agent.run("Hi", store=tmp_path)).status == "completed"
+    assert await Disk().offload(threading.get_ident) != threading.get_ident()

@@ -8,14 +8,20 @@ import subprocess
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import urlsplit
+from uuid import uuid4
 
+import msgspec
 import psycopg
 import pytest
 
-from outlast import Agent
+from outlast import Agent, events
 from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
-from outlast.journal.postgres import PostgresStore
+from outlast.journal.listing import PageQuery
+from outlast.journal.postgres import PostgresStore, schema
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
 from tests.support.postgres import PASSWORD, free_port, sql
@@ -52,11 +58,12 @@ def count_connections(url):
 
 
 class Proxy:
-    """Passes connections on to the server, and can hang up in place of one reply."""
+    """Passes connections on to the server, and can hang up in place of one reply, or on everyone."""
 
     def __init__(self, url):
         self._port, self.lose_reply_to, self.lost = urlsplit(url).port, None, 0
         self._url, self._tasks = url, []
+        self.is_cut, self._clients = False, []
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -66,7 +73,15 @@ class Proxy:
     async def __aexit__(self, *_):
         self._server.close()
 
+    def cut(self):
+        self.is_cut = True
+        for client in self._clients:
+            client.close()
+
     async def _serve(self, from_client, to_client):
+        if self.is_cut:
+            return to_client.close()
+        self._clients.append(to_client)
         from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
         doomed = False
 
@@ -432,3 +447,131 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
     with pytest.raises(UsageError, match="URL cannot be read") as caught:
         PostgresStore(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+# Migrations
+
+
+def as_first_release(url):
+    """The database as the first release leaves it, with a suspended, a finished and a crashed session."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"create schema outlast; {schema.migrations()[0]}".encode())
+    for session_id, reason in ("paused", "suspended"), ("done", "completed"), ("crashed", None):
+        write_as_first_release(url, session_id, reason)
+
+
+def write_as_first_release(url, session_id, reason):
+    epoch, runnable = uuid4(), reason == "suspended"
+    closing = reason and msgspec.json.encode({"type": "in_flight_end", "reason": reason, "runnable": runnable})
+    lines = head(session_id) + (closing + b"\n" if closing else b"")
+    sql(url, "select outlast.acquire(%s, %s, 7, null)", session_id, epoch)
+    listing = session_id, b'{"agent":"a"}', closing, reason or "open", reason == "completed", runnable
+    sql(url, f"select outlast.append({'%s, ' * 10}%s)", session_id, epoch, session_id, len(lines), lines, *listing)
+
+
+async def test_many_stores_migrate_once_and_the_first_release_goes_on_writing(connect, postgres_url):
+    as_first_release(postgres_url)
+    sql(postgres_url, f"create role writer login password '{PASSWORD}'; grant usage on schema outlast to writer")
+    sql(postgres_url, "grant all on all tables in schema outlast to writer")
+    pages = await asyncio.gather(*(connect().page(PageQuery()) for _ in range(6)))
+    assert {tuple(summary.id for summary in page.sessions) for page in pages} == {("crashed", "done", "paused")}
+    numbers = [number for (number,) in sql(postgres_url, "select number from outlast.migrations order by 1")]
+    assert numbers == list(range(2, len(schema.migrations()) + 1))
+    assert sql(postgres_url, "select number from outlast.version") == [(1,)]
+
+    url = postgres_url.replace("//postgres:", "//writer:")
+    for session_id, reason in ("later", "suspended"), ("lost", None):
+        write_as_first_release(url, session_id, reason)
+    store = connect(url)
+    assert [summary.id for summary in await store.ready(datetime.now(UTC))] == ["paused", "crashed", "later", "lost"]
+    assert (await store.page(PageQuery())).counts == {"suspended": 2, "completed": 1, "crashed": 2}
+    assert [(await store.acquire(id)).predecessor_may_be_alive for id in ("crashed", "lost")] == [False, True]
+
+
+async def test_a_migration_gives_way_to_writers_and_one_that_fails_changes_nothing(connect, postgres_url, monkeypatch):
+    as_first_release(postgres_url)
+    with monkeypatch.context() as broken:
+        broken.setattr(schema, "migrations", partial(list, [*schema.migrations(), "select 1 / 0"]))
+        with pytest.raises(StoreError, match="division by zero"):
+            await connect().read("done")
+    assert sql(postgres_url, "select to_regclass('outlast.counts')") == [(None,)]
+    with psycopg.connect(postgres_url) as writer:
+        writer.execute("lock outlast.inbox in row exclusive mode")
+        migrating = asyncio.create_task(connect().read("done"))
+        await eventually(lambda: sql(postgres_url, "select 1 from pg_locks where not granted"))
+        await asyncio.to_thread(writer.execute, "update outlast.trees set takeover = 1")  # The opposite order.
+    assert await migrating
+
+
+async def test_only_a_release_that_reads_a_format_can_list_it_as_damaged(connect, postgres_url):
+    store, closing = connect(), rest("suspended", runnable=True)
+    for session_id, format in ("ours", events.FORMAT), ("theirs", events.FORMAT + 1):
+        await store.create(session_id, pieces(head(session_id), line("format", format=format), closing))
+        await store.give_up(session_id, "why", damaged=True)
+    # The first release gives up in the same way, but does not say which formats it reads.
+    sql(postgres_url, "update outlast.sessions set rest = '{}', reason = 'damaged' where id = 'theirs'")
+    listed = sql(postgres_url, "select id, reason, runnable from outlast.sessions order by id")
+    assert listed == [("ours", "damaged", False), ("theirs", "suspended", True)]
+
+
+# Lost connections
+
+
+async def test_a_lost_lock_is_kept_for_the_grace_and_its_writer_may_then_be_alive(connect, postgres_url, proxy):
+    store, other = connect(proxy.url, patience=0), connect()
+    _, log = await begin(store)
+    owner = await store.owner()
+    proxy.cut()
+    await eventually(lambda: not sql(postgres_url, "select 1 from outlast.locked_holders"))
+    assert (await try_acquire(other), await is_running(other), await other.owner_state(owner)) == (None, True, "held")
+    assert await other.ready(datetime.now(UTC)) == []
+
+    sql(postgres_url, "update outlast.processes set grace = '0'")
+    assert (await is_running(other), await other.owner_state(owner)) == (False, "lost")
+    for lines, expected in (b"", True), (rest(), True), (b"", False):  # Until some writer has closed the journal.
+        writer = await other.acquire("s")
+        assert writer.predecessor_may_be_alive is expected
+        await (await writer.open("s", len(await read_all(other)))).append(lines)
+        await writer.release()
+    proxy.is_cut = False
+    with pytest.raises(WriterDisplaced):
+        await log.append(line())
+
+
+async def test_a_takeover_says_that_the_old_writer_may_be_alive(connect):
+    writer, _ = await begin(connect(), takeover=1)
+    assert not writer.predecessor_may_be_alive
+    assert (await connect().acquire("s", takeover=2)).predecessor_may_be_alive
+
+
+async def test_the_store_needs_no_thread_of_the_default_executor(connect, postgres_url):
+    loop, release = asyncio.get_running_loop(), threading.Event()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    blocked = loop.run_in_executor(None, release.wait)
+    store = connect(postgres_url.replace("127.0.0.1", "localhost"), connections=2)
+    try:
+        async with asyncio.timeout(30):
+            followers = [asyncio.create_task(store.wait("s", 0)) for _ in range(4)]
+            await begin(store)
+            await asyncio.gather(*followers)
+    finally:
+        release.set()
+        await blocked
+    assert await is_running(store)
+
+
+async def test_a_server_that_takes_no_writes_is_passed_over_or_left(connect, postgres_url, postgres_cluster):
+    def take_writes(answer):
+        database = postgres_url.rpartition("/")[2]
+        sql(postgres_cluster.url(), f"alter database {database} set default_transaction_read_only = {not answer}")
+
+    await connect().read("s")
+    take_writes(False)
+    address = f"127.0.0.1:{postgres_cluster.port}"
+    with pytest.raises(StoreError, match="read-only"):
+        await connect(postgres_url.replace(address, f"{address},{address}")).read("s")
+    store = connect()
+    assert await store.summaries() == []  # A standby that is named alone may be read.
+    take_writes(True)
+    await store.post("s", b"mail")
+    assert await store.inbox("s") == [b"mail"]

@@ -1,6 +1,8 @@
 """What every store promises."""
 
 import asyncio
+import hashlib
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -9,7 +11,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from outlast import Agent, events
-from outlast.errors import SessionBusy, SessionExists, UsageError
+from outlast.errors import SessionBusy, SessionEnded, SessionExists, SessionNotFound, UsageError
+from outlast.journal.data import Blobs, Deletion, Snapshots, copy_blobs, read_line
 from outlast.journal.listing import PageQuery
 from outlast.journal.owners import OwnerLocks
 from outlast.journal.pages import read_page
@@ -17,12 +20,15 @@ from outlast.journal.ready import watch_ready
 from outlast.journal.store import Store
 from outlast.testing import ScriptedModel
 from tests.support.stores import (
+    SECRET,
     ReleasedStore,
     eventually,
     head,
+    holds_text,
     line,
     open_store,
     pieces,
+    plant_tree,
     read_all,
     rest,
     try_acquire,
@@ -475,3 +481,99 @@ async def test_following_the_pages_shows_each_session_once(store, view):
 def test_a_bad_page_query_is_refused(bad):
     with pytest.raises(UsageError):
         PageQuery(**bad)
+
+
+# Snapshots, blobs, single lines and deletion
+
+
+async def test_a_snapshot_is_replaced_whole_and_kept_for_each_session(store, other):
+    assert all(isinstance(store, ability) for ability in (Snapshots, Blobs, Deletion))
+    assert await store.load_snapshot("s", "s") is None
+    values = [bytes([n]) * 300_000 for n in range(6)]
+    await asyncio.gather(*(store.save_snapshot("s", "s", value) for value in values))
+    await store.save_snapshot("s", "c", b"")
+    assert await other.load_snapshot("s", "s") in values
+    assert (await other.load_snapshot("s", "c"), await other.load_snapshot("t", "c")) == (b"", None)
+    assert await store.summaries() == await store.blob_names("s") == []
+
+
+async def test_a_blob_belongs_to_one_root_and_can_be_copied(store, other, tmp_path):
+    blob, elsewhere = bytes(range(256)) * 9000, open_store(str(tmp_path / "elsewhere"))
+    name, again = await asyncio.gather(store.put_blob("s", blob), other.put_blob("s", blob))
+    assert name == again == hashlib.sha256(blob).hexdigest()
+    assert (await other.get_blob("s", name), await other.blob_names("s")) == (blob, [name])
+    assert await other.get_blob("t", name) is await other.get_blob("t", f"../s/{name}") is None
+    for destination in store, elsewhere:
+        await copy_blobs(store, "s", destination, "t")
+        assert await destination.get_blob("t", name) == blob
+    await copy_blobs(store, "none", ReleasedStore(elsewhere), "u")
+    with pytest.raises(UsageError, match="cannot keep"):
+        await copy_blobs(store, "s", ReleasedStore(elsewhere), "u")
+
+
+async def test_one_line_is_read_at_its_offset(log, view):
+    lines = [head(), line(n=1), FILLER, line(text="é" * 100_000), line(n=2)]
+    await log.append(b"".join(lines[1:4]))
+    await log.append(lines[4])
+    assert [await read_line(view, "s", len(b"".join(lines[:n]))) for n in range(6)] == [*lines, b""]
+
+
+async def test_a_deletion_leaves_only_a_tombstone_and_spares_a_fork(any_store, store, other):
+    await plant_tree(store)
+    await store.create("fork", pieces(head("fork"), line("child_prepared", agent_id="c"), line("fork"), rest()))
+    kept = await store.put_blob("fork", b"kept")
+    await store.create("twin", pieces(head("twin"), line("child_prepared", agent_id="c"), line("fork"), rest()))
+    await store.delete("twin")
+    assert await store.read("c") and holds_text(any_store, SECRET)
+    for _ in range(2):
+        await store.delete("s", len(await read_all(store)))
+    assert not holds_text(any_store, SECRET)
+    assert [await other.summary(id) for id in ("c", "g")] == [None, None]
+    assert (await other.summary("s")).state == "deleted" and await other.get_blob("fork", kept) == b"kept"
+    page = await other.page(PageQuery())
+    assert ([each.id for each in page.sessions], page.counts) == (["fork"], {"completed": 1, "deleted": 2})
+    assert await listed(other, states=["deleted"]) == ["s", "twin"] and await ready(other) == []
+
+
+async def test_a_tombstone_takes_nothing_and_runs_nothing(any_store, store):
+    agent = Agent(ScriptedModel(["Paid.", "Paid again."]), name="a")
+    session = agent.session("s", store=store)
+    await session.run(SECRET, request_id="1")
+    await store.delete("s")
+    await store.save_snapshot("s", "s", SECRET.encode())
+    retries = session.run(SECRET, request_id="1"), agent.session("s", store=store).send(SECRET)
+    for attempt in store.post("s", line(text=SECRET)[:-1]), store.put_blob("s", SECRET.encode()), *retries:
+        with pytest.raises(SessionEnded):
+            await attempt
+    with pytest.raises(SessionExists):
+        await store.create("s", pieces(head()))
+    assert not holds_text(any_store, SECRET) and (await store.summary("s")).state == "deleted"
+
+
+async def test_what_races_a_deletion_is_removed_or_refused(any_store, store, other):
+    await plant_tree(store)
+
+    async def keep_adding(add):
+        with pytest.raises(SessionEnded):
+            for number in itertools.count():
+                await add("s", line(text=SECRET, n=number)[:-1])
+                await asyncio.sleep(0.002)
+
+    await asyncio.gather(keep_adding(other.post), keep_adding(other.put_blob), store.delete("s"))
+    assert not holds_text(any_store, SECRET)
+
+
+async def test_a_refused_deletion_changes_nothing(store):
+    await plant_tree(store)
+    await store.create("new", pieces(head("new"), line("format", format=99)))
+    before, writer = await read_all(store), await store.acquire("s")
+    with pytest.raises(SessionBusy):
+        await store.delete("s")
+    await writer.release()
+    for session_id, size, error in ("s", len(head()), SessionBusy), ("c", None, UsageError), ("new", None, UsageError):
+        with pytest.raises(error):
+            await store.delete(session_id, size)
+    with pytest.raises(SessionNotFound):
+        await store.delete("none")
+    assert (await read_all(store), await listed(store)) == (before, ["new", "s"])
+    assert await store.read("g") and await store.inbox("s") and await store.blob_names("s")

@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from outlast.errors import SessionBusy
 from tests.support import forks
 
+SECRET = "secret-text"
+
 
 def open_store(where):
     if where.startswith("postgresql://"):
@@ -60,6 +62,28 @@ async def read_all(store, session_id="s"):
         assert more.endswith(b"\n")
         data += more
     return data
+
+
+async def plant_tree(store):
+    """Session "s" with a child, a grandchild, mail, a blob and snapshots, all of which hold `SECRET`."""
+    for session_id, parent, child in ("s", None, "c"), ("c", "s", "g"), ("g", "c", "never-made"):
+        first = head(session_id, parent=parent, root=parent and "s")
+        lines = first, line(text=SECRET), line("child_prepared", agent_id=child), rest(detail=SECRET)
+        await store.create(session_id, pieces(*lines))
+        await store.save_snapshot("s", session_id, SECRET.encode())
+    await store.post("s", line(text=SECRET)[:-1], claim=SECRET)
+    await store.put_blob("s", SECRET.encode())
+
+
+def holds_text(where, text):
+    """Whether any file of a folder, or any row of a database, holds the text."""
+    if not where.startswith("postgresql://"):
+        return any(text.encode() in path.read_bytes() for path in Path(where).rglob("*") if path.is_file())
+    from tests.support.postgres import sql
+
+    tables = sql(where, "select tablename from pg_tables where schemaname = 'outlast'")
+    rows = str(sql(where, " union all ".join(f"select t::text from outlast.{table} as t" for (table,) in tables)))
+    return text in rows or text.encode().hex() in rows
 
 
 async def eventually(probe):

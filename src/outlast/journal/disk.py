@@ -74,6 +74,9 @@ class Disk:
     def make_folder(self, path: str) -> None:
         os.mkdir(path, 0o700)
 
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
 

@@ -12,10 +12,11 @@ import msgspec
 
 from outlast.core.ids import check_session_id
 from outlast.errors import SessionBusy, SessionExists, StoreError
-from outlast.journal import folder_owners
+from outlast.journal import data, folder_owners
 from outlast.journal.disk import Disk
+from outlast.journal.folder_data import FolderData
 from outlast.journal.folder_index import FolderIndex
-from outlast.journal.folder_summaries import read_roots, read_summary
+from outlast.journal.folder_summaries import is_tombstone, read_roots, read_summary
 from outlast.journal.linefile import LineFile, close_locked, make_folders, open_locked, read_lines
 from outlast.journal.listing import Page, PageQuery
 from outlast.journal.owners import OwnerState
@@ -39,6 +40,7 @@ class FileStore:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.disk = disk or Disk()
         self._index = FolderIndex(self.disk, self.folder)
+        self._data = FolderData(self.disk, self.folder)
         self._owners = f"{self.folder}/.owners"
 
     def locate(self, session_id: str) -> str:
@@ -114,16 +116,16 @@ class FileStore:
     # The inbox
 
     def _envelopes(self, root_id: str) -> tuple[list[_Envelope], int]:
-        path, data = self.inbox_path(root_id), bytearray()
-        while chunk := self._read(path, len(data)):
-            data += chunk
+        path, lines = self.inbox_path(root_id), bytearray()
+        while chunk := self._read(path, len(lines)):
+            lines += chunk
         try:
-            return msgspec.json.Decoder(_Envelope).decode_lines(data), len(data)
+            return msgspec.json.Decoder(_Envelope).decode_lines(lines), len(lines)
         except ValueError as error:
             raise StoreError(f"The inbox {path} is damaged ({error}). Remove it, and send its items again.") from error
 
     @asynccontextmanager
-    async def locked_inbox(self, root_id: str) -> AsyncIterator[tuple[list[_Envelope], int]]:
+    async def _inbox_lock(self, root_id: str) -> AsyncIterator[None]:
         for _ in range(_INBOX_PATIENCE * 200):
             if (descriptor := await self._lock(self.inbox_path(root_id))) is not None:
                 break
@@ -131,12 +133,22 @@ class FileStore:
         else:
             raise StoreError(f"Another process has held {self.inbox_path(root_id)} for {_INBOX_PATIENCE} seconds.")
         try:
-            yield self._envelopes(root_id)
+            yield
         finally:
             close_locked(self.disk, descriptor)
 
+    @asynccontextmanager
+    async def locked_inbox(self, root_id: str) -> AsyncIterator[tuple[list[_Envelope], int]]:
+        async with self._inbox_lock(root_id):
+            yield self._envelopes(root_id)
+
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         async with self.locked_inbox(root_id) as (envelopes, size):
+            with self.explained():  # A deletion writes its tombstone first, and then waits for this lock.
+                if is_tombstone(self.disk, self.folder, root_id):
+                    with suppress(FileNotFoundError):
+                        self.disk.remove(self.inbox_path(root_id))
+                    raise data.was_deleted(root_id)
             inbox = LineFile(self.disk, self.inbox_path(root_id), size)
             try:
                 await inbox.adopt()
@@ -194,6 +206,48 @@ class FileStore:
     async def owner_state(self, name: str) -> OwnerState:
         with self.explained():
             return folder_owners.state(self.disk, self._owners, name)
+
+    # Snapshots, blobs and deletion
+
+    async def save_snapshot(self, root_id: str, session_id: str, snapshot: bytes) -> None:
+        await self._blocking(self._data.save_snapshot, root_id, session_id, snapshot)
+
+    async def load_snapshot(self, root_id: str, session_id: str) -> bytes | None:
+        return await self._blocking(self._data.load_snapshot, root_id, session_id)
+
+    async def put_blob(self, root_id: str, blob: bytes) -> str:
+        return await self._blocking(self._data.put_blob, root_id, blob)
+
+    async def get_blob(self, root_id: str, name: str) -> bytes | None:
+        return await self._blocking(self._data.get_blob, root_id, name)
+
+    async def blob_names(self, root_id: str) -> list[str]:
+        return await self._blocking(self._data.blob_names, root_id)
+
+    async def delete(self, root_id: str, size: int | None = None) -> None:
+        # A cancelled caller must not release the lock while a thread is still replacing the journal.
+        await asyncio.shield(self._delete(root_id, size))
+
+    async def _delete(self, root_id: str, size: int | None) -> None:
+        data.check_deletable(root_id, await self.summary(root_id))  # Before the lock, which would make the file.
+        writer = await self.acquire(root_id)
+        try:
+            if (summary := data.check_deletable(root_id, await self.summary(root_id))).state != "deleted":
+                if size is not None and await self.read(root_id, size):
+                    raise data.changed_meanwhile(root_id)
+                await self._blocking(self._data.begin_deletion, root_id, data.tombstone(summary))
+        finally:
+            await writer.release()
+        await self._finish_deletion(root_id)
+        await self.finish_deletions()
+
+    async def finish_deletions(self) -> None:
+        for root_id in await self._blocking(self._data.interrupted_deletions):
+            await self._finish_deletion(root_id)
+
+    async def _finish_deletion(self, root_id: str) -> None:
+        async with self._inbox_lock(root_id):
+            await self._blocking(self._data.finish_deletion, root_id)
 
 
 class _Writer:

@@ -65,6 +65,18 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
     return summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
 
 
+def is_tombstone(disk: Disk, folder: str, root_id: str) -> bool:
+    try:
+        descriptor = disk.open(f"{folder}/{root_id}.jsonl", os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        start = disk.read(descriptor, _END_BYTES, 0)
+    finally:
+        disk.close(descriptor)
+    return len(start) < _END_BYTES and (closing := read_closing(last_line(start))) is not None and closing.deleted
+
+
 def _newest_format_anywhere(disk: Disk, descriptor: int) -> int:
     newest, offset = 1, 0
     while chunk := read_lines(disk, descriptor, offset):

@@ -71,7 +71,8 @@ class Store(Protocol):
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         """Add one line, without its line feed, to the inbox, durably.
 
-        If an item there already has this `claim`, add nothing and return that item.
+        If an item there already has this `claim`, add nothing and return that item. A store that can delete raises
+        `SessionEnded` for a deleted session.
         """
 
     async def inbox(self, root_id: str) -> list[bytes]:

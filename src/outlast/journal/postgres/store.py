@@ -18,12 +18,13 @@ import psycopg
 from outlast.core.ids import check_session_id
 from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
+from outlast.journal import data
 from outlast.journal.listing import Page, PageQuery
 from outlast.journal.owners import OwnerState
 from outlast.journal.postgres import lists, processes, writer
+from outlast.journal.postgres.data import TreeData
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import RELEASE, Lease, Presence
-from outlast.journal.store import Writer
 from outlast.journal.summary import Closing, SessionState, Summary, last_line, newest_format, read_closing
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def _close(*parts: Pool | Presence) -> None:
         part.close()
 
 
-class PostgresStore:
+class PostgresStore(TreeData):
     """Journals in the schema `outlast` of one database, which is made or migrated on first use.
 
     Queries share up to `connections` connections. One more lasts while the process writes or follows, and up to two
@@ -125,7 +126,7 @@ class PostgresStore:
 
         await self._create_pool.run(work, self._current_patience())
 
-    async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
+    async def acquire(self, root_id: str, takeover: int | None = None) -> writer.PostgresWriter:
         lease, presence = Lease(check_session_id(root_id)), await self._present()
         query = (
             "select epoch, holder, takeover, predecessors, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
@@ -159,11 +160,8 @@ class PostgresStore:
         return True
 
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
-        check_session_id(root_id)
         encoded = None if claim is None else claim.encode(errors="surrogatepass")
-        rows = await self._rows("select outlast.post($1, $2, $3, $4)", root_id, uuid4(), encoded, item)
-        earlier: bytes | None = rows[0][0]
-        return earlier
+        return await self._add("select outlast.post($1, $2, $3, $4)", root_id, uuid4(), encoded, item)
 
     async def inbox(self, root_id: str) -> list[bytes]:
         rows = await self._rows("select item from outlast.inbox where root_id = $1 order by position", root_id)
@@ -187,6 +185,19 @@ class PostgresStore:
 
     async def page(self, query: PageQuery) -> Page:
         return await self._run(lambda cursor: lists.page(cursor, query))
+
+    # Deletion
+
+    async def delete(self, root_id: str, size: int | None = None) -> None:
+        data.check_deletable(root_id, await self.summary(check_session_id(root_id)))
+        holder = await self.acquire(root_id)
+        try:
+            await holder.delete_tree(size, data.tombstone(data.check_deletable(root_id, await self.summary(root_id))))
+        finally:
+            await holder.release()
+
+    async def finish_deletions(self) -> None:
+        """A deletion is one transaction here, so none is ever unfinished."""
 
     # Owner locks
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
+from outlast.journal.data import changed_meanwhile
 from outlast.journal.postgres.pool import Cursor, value
 from outlast.journal.postgres.presence import RELEASE, Lease
 from outlast.journal.summary import Closing, last_line, newest_format, read_closing, read_head
@@ -56,6 +57,15 @@ class PostgresWriter:
 
     async def clear_mail(self, items: Collection[bytes]) -> None:
         await self.fenced("select outlast.clear_mail($1, $2, $3)", list(items))
+
+    async def delete_tree(self, size: int | None, tombstone: bytes) -> None:
+        root_id, query = self._lease.root_id, "select outlast.delete_tree($1, $2, $3, $4, $5, $6)"
+        head = head_columns(root_id, first_line(tombstone))[1]
+        closing = closing_columns(read_closing(last_line(tombstone)))[0]
+        if not await self._run(
+            lambda cur: value(cur, query, root_id, self._lease.epoch, size, tombstone, head, closing)
+        ):
+            raise changed_meanwhile(root_id)
 
     async def release(self) -> None:
         self._forget()  # If the query fails or is cancelled, the next sweep releases.
