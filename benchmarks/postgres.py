@@ -129,9 +129,9 @@ def main(steps=300, repeats=3):
         print(f"{f'{steps} steps':18}{'ms a step':>10}{'CPU ms':>9}")
         for name in sides:
             print(f"{name:18}{wall[name]:10.2f}{cpu[name]:9.2f}")
-        print(f"Outlast / two inserts, time: {wall['Outlast'] / wall['two inserts']:.2f} (target: at most 2)")
+        print(f"Outlast / two inserts, time: {wall['Outlast'] / wall['two inserts']:.2f}")
         for name in ("LangGraph", "LangGraph, delta"):
-            print(f"{name} / Outlast, CPU: {cpu[name] / cpu['Outlast']:.1f} (target: at least 3)")
+            print(f"{name} / Outlast, CPU: {cpu[name] / cpu['Outlast']:.1f}")
     with Cluster(autovacuum="off") as cluster:  # Nothing else may commit.
         asyncio.run(footprint(cluster.new_database(), 1000))
 

@@ -95,6 +95,12 @@ class Cluster:
         return self.url(name)
 
 
+def skip_the_grace(url):
+    """Free the sessions of killed processes at once, also for a release that cannot see that they are dead."""
+    if sql(url, "select to_regclass('outlast.processes')")[0][0]:
+        sql(url, "update outlast.processes set grace = '0'")
+
+
 def sql(url, query, *parameters):
     """The rows of one query, made on a connection of its own."""
     with psycopg.connect(url, autocommit=True) as connection:

@@ -54,7 +54,7 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
             if not mail:
                 return None  # Its first line was never finished.
             head = Head(agent="")
-        root = head and head.root
+        root = head.root if head and is_session_id(head.root) else None
         live = not closing and (is_held(disk, f"{folder}/{root}.jsonl") if root else disk.is_locked(descriptor))
         format = newest_format(start if short else start + b"\n" + end)
         if not (closing or live or short):  # A closing line would have repeated a format that was raised on the way.

@@ -116,7 +116,7 @@ async def page(cursor: Cursor, query: PageQuery) -> Page:
     if query.agent and not NAME.fullmatch(query.agent):
         return Page([], {})
     await mark_dead(cursor)
-    counts = dict(await (await cursor.execute(_COUNTS, [query.agent])).fetchall())
+    counts: dict[SessionState, int] = dict(await (await cursor.execute(_COUNTS, [query.agent])).fetchall())
     part = query.id_contains.lower()
     if not (part.isascii() and part.isprintable()):  # No id holds it, and the server would refuse a NUL.
         return Page([], counts)

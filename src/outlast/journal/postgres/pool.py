@@ -28,7 +28,7 @@ Row = tuple[Any, ...]
 Cursor = psycopg.AsyncCursor[Row]
 
 RETRY_SECONDS = 0.1
-PRIMARY_ONLY = {"target_session_attrs": "read-write"}
+PRIMARY_ONLY: dict[str, Any] = {"target_session_attrs": "read-write"}
 _DEFAULTS = {
     "application_name": "outlast",
     "connect_timeout": 5,

@@ -62,9 +62,8 @@ class PostgresWriter:
         root_id, query = self._lease.root_id, "select outlast.delete_tree($1, $2, $3, $4, $5, $6)"
         head = head_columns(root_id, first_line(tombstone))[1]
         closing = closing_columns(read_closing(last_line(tombstone)))[0]
-        if not await self._run(
-            lambda cur: value(cur, query, root_id, self._lease.epoch, size, tombstone, head, closing)
-        ):
+        parameters = root_id, self._lease.epoch, size, tombstone, head, closing
+        if not await self._run(lambda cursor: value(cursor, query, *parameters)):
             raise changed_meanwhile(root_id)
 
     async def release(self) -> None:

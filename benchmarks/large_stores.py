@@ -1,0 +1,122 @@
+"""What a large store costs a runner and a page: python benchmarks/large_stores.py [SESSIONS...]
+
+Nine in ten sessions sleep until next year, and the rest have completed. They are planted directly, as files or rows.
+`first look` is a new process's first list of ready sessions. `idle` is the share of a core that `watch_ready` takes
+over 20 s, with the CPU of PostgreSQL's connections added (this needs Linux). `mail` and `timer` are the worst of ten
+delays until the runner is offered the session: after another `Store` object's `post`, and after `wake_at`. A page has
+50 sessions, and its time is the best of 30 on the clock.
+"""
+
+import asyncio
+import os
+import random
+import sys
+import tempfile
+import time
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+from outlast.journal.listing import PageQuery
+from outlast.journal.ready import watch_ready
+from tests.support.postgres import Cluster, sql
+from tests.support.stores import head, line, open_store, pieces, rest
+
+IDLE_SECONDS = 20
+NEXT_YEAR = (datetime.now(UTC) + timedelta(days=365)).isoformat()
+ENDINGS = {"sleeping": rest("waiting", wake_at=NEXT_YEAR), "done": rest()}
+PAGES = {
+    "page, recent": PageQuery(),
+    "page, by state": PageQuery(states=["completed"]),
+    "page, by part of an id": PageQuery(id_contains="-777"),
+}
+
+
+def journal(session_id, ending):
+    return head(session_id) + line(text="x" * 600) + ending
+
+
+async def plant(where, sessions):
+    shares = {"sleeping": sessions * 9 // 10, "done": sessions // 10}
+    if "://" not in where:
+        for kind, count in shares.items():
+            for number in range(count):
+                Path(where, f"{kind}-{number}.jsonl").write_bytes(journal(f"{kind}-{number}", ENDINGS[kind]))
+        return
+    store = open_store(where)
+    for kind, count in shares.items():
+        await store.create(kind, pieces(journal(kind, ENDINGS[kind])))
+        numbered = f"'{kind}-' || n", f"generate_series(2, {count}) as n"
+        sql(
+            where,
+            f"""insert into outlast.chunks select {numbered[0]}, stop, written, lines
+            from outlast.chunks, {numbered[1]} where session_id = '{kind}';
+            insert into outlast.sessions (id, root_id, head, rest, reason, settled)
+            select {numbered[0]}, {numbered[0]}, head, rest, reason, settled
+            from outlast.sessions, {numbered[1]} where id = '{kind}'""",
+        )
+    sql(where, "vacuum analyze")
+    store.close()
+
+
+def cpu_seconds(pids):
+    ticks = sum(int(field) for pid in pids for field in Path(f"/proc/{pid}/stat").read_text().split()[13:15])
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+
+
+async def delay(watch, session_id, since):
+    while session_id not in [summary.id for summary in await anext(watch)]:
+        pass
+    return (datetime.now(UTC) - since).total_seconds()
+
+
+async def measure(where):
+    store, other, row = open_store(where), open_store(where), {}
+    async with aclosing(watch_ready(store, "a")) as watch:
+        began = time.perf_counter()
+        await anext(watch)
+        row["first look, s"] = time.perf_counter() - began
+
+        backends = "select pid from pg_stat_activity where application_name = 'outlast'"
+        pids = [pid for (pid,) in sql(where, backends)] if "://" in where else []
+        began, cpu = time.perf_counter(), cpu_seconds(pids)
+        while time.perf_counter() < began + IDLE_SECONDS:
+            await anext(watch)
+        row["idle, % of a core"] = 100 * (cpu_seconds(pids) - cpu) / (time.perf_counter() - began)
+
+        mail, timer = [], []
+        for number in range(10, 20):
+            await other.post(f"sleeping-{number}", b"{}")
+            mail.append(await delay(watch, f"sleeping-{number}", datetime.now(UTC)))
+            name, at = f"timer-{number}", datetime.now(UTC) + timedelta(seconds=random.uniform(0.2, 0.5))
+            await other.create(name, pieces(journal(name, rest("waiting", wake_at=at.isoformat()))))
+            timer.append(await delay(watch, name, at))
+        row["mail, s"], row["timer, s"] = max(mail), max(timer)
+
+    for name, query in PAGES.items():
+        times = []
+        for _ in range(30):
+            began = time.perf_counter()
+            await store.page(query)
+            times.append(time.perf_counter() - began)
+        row[f"{name}, ms"] = 1000 * min(times)
+    if "://" in where:
+        store.close(), other.close()
+    return row
+
+
+async def report(kind, where, sessions):
+    await plant(where, sessions)
+    print(f"{kind}, {sessions:,} sessions")
+    for name, figure in (await measure(where)).items():
+        print(f"  {name:28}{figure:8.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    for sessions in list(map(int, sys.argv[1:])) or (1000, 100_000):
+        with tempfile.TemporaryDirectory() as folder:
+            asyncio.run(report("Files", folder, sessions))
+        with Cluster() as cluster:
+            asyncio.run(report("PostgreSQL", cluster.new_database(), sessions))
