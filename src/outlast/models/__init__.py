@@ -1,9 +1,10 @@
-"""Models: the protocol, and adapters for three provider APIs. No SDK is imported before the first request."""
+"""Models: the protocol, and adapters for the providers' APIs. No SDK is imported before the first request."""
 
 from outlast.errors import UsageError
 from outlast.messages import SizeLimits
 from outlast.models.anthropic import AnthropicModel
 from outlast.models.base import BilledError, Model, Request, RequestTooLarge, ToolSpec
+from outlast.models.google import GoogleModel
 from outlast.models.openai_chat import OpenAIChatModel
 from outlast.models.openai_responses import OpenAIResponsesModel
 from outlast.models.prices import Prices
@@ -11,6 +12,7 @@ from outlast.models.prices import Prices
 __all__ = [
     "AnthropicModel",
     "BilledError",
+    "GoogleModel",
     "Model",
     "OpenAIChatModel",
     "OpenAIResponsesModel",
@@ -28,8 +30,9 @@ def resolve_model(model: str | Model) -> Model:
         return model
     if isinstance(model, str):
         prefix, _, name = model.partition(":")
-        for adapter in (AnthropicModel, OpenAIResponsesModel, OpenAIChatModel):
+        for adapter in (AnthropicModel, OpenAIResponsesModel, OpenAIChatModel, GoogleModel):
             if prefix == adapter._prefix and name:
                 return adapter(name)
     given = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
-    raise UsageError(f"A model is 'anthropic:NAME', 'openai:NAME', 'openai-chat:NAME' or a Model object, not {given}.")
+    forms = "'anthropic:NAME', 'openai:NAME', 'openai-chat:NAME', 'google:NAME'"
+    raise UsageError(f"A model is {forms} or a Model object, not {given}.")

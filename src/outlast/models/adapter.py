@@ -1,6 +1,7 @@
 """A `Model` made of a codec, which writes and reads a provider's protocol, and a transport, which carries it."""
 
 import dataclasses
+import math
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -113,27 +114,36 @@ class Adapter(Model):
 
 async def _read(connection: Connection, body: bytes, decoder: Decoder, on_text: Callable[[str], None]) -> Reply:
     """Send a body, and decode its stream."""
-    progressed_at = None
+    progressed_at, limit = None, connection.idle_seconds or math.inf
     async with aclosing(connection.stream(body, decoder)) as batches:
         async for events in batches:
+            for text in _guarded(_take, decoder, events):
+                on_text(text)
             now = time.monotonic()
-            if progressed_at is None or not _guarded(all, map(decoder.is_ping, events)):
+            if progressed_at is None:
                 progressed_at = now
-            elif connection.idle_seconds is not None and now - progressed_at > connection.idle_seconds:
-                raise ModelError(f"the reply's stream sent only pings for {connection.idle_seconds:g} s.", "transient")
-            for event in events:
-                if not decoder.done and (text := _guarded(_take, decoder, event)):
-                    on_text(text)
+            elif (waited := now - progressed_at) > limit / 100:  # Looking at every event would cost more CPU.
+                if decoder.done or not _guarded(all, map(decoder.is_ping, events)):
+                    progressed_at = now
+                elif waited > limit:
+                    raise ModelError(f"the reply's stream sent only pings for {limit:g} s.", "transient")
     if not decoder.is_complete():
         raise ModelError("the reply's stream ended early.", "transient")
     reply: Reply = _guarded(decoder.reply)
     return reply
 
 
-def _take(decoder: Decoder, event: Json) -> str:
-    if event.get("error") or event.get("type") == "error" or event.get("object") == "error":
-        raise failures.stream_error(event.get("error") or event)
-    return decoder.take(event)
+def _take(decoder: Decoder, events: list[Json]) -> list[str]:
+    """Give events to the decoder, and return the texts that they add."""
+    texts = []
+    for event in events:
+        if decoder.done:
+            break
+        if event.get("error") or event.get("type") == "error" or event.get("object") == "error":
+            raise failures.stream_error(event.get("error") or event)
+        if text := decoder.take(event):
+            texts.append(text)
+    return texts
 
 
 def _guarded(step: Callable[..., Any], *arguments: Any) -> Any:

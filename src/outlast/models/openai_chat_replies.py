@@ -72,13 +72,26 @@ class ChatDecoder(Decoder):
                 cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
                 cache.get("cache_write_tokens") or 0,
             )
-        choice = next((choice for choice in event.get("choices") or () if not choice.get("index")), None)
-        if choice is None:
-            return ""
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                return self._take_choice(choice)
+        return ""
+
+    def _take_choice(self, choice: Json) -> str:
         # A later "stop" must not hide that the reply was cut off or filtered.
         if choice.get("finish_reason") and _STOPS.get(self._reason or "stop") in ("end", "tool_use"):
             self._reason = choice["finish_reason"].lower()
         delta = _delta(choice)
+        if len(delta) > 1 or "content" not in delta:
+            self._take_all_but_content(delta)
+        text = delta.get("content") or ""
+        if isinstance(text, list):  # Mistral sends chunks.
+            self._texts["thinking"] += [piece.get("text", "") for chunk in text for piece in chunk.get("thinking", ())]
+            text = "".join(chunk.get("text", "") for chunk in text)
+        self._texts["content"].append(text)
+        return str(text)
+
+    def _take_all_but_content(self, delta: Json) -> None:
         for key in ("reasoning_content", "reasoning", "refusal"):
             if isinstance(delta.get(key), str):
                 self._texts[key].append(delta[key])
@@ -90,12 +103,6 @@ class ChatDecoder(Decoder):
             self._take_call({"index": 0, "function": delta["function_call"]})
         if delta.get("extra_content") and self._calls:  # Gemini may send a signature after its call.
             self._calls[0].extra = self._calls[0].extra or {"extra_content": delta["extra_content"]}
-        text = delta.get("content") or ""
-        if isinstance(text, list):  # Mistral sends chunks.
-            self._texts["thinking"] += [piece.get("text", "") for chunk in text for piece in chunk.get("thinking", ())]
-            text = "".join(chunk.get("text", "") for chunk in text)
-        self._texts["content"].append(text)
-        return str(text)
 
     def _take_call(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
