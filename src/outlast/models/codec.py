@@ -133,15 +133,7 @@ class Encoder(ABC):
 
     def restore(self, reply: Reply) -> Reply:
         """The reply, with each argument under the name that its tool's own schema gives it."""
-        if not self._renaming:
-            return reply
-        parts = (
-            replace(part, arguments=self._renaming[part.name].restore(part.arguments))
-            if isinstance(part, ToolCall) and part.name in self._renaming
-            else part
-            for part in reply.parts
-        )
-        return replace(reply, parts=tuple(parts))
+        return replace(reply, parts=self._renamed(reply.parts, Translation.restore)) if self._renaming else reply
 
     def _without(self, field: str) -> str:
         """The name of the quirk that leaves a field out."""
@@ -172,7 +164,9 @@ class Encoder(ABC):
             if isinstance(message, UserMessage):
                 self._add(self.user(message, request))
             elif isinstance(message, AssistantMessage):
-                self._add(self.assistant(self._with_aliases(message), request))
+                if self._renaming:  # The model sees its calls under the names that it was given.
+                    message = replace(message, parts=self._renamed(message.parts, Translation.alias))
+                self._add(self.assistant(message, request))
                 if (end == len(messages) or isinstance(messages[end], AssistantMessage)) and not self.resumes(message):
                     self._add([self.continuation])
                 self.reusable &= end < len(messages)
@@ -185,17 +179,13 @@ class Encoder(ABC):
                 self.has_calls = True
             self.index = end
 
-    def _with_aliases(self, message: AssistantMessage) -> AssistantMessage:
-        """A reply with its arguments under the names that this provider was given."""
-        if not self._renaming:
-            return message
-        parts = (
-            replace(part, arguments=self._renaming[part.name].alias(part.arguments))
-            if isinstance(part, Call) and part.name in self._renaming
+    def _renamed(self, parts: Iterable[Any], rename: Callable[[Translation, Any], Any]) -> tuple[Any, ...]:
+        return tuple(
+            replace(part, arguments=rename(self._renaming[part.name], part.arguments))
+            if isinstance(part, Call | ToolCall) and part.name in self._renaming
             else part
-            for part in message.parts
+            for part in parts
         )
-        return replace(message, parts=tuple(parts))
 
     def _add(self, items: list[Json]) -> None:
         if items:
