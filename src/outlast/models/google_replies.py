@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from outlast.errors import ModelError, ModelErrorKind
 from outlast.messages import Opaque, Reply, Stop, Text, ToolCall, Usage
-from outlast.models.codec import Decoder, finish
+from outlast.models.codec import Decoder, finish, with_remarks_marked
 from outlast.models.wire import Json
 
 NAME_ESCAPE = "_."
@@ -79,7 +79,7 @@ class GoogleDecoder(Decoder):
         if self._reason in (*_WORTH_ANOTHER_TRY, "MISSING_THOUGHT_SIGNATURE"):
             kind: ModelErrorKind = "transient" if self._reason in _WORTH_ANOTHER_TRY else "reasoning"
             raise ModelError(f"the reply ended with {self._reason}. {self._explanation}".strip(), kind)
-        parts = self._neutral_parts()
+        parts = with_remarks_marked(self._neutral_parts(), lambda part: not _SERVER_CALLS.isdisjoint(part))
         reply = finish(parts, self._reason, _STOPS, self.usage())
         if reply.stop == "end" and any(isinstance(part, ToolCall) for part in parts):
             reply = replace(reply, stop="tool_use")
@@ -89,10 +89,6 @@ class GoogleDecoder(Decoder):
         return reply
 
     def _neutral_parts(self) -> list[Text | ToolCall | Opaque]:
-        # What the model says before it uses one of Google's own tools is about its work, and is not its answer.
-        searches = [place for place, part in enumerate(self._parts) if not _SERVER_CALLS.isdisjoint(part)]
-        texts = [at for at, part in enumerate(self._parts) if any(part.get("text", ())) and not part.get("thought")]
-        answer_from = max((place for place in searches if texts and place < texts[-1]), default=0)
         parts: list[Text | ToolCall | Opaque] = []
         for place, part in enumerate(self._parts):
             extra = {key: value for key, value in part.items() if key not in ("text", "functionCall")} or None
@@ -102,7 +98,7 @@ class GoogleDecoder(Decoder):
                 id, name = call.get("id") or f"call_{place}", call.get("name", "").removeprefix(NAME_ESCAPE)
                 parts.append(ToolCall(id, name, call.get("args"), extra))
             elif text and not part.get("thought"):
-                parts.append(Text(text, extra, commentary=place < answer_from))
+                parts.append(Text(text, extra))
             else:
                 parts.append(Opaque(part | {"text": text} if "text" in part else part))
         return parts
