@@ -175,7 +175,7 @@ def _messages_of(name: str, body: dict[str, Any], key: str) -> list[Any]:
 
 
 def _refuse_overwrite(source: _Source, output: Path | None) -> None:
-    """Compare the files themselves, so that no link or redirection hides that they are one."""
+    """Compare inodes rather than names, since a link or a redirection can give the input another name."""
     try:
         target = os.stat(output or 1)
     except OSError:

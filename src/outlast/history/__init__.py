@@ -25,7 +25,7 @@ def check(messages: Sequence[Any], *, format: Format) -> list[Problem]:
 
 
 def repair(messages: Sequence[Any], *, format: Format) -> Repaired:
-    """Mend every error that `check` finds, and leave the warnings. The input is not changed."""
+    """Repair every error that `check` finds, and leave the warnings. The input is not changed."""
     draft = mend(messages, format)
     return Repaired(draft.write() if draft.changes else list(messages), sorted(draft.changes, key=_position))
 

@@ -114,7 +114,7 @@ class Chat(Draft):
             self.error("c-shape", piece, "The result is not text.", change)
 
     def finish(self) -> None:
-        """Only some hosts want reasoning back. A history that has it in places is taken to be for one of them."""
+        """Only some hosts want reasoning back. If some calls come with it, warn of those that do not."""
         firsts = [piece for piece in self.pieces if piece.kind == "call" and piece.part == 0]
         for rule, field, holders in (
             ("deepseek-reasoning", "reasoning_content", [self.messages[piece.index] for piece in firsts]),

@@ -109,7 +109,7 @@ def _parts(draft: Draft, piece: Piece) -> list[Text | Attachment]:
 
 
 def _block(block: Json) -> list[Text | Attachment]:
-    """A block of any format. Their keys do not collide."""
+    """Convert a block of any format. One function serves all four, since their keys do not collide."""
     kind = block.get("type")
     if kind in _PRIVATE or block.get("thought"):
         return []

@@ -97,7 +97,7 @@ class Gemini(Draft):
             self.warn("g-last", self.pieces[-1], "Newer models refuse a history that ends with the model.")
         for role, backwards in groupby(reversed(self.pieces), attrgetter("role")):
             run = list(backwards)
-            if role == "user" and run[0].kind != "result":  # Signatures are checked back to the user's last words.
+            if role == "user" and run[0].kind != "result":  # Gemini checks signatures only in the current turn.
                 break
             call = next((piece for piece in reversed(run) if piece.kind == "call"), None)
             if call and not any(map(call.data.get, _SIGNATURE_KEYS)):

@@ -198,13 +198,13 @@ class Pairing:
                 draft.error(draft.unanswered_rule, call, problem, "Replaced it by a note that it may have run.")
 
     def _home(self, exchange: _Exchange, results: list[Piece]) -> int:
-        """The message that takes the results: one that is there already, if possible."""
+        """Choose the message that the results go into. An existing message is preferred to a new one."""
         if exchange.window and (self.draft.results_first_rule or exchange.window[0].kind == "result"):
             return exchange.window[0].home
         return next((piece.home for piece in results if piece.role == self.draft.result_role), NEW_RESULTS)
 
     def _without_results(self, pieces: list[Piece]) -> list[Piece]:
-        """All but the results. One that answers no call is kept as text: it is evidence that something ran."""
+        """Leave out the results. One that answers no call stays, as text, because it shows that something ran."""
         draft, rest = self.draft, []
         for piece in pieces:
             if piece in self.dropped or piece in self.settled or piece in self.moved:
