@@ -186,6 +186,7 @@ async def test_a_server_that_cannot_be_reached_is_a_clear_error_with_no_secret(r
         ({"command": "x", "if_interrupted": "rerty"}, "if_interrupted must be"),
         ({"command": "x", "tools": {"t": {"timeout": 0}}}, "timeout must be"),
         ({"command": "x", "tools": ["t"]}, "use include"),
+        ({"command": "x", "tools": {"t": {"resumable": True}}}, "cannot be resumable"),
         ({"command": "x", "keep_alive": -1}, "keep_alive must be"),
         ({"command": "x", "aliases": ["old"]}, "aliases belong to one tool"),
         ({"command": "x", "prefix": "a."}, "a prefix"),

@@ -122,6 +122,8 @@ class MCPServer(Toolset):
             return "connect_timeout must be a positive number of seconds"
         if not (isinstance(self._keep_alive, int | float) and self._keep_alive >= 0):
             return "keep_alive must be a number of seconds"
+        if any(options.get("resumable") for options in (self._all, *self._each.values())):
+            return "its tools cannot be resumable, as running one again would send its request again"
         if "aliases" in self._all:
             return "aliases belong to one tool: give them in tools"
         return next(filter(None, map(problem_with, (self._all, *self._each.values()))), None)

@@ -30,6 +30,8 @@ class _ToolOptions(msgspec.Struct, forbid_unknown_fields=True):
     settle: float | UnsetType = UNSET
     read_only: bool | UnsetType = UNSET
     aliases: list[str] | UnsetType = UNSET
+    approval_timeout: float | UnsetType = UNSET
+    background: bool | UnsetType = UNSET
 
 
 class _ServerOptions(_ToolOptions):
