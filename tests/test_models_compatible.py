@@ -37,12 +37,13 @@ async def outcome(model=CHAT, **fields):
 
 async def test_the_ways_to_end_a_stream(server):
     hello = {"content": "Hello."}
-    words = ("STOP", "end_turn", "eos_token", "COMPLETE", "stop_sequence", None)
+    words = ("STOP", "end_turn", "eos_token", "COMPLETE", "stop_sequence", "null", None)
     for whole in (stream(hello, done=False), *(stream(hello, finish=word) for word in words)):
         server.inject(whole)
         assert ((reply := await outcome()).stop, text_of(reply.parts)) == ("end", "Hello.")
     for broken in (
         stream(hello, finish=None, done=False),
+        stream(hello, finish="null", done=False),
         stream(finish=None),
         stream(fragment('{"day": "Mo', "book"), finish=None),
         stream(fragment("", "book"), finish=None),
@@ -50,6 +51,12 @@ async def test_the_ways_to_end_a_stream(server):
     ):
         server.inject(broken)
         assert (await outcome()).kind == "transient"
+
+
+async def test_reasoning_that_only_the_total_counts_is_output(server):
+    usage = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 30}
+    server.inject(Raw(f"data: {json.dumps({'usage': usage})}\n\n" + stream({"content": "Hi"}).text))
+    assert (await outcome()).usage.output_tokens == 25
 
 
 MON, TUE = '{"day": "Mon"}', '{"day": "Tue"}'

@@ -15,7 +15,8 @@ from outlast.models.wire import Json
 # Gateways pass on the words of the provider behind them, in any case.
 _STOPS: dict[str, Stop] = {
     **dict.fromkeys(("stop", "end", "end_turn", "stop_sequence", "eos", "eos_token", "end_of_text"), "end"),
-    **dict.fromkeys(("complete", "completed", "finish", "finished", "done", "normal"), "end"),
+    **dict.fromkeys(("complete", "completed", "finish", "finished", "done", "normal", "success"), "end"),
+    **dict.fromkeys(("stop_token", "stop_word", "stopped", "eot", "end_of_turn", "end_of_sequence"), "end"),
     **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call", "function_calls"), "tool_use"),
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "max_completion_tokens"), "truncated"),
 }
@@ -51,7 +52,7 @@ class ChatDecoder(Decoder):
 
     def is_ping(self, event: Json) -> bool:
         return not any(
-            choice.get("finish_reason") or any(value for key, value in _delta(choice).items() if key != "role")
+            _finish_reason(choice) or any(value for key, value in _delta(choice).items() if key != "role")
             for choice in event.get("choices") or ()
         )
 
@@ -66,9 +67,11 @@ class ChatDecoder(Decoder):
         self.done = event.get("type") == DONE
         if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
             cache = usage.get("prompt_tokens_details") or {}
+            prompt = usage.get("prompt_tokens") or 0
             self._usage = Usage(
-                usage.get("prompt_tokens") or 0,
-                usage.get("completion_tokens") or 0,
+                prompt,
+                # Gemini and xAI count reasoning in the total alone.
+                max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - prompt),
                 cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
                 cache.get("cache_write_tokens") or 0,
             )
@@ -79,8 +82,8 @@ class ChatDecoder(Decoder):
 
     def _take_choice(self, choice: Json) -> str:
         # A later "stop" must not hide that the reply was cut off or filtered.
-        if choice.get("finish_reason") and _STOPS.get(self._reason or "stop") in ("end", "tool_use"):
-            self._reason = choice["finish_reason"].lower()
+        if (reason := _finish_reason(choice)) and _STOPS.get(self._reason or "stop") in ("end", "tool_use"):
+            self._reason = reason
         delta = _delta(choice)
         if len(delta) > 1 or "content" not in delta:
             self._take_all_but_content(delta)
@@ -159,6 +162,12 @@ class ChatDecoder(Decoder):
             parts.append(Text(content + refusal, {"annotations": self._annotations} if self._annotations else None))
         parts += [ToolCall(call.id, call.name, "".join(call.arguments), call.extra) for call in self._calls]
         return finish(parts, "refusal" if refusal else self._reason or "stop", _STOPS, self._usage)
+
+
+def _finish_reason(choice: Json) -> str:
+    """Empty until the reply ends. Some servers spell that as the string "null"."""
+    reason = (choice.get("finish_reason") or "").lower()
+    return "" if reason in ("null", "none") else reason
 
 
 def _delta(choice: Json) -> Json:

@@ -57,6 +57,9 @@ class _Decoder(Decoder):
             self.done = True
         return ""
 
+    def is_ping(self, event: Json) -> bool:
+        return event.get("type") in ("response.in_progress", "response.queued") or super().is_ping(event)
+
     def usage(self) -> Usage:
         usage = self._response.get("usage", {})
         counts = usage | (usage.get("input_tokens_details") or {})
