@@ -26,7 +26,7 @@ from outlast.messages import (
 )
 from outlast.models import failures
 from outlast.models.base import Request, ToolSpec
-from outlast.models.dialects import Dialect, Translation
+from outlast.models.dialects import Dialect, Translation, translated
 from outlast.models.wire import Json
 
 Part = Text | ToolCall | Opaque
@@ -70,7 +70,7 @@ class Encoder(ABC):
         self.settings = self._settings_for(request)
         self._plain_schemas = f"with plainer schemas for tool set {hash(msgspec.json.encode(request.tools)):x}"
         dialect = dataclasses.replace(self.dialect(), plain=self._plain_schemas in endpoint.quirks)
-        translations = {tool.name: Translation(tool.schema, dialect) for tool in request.tools}
+        translations = {tool.name: translated(tool.schema, dialect) for tool in request.tools}
         self.tools = [ToolSpec(tool.name, tool.description, translations[tool.name].schema) for tool in request.tools]
         """The request's tools, with their schemas in the provider's dialect."""
         self.index = 0

@@ -4,6 +4,7 @@ A provider refuses a whole request for one schema that it dislikes. A translatio
 since arguments are validated against the original. Rules that it has to drop are told to the model in a description.
 """
 
+import functools
 import hashlib
 import json
 import re
@@ -115,6 +116,16 @@ class Translation:
             node["$ref"] = re.sub(
                 r"(?<=/properties/)[^/]+", lambda step: self.aliases.get(_unescaped(step[0]), step[0]), node["$ref"]
             )
+
+
+def translated(schema: Json, dialect: Dialect) -> Translation:
+    """A shared translation, which must not be changed. Every session of an agent has the same tools."""
+    return _cached(dumps(schema), dialect)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached(schema: str, dialect: Dialect) -> Translation:
+    return Translation(json.loads(schema), dialect)
 
 
 def _listed(value: Any) -> list[Any]:
