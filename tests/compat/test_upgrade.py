@@ -109,14 +109,12 @@ def test_a_request_id_still_returns_its_recorded_result(old, new):
 
 @pytest.mark.slow
 def test_the_release_is_killed_after_each_append(old, new):
-    expected = {}
+    plans = {}
     for n in count(1):
         plan = f"<pay a{n}> <clerk big b{n}> <again c{n}> <big bad{n}> <clerk asks d{n}> <checked e{n}>"
-        ending = old("finish", plan, session=f"s{n}", kill=n)
-        # A database that this version has migrated may be closed to the release, so all the kills come first.
-        expected[f"s{n}"] = plan
-        if ending != KILLED:
+        plans[f"s{n}"] = plan
+        if old("finish", plan, session=f"s{n}", kill=n) != KILLED:
             break
-    assert len(expected) > 15
-    assert new("work", expected) == []
-    assert new.effects() == {f"{order}{n}": 1 for order in "abcde" for n in range(1, len(expected) + 1)}
+    assert len(plans) > 15
+    assert new("work", plans) == []
+    assert new.effects() == {f"{order}{n}": 1 for order in "abcde" for n in range(1, len(plans) + 1)}

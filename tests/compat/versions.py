@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import forks
+from tests.support.postgres import skip_the_grace
 
 RELEASE = "a91251ada2f3f169be9ada8f73da1c5dd83234db"
 ROOT = Path(__file__).parents[2]
@@ -39,6 +40,8 @@ class Version:
 
     def start(self, action, *arguments, **options):
         """Call a method of `Shop` in a new process. The options are for its constructor."""
+        if "://" in self.store:
+            skip_the_grace(self.store)
         job = [str(self.source), action, arguments, {"store": self.store, "folder": str(self.folder), **options}]
         program = "from tests.compat.shop import main; main()"
         preload = ["tests.compat.shop", "outlast.journal.postgres"]
