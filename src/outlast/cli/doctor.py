@@ -24,6 +24,7 @@ from outlast.core.values import Limits
 from outlast.errors import ModelError, UsageError
 from outlast.messages import NO_USAGE, Attachment, Call, Usage
 from outlast.models import Model, resolve_model
+from outlast.models.wire import Json
 from outlast.session import Prompt
 
 app = typer.Typer()
@@ -51,7 +52,7 @@ class _Trial:
     streamed: bool = False
     usage: Usage = NO_USAGE
 
-    async def run(self, prompt: Prompt, history: list[dict[str, Any]] | None = None, **options: Any) -> Any:
+    async def run(self, prompt: Prompt, history: list[Json] | None = None, **options: Any) -> Any:
         agent: Agent[Any] = Agent(self.model, limits=Limits(steps=MAX_REPLIES), on_event=self._note, **options)
         session = agent.session(store=self.store)
         if history:
@@ -112,7 +113,7 @@ async def _interrupted_call(trial: _Trial) -> Verdict:
         return "Refunded."
 
     call = {"id": "call_1", "type": "function", "function": {"name": "refund", "arguments": '{"order": 7}'}}
-    history = [{"role": "user", "content": "Refund order 7."}, {"role": "assistant", "tool_calls": [call]}]
+    history: list[Json] = [{"role": "user", "content": "Refund order 7."}, {"role": "assistant", "tool_calls": [call]}]
     try:
         answer = await trial.run("Call no tool. In one sentence: is the refund certain?", history, tools=[refund])
     except _NoAnswer:
