@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from outlast import events as ev
+from outlast.core.answers import answer_text
 from outlast.core.context import CHARS_PER_TOKEN, estimate
 from outlast.core.gate import signature, verdict
 from outlast.core.state import State
-from outlast.core.text import as_json, clip
-from outlast.messages import NO_USAGE, AssistantMessage, Call, Message, ToolMessage, Usage, UserMessage, text_of
+from outlast.core.text import as_json, clip, scrub
+from outlast.messages import NO_USAGE, AssistantMessage, Call, Message, Reply, ToolMessage, Usage, UserMessage, text_of
 
 INSTRUCTIONS = (
     "Summarise this part of a conversation for the assistant that will continue it. Keep the user's goals, facts and "
@@ -44,8 +45,24 @@ class Cut:
         text = f"[Outlast] Earlier messages were replaced by {'this summary' if summary else 'excerpts'}:\n{body}"
         return ev.Compacted(text + self.notes, self.keep, self.retain, usage)
 
+    def summarised(self, reply: Reply) -> ev.Compacted | None:
+        """The event for a model's summary, or None if the reply holds none."""
+        summary = scrub(answer_text(reply.parts)).strip()
+        return self.event(summary, reply.usage) if summary and reply.stop in ("end", "truncated") else None
+
     def shrinks(self, event: ev.Compacted) -> bool:
         return estimate(UserMessage(event.summary)) < self.freed
+
+
+def worthwhile_cut(state: State, root: State) -> Cut | None:
+    """A cut for a history that still works. It must free enough to pay for its summary and for the lost cache."""
+    cut = plan_cut(state, root)
+    return cut if cut and cut.freed > cut.size // 5 else None
+
+
+def next_try(tokens: int) -> int:
+    """The size at which to compact, after an attempt at this size came to nothing."""
+    return tokens + tokens // 10 + 1
 
 
 def plan_cut(state: State, root: State) -> Cut | None:

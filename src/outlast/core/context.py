@@ -1,11 +1,13 @@
 """The live history: what the model is sent."""
 
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from outlast.core.text import clip
 from outlast.events import CallResult
 from outlast.messages import AssistantMessage, Attachment, Call, Content, Message, Opaque, Text, ToolMessage, text_of
 
@@ -14,8 +16,34 @@ _ATTACHMENT_TOKENS = 1_600
 _WITHHELD = "[This content was withheld.]"
 
 
+@dataclass(slots=True)
+class Load:
+    """What some messages add to a request, in the units of `SizeLimits`."""
+
+    messages: int = 0
+    bytes: int = 0
+    images: int = 0
+    largest_image: int = 0
+
+    def add(self, message: Message) -> None:
+        self.messages += 1
+        self.bytes += len(msgspec.json.encode(message))  # Much as on the wire: escaped text and base64.
+        if not isinstance(message, AssistantMessage) and not isinstance(message.content, str):
+            for part in message.content:
+                if isinstance(part, Attachment) and is_image(part):
+                    self.images, self.largest_image = self.images + 1, max(self.largest_image, base64_size(part))
+
+
+def is_image(attachment: Attachment) -> bool:
+    return attachment.media_type.startswith("image/")
+
+
+def base64_size(attachment: Attachment) -> int:
+    return (len(attachment.data) + 2) // 3 * 4
+
+
 class Context:
-    """It only grows. Any other change makes a new one, which is how caches and signatures learn of it."""
+    """A history that only grows. Any other change makes a new `Context`, with no cached bytes or bound signatures."""
 
     def __init__(self, messages: Iterable[Message] = (), heard: int = 0) -> None:
         self.messages = list(messages)
@@ -25,8 +53,10 @@ class Context:
         self.counted = (0, 0)
         """The provider's last count of tokens, and how many messages there were then."""
         self.memo: dict[str, Any] = {}
+        """For each model, the `Request.memo` that it was last given."""
         self._labels: set[str] = set()
         self._sizes = [0]
+        self._load = Load()
 
     def _catch_up(self) -> None:
         # On demand, so that reading a journal pays nothing for the histories that compaction has since replaced.
@@ -48,8 +78,14 @@ class Context:
 
     @property
     def tokens(self) -> int:
-        """That, raised by as much as the provider's last count was higher."""
+        """The estimate, corrected upwards if the provider's last count was higher than the estimate was then."""
         return self.estimate + max(0, self.counted[0] - self._sizes[self.counted[1]])
+
+    @property
+    def load(self) -> Load:
+        for message in self.messages[self._load.messages :]:
+            self._load.add(message)
+        return self._load
 
     def rebuilt(self, messages: Iterable[Message]) -> "Context":
         return Context(messages, self.heard)
@@ -60,6 +96,11 @@ class Context:
         if copy.messages == self.messages:
             copy.bound_from = self.bound_from
         return copy
+
+    def without_attachments(self, places: Iterable[tuple[int, int]]) -> "Context":
+        """A copy with a note in place of some attachments, each given as its message's `seq` and its index there."""
+        dropped = set(places)
+        return self.rebuilt(_without_attachments(message, dropped) for message in self.messages)
 
     def without_reasoning(self) -> "Context":
         return self.rebuilt(replace(m, origin="") if isinstance(m, AssistantMessage) else m for m in self.messages)
@@ -76,6 +117,17 @@ def _part_tokens(part: Text | Attachment | Call | Opaque) -> int:
     if isinstance(part, Text):
         return len(part.text) // CHARS_PER_TOKEN
     return 4 + len(msgspec.json.encode(part.data if isinstance(part, Opaque) else part.arguments)) // CHARS_PER_TOKEN
+
+
+def _without_attachments(message: Message, dropped: set[tuple[int, int]]) -> Message:
+    if isinstance(message, AssistantMessage) or isinstance(message.content, str):
+        return message
+    parts = list(message.content)
+    for index, part in enumerate(parts):
+        if isinstance(part, Attachment) and (message.seq, index) in dropped:
+            name = clip(part.name or part.media_type, 100)
+            parts[index] = Text(f"[Outlast] An attachment ({name}) was removed here, to fit the request's size limits.")
+    return replace(message, content=tuple(parts))
 
 
 def blanked(message: Message) -> Message:

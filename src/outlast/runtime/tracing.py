@@ -10,7 +10,7 @@ from typing import Any
 from outlast.core.state import CallState
 from outlast.core.text import as_json
 from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
-from outlast.models import Request
+from outlast.models import Model, Request
 from outlast.runtime.scope import Scope
 from outlast.toolsets.outcomes import Known, Unknown
 
@@ -60,6 +60,9 @@ class Span:
                 }
             )
 
+    def billed(self, usage: Usage) -> None:
+        self._span.set_attributes(_usage(usage))
+
     def returned(self, call: Call, outcome: Known | Unknown) -> None:
         if isinstance(outcome, Unknown) or outcome.is_error:
             self.fail("outcome_unknown" if isinstance(outcome, Unknown) else "tool_error")
@@ -87,14 +90,14 @@ def _provider() -> Any:
 def turn(scope: Scope, earlier: str | None = None) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope)}
+    attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope.agent.model)}
     return _span(scope, "invoke_agent", scope.agent.name, attributes, earlier)
 
 
-def model_call(scope: Scope, request: Request) -> AbstractContextManager[Span | None]:
+def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    attributes = _model(scope) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
+    attributes = _model(model) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
     attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
     return _span(scope, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
@@ -131,17 +134,20 @@ def _span(
             raise
 
 
-def _model(scope: Scope) -> dict[str, Any]:
-    protocol, _, name = scope.agent.model.name.partition(":")
+def _model(model: Model) -> dict[str, Any]:
+    protocol, _, name = model.name.partition(":")
     return {"gen_ai.provider.name": protocol.removesuffix("-chat"), "gen_ai.request.model": name or protocol}
 
 
-def _usage(usage: Usage) -> dict[str, int]:
+def _usage(usage: Usage) -> dict[str, float]:
     return {
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        # The conventions' earlier name for it, which dashboards may still query.
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        **({} if usage.dollars is None else {"outlast.usage.dollars": usage.dollars}),
     }
 
 

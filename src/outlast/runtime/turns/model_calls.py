@@ -1,50 +1,48 @@
-"""Getting a reply from the model: retries, and the ways out when it refuses a history."""
+"""Getting the turn's next reply, and changing the history when a provider cannot take it."""
 
-import asyncio
+from collections.abc import Iterable
 from functools import partial
 
+import msgspec
+from msgspec.structs import replace
+
 from outlast import events as ev
-from outlast.core import compaction
+from outlast.core import compaction, remedies
+from outlast.core.compaction import Cut
 from outlast.core.replies import record_of
 from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
-from outlast.messages import AssistantMessage, Reply, UserMessage, text_of
-from outlast.models import Request, ToolSpec
-from outlast.runtime import tracing
+from outlast.messages import UserMessage
+from outlast.models.base import Memo, Model, Request, RequestTooLarge, ToolSpec
 from outlast.runtime.definition import READ_RESULT, builtin, read_result
-from outlast.runtime.jobs import Job
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
-
-LONGEST_PAUSE = 120
+from outlast.runtime.turns.sending import Sender
 
 
 class ModelCaller:
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self._scope, self._sender = scope, Sender(scope, scope.journal.record)
+        # A reader that does not know `Replied.model` takes this for each reply's author. For a list of models it
+        # matches none of them, so that reader sends no reasoning to the wrong one.
+        self._name = ", ".join([model.name for model in scope.agent.models])
         self._specs: list[ToolSpec] = []
         self._prefix = ""
+        self._prefix_bytes = 0
         self._cache_key = digest(scope.state.start.nonce)
         self._compact_at = scope.agent.limits.context_tokens
 
     async def ask(self) -> None:
         """Record a reply, or a change that the next request needs, or nothing if the turn is paused."""
-        scope, state = self._scope, self._scope.state
-        if self._compact_at is not None and state.context.tokens >= self._compact_at:
+        scope = self._scope
+        if self._compact_at is not None and scope.state.context.tokens >= self._compact_at:
             await self._compact_early()
             return
         root = scope.tree.root.state
         as_of = root.seq if root.doubts else 0
         request = self._request()
         await scope.journal.sync()
-        try:
-            reply = await send(scope, request)
-        except ModelError as error:
-            await self._mend(error)
-            return
-        if reply:
-            nonce, taken = state.start.nonce, state.context.labels
-            scope.journal.record(record_of(reply, nonce=nonce, seq=state.seq + 1, taken=taken, as_of=as_of))
+        await self._sender.in_order(partial(self._ask_model, request, as_of))
 
     def _request(self) -> Request:
         scope, state, agent = self._scope, self._scope.state, self._scope.agent
@@ -55,51 +53,96 @@ class ModelCaller:
                 ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in scope.tools.values()
             ]
             self._prefix = digest(agent.instructions, self._specs, schema)
-        if (state.configured.model, state.configured.prefix) != (agent.model.name, self._prefix):
-            scope.journal.record(ev.Configured(agent.model.name, self._prefix))
+            self._prefix_bytes = len(msgspec.json.encode((agent.instructions, self._specs, schema)))
+        if (state.configured.model, state.configured.prefix) != (self._name, self._prefix):
+            scope.journal.record(ev.Configured(self._name, self._prefix))
         return Request(
             messages=state.context.messages,
             instructions=agent.instructions,
             tools=self._specs,
             output_schema=schema,
             bound_from=state.context.bound_from,
-            memo=state.context.memo,
+            memo=self._memo(agent.model),
             cache_key=self._cache_key,
             replies=state.replies,
         )
 
-    async def _compact_early(self) -> None:
-        scope, context = self._scope, self._scope.state.context
-        cut = compaction.plan_cut(scope.state, scope.tree.root.state)
-        if cut and cut.freed > context.estimate // 5 and (event := await _try_summary(scope, cut)):
-            scope.journal.record(event)
-            self._compact_at = scope.agent.limits.context_tokens
-        else:
-            self._compact_at = context.tokens + context.tokens // 10 + 1  # The history still works: try again later.
+    def _memo(self, model: Model) -> Memo:
+        """Each model of a list has its own, since two of them may use the same keys for different bytes."""
+        memos, key = self._scope.state.context.memo, str(id(model))
+        if key not in memos:
+            memos[key] = (Memo(), model)  # Holding the model keeps its id from being used again.
+        memo: Memo = memos[key][0]
+        return memo
 
-    async def _mend(self, error: ModelError) -> None:
-        scope, state = self._scope, self._scope.state
-        if error.kind == "overflow" and (cut := compaction.plan_cut(state, scope.tree.root.state)):
-            event = await _try_summary(scope, cut) or cut.event()
-            if scope.paused:
-                return
-            if cut.shrinks(event):
-                scope.journal.record(event)
-                return
-        if error.kind == "reasoning" and any(
-            isinstance(m, AssistantMessage) and m.origin for m in state.context.messages
-        ):
-            scope.journal.record(ev.ReasoningDropped())
+    async def _ask_model(self, request: Request, as_of: int, model: Model) -> None:
+        scope, state, root = self._scope, self._scope.state, self._scope.tree.root.state
+        limits = model.size_limits
+        too_large = limits is not None and remedies.exceeds(state.context.load, limits, self._prefix_bytes)
+        if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
             return
+        if model is not scope.agent.model:
+            request = replace(request, memo=self._memo(model))
+        try:
+            reply = await self._sender.send(model, request)
+        except ModelError as error:
+            await self._mend(error, model)
+            return
+        if reply:
+            event = record_of(reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of)
+            scope.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
+
+    async def _mend(self, error: ModelError, model: Model) -> None:
+        """Change the history so that the next request may pass, or raise the error with advice."""
         if error.kind in ("transient", "fatal"):
             raise error
-        id = scope.journal.id
-        raise ModelError(
-            f"{error} If one item of the history is the cause, keep it out with `outlast withhold {id} SEQ` or "
-            f"Session.withhold(seq). The newest has seq {state.context.messages[-1].seq}, and `outlast show {id}` "
-            "lists all.",
-            error.kind,
-        ) from error
+        state, root, id = self._scope.state, self._scope.tree.root.state, self._scope.journal.id
+        if isinstance(error, RequestTooLarge):
+            options = remedies.for_too_large(state, root, model.size_limits)
+        else:
+            options = remedies.for_error(state, root, error.kind)
+        if not await self._apply(options):
+            raise ModelError(
+                f"{error} If one item of the history is the cause, keep it out with `outlast withhold {id} SEQ` or "
+                f"Session.withhold(seq). The newest has seq {state.context.messages[-1].seq}, and `outlast show {id}` "
+                "lists all.",
+                error.kind,
+            ) from error
+
+    async def _apply(self, options: Iterable[remedies.Remedy]) -> bool:
+        """Record the first remedy that works. False if none does, and the turn can still go on."""
+        scope = self._scope
+        for remedy in options:
+            if not isinstance(remedy, Cut):
+                scope.journal.record(remedy)
+                return True
+            if await self._compact(remedy) or scope.paused or scope.overspent:
+                return True
+            if remedy.shrinks(excerpts := remedy.event()):
+                scope.journal.record(excerpts)
+                return True
+        return False
+
+    async def _compact_early(self) -> None:
+        scope = self._scope
+        cut = compaction.worthwhile_cut(scope.state, scope.tree.root.state)
+        if cut and await self._compact(cut):
+            self._compact_at = scope.agent.limits.context_tokens
+        else:
+            self._compact_at = compaction.next_try(scope.state.context.tokens)
+
+    async def _compact(self, cut: Cut) -> bool:
+        """Record a summary, if a model gives one that is shorter than what it replaces."""
+        scope = self._scope
+        await scope.journal.sync()
+        try:
+            event = await summarise(self._sender, cut, must_shrink=True)
+        except ModelError as error:
+            log.info("No summary for session %s: %s", scope.journal.id, error)
+            return False
+        if event:
+            scope.journal.record(event)
+        return event is not None
 
 
 def offer_cut_results(scope: Scope) -> None:
@@ -108,56 +151,34 @@ def offer_cut_results(scope: Scope) -> None:
         scope.tools.setdefault(READ_RESULT, builtin(read_result))
 
 
-async def summarise(scope: Scope, cut: compaction.Cut) -> ev.Compacted | None:
-    request = Request(messages=[UserMessage(cut.transcript())], instructions=compaction.INSTRUCTIONS, purpose="summary")
-    await scope.journal.sync()
-    if (reply := await send(scope, request)) is None:
+async def summarise(sender: Sender, cut: Cut, must_shrink: bool = False) -> ev.Compacted | None:
+    """The event for a summary. None if it is too long to keep, or if the turn cannot go on."""
+    messages = [UserMessage(cut.transcript())]
+
+    async def ask(model: Model) -> ev.Compacted | None:
+        request = Request(messages=messages, instructions=compaction.INSTRUCTIONS, purpose="summary")
+        if (reply := await sender.send(model, request)) is None:
+            return None
+        event = cut.summarised(reply)
+        if event and (cut.shrinks(event) or not must_shrink):
+            return event
+        sender.bill(reply.usage, reply.model or model.name, "Its summary was too long." if event else "No summary.")
+        if event is None:
+            raise ModelError("The model gave no summary.")
         return None
-    if reply.stop not in ("end", "truncated") or not (summary := scrub(text_of(reply.parts)).strip()):
-        raise ModelError("The model gave no summary.")
-    return cut.event(summary, reply.usage)
+
+    return await sender.in_order(ask)
 
 
-async def _try_summary(scope: Scope, cut: compaction.Cut) -> ev.Compacted | None:
+async def compact_on_request(scope: Scope, cut: Cut) -> bool:
+    """Summarise while no turn is running. What the attempts cost is recorded even if they all fail."""
+    tree, events = scope.tree, list[ev.Event]()
     try:
-        event = await summarise(scope, cut)
-    except ModelError as error:
-        log.info("No summary for session %s: %s", scope.journal.id, error)
-        return None
-    return event if event and cut.shrinks(event) else None
-
-
-async def send(scope: Scope, request: Request) -> Reply | None:
-    """None if the turn was paused first. A request has no effects, so it gets no grace."""
-    if scope.paused:
-        return None
-    job = Job(partial(_with_retries, scope, request), is_async=True)
-    await scope.watch(job, lambda: scope.paused)
-    reply: Reply | None = job.future.result() if job.future.done() and not job.future.cancelled() else None
-    return reply
-
-
-async def _with_retries(scope: Scope, request: Request) -> Reply:
-    model, journal = scope.agent.model, scope.journal
-
-    def on_text(text: str) -> None:
-        if journal.listeners and text and request.purpose == "turn":
-            journal.emit(ev.TextDelta(scrub(text)))
-
-    failures = 0
-    while True:
-        try:
-            with tracing.model_call(scope, request) as span:
-                reply = await model.reply(request, on_text)
-                if span:
-                    span.replied(request, reply)
-                return reply
-        except ModelError as error:
-            if error.kind != "transient" or failures >= model.retries or (error.retry_after or 0) > LONGEST_PAUSE:
-                raise
-            # Sessions that failed together spread out, by their nonces.
-            jitter = 0.75 + int(digest(scope.state.start.nonce, failures)[:2], 16) / 1024
-            delay = min(0.5 * 2**failures, 30) * jitter if error.retry_after is None else error.retry_after
-            journal.emit(ev.Retrying(str(error), delay))
-        failures += 1
-        await asyncio.sleep(delay)
+        if event := await summarise(Sender(scope, events.append), cut):
+            events.append(event)
+    finally:
+        if events:
+            async with tree.errand(tree.root, "compacting"):
+                for recorded in events:
+                    tree.root.record(recorded)
+    return event is not None

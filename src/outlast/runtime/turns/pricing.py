@@ -1,0 +1,65 @@
+"""Putting a price on usage before it is recorded, so that reading a journal needs no price list."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from outlast.errors import UsageError
+from outlast.messages import NO_USAGE, Usage
+from outlast.models.base import Model
+from outlast.models.prices import Prices, checked_prices, listed_dollars
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.jobs import Job
+from outlast.runtime.scope import Scope
+
+
+class Pricing:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._is_limited = scope, _is_limited(scope)
+        self.is_on = self._is_limited or any(model.prices for model in scope.agent.models)
+        self.ready = not self.is_on
+
+    async def prepare(self) -> bool:
+        """Check, before anything is spent, that each price that is needed is known. False if the turn was paused.
+
+        The price list takes seconds to load, so this runs in a thread.
+        """
+        scope = self._scope
+        models = _models_below(scope.agent) if self._is_limited else list(scope.agent.models)
+        if unpriced := [model for model in models if not isinstance(checked_prices(model.prices), Prices)]:
+            job = Job(partial(self._require_listed, unpriced), is_async=False)
+            if not await scope.watch(job, lambda: scope.paused):
+                return False
+            job.future.result()
+        self.ready = True
+        return True
+
+    def _require_listed(self, models: list[Model]) -> None:
+        for model in models:
+            if not self._is_limited and not model.prices:
+                continue
+            if model.prices is False or listed_dollars(model.name, NO_USAGE) is None:
+                raise UsageError(
+                    f"No price is known for {model.name}, so its cost in dollars cannot be counted. Give the model "
+                    "prices={'input': ..., 'output': ...}, in dollars for a million tokens."
+                )
+
+    def priced(self, usage: Usage, model: Model, author: str | None) -> Usage:
+        """`author` names the model that really answered, which differs from `model` behind a wrapper."""
+        if usage.dollars is not None or not (self._is_limited or model.prices):
+            return usage
+        if isinstance(prices := checked_prices(model.prices), Prices):
+            return replace(usage, dollars=prices.dollars(usage))
+        dollars = listed_dollars(author or model.name, usage)
+        return replace(usage, dollars=listed_dollars(model.name, usage) if dollars is None else dollars)
+
+
+def _is_limited(scope: Scope | None) -> bool:
+    return scope is not None and (scope.agent.limits.dollars is not None or _is_limited(scope.parent))
+
+
+def _models_below(agent: AgentDefinition) -> list[Model]:
+    agents = [agent]
+    for found in agents:
+        agents += [child for child in found.subagents if child not in agents]  # An agent may be its own sub-agent.
+    return [model for found in agents for model in found.models]
