@@ -8,9 +8,8 @@ from typing import Any, Generic
 from outlast.core.values import Limits, Result
 from outlast.errors import UsageError
 from outlast.journal import StoreLike
-from outlast.models import Model
 from outlast.runtime import clock
-from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.definition import AgentDefinition, Models
 from outlast.runtime.sessions.journal import Listener
 from outlast.runtime.signals import with_signals
 from outlast.session import OutputT, Prompt, Session
@@ -21,7 +20,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
     """A definition. It holds no state, so one object serves any number of sessions at once.
 
     Args:
-        model: `anthropic:NAME`, `openai:NAME`, `openai-chat:NAME` or a `Model`.
+        model: `anthropic:NAME`, `openai:NAME`, `openai-chat:NAME` or a `Model`. In a list, each takes over a request
+            that the one before it fails.
         name: Recorded in each session, which no agent of another name may run. As a sub-agent, its tool's name.
         description: What a parent's model is told of it.
         tools: Functions, with or without `@tool`, and MCP servers.
@@ -31,7 +31,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
 
     def __init__(
         self,
-        model: str | Model,
+        model: Models,
         *,
         name: str = "agent",
         description: str = "",

@@ -1,7 +1,7 @@
 """What a journal holds, one event a line, and the three live events that a stream adds."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -115,6 +115,19 @@ class Replied(Event, frozen=True, tag="reply"):
     as_of: int = 0
     """The root's `seq` when the request was made, if the root had doubts."""
     detail: str | None = None
+    context_tokens: int | None = None
+    """The size of the history with this reply, if `usage` does not show it."""
+    model: str | None = None
+    """The model that wrote it, unless that is the one model that the last `configured` names."""
+
+
+class Billed(Event, frozen=True, tag="billed"):
+    """A request was paid for but gave nothing to keep: a failed attempt, or a summary that was not used."""
+
+    since: ClassVar[int] = 2
+    usage: Usage
+    model: str
+    reason: str
 
 
 class SuspendRequested(Mail, frozen=True, tag="suspend"):
@@ -256,6 +269,14 @@ class ReasoningDropped(Event, frozen=True, tag="reasoning_dropped"):
     pass
 
 
+class AttachmentsDropped(Event, frozen=True, tag="attachments_dropped"):
+    """Some attachments are left out of later requests, which would be too large with them."""
+
+    since: ClassVar[int] = 2
+    places: tuple[tuple[int, int], ...]
+    """For each, the `seq` of its message and its index among that message's parts."""
+
+
 class Withheld(Event, frozen=True, tag="withheld"):
     target: int
 
@@ -283,7 +304,7 @@ Stored = (
     SessionStart | Checkpoint | InFlightStart | InFlightEnd | SessionEnd | TurnStart | MessageQueued | Steered
     | Configured | Notice | Replied | SuspendRequested | TurnStopping | ReconciliationEvent | TurnEnd | CallWaiting
     | CallStarted | ChildPrepared | ChildConfirmed | CallResult | Doubted | Resolved | Decided | Compacted
-    | ReasoningDropped | Withheld | Rewound | Forked | Imported
+    | ReasoningDropped | Withheld | Rewound | Forked | Imported | Billed | AttachmentsDropped
 )  # fmt: skip
 Posted = MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided
 

@@ -23,7 +23,7 @@ from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tree import Tree, View
 from outlast.runtime.turns import commands
-from outlast.runtime.turns.model_calls import summarise
+from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.toolsets.outcomes import content_of, prompt_of
 
 if TYPE_CHECKING:
@@ -184,11 +184,11 @@ class Session(Generic[OutputT]):
             commands.check_open(state)
             if (cut := plan_cut(state, state)) is None:
                 return False
-            event = await summarise(Scope(tree, tree.root, agent, self._deps), cut) if agent else cut.event()
-            if event:
-                async with tree.errand(tree.root, "compacting"):
-                    tree.root.record(event)
-            return event is not None
+            if agent:
+                return await compact_on_request(Scope(tree, tree.root, agent, self._deps), cut)
+            async with tree.errand(tree.root, "compacting"):
+                tree.root.record(cut.event())
+            return True
 
         return await self._write(work)
 

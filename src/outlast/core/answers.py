@@ -13,7 +13,8 @@ T = TypeVar("T")
 # Servers with no parser for a model's reasoning pass it on as text, between markers that vary by model.
 _THINK_START = r"<(?:\w+:)?(?:think|thinking|thought)>|\[THINK\]|◁think▷|<\|channel>thought|<\|channel\|>analysis"
 _THINK_END = (
-    r"</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|◁/think▷|<channel\|>|<\|channel\|>final[^\n]{0,40}?<\|message\|>"
+    r"</(?:\w+:)?(?:think|thinking|thought)>|\[/THINK\]|◁/think▷|<channel\|>"
+    r"|<\|channel\|>final[^\n]{0,40}?<\|message\|>"
 )
 _THINKING = re.compile(rf"(?:\s*+(?:{_THINK_START})(?:.*?(?:{_THINK_END})|\n.*)\s*+)++", re.DOTALL | re.IGNORECASE)
 _ANY_THINKING = re.compile(r"<(think|thinking|thought|reasoning|scratchpad)>.*?(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)

@@ -24,19 +24,19 @@ class Step(Enum):
     CLOSE = auto()
 
 
-def next_for_turn(state: State, family: Family, limits: Limits, overspent: bool) -> Step | ev.Event:
-    """An event to record, or a step to take. `overspent` says that this turn, or one above it, is out of tokens."""
+def next_for_turn(state: State, family: Family, limits: Limits, overspent: str | None) -> Step | ev.Event:
+    """An event to record, or a step to take. `overspent` names a budget that this turn or one above has used up."""
     turn = state.open_turn
     if turn.stopping:
         return Step.CLOSE
     if turn.open and not family.waiting(state):
-        return stop(turn, "tokens") if overspent and not _children_at_work(turn) else Step.WORK
+        return stop(turn, overspent) if overspent and not _children_at_work(turn) else Step.WORK
     reply = turn.reply
     if turn.unreported or (reply and reply.stop == "tool_use"):
         return Step.RECONCILE
     if turn.open:
-        return stop(turn, "tokens") if overspent else Step.WAIT
-    reason = "tokens" if overspent else _exhausted(turn, limits)
+        return stop(turn, overspent) if overspent else Step.WAIT
+    reason = overspent or _exhausted(turn, limits)
     if reply and reply.stop == "refused":
         return stop(turn, f"refused ({reply.detail})" if reply.detail else "refused")
     if reply and reply.stop == "truncated":

@@ -76,9 +76,9 @@ def _count(tokens: Any) -> int:
 
 
 def _checked_part(part: Any) -> Text | ToolCall | Opaque:
-    if isinstance(part, ToolCall) or isinstance(part, Call):
-        if type(part) is ToolCall and part.extra is None:
-            return part
+    if type(part) is ToolCall and part.extra is None:
+        return part
+    if isinstance(part, ToolCall | Call):
         label = part.label if isinstance(part, Call) else part.id
         return ToolCall(label, part.name, part.arguments, None if part.extra is None else _json_object(part.extra))
     if isinstance(part, Text):

@@ -241,8 +241,14 @@ class State:
         turn.reply = None if turn.batch else event
         turn.stalls = turn.stalls + 1 if not turn.batch and event.stop in ("tool_use", "pause") else 0
         if turn.batch or event.stop == "pause" or (event.stop != "tool_use" and text_of(event.parts).strip()):
-            self.context.messages.append(AssistantMessage(event.parts, self.configured.model, seq=event.seq))
-        self.context.counted = (event.usage.total_tokens, len(self.context.messages))
+            author = event.model or self.configured.model
+            self.context.messages.append(AssistantMessage(event.parts, author, seq=event.seq))
+        tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
+        self.context.counted = (tokens, len(self.context.messages))
+
+    def _billed(self, event: ev.Billed) -> None:
+        if self.turn:
+            self.turn.receipt.usage += event.usage
 
     def _suspend(self, event: ev.SuspendRequested) -> None:
         self.suspending = event
@@ -356,6 +362,9 @@ class State:
     def _reasoning_dropped(self, _: ev.ReasoningDropped) -> None:
         self.context = self.context.without_reasoning()
 
+    def _attachments_dropped(self, event: ev.AttachmentsDropped) -> None:
+        self.context = self.context.without_attachments(event.places)
+
     def _withheld(self, event: ev.Withheld) -> None:
         self.withheld.add(event.target)
         self.context = self.context.without(self.withheld)
@@ -420,6 +429,8 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.Decided: State._decision,
     ev.Compacted: State._compaction,
     ev.ReasoningDropped: State._reasoning_dropped,
+    ev.Billed: State._billed,
+    ev.AttachmentsDropped: State._attachments_dropped,
     ev.Withheld: State._withheld,
     ev.Rewound: State._rewind,
     ev.Forked: State._fork,

@@ -30,13 +30,16 @@ class Limits:
     """The size of the history at which it is compacted."""
     result_chars: int | None = 40_000
     """How much of one result the model gets before it has to ask for more."""
+    dollars: float | None = None
+    """What the models cost, those of children included. Each of them must have a known price."""
 
     def __post_init__(self) -> None:
         for limit in fields(self):
             value = getattr(self, limit.name)
             if value is None and limit.name not in ("depth", "children", "calls"):
                 continue
-            kind, least = (int | float if limit.name == "seconds" else int), limit.name in ("depth", "steps", "tokens")
+            kind = int | float if limit.name in ("seconds", "dollars") else int
+            least = limit.name in ("depth", "steps", "tokens", "dollars")
             if not isinstance(value, kind) or not (value >= 0 if least else value > 0):
                 raise UsageError(f"Limits.{limit.name} must be a positive number, not {value!r}.")
 

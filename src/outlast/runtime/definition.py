@@ -1,12 +1,13 @@
 """An agent's definition, as the runtime sees it."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
+from outlast.core.answers import typed_answer
 from outlast.core.ids import NAME
 from outlast.core.text import scrub
 from outlast.core.values import Limits
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
     from outlast.toolsets.hints import Shape
 
 READ_RESULT, LIST_AGENTS = "read_result", "list_agents"
+Models = str | Model | Sequence[str | Model]
 
 
 class AgentDefinition:
     def __init__(
         self,
-        model: str | Model,
+        model: Models,
         name: str,
         description: str,
         instructions: str,
@@ -39,7 +41,7 @@ class AgentDefinition:
             raise UsageError(f"An agent's name has 1 to 64 ASCII letters, digits, '_' and '-', unlike {name!r}.")
         if not isinstance(instructions or "", str) or not isinstance(limits, Limits | None):
             raise UsageError("An agent's instructions must be a string, and its limits a Limits.")
-        self.model = resolve_model(model)
+        self.model = model
         self.name, self.description, self.instructions = name, description, scrub(instructions or "")
         self.tools = [item if isinstance(item, Tool | Toolset) else tool(item) for item in tools]
         self.subagents = list(subagents)
@@ -53,16 +55,23 @@ class AgentDefinition:
             raise UsageError("Each of subagents must be an Agent.")
         self._by_name(item for item in self.tools if isinstance(item, Tool))
 
+    @property
+    def model(self) -> Model:
+        """The first of `models`. Setting it replaces them all."""
+        return self.models[0]
+
+    @model.setter
+    def model(self, given: Models) -> None:
+        listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+        if not listed:
+            raise UsageError("An agent needs at least one model, and its list is empty.")
+        self.models = tuple(map(resolve_model, listed))
+
     def subagent(self, name: str) -> "AgentDefinition | None":
         return next((child for child in self.subagents if child.name == name), None)
 
     def parse_output(self, text: str) -> Any:
-        if self.output is None:
-            return text
-        text = text.strip()
-        if text.startswith("```") and text.endswith("```"):
-            text = text[3:-3].removeprefix("json")
-        return self.output.parse(text)
+        return text if self.output is None else typed_answer(text, self.output.parse)
 
     def listeners(self, above: tuple[Listener, ...]) -> tuple[Listener, ...]:
         """Those above, and this agent's own unless it is among them."""

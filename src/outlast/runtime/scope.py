@@ -37,11 +37,14 @@ class Scope:
         return self.interrupted or self.tree.root.state.suspending is not None
 
     @property
-    def overspent(self) -> bool:
-        limit = self.agent.limits.tokens
-        if limit is not None and self.tree.family.usage(self.state).total_tokens >= limit:
-            return True
-        return bool(self.parent and self.parent.overspent)
+    def overspent(self) -> str | None:
+        """The name of a budget that this turn, or one above it, has used up."""
+        limits = self.agent.limits
+        if limits.tokens is not None and self.tree.family.usage(self.state).total_tokens >= limits.tokens:
+            return "tokens"
+        if limits.dollars is not None and (self.tree.family.usage(self.state).dollars or 0) >= limits.dollars:
+            return "dollars"
+        return self.parent.overspent if self.parent else None
 
     async def watch(self, job: Job, give_up: Callable[[], bool], timeout: float | None = None) -> bool:
         """Wait for a job. If it has to be stopped, say so with False."""

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import gate
+from outlast.core.answers import answer_text
 from outlast.core.decide import reconciliations
 from outlast.core.reconciliation import synthetic_result
 from outlast.core.state import CallState, Receipt
@@ -83,7 +84,7 @@ async def delegation_result(
 async def answer_of(journal: Journal, receipt: Receipt) -> str:
     last = journal.state.last
     reply = last.reply if last and last.receipt is receipt else await journal.event(receipt.answer)
-    return text_of(reply.parts) if isinstance(reply, ev.Replied) else ""
+    return answer_text(reply.parts) if isinstance(reply, ev.Replied) else ""
 
 
 def _from_child(result: ev.CallResult, agent_id: str, settlement: ev.Settlement) -> ev.CallResult:

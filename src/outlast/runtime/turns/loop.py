@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from outlast import events as ev
 from outlast.core import gate
+from outlast.core.answers import answer_text
 from outlast.core.decide import Step, next_for_turn, stop
 from outlast.core.state import CallState
 from outlast.core.text import clip, describe
@@ -129,7 +130,7 @@ class _Stretch:
             elif step is Step.RECONCILE:
                 closing.reconcile(self._journal)
             elif step is Step.FINISH and turn.reply:
-                self._finish(text_of(turn.reply.parts))
+                self._finish(answer_text(turn.reply.parts))
             elif step is Step.WAIT or scope.paused:
                 return
             elif step is Step.WORK:

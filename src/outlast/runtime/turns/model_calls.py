@@ -89,7 +89,9 @@ class ModelCaller:
             await self._mend(error, model)
             return
         if reply:
-            event = record_of(reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of)
+            event = record_of(
+                reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of
+            )
             scope.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
 
     async def _mend(self, error: ModelError, model: Model) -> None:

@@ -16,7 +16,7 @@ from outlast.runtime.scope import Scope
 class Pricing:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._is_limited = scope, _is_limited(scope)
-        self.is_on = self._is_limited or any(model.prices for model in scope.agent.models)
+        self.is_on = self._is_limited or any(map(_declared, scope.agent.models))
         self.ready = not self.is_on
 
     async def prepare(self) -> bool:
@@ -26,7 +26,7 @@ class Pricing:
         """
         scope = self._scope
         models = _models_below(scope.agent) if self._is_limited else list(scope.agent.models)
-        if unpriced := [model for model in models if not isinstance(checked_prices(model.prices), Prices)]:
+        if unpriced := [model for model in models if not isinstance(_declared(model), Prices)]:
             job = Job(partial(self._require_listed, unpriced), is_async=False)
             if not await scope.watch(job, lambda: scope.paused):
                 return False
@@ -36,7 +36,7 @@ class Pricing:
 
     def _require_listed(self, models: list[Model]) -> None:
         for model in models:
-            if not self._is_limited and not model.prices:
+            if not self._is_limited and not _declared(model):
                 continue
             if model.prices is False or listed_dollars(model.name, NO_USAGE) is None:
                 raise UsageError(
@@ -46,12 +46,20 @@ class Pricing:
 
     def priced(self, usage: Usage, model: Model, author: str | None) -> Usage:
         """`author` names the model that really answered, which differs from `model` behind a wrapper."""
-        if usage.dollars is not None or not (self._is_limited or model.prices):
+        prices = _declared(model)
+        if usage.dollars is not None or not (self._is_limited or prices):
             return usage
-        if isinstance(prices := checked_prices(model.prices), Prices):
+        if isinstance(prices, Prices):
             return replace(usage, dollars=prices.dollars(usage))
         dollars = listed_dollars(author or model.name, usage)
         return replace(usage, dollars=listed_dollars(model.name, usage) if dollars is None else dollars)
+
+
+def _declared(model: Model) -> Prices | bool | None:
+    try:
+        return checked_prices(model.prices)
+    except UsageError:
+        return None  # A user's class may have an attribute of this name for a purpose of its own.
 
 
 def _is_limited(scope: Scope | None) -> bool:
