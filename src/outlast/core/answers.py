@@ -31,9 +31,14 @@ def answer_text(parts: Iterable[object]) -> str:
         return text[thinking.end() :]
     # Some chat templates write the opening tag themselves, so the reply has only the closing one.
     before, tag, after = text.partition("</think>")
-    if not tag or "<think>" in before or before.endswith((" ", "'", '"')) or before.count("`") % 2 or _is_json(text):
-        return text
-    return after.lstrip()
+    return after.lstrip() if tag and not _is_mention(before, after) and not _is_json(text) else text
+
+
+def _is_mention(before: str, after: str) -> bool:
+    """Whether a closing tag between these texts is part of a sentence, a quotation or a block of code."""
+    left, right = before.rpartition("\n")[2], after.partition("\n")[0]
+    is_quoted = any(left.count(mark) % 2 and mark in right for mark in '"`')
+    return is_quoted or "<think>" in before or left.endswith((" ", "'")) or before.count("```") % 2 == 1
 
 
 def typed_answer(text: str, parse: Callable[[str], T]) -> T:
