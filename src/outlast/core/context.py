@@ -52,18 +52,22 @@ class Context:
         """The root's `seq` up to which resolutions have been passed on."""
         self.counted = (0, 0)
         """The provider's last count of tokens, and how many messages there were then."""
-        self.memo: dict[str, Any] = {}
+        self.memo: dict[int, Any] = {}
         """For each model, the `Request.memo` that it was last given."""
         self._labels: set[str] = set()
         self._sizes = [0]
         self._load = Load()
 
     def _catch_up(self) -> None:
+        if len(self._sizes) > len(self.messages):
+            return
         # On demand, so that reading a journal pays nothing for the histories that compaction has since replaced.
         for message in self.messages[len(self._sizes) - 1 :]:
             self._sizes.append(self._sizes[-1] + estimate(message))
             if isinstance(message, AssistantMessage):
-                self._labels.update(part.label for part in message.parts if isinstance(part, Call))
+                for part in message.parts:
+                    if isinstance(part, Call):
+                        self._labels.add(part.label)
 
     @property
     def labels(self) -> set[str]:
@@ -79,7 +83,8 @@ class Context:
     @property
     def tokens(self) -> int:
         """The estimate, corrected upwards if the provider's last count was higher than the estimate was then."""
-        return self.estimate + max(0, self.counted[0] - self._sizes[self.counted[1]])
+        self._catch_up()
+        return self._sizes[-1] + max(0, self.counted[0] - self._sizes[self.counted[1]])
 
     @property
     def load(self) -> Load:

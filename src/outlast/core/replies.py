@@ -53,23 +53,18 @@ def checked(reply: Any, model: str) -> Reply:
 def checked_usage(usage: Any) -> Usage:
     if usage is None or usage is NO_USAGE:
         return NO_USAGE
-    if not isinstance(usage, Usage):
+    if type(usage) is not Usage:
         raise TypeError(f"its usage is a {type(usage).__name__}, not a Usage")
+    a, b, c, d = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    if usage.dollars is None and type(a) is type(b) is type(c) is type(d) is int and 0 <= a | b | c | d < 2**63:
+        return usage
     dollars = None if usage.dollars is None else float(usage.dollars)
     if dollars is not None and not 0 <= dollars < 2**63:
         raise ValueError(f"{dollars} is not an amount of dollars")
-    return Usage(
-        _count(usage.input_tokens),
-        _count(usage.output_tokens),
-        _count(usage.cache_read_tokens),
-        _count(usage.cache_write_tokens),
-        dollars,
-    )
+    return Usage(_count(a), _count(b), _count(c), _count(d), dollars)
 
 
 def _count(tokens: Any) -> int:
-    if type(tokens) is int and 0 <= tokens < 2**63:
-        return tokens
     if not -math.inf < (number := float(str(tokens or 0))) < 2**63:
         raise ValueError(f"{number} is not a count of tokens")
     return max(round(number), 0)  # Some servers send -1 or null for a count that they do not know.
@@ -101,7 +96,11 @@ def _json_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise TypeError(f"a {type(value).__name__} stands where a dict belongs")
     _check(value, MAX_NESTING)
-    copy: dict[str, Any] = msgspec.json.decode(as_json(value))
+    try:
+        encoded: bytes | str = msgspec.json.encode(value)
+    except UnicodeEncodeError:  # Lone surrogates are rare, and looking for them first would cost more.
+        encoded = as_json(value)
+    copy: dict[str, Any] = msgspec.json.decode(encoded)
     return copy
 
 
@@ -118,10 +117,11 @@ def record_of(reply: Reply, *, nonce: str, seq: int, taken: Container[str], as_o
             continue
         label, name = str(part.id), str(part.name or "")
         arguments, fault = _arguments(part.arguments)
-        alike = (label, name, msgspec.json.encode(arguments, order="sorted"), fault)
-        if alike in seen:
-            continue
-        seen.add(alike)
+        if len(reply.parts) > 1:  # Some servers send one call twice.
+            alike = (label, name, msgspec.json.encode(arguments, order="sorted"), fault)
+            if alike in seen:
+                continue
+            seen.add(alike)
         if not ids.NAME.fullmatch(name):
             # The fault stops a mended name from reaching a real tool that happens to bear it.
             fault = f"There is no tool named {clip(name, 100)!r}, so nothing was run."
@@ -150,8 +150,7 @@ def _arguments(raw: Any) -> tuple[dict[str, Any], str | None]:
             return {}, None
         if not isinstance(value, dict):
             raise ValueError("they are not a JSON object")
-        _check(value, MAX_NESTING)
-        return msgspec.json.decode(as_json(value)), None
+        return _json_object(value), None
     except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         sent = f" You sent: {scrub(clip(raw, 300))}" if isinstance(raw, str) else ""
         return {}, f"The arguments are invalid ({error}), so the call was not run.{sent}"
@@ -160,8 +159,9 @@ def _arguments(raw: Any) -> tuple[dict[str, Any], str | None]:
 def _check(value: Any, levels: int) -> None:
     if isinstance(value, float) and value - value != 0:
         raise ValueError(f"{value} is not a JSON number")
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         if not levels:
             raise ValueError(f"they nest deeper than {MAX_NESTING} levels")
         for item in value.values() if isinstance(value, dict) else value:
-            _check(item, levels - 1)
+            if not isinstance(item, (str, int)):
+                _check(item, levels - 1)

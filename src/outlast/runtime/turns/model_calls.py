@@ -62,14 +62,14 @@ class ModelCaller:
             tools=self._specs,
             output_schema=schema,
             bound_from=state.context.bound_from,
-            memo=self._memo(agent.model),
+            memo=self._memo(agent.models[0]),
             cache_key=self._cache_key,
             replies=state.replies,
         )
 
     def _memo(self, model: Model) -> Memo:
         """Each model of a list has its own, since two of them may use the same keys for different bytes."""
-        memos, key = self._scope.state.context.memo, str(id(model))
+        memos, key = self._scope.state.context.memo, id(model)
         if key not in memos:
             memos[key] = (Memo(), model)  # Holding the model keeps its id from being used again.
         memo: Memo = memos[key][0]
@@ -81,7 +81,7 @@ class ModelCaller:
         too_large = limits is not None and remedies.exceeds(state.context.load, limits, self._prefix_bytes)
         if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
             return
-        if model is not scope.agent.model:
+        if model is not scope.agent.models[0]:
             request = replace(request, memo=self._memo(model))
         try:
             reply = await self._sender.send(model, request)

@@ -34,8 +34,11 @@ class Sender:
         self._failing: set[int] = set()
         """The ids of the models whose last request failed. While another can take over, they get no retries."""
 
-    async def in_order(self, ask: Callable[[Model], Awaitable[T]]) -> T:
+    def in_order(self, ask: Callable[[Model], Awaitable[T]]) -> Awaitable[T]:
         """Ask each of the agent's models in turn, until one does not raise `ModelError`."""
+        return ask(self._models[0]) if len(self._models) == 1 else self._falling_back(ask)
+
+    async def _falling_back(self, ask: Callable[[Model], Awaitable[T]]) -> T:
         errors: list[ModelError] = []
         for model in self._models:
             if errors:
@@ -44,8 +47,6 @@ class Sender:
             try:
                 return await ask(model)
             except ModelError as error:
-                if len(self._models) == 1:
-                    raise
                 self._failing.add(id(model))
                 errors.append(error)
         # If any of them may recover, so may the turn.
