@@ -20,9 +20,9 @@ from outlast import (
     UsageError,
     tool,
 )
-from outlast.core import gate
+from outlast.core import actions
 from outlast.messages import text_of
-from outlast.runtime.sessions import locking
+from outlast.runtime import jobs
 from outlast.testing import CrashTestFailed, ScriptedModel, ToolCall, crash_test, crash_test_async, replay
 from tests.support import forks
 from tests.support.agents import call, events_of
@@ -68,7 +68,7 @@ def test_a_correct_agent_passes_and_is_left_as_it_was(options):
     assert {BEFORE, AFTER, "before session_start", "after reply 2", "after in_flight_end"} <= set(names)
     assert len(set(names)) == len(names)
     assert [vars(part) for part in parts] == before
-    assert not locking.unsettled
+    assert not jobs.left_running
 
 
 def test_a_retry_that_honours_its_key_passes_with_a_database_for_a_ledger(tmp_path):
@@ -198,7 +198,7 @@ def test_a_dead_process_starts_nothing_and_the_next_has_none_of_its_memory():
 
 
 def test_a_runtime_that_repeats_blindly_is_caught(monkeypatch):
-    monkeypatch.setattr(gate, "_after_interruption", lambda *_: None)
+    monkeypatch.setattr(actions, "_after_interruption", lambda *_: None)
     assert "No blind repeat: refund#1" in str(failure_of(support(), only=AFTER))
 
 

@@ -134,8 +134,8 @@ async def test_a_resaved_or_torn_journal_reads_like_a_clean_one(journal, resave)
         (6, lambda line: b'{"x":' * 100_000 + b"\n", "line 6"),
         (8, lambda line: line.replace(b'"call":"', b'"call":"x'), "line 8, is damaged: call x"),
         (11, lambda line: b"junk\n", "line 11"),
-        (1, lambda line: line.replace(b'"format":1', b'"format":2'), "format 2.*upgrade"),
-        (1, lambda line: b'{"type":"session_start","format":2}\n', "format 2.*upgrade"),
+        (1, lambda line: line.replace(b'"format":1', b'"format":99'), "format 99.*upgrade"),
+        (1, lambda line: b'{"type":"session_start","format":99}\n', "format 99.*upgrade"),
         (1, lambda line: line.replace(b'"id":"s"', b'"id":"copied"'), "journal of session copied"),
     ],
     ids=range(11),
@@ -165,19 +165,18 @@ async def test_a_failed_write_is_continued_and_the_tool_is_not(tmp_path):
 
 
 @pytest.mark.parametrize(("failing", "cause"), [("write", "No space left"), ("sync", "Input/output error")])
-@pytest.mark.parametrize(("word", "runs", "outcome"), [(b"call_started", 0, None), (b"call_result", 1, "unknown")])
-async def test_a_lasting_failure_raises_and_the_session_recovers(
-    tmp_path, monkeypatch, failing, cause, word, runs, outcome
-):
+@pytest.mark.parametrize(("word", "runs"), [(b"call_started", 0), (b"call_result", 1)])
+async def test_a_lasting_failure_raises_and_the_session_recovers(tmp_path, monkeypatch, failing, cause, word, runs):
     monkeypatch.setattr(linefile, "WRITE_PAUSES", (0, 0))
     paid, disk = [], FaultyDisk(word, failing, times=100)
     session = payer(FileStore(tmp_path, disk), paid)
     with pytest.raises(JournalWriteError, match=cause):
         await session.run("Go")
-    assert len(paid) == runs and (tmp_path / "s.jsonl").read_bytes() == b"".join(disk.synced)
+    kept = [lines for lines in disk.synced if b"late_result" not in lines]  # The result was saved in the inbox.
+    assert len(paid) == runs and (tmp_path / "s.jsonl").read_bytes() == b"".join(kept)
     disk.times = 0
     assert ((await session.resume()).output, paid) == ("Done.", [1])
-    assert [event.outcome for event in await events_of(session, "call_result")] == [outcome]
+    assert [event.content for event in await events_of(session, "call_result")] == ["paid"]
 
 
 async def test_an_unusable_store_gets_one_sentence(tmp_path):

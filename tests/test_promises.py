@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from outlast import Agent, Happened, Session, ToolContext, events, tool
+from outlast import Agent, Happened, Session, ToolContext, tool
 from tests.support.agents import Watched, events_of
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -15,15 +15,18 @@ PUBLIC = {
         ModelError NotHappened NotPending OutcomeUnknown OutlastError Pending ReconciliationEvent RecoveryPlan
         RequestConflict Result Session SessionBusy SessionEnded SessionExists SessionNotFound SessionRecovery
         StaleSession Store StoreError SyntheticToolResult Tool ToolCall ToolContext ToolResult Usage UsageError
-        WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool""",
+        WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
+        Callback JournalTooNew Prices StepFailed WaitExpired complete""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.journal": "FileStore Log SessionState Store StoreLike Summary Writer open_store",
-    "outlast.mcp": "MCPServer load_servers",
-    "outlast.models": "AnthropicModel Model OpenAIChatModel OpenAIResponsesModel Request ToolSpec",
+    "outlast.mcp": "ErrorResult MCPServer NotSent load_servers",
+    "outlast.models": """AnthropicModel Model OpenAIChatModel OpenAIResponsesModel Request ToolSpec
+        BilledError GoogleModel Prices RequestTooLarge SizeLimits""",
     "outlast.otel": "configure",
     "outlast.server": "App create_app",
     "outlast.testing": "CrashTestFailed ScriptedModel ToolCall Trial crash_test crash_test_async replay",
+    "outlast.tools": "ask_user sleep",
 }
 
 
@@ -45,7 +48,7 @@ async def test_format_1_opens_whole(store):
         found = await events_of(Session(path.stem, store=store))
         assert len(found) == len(path.read_bytes().splitlines())
         kinds |= {event.type for event in found}
-    assert len(kinds) == 29 and events.FORMAT == 1
+    assert len(kinds) == 29
     summaries = await Session("waiting", store=store).store.summaries()
     assert {summary.id: summary.state for summary in summaries} == {
         "crashed": "crashed", "edited": "ended", "fork": "idle", "imported": "suspended", "waiting": "waiting",

@@ -12,6 +12,7 @@ from outlast.core.values import Happened, Limits, NotHappened, Pending, Result
 from outlast.errors import (
     HandleError,
     JournalDamaged,
+    JournalTooNew,
     JournalWriteError,
     MissingExtra,
     ModelError,
@@ -23,23 +24,67 @@ from outlast.errors import (
     SessionEnded,
     SessionExists,
     SessionNotFound,
+    StepFailed,
     StoreError,
     UsageError,
+    WaitExpired,
     WriterDisplaced,
 )
 from outlast.events import ReconciliationEvent
 from outlast.journal import Store
 from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
 from outlast.messages import Attachment, ToolCall, Usage
-from outlast.models import Model
-from outlast.session import Session
+from outlast.models import Model, Prices
+from outlast.session import Session, complete
+from outlast.toolsets.context import Callback
 from outlast.toolsets.tool import Tool, ToolContext, tool
 
 __all__ = [
-    "Agent", "Attachment", "HandleError", "Happened", "JournalDamaged", "JournalWriteError", "Limits", "MissingExtra",
-    "Model", "ModelError", "NotHappened", "NotPending", "OutcomeUnknown", "OutlastError", "Pending",
-    "ReconciliationEvent", "RecoveryPlan", "RequestConflict", "Result", "Session", "SessionBusy", "SessionEnded",
-    "SessionExists", "SessionNotFound", "SessionRecovery", "StaleSession", "Store", "StoreError", "SyntheticToolResult",
-    "Tool", "ToolCall", "ToolContext", "ToolResult", "Usage", "UsageError", "WriterDisplaced", "build_synthetic_result",
-    "detect_unresolved_tool_calls", "events", "handles", "tool",
+    "Agent",
+    "Attachment",
+    "Callback",
+    "HandleError",
+    "Happened",
+    "JournalDamaged",
+    "JournalTooNew",
+    "JournalWriteError",
+    "Limits",
+    "MissingExtra",
+    "Model",
+    "ModelError",
+    "NotHappened",
+    "NotPending",
+    "OutcomeUnknown",
+    "OutlastError",
+    "Pending",
+    "Prices",
+    "ReconciliationEvent",
+    "RecoveryPlan",
+    "RequestConflict",
+    "Result",
+    "Session",
+    "SessionBusy",
+    "SessionEnded",
+    "SessionExists",
+    "SessionNotFound",
+    "SessionRecovery",
+    "StaleSession",
+    "StepFailed",
+    "Store",
+    "StoreError",
+    "SyntheticToolResult",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolResult",
+    "Usage",
+    "UsageError",
+    "WaitExpired",
+    "WriterDisplaced",
+    "build_synthetic_result",
+    "complete",
+    "detect_unresolved_tool_calls",
+    "events",
+    "handles",
+    "tool",
 ]  # fmt: skip

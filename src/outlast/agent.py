@@ -8,7 +8,7 @@ from typing import Any, Generic
 from outlast.core.values import Limits, Result
 from outlast.errors import UsageError
 from outlast.journal import StoreLike
-from outlast.runtime import clock
+from outlast.runtime import clock, event_loops
 from outlast.runtime.definition import AgentDefinition, Models
 from outlast.runtime.sessions.journal import Listener
 from outlast.runtime.signals import with_signals
@@ -27,6 +27,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
         tools: Functions, with or without `@tool`, and MCP servers.
         output_type: The type of `Result.output`, if not text.
         on_event: Called with each event of its sessions and their children.
+        background: As a sub-agent, it works in the background: its parent's model gets a receipt and goes on.
+        talk_while_waiting: A new message gets a reply while the turn waits, and withdraws no approval or timer.
     """
 
     def __init__(
@@ -41,8 +43,22 @@ class Agent(AgentDefinition, Generic[OutputT]):
         output_type: type[OutputT] | None = None,
         limits: Limits | None = None,
         on_event: Listener | None = None,
+        background: bool = False,
+        talk_while_waiting: bool = False,
     ) -> None:
-        super().__init__(model, name, description, instructions, tools, subagents, output_type, limits, on_event)
+        super().__init__(
+            model,
+            name,
+            description,
+            instructions,
+            tools,
+            subagents,
+            output_type,
+            limits,
+            on_event,
+            background,
+            talk_while_waiting,
+        )
 
     def __repr__(self) -> str:
         return f"<Agent {self.name} on {self.model.name}>"
@@ -61,9 +77,10 @@ class Agent(AgentDefinition, Generic[OutputT]):
         request_id: str | None = None,
         store: StoreLike = None,
         deps: Any = None,
+        wait: bool = False,
     ) -> Result[OutputT]:
-        """Run one turn. After a crash, the same call goes on where it stopped."""
-        return await self.session(session, store=store, deps=deps).run(prompt, request_id)
+        """Run one turn. After a crash, the same call goes on where it stopped. See `Session.run`."""
+        return await self.session(session, store=store, deps=deps).run(prompt, request_id, wait=wait)
 
     def run_sync(
         self,
@@ -73,12 +90,15 @@ class Agent(AgentDefinition, Generic[OutputT]):
         request_id: str | None = None,
         store: StoreLike = None,
         deps: Any = None,
+        wait: bool = False,
     ) -> Result[OutputT]:
         """`run`, for code with no event loop. Ctrl-C cancels the turn, and then raises `KeyboardInterrupt`."""
         if asyncio._get_running_loop():
             raise UsageError("run_sync cannot be called inside an event loop: use `await agent.run(...)`.")
         opened = self.session(session, store=store, deps=deps)
-        result, caught = asyncio.run(with_signals(opened.run(prompt, request_id), {signal.SIGINT: opened.cancel}))
+        result, caught = event_loops.run(
+            with_signals(opened.run(prompt, request_id, wait=wait), {signal.SIGINT: opened.cancel})
+        )
         if caught or result is None:
             raise KeyboardInterrupt
         return result

@@ -47,7 +47,11 @@ class StoreError(OutlastError):
 
 
 class JournalDamaged(OutlastError):
-    """A journal holds a line that cannot be trusted, or is of a newer format."""
+    """A journal holds a line that cannot be trusted."""
+
+
+class JournalTooNew(JournalDamaged):
+    """A newer Outlast wrote this session or its mail. Nothing is wrong with it: upgrade, and do not salvage it."""
 
 
 class JournalWriteError(OutlastError):
@@ -64,6 +68,21 @@ class HandleError(OutlastError):
 
 class OutcomeUnknown(OutlastError):
     """For a tool to raise when it cannot tell whether its effect took place."""
+
+
+class StepFailed(OutlastError):
+    """A step raised, was denied or gave no usable value, or a callback reported an error. A replay raises it again."""
+
+    def __init__(self, step: str, message: str) -> None:
+        super().__init__(step, message)
+        self.step, self.message = step, message
+
+    def __str__(self) -> str:
+        return f"The step {self.step!r} did not succeed. {self.message}"
+
+
+class WaitExpired(OutlastError):
+    """A wait's timeout passed before its answer came. It is no `TimeoutError`, since no outcome is unknown."""
 
 
 ModelErrorKind = Literal["transient", "overflow", "reasoning", "rejected", "fatal"]

@@ -1,4 +1,8 @@
-"""What a journal holds, one event a line, and the three live events that a stream adds."""
+"""What a journal holds, one event a line, and the three live events that a stream adds.
+
+An older Outlast ignores fields that it does not know. So an event whose meaning it would miss says that it
+`needs_format` 2, and the journal gets a `format` line first, at which the older reader stops.
+"""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,28 +11,54 @@ from msgspec import Meta, Struct
 
 from outlast.messages import NO_USAGE, Call, Content, Message, Opaque, Stop, Text, Usage
 
-FORMAT = 1
+FORMAT = 2
+"""The newest journal format that this version reads and writes."""
 
 Policy = Literal["report", "retry", "ask"]
+"""What to do about a call that started and has no result: tell the model, run it again, or ask a person."""
 Outcome = Literal["not_started", "unknown"]
+"""What the journal proves about a call that has no result of its own."""
 ReconciliationReason = Literal[
     "loop-exit-with-tool-use", "malformed-stop-reason", "exception-before-results", "unknown"
 ]
+"""Why calls were given synthetic results."""
 RestReason = Literal["idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled", "stopped"]
+"""The state in which a writer left a session."""
+OperationKind = Literal["call", "step", "undo", "token", "timer", "signal", "callback", "question"]
+"""A model's call, or something that a resumable tool does. A `token` makes the address that a `callback` waits at."""
+WaitKind = Literal["approval", "doubt", "repeat", "timer", "signal", "callback", "question", "operations", "undo"]
+"""What an operation waits for. `repeat` asks a person about a step that resembles one that has already run."""
+ValueForm = Literal["text", "json", "unusable"]
+"""How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
+Instant = Annotated[datetime, Meta(tz=True)]
+"""A date and time with a time zone."""
 
 _UNSTAMPED = datetime.min.replace(tzinfo=UTC)
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="type"):
+    """The base of all events. `type` names the kind of event, as its line in the journal does."""
+
+    since: ClassVar[int] = 1
+    """The format that introduced this type."""
+
     seq: int = 0
     """Its place in its journal, from 1. A live event has 0."""
-    ts: Annotated[datetime, Meta(tz=True)] = _UNSTAMPED
+    ts: Instant = _UNSTAMPED
     origin: str | None = None
     """The child session that it comes from, when it reaches a listener of the tree. Never stored."""
+    elapsed: float | None = None
+    """Seconds since `in_flight_start`, by a clock that cannot jump. Recorded only under `Limits.seconds`."""
 
     @property
     def type(self) -> str:
+        """Its name in the journal, such as `call_result`."""
         return str(self.__struct_config__.tag)
+
+    @property
+    def needs_format(self) -> int:
+        """The oldest format whose readers understand this event."""
+        return self.since
 
 
 class Mail(Event, frozen=True, kw_only=True):
@@ -36,12 +66,16 @@ class Mail(Event, frozen=True, kw_only=True):
 
     item: str | None = None
     """The id of its inbox item, so that it enters the journal once."""
+    posted: Instant | None = None
+    """When it was sent. An answer is in time if it was sent before the deadline, however late it is read."""
 
 
-# Sessions and stretches of running
+# Sessions, and the runs of their writers
 
 
 class SessionStart(Event, frozen=True, tag="session_start"):
+    """The first line of every journal."""
+
     format: int
     id: str
     agent: str
@@ -50,29 +84,46 @@ class SessionStart(Event, frozen=True, tag="session_start"):
     parent: str | None = None
     root: str | None = None
     heard: int = 0
-    """For a child: the root's `seq` up to which resolutions are no news."""
+    """For a child: its model is told only of the resolutions that the root records after this `seq`."""
+
+
+class FormatRaised(Event, frozen=True, tag="format"):
+    """The lines that follow need a reader of this format."""
+
+    format: int
 
 
 class Checkpoint(Event, frozen=True, tag="checkpoint"):
-    pass
+    """A turn follows. A rewind or a fork names the `seq` of a checkpoint."""
 
 
 class InFlightStart(Event, frozen=True, tag="in_flight_start"):
+    """A writer begins a run. If no `in_flight_end` follows, it is still running or it has died."""
+
     context: str
     trace: str | None = None
-    """The `traceparent` of its span, for a later stretch to link to."""
+    """The `traceparent` of its span, for a later run to link to."""
 
 
 class InFlightEnd(Event, frozen=True, tag="in_flight_end"):
+    """A writer ends its run. A list of sessions learns the state of each from this line."""
+
     reason: RestReason
     runnable: bool = False
     undecided: int = 0
     detail: str | None = None
+    wake_at: Instant | None = None
+    """When a waiting turn can next move by itself."""
+    format: int = 1
+    """The journal's format, so that a list need not look for a `format` line."""
 
 
 class SessionEnd(Event, frozen=True, tag="session_end"):
+    """The session takes nothing more."""
+
     reason: Literal["ended", "moved"]
     detail: str | None = None
+    format: int = 1
 
 
 # Turns
@@ -83,9 +134,17 @@ class TurnStart(Event, frozen=True, tag="turn_start"):
 
     prompt: Content | None = None
     request_id: str | None = None
+    talks: bool = False
+    """Whether a message gets a reply while the turn waits."""
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.talks else 1
 
 
 class MessageQueued(Mail, frozen=True, tag="message"):
+    """A message has arrived, and waits for the model to be asked."""
+
     content: Content
     request_id: str | None = None
 
@@ -95,6 +154,8 @@ class Steered(Event, frozen=True, tag="steered"):
 
 
 class Configured(Event, frozen=True, tag="configured"):
+    """The model, or the instructions and tools that it is sent, have changed."""
+
     model: str
     prefix: str
     """A digest of the instructions, tools and output schema."""
@@ -103,12 +164,20 @@ class Configured(Event, frozen=True, tag="configured"):
 class Notice(Event, frozen=True, tag="notice"):
     """The runtime tells the model something."""
 
-    topic: Literal["resolutions", "failures", "output", "history"]
+    topic: Literal["resolutions", "failures", "output", "history", "tasks"]
+    """`tasks` delivers the outcomes of all the background calls that have finished."""
     text: str
     heard: int = 0
+    """The model has now been told of the resolutions up to this `seq` of the root."""
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.topic == "tasks" else 1
 
 
 class Replied(Event, frozen=True, tag="reply"):
+    """The model has replied. Each call in the reply is proposed as an operation."""
+
     parts: tuple[Text | Call | Opaque, ...]
     stop: Stop = "end"
     usage: Usage = NO_USAGE
@@ -124,13 +193,16 @@ class Replied(Event, frozen=True, tag="reply"):
 class Billed(Event, frozen=True, tag="billed"):
     """A request was paid for but gave nothing to keep: a failed attempt, or a summary that was not used."""
 
-    since: ClassVar[int] = 2
+    since = 2
+
     usage: Usage
     model: str
     reason: str
 
 
 class SuspendRequested(Mail, frozen=True, tag="suspend"):
+    """The running turn is to stop resumably. Its tools get `grace` seconds."""
+
     turn: int
     grace: float
 
@@ -145,6 +217,8 @@ class TurnStopping(Mail, frozen=True, tag="turn_stopping"):
 
 
 class ReconciliationEvent(Event, frozen=True, tag="turn:tool-reconciliation"):
+    """Calls that had no result were given synthetic ones."""
+
     count: int
     call_ids: list[str]
     tool_names: list[str]
@@ -155,22 +229,85 @@ class ReconciliationEvent(Event, frozen=True, tag="turn:tool-reconciliation"):
 
 
 class TurnEnd(Event, frozen=True, tag="turn_end"):
+    """The turn is over, and every one of its operations has a result."""
+
     status: Literal["completed", "cancelled", "stopped"]
     reason: str | None = None
 
 
-# Calls
+# Operations: in the journal of the session that makes them. `call` is always the operation's id.
+
+
+class Proposed(Event, frozen=True, tag="proposed"):
+    """An operation that no model asked for: a step, an undo or a wait of the resumable call `parent`."""
+
+    since = 2
+
+    call: str
+    kind: OperationKind
+    tool: str
+    arguments: dict[str, Any]
+    parent: str | None = None
+    name: str = ""
+    """What the parent calls it. A repeated name is numbered, as in `poll#2`. An undo bears its step's name."""
+    as_of: int = 0
+    """The root's `seq` when it was reached."""
+    until: Instant | None = None
+    """The deadline of a wait."""
+    private: bool = False
+    """Whether its tool is known only to the parent's body, and is not the agent's own tool of that name."""
+    follows: str | None = None
+    """The same step of a partly done call, if that step's outcome was unknown."""
+    caution: str | None = None
+    """Why a person must say whether it may run."""
 
 
 class CallWaiting(Event, frozen=True, tag="call_waiting"):
+    """An operation cannot go on yet."""
+
     call: str
     tool: str
     doubt: str | None = None
-    """The call whose outcome must be settled first, which may be this one. Without it, the wait is for approval."""
+    """The call whose outcome must be settled first, which may be this one."""
     detail: str | None = None
+    kind: WaitKind | None = None
+    """Format 1 has none: read `waits_for`."""
+    question: str = ""
+    """The name that an answer must give. An answer frees no other wait of the same operation."""
+    arguments: dict[str, Any] | None = None
+    """For an approval: the validated arguments, defaults included, which are all that it covers."""
+    until: Instant | None = None
+    on: tuple[str, ...] = ()
+    """The operations that it waits for. It goes on as soon as one of them can."""
+
+    @property
+    def waits_for(self) -> WaitKind:
+        """The kind of wait, in any format."""
+        return self.kind or ("doubt" if self.doubt else "approval")
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.kind else 1
+
+
+class FinishedStep(Struct, frozen=True, omit_defaults=True):
+    """What a partly done call passes on about one of its steps to the call that continues it."""
+
+    name: str
+    kind: OperationKind
+    tool: str
+    arguments: dict[str, Any]
+    content: Content = ""
+    form: ValueForm = "text"
+    effect: bool = False
+    """Whether it changed something outside, which was not undone."""
+    doubt: str | None = None
+    """The step's id if its outcome was unknown. It then has no content."""
 
 
 class CallStarted(Event, frozen=True, tag="call_started"):
+    """An attempt begins. This line is durable before the tool runs, and holds the options that recovery needs."""
+
     call: str
     tool: str
     attempt: int = 1
@@ -178,9 +315,57 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     key: str | None = None
     """Set when it runs under an earlier call's key."""
     verifiable: bool = False
+    identity: tuple[str, ...] | None = None
+    read_only: bool = False
+    undoable: bool = False
+    resumable: bool = False
+    continues: str | None = None
+    """The partly done call that this one takes up. `steps` are what that call had finished."""
+    steps: tuple[FinishedStep, ...] = ()
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.resumable else 1
+
+
+class BodyEntered(Event, frozen=True, tag="body_entered"):
+    """The body of a resumable call runs again from its top. This is not a new attempt."""
+
+    since = 2
+
+    call: str
+
+
+class BodyFailed(Event, frozen=True, tag="body_failed"):
+    """The body of a resumable call raised, so its finished steps are to be undone."""
+
+    since = 2
+
+    call: str
+    error: str
+
+
+class CallReceipt(Event, frozen=True, tag="call_receipt"):
+    """The model gets this in place of the call's result, and the call goes on in the background."""
+
+    since = 2
+
+    call: str
+    tool: str
+    content: str
+
+
+class TaskCancelled(Event, frozen=True, tag="task_cancelled"):
+    """The model has cancelled a background call."""
+
+    since = 2
+
+    call: str
 
 
 class ChildPrepared(Event, frozen=True, tag="child_prepared"):
+    """A call delegates to a sub-agent. This line is durable before the child exists."""
+
     call: str
     tool: str
     agent_id: str
@@ -188,6 +373,8 @@ class ChildPrepared(Event, frozen=True, tag="child_prepared"):
 
 
 class ChildConfirmed(Event, frozen=True, tag="child_confirmed"):
+    """A new child's journal is durable."""
+
     call: str
     agent_id: str
 
@@ -200,6 +387,8 @@ class Settlement(Struct, frozen=True, omit_defaults=True):
 
 
 class CallResult(Event, frozen=True, tag="call_result"):
+    """What the caller of an operation is told. Each operation gets exactly one."""
+
     call: str
     tool: str
     content: Content
@@ -210,13 +399,15 @@ class CallResult(Event, frozen=True, tag="call_result"):
     shown: int | None = None
     """How many characters the model gets, if not all."""
     child: Settlement | None = None
+    form: ValueForm = "text"
 
     @property
     def synthetic(self) -> bool:
+        """Whether Outlast wrote it, because the tool gave no result."""
         return self.outcome is not None
 
 
-# Doubts and decisions: in the root's journal, for the whole tree
+# Doubts and answers: in the root's journal, for the whole tree
 
 
 class Doubted(Event, frozen=True, tag="doubt"):
@@ -233,9 +424,27 @@ class Doubted(Event, frozen=True, tag="doubt"):
     attempt: int = 1
     policy: Policy = "report"
     left_running: bool = False
+    """Whether the attempt may still be running, in a thread or in a process that lost its lock."""
+    owner: str | None = None
+    """Whose tool made the call: the path of sub-agent names below the root. Format 1 may have none."""
+    identity: tuple[str, ...] | None = None
+    kind: Literal["call", "step", "undo", "partial", "stuck", "conflict"] = "call"
+    """`partial` and `stuck` are resumable calls that ended early, or whose body no longer fits the journal.
+
+    `conflict` reports a call that took effect after it had been declared not to have, and had been repeated.
+    """
+    within: str | None = None
+    """For a step whose tool is private: the name of the resumable tool that it belongs to."""
+    steps: tuple[FinishedStep, ...] = ()
+
+    @property
+    def needs_format(self) -> int:
+        return 1 if self.kind == "call" else 2
 
 
 class Resolved(Mail, frozen=True, tag="resolution"):
+    """What became of a call that was in doubt."""
+
     call: str
     happened: bool
     by: Literal["person", "verify", "retry", "late_result"]
@@ -245,12 +454,81 @@ class Resolved(Mail, frozen=True, tag="resolution"):
     """The attempt that it was meant for, if it is void after another."""
     news: bool = False
     """Whether a model has already been told that the outcome is unknown."""
+    form: ValueForm = "text"
+    ran: int | None = None
+    """For a late result: the attempt that returned it."""
+    overrides: bool = False
+    """Whether it takes the place of an earlier resolution."""
+    follow_up: bool = False
+    """Whether an idle session is to start a turn, so that the model can act on it."""
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.overrides or self.follow_up else 1
+
+
+class Repeated(Event, frozen=True, tag="repeated"):
+    """The call `by` starts because `call` is said not to have happened, although `call` may still be running."""
+
+    since = 2
+
+    call: str
+    by: str
 
 
 class Decided(Mail, frozen=True, tag="decision"):
+    """A person approves or denies a waiting call."""
+
     call: str
     approved: bool
     reason: str | None = None
+    question: str = ""
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.question else 1
+
+
+class Answered(Mail, frozen=True, tag="answer"):
+    """The value that a question, a callback or a wait for a signal receives."""
+
+    since = 2
+
+    call: str
+    question: str
+    """For a callback, its token."""
+    value: Any = None
+    error: str | None = None
+    signal: str | None = None
+    """The name of the queue whose oldest signal this takes."""
+
+
+class Expired(Mail, frozen=True, tag="expired"):
+    """A wait takes no answer any more."""
+
+    since = 2
+
+    call: str
+    question: str
+
+
+class Signalled(Mail, frozen=True, tag="signal"):
+    """A value joins the queue of this name."""
+
+    since = 2
+
+    name: str
+    value: Any = None
+    request_id: str | None = None
+
+
+class TokenIssued(Event, frozen=True, tag="token_issued"):
+    """A callback's token can take one answer."""
+
+    since = 2
+
+    call: str
+    token: str
 
 
 # Changes to what the model sees
@@ -266,22 +544,27 @@ class Compacted(Event, frozen=True, tag="compaction"):
 
 
 class ReasoningDropped(Event, frozen=True, tag="reasoning_dropped"):
-    pass
+    """The provider refused its earlier signed reasoning, so later requests leave that out."""
 
 
 class AttachmentsDropped(Event, frozen=True, tag="attachments_dropped"):
     """Some attachments are left out of later requests, which would be too large with them."""
 
-    since: ClassVar[int] = 2
+    since = 2
+
     places: tuple[tuple[int, int], ...]
     """For each, the `seq` of its message and its index among that message's parts."""
 
 
 class Withheld(Event, frozen=True, tag="withheld"):
+    """The content of event `target` is kept out of later requests."""
+
     target: int
 
 
 class Rewound(Event, frozen=True, tag="rewind"):
+    """The history goes back to what it was at the checkpoint `to`."""
+
     to: int
     notice: str | None = None
 
@@ -304,15 +587,21 @@ Stored = (
     SessionStart | Checkpoint | InFlightStart | InFlightEnd | SessionEnd | TurnStart | MessageQueued | Steered
     | Configured | Notice | Replied | SuspendRequested | TurnStopping | ReconciliationEvent | TurnEnd | CallWaiting
     | CallStarted | ChildPrepared | ChildConfirmed | CallResult | Doubted | Resolved | Decided | Compacted
-    | ReasoningDropped | Withheld | Rewound | Forked | Imported | Billed | AttachmentsDropped
+    | ReasoningDropped | Withheld | Rewound | Forked | Imported | FormatRaised | Proposed | BodyEntered | BodyFailed
+    | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
+    | AttachmentsDropped
 )  # fmt: skip
-Posted = MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided
+"""Every event that a journal can hold."""
+Posted = MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided | Answered | Expired | Signalled
+"""Every event that an inbox can hold."""
 
 
 # Live events: streamed, never stored
 
 
 class TextDelta(Event, frozen=True, tag="text_delta"):
+    """A piece of the reply that the model is writing."""
+
     text: str
 
 

@@ -9,22 +9,27 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from outlast import events as ev
+from outlast.core import pending, tokens
 from outlast.core.compaction import plan_cut
 from outlast.core.ids import check_session_id
+from outlast.core.pending import Question
 from outlast.core.text import scrub
 from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
+from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.maintenance import edits
+from outlast.runtime.operations import attempts
 from outlast.runtime.scope import Scope
-from outlast.runtime.sessions import locking
+from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tree import Tree, View
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.toolsets.outcomes import content_of, prompt_of
+from outlast.toolsets.values import checked_name, json_value
 
 if TYPE_CHECKING:
     from outlast.history import Change, Format
@@ -35,6 +40,7 @@ Prompt = str | Attachment | Sequence[str | Attachment]
 
 GRACE_SECONDS = 10.0
 _MAKING_TRIES = 30
+_POLL_SECONDS = 0.1
 
 
 class Session(Generic[OutputT]):
@@ -56,13 +62,32 @@ class Session(Generic[OutputT]):
 
     # Running
 
-    async def run(self, prompt: Prompt, request_id: str | None = None) -> Result[OutputT]:
-        """Start a turn. A `request_id` seen before resumes its turn, or returns its recorded result."""
-        return await self._advance(prompt, request_id)
+    async def run(self, prompt: Prompt, request_id: str | None = None, *, wait: bool = False) -> Result[OutputT]:
+        """Start a turn. A `request_id` seen before resumes its turn, or returns its recorded result.
 
-    async def resume(self) -> Result[OutputT]:
+        With `wait`, stay through timers, signals and callbacks, until the turn ends or needs a person.
+        """
+        result = await self._advance(prompt, request_id)
+        return await self._stay(result, None if request_id is None else prompt, request_id) if wait else result
+
+    async def resume(self, *, wait: bool = False) -> Result[OutputT]:
         """Do the work that the journal or the inbox holds. With none, return the last result and call nothing."""
-        return await self._advance()
+        result = await self._advance()
+        return await self._stay(result) if wait else result
+
+    async def _stay(
+        self, result: Result[OutputT], prompt: Prompt | None = None, request_id: str | None = None
+    ) -> Result[OutputT]:
+        """No lock is held between the runs, so another process may move the turn on first."""
+        while result.status == "waiting" and not result.pending:
+            await asyncio.sleep(_POLL_SECONDS)
+            now = await self.store.summary(self.id)
+            stands = now and (now.state, now.runnable, now.wake_at, now.undecided)
+            due = result.wake_at is not None and result.wake_at <= clock.now()
+            if due or stands != ("waiting", False, result.wake_at, len(result.unknown)):
+                with suppress(SessionBusy):
+                    result = await self._advance(prompt, request_id)
+        return result
 
     async def stream(self, prompt: Prompt | None = None, request_id: str | None = None) -> AsyncIterator[ev.Event]:
         """Run, or resume, and yield each event once it is durable, text as it is written, and `Finished` last."""
@@ -108,7 +133,8 @@ class Session(Generic[OutputT]):
         with self._journal() as journal:
             summary = await self.store.summary(self.id)
             view = await self._view(journal, may_create=summary is not None)  # It may have mail and no first line.
-            return [] if journal.state.end else view.family.undecided(bool(summary and summary.state == "running"))
+            questions = pending.undecided(view.family, live=bool(summary and summary.state == "running"))
+            return [] if journal.state.end else [question.pending for question in questions]
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
@@ -118,21 +144,42 @@ class Session(Generic[OutputT]):
 
     async def approve(self, id: str) -> None:
         """Let a waiting call run, with the arguments on record. `resume` acts on it."""
-        await self._decide(id, ev.Decided("", True))
+        await self._answer(id, lambda question: verbs.decision(question, True, None))
 
     async def deny(self, id: str, reason: str | None = None) -> None:
         """Refuse a waiting call. The model reads the reason."""
-        await self._decide(id, ev.Decided("", False, str(reason) if reason else None))
+        await self._answer(id, lambda question: verbs.decision(question, False, str(reason) if reason else None))
 
-    async def resolve(self, id: str, outcome: Happened | NotHappened) -> None:
-        """Say what became of a call of unknown outcome."""
+    async def resolve(self, id: str, outcome: Happened | NotHappened, *, follow_up: bool = False) -> None:
+        """Say what became of a call of unknown outcome.
+
+        With `follow_up`, an idle session becomes runnable: `resume` starts a turn in which the model is told.
+        """
         if not isinstance(outcome, Happened | NotHappened):
             raise UsageError(f"An outcome is Happened(output) or NotHappened(), not {outcome!r}.")
-        try:
-            content = content_of(outcome.output) if isinstance(outcome, Happened) else ""
-        except Exception as error:
-            raise UsageError(f"The output cannot be encoded: {error}") from error
-        await self._decide(id, ev.Resolved("", isinstance(outcome, Happened), "person", content))
+        found = None
+        if isinstance(outcome, Happened):
+            try:
+                content_of(outcome.output)
+            except Exception as error:
+                raise UsageError(f"The output cannot be encoded: {error}") from error
+            found = attempts.returned(outcome.output)
+        await self._answer(id, lambda question: verbs.resolution(question, found, bool(follow_up)))
+
+    async def answer(self, id: str, value: Any) -> None:
+        """Answer a tool's question. A value that does not fit the question's schema raises `UsageError`."""
+        plain = json_value(value, "The answer")
+        await self._answer(id, lambda question: verbs.answer(question, plain))
+
+    async def signal(self, name: str, value: Any = None, request_id: str | None = None) -> None:
+        """Queue a value for `ctx.wait(name)`. It stays queued until a wait takes it.
+
+        If the sender may retry, give a `request_id`: each is queued once.
+        """
+        item = ev.Signalled(checked_name(name, "a signal"), json_value(value, "The signal"), _checked(request_id))
+        with self._journal() as journal:
+            await self._view(journal)
+            await inbox.send(journal, item)
 
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
@@ -141,15 +188,28 @@ class Session(Generic[OutputT]):
             if not self._agent or await self.store.read(self.id):
                 break
             with suppress(SessionBusy):  # Another is making it, and mail should not get there first.
-                first = partial(commands.queue, content=content, request_id=request_id)
+                first = partial(inbox.queue, content=content, request_id=request_id)
                 return await self._write(first, may_create=True, patience=0)
             await asyncio.sleep(0.01 * waited)
         with self._journal() as journal:
-            await commands.send(await self._view(journal, may_create=bool(self._agent)), content, request_id)
+            await self._view(journal, may_create=bool(self._agent))
+            await inbox.send(journal, ev.MessageQueued(content, request_id))
 
     async def cancel(self) -> bool:
-        """End the open turn for good. Returns once that is on record, with whether there was one."""
-        return await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled"))
+        """End the open turn for good. Returns once that is on record, with whether there was one.
+
+        The finished steps of its resumable calls are undone: by the writer that is running the turn, or else by
+        this call. A session without an agent cannot do that, and leaves it to the next `resume`.
+        """
+        cancelled = await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled"))
+        if cancelled and self._agent:
+            with self._journal() as journal:
+                family = (await self._view(journal)).family
+                owes_undo = family.owes_undo(family.root)
+            if owes_undo:
+                with suppress(SessionBusy):
+                    await self._advance()
+        return cancelled
 
     async def suspend(self, grace: float = GRACE_SECONDS) -> bool:
         """Stop the running turn resumably, giving its tools `grace` seconds. Returns whether one was running."""
@@ -164,9 +224,9 @@ class Session(Generic[OutputT]):
 
         async def work(tree: Tree) -> None:
             if tree.root.state.end and tree.root.state.end.reason == "moved":
-                commands.check_open(tree.root.state)
+                locking.check_open(tree.root.state)
             if tree.root.state.turn:
-                async with tree.errand(tree.root, "closing its turn"):
+                async with tree.editing(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")
             await edits.end(tree, tree.root)
             if problems := " ".join(tree.unreadable.values()):
@@ -181,12 +241,12 @@ class Session(Generic[OutputT]):
 
         async def work(tree: Tree) -> bool:
             state = tree.root.state
-            commands.check_open(state)
+            locking.check_open(state)
             if (cut := plan_cut(state, state)) is None:
                 return False
             if agent:
                 return await compact_on_request(Scope(tree, tree.root, agent, self._deps), cut)
-            async with tree.errand(tree.root, "compacting"):
+            async with tree.editing(tree.root, "compacting"):
                 tree.root.record(cut.event())
             return True
 
@@ -260,18 +320,37 @@ class Session(Generic[OutputT]):
             tree = Tree(journal)
             return await locking.write(tree, lambda: work(tree), agent=self._name, **how)
 
-    async def _decide(self, id: str, answer: ev.Decided | ev.Resolved) -> None:
+    async def _answer(self, id: str, reply: Callable[[Question], ev.Decided | ev.Resolved | ev.Answered]) -> None:
         with self._journal() as journal:
-            await commands.decide(await self._view(journal), id, answer)
+            await inbox.answer(await self._view(journal), id, reply)
 
     async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
         with self._journal() as journal:
             await self._view(journal)
             if not wanted or not journal.state.turn or journal.state.end:
                 return False
-            await self.store.post(self.id, locking.sealed(mail(journal.state.turn.seq))[1])
+            await inbox.post(self.store, self.id, mail(journal.state.turn.seq))
             await locking.deliver_mail(journal)
             return True
+
+
+async def complete(token: str, value: Any = None, *, store: StoreLike = None, error: str | None = None) -> None:
+    """Answer the callback that `ctx.callback` made this token for, with a value or with an `error`.
+
+    Giving the same answer again succeeds and changes nothing. A token that is unknown, has expired or has another
+    answer raises `NotPending`.
+    """
+    if not isinstance(error, str | None):
+        raise UsageError(f"A callback's error is a string, not {type(error).__name__}.")
+    plain = json_value([value, error], "The callback's answer")
+    if (root_id := tokens.root_of(token)) is None:
+        raise inbox.unknown_token()
+    await inbox.complete(View(Journal(open_store(store), root_id)), token, *plain)
+
+
+async def take_over(session: Session[OutputT], token: int | None) -> Result[OutputT]:
+    """`resume`, for a fleet's worker. In a store that can fence, a token displaces a writer that seems alive."""
+    return await session._advance(takeover=token)
 
 
 def _checked(request_id: str | None) -> str | None:

@@ -1,12 +1,13 @@
 """What a stopped turn had in flight, and what `resume` will do, from its journals alone."""
 
-from collections.abc import Container
 from typing import Any
 
 from msgspec import Struct
 
-from outlast.core.gate import MAX_ATTEMPTS, undoubted
-from outlast.core.state import CallState, State
+from outlast import events as ev
+from outlast.core.doubts import MAX_ATTEMPTS
+from outlast.core.operation import Operation
+from outlast.core.state import State
 from outlast.runtime.sessions.tree import View
 
 
@@ -19,21 +20,21 @@ class Finding(Struct, frozen=True):
     on_resume: str
 
 
-def diagnose(view: View, state: State, verifiable: Container[str]) -> list[Finding]:
-    """`verifiable` holds the calls whose tool had a `verify` when they started."""
+def diagnose(view: View, state: State) -> list[Finding]:
     turn = state.turn
     if not turn or not turn.open:
         return [Finding(state.id, None, None, *_between_calls(view, state))]
     found = []
-    for call in turn.batch:
-        known, plan = _delegation(view, state, call) if call.child else _call(view, call, call.call.id in verifiable)
+    for call in dict.fromkeys([*turn.batch, *state.open.values()]):
+        known, plan = _delegation(view, state, call) if call.child else _call(view, state, call)
         if call.result:
             known, plan = "It has its result.", "keeps that."
         elif _stopping(view, state):
-            plan = "runs nothing, and finishes stopping the turn."
-        found.append(Finding(state.id, call.call.name, call.call.arguments, known, plan))
+            undoes = view.family.owes_undo(view.root.state)
+            plan = f"{'undoes the finished steps' if undoes else 'runs nothing'}, and finishes stopping the turn."
+        found.append(Finding(state.id, call.tool, call.arguments, known, plan))
         if not call.result and (delivered := view.family.delivery(call)) and delivered[0].turn:
-            found += diagnose(view, delivered[0], verifiable)
+            found += diagnose(view, delivered[0])
     return found
 
 
@@ -51,7 +52,7 @@ def _between_calls(view: View, state: State) -> tuple[str, str]:
     return "No call is open. A reply that was being written has run nothing.", "asks the model."
 
 
-def _delegation(view: View, state: State, call: CallState) -> tuple[str, str]:
+def _delegation(view: View, state: State, call: Operation) -> tuple[str, str]:
     child = call.child.agent_id if call.child else ""
     handle, delivered = state.handles.get(child), view.family.delivery(call)
     if child in view.unreadable and handle and handle.phase == "running":
@@ -63,26 +64,29 @@ def _delegation(view: View, state: State, call: CallState) -> tuple[str, str]:
     return f"{child} has the message, and is at work on it.", "goes on inside that same sub-agent."
 
 
-def _call(view: View, call: CallState, verifiable: bool) -> tuple[str, str]:
-    root = view.root.state
-    if not call.attempt:
-        if view.family.blocked(call):
+def _call(view: View, state: State, call: Operation) -> tuple[str, str]:
+    if (started := call.started) is None:
+        if view.family.blocked(state, call):
             return "It has not started.", "waits for a person."
-        if decision := root.decisions.get(call.call.id):
+        if decisions := [answer for answer in call.answers.values() if isinstance(answer, ev.Decided)]:
             approved = "It is approved, and has not started.", "runs it."
-            return approved if decision.approved else ("It is denied.", "tells the model so.")
+            return approved if decisions[-1].approved else ("It is denied.", "tells the model so.")
         return "It has not started.", "runs it, unless it is invalid, needs approval or may repeat an earlier call."
-    resolution = None if undoubted(call, root) else root.doubts[call.call.id].resolution
+    if started.resumable and not call.unresolved:
+        return "It is resumable, and has no effect of its own.", "runs its body again, and no finished step."
+    if started.read_only:
+        return "It started and has no result, but it only reads.", "runs it again."
+    resolution = None if call.may_be_acting else call.resolution
     if resolution and resolution.happened:
         return "It is known to have happened.", "gives the model its output, and does not run it again."
     if resolution:
         return "It is known not to have happened.", "runs it again, under the same key."
-    if call.policy == "ask" or call.attempt >= MAX_ATTEMPTS:
+    if started.policy == "ask" or call.attempt >= MAX_ATTEMPTS or (call.parent and started.policy == "report"):
         plan = "waits for a person to resolve it."
-    elif call.policy == "retry":
+    elif started.policy == "retry":
         plan = "runs it again under the same key, as its tool allows."
     else:
         plan = "does not run it again. It tells the model that the outcome is unknown, and holds any repeat."
     attempts = "" if call.attempt == 1 else f" {call.attempt} times"
     known = f"It started{attempts} and has no result, so it may have taken effect."
-    return known, f"asks the tool's verify. If that cannot tell, it {plan}" if verifiable else plan
+    return known, f"asks the tool's verify. If that cannot tell, it {plan}" if started.verifiable else plan

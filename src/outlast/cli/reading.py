@@ -14,6 +14,7 @@ from outlast.cli.diagnosis import Finding, diagnose
 from outlast.cli.live import MARKS
 from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
 from outlast.cli.terminal import BOLD, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
+from outlast.core import pending as decidable
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
 from outlast.core.timeline import Entry, Timeline
@@ -84,22 +85,21 @@ async def _show(id: str, location: str | None, full: bool, as_json: bool) -> Non
     if (summary := await store.summary(id)) is None:
         raise SessionNotFound(f"There is no session {id} at {where}.")
     entries: list[Entry] = []
-    verifiable: set[str] = set()
     if not as_json:
         parent = f", sub-agent of {summary.parent}" if summary.parent else ""
         state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged") else BOLD)
         out.line((id, BOLD), f" (agent {summary.agent}{parent}): ", state)
     # Print each entry as it is read, so that a damaged journal is shown up to the damage.
-    children = await _walk(store, id, verifiable, entries.append if as_json else lambda entry: _draw(entry, full))
+    children = await _walk(store, id, entries.append if as_json else lambda entry: _draw(entry, full))
 
     findings, questions = [], []
     if not summary.parent:  # Only the root's journal records doubts and decisions.
         view = View(Journal(store, id))
         await view.load()
         if not view.root.state.end:
-            questions = view.family.undecided(live=summary.state == "running")
+            questions = [each.pending for each in decidable.undecided(view.family, live=summary.state == "running")]
         if summary.runnable:
-            findings = diagnose(view, view.root.state, verifiable)
+            findings = diagnose(view, view.root.state)
     if as_json:
         report = {"timeline": entries, "children": children, "in_flight": findings, "pending": questions}
         out.json(plain_data(summary) | report)
@@ -112,28 +112,26 @@ async def _show(id: str, location: str | None, full: bool, as_json: bool) -> Non
         _draw_findings(summary, findings, len(await store.inbox(id)))
     # Do not ask about the calls that were just explained, since `resume` may settle them without a person.
     explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
-    awaited = view.family.pending() if questions else []
+    awaited = [each.pending for each in decidable.holding_up(view.family)] if questions else []
     advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])
     if summary.runnable or summary.state == "waiting":
         advice.resume("\nGo on with:" if summary.runnable else "Then go on with:")
 
 
-async def _walk(store: Store, id: str, verifiable: set[str], on_entry: Callable[[Entry], None]) -> list[_Child]:
-    """Read a journal and those of its descendants, noting in `verifiable` which calls can be verified."""
+async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None]) -> list[_Child]:
+    """Read a journal and those of its descendants."""
     timeline, children = Timeline(), []
     async for event in codec.scan(store, id):
         for entry in timeline.feed(event):
             on_entry(entry)
-        if isinstance(event, ev.CallStarted):
-            (verifiable.add if event.verifiable else verifiable.discard)(event.call)
-        elif isinstance(event, ev.ChildPrepared) and not event.follow_up:
+        if isinstance(event, ev.ChildPrepared) and not event.follow_up:
             children.append(_Child(event.agent_id, "missing", []))
         elif isinstance(event, ev.Forked):
             children.clear()
     for child in children:
         if summary := await store.summary(child.id):
             try:
-                child.state, child.children = summary.state, await _walk(store, child.id, verifiable, lambda _: None)
+                child.state, child.children = summary.state, await _walk(store, child.id, lambda _: None)
             except JournalDamaged:
                 child.state = "damaged"
     return children

@@ -8,7 +8,7 @@ import typer
 
 from outlast.cli.options import JsonOption, StoreOption
 from outlast.cli.terminal import out
-from outlast.core.gate import ANY_TOOL, signature
+from outlast.core.doubts import ANY_TOOL, signature
 from outlast.journal import open_store
 from outlast.runtime.maintenance import salvage as salvaging
 

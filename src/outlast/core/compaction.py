@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from outlast import events as ev
 from outlast.core.answers import answer_text
 from outlast.core.context import CHARS_PER_TOKEN, estimate
-from outlast.core.gate import signature, verdict
+from outlast.core.doubts import call_text, signature, verdict
 from outlast.core.state import State
 from outlast.core.text import as_json, clip, scrub
 from outlast.messages import NO_USAGE, AssistantMessage, Call, Message, Reply, ToolMessage, Usage, UserMessage, text_of
@@ -72,7 +72,7 @@ def plan_cut(state: State, root: State) -> Cut | None:
     for index in reversed(range(len(messages))):
         kept += estimate(messages[index])
         unanswered = unanswered and isinstance(messages[index], UserMessage)
-        awaits_results = cut == len(messages) and state.turn and state.turn.open
+        awaits_results = cut == len(messages) and state.turn and state.turn.unanswered
         if kept > size // 3 and not (awaits_results or (unanswered and messages[index].seq in inputs)):
             break
         if not isinstance(messages[index], ToolMessage):
@@ -89,17 +89,21 @@ def plan_cut(state: State, root: State) -> Cut | None:
 
 def _notes(state: State, root: State) -> str:
     """What no summary is trusted to keep."""
-    doubts = root.doubts.values()
+    doubts = [(each.doubt, each.resolution) for each in root.doubts.values() if each.doubt]
     notes = [
-        f"The call {clip(signature(doubt.record), 300)} has an unknown outcome: it may have taken effect."
-        for doubt in doubts
-        if not doubt.resolution
+        f"The call {clip(signature(doubt), 300)} has an unknown outcome: it may have taken effect."
+        for doubt, resolution in doubts
+        if not resolution
     ]
     notes += [
-        f"The call {clip(signature(doubt.record), 300)} {clip(verdict(doubt.resolution), 200)}"
-        for doubt in doubts
-        if doubt.resolution and doubt.resolution.news
+        f"The call {clip(signature(doubt), 300)} {clip(verdict(resolution), 200)}"
+        for doubt, resolution in doubts
+        if resolution and resolution.news
     ][-10:]
+    notes += [
+        f"Task {task.id}, {clip(call_text(task.tool, task.arguments), 300)}, goes on in the background."
+        for task in (state.turn.tasks.values() if state.turn else ())
+    ][:_LISTED]
     if state.handles:
         notes.append(f"Your sub-agents:\n{list_children(state, _LISTED)}")
     return "".join(f"\n{note}" for note in notes)

@@ -1,18 +1,64 @@
-"""What comes next for an open turn."""
+"""What comes next for a turn. `actions.py` decides for each of its operations."""
 
+from datetime import datetime
 from enum import Enum, auto
 
 from outlast import events as ev
+from outlast.core import tasks
+from outlast.core.doubts import signature, verdict
 from outlast.core.family import Family
-from outlast.core.gate import signature, verdict
+from outlast.core.operation import Operation
 from outlast.core.state import State, Turn
+from outlast.core.text import digest
 from outlast.core.values import Limits
+from outlast.messages import Content
 
 WARN_AFTER_FAILED_ROUNDS = 5
 STOP_AFTER_FAILED_ROUNDS = 10
 MAX_MALFORMED = 3
 MAX_PAUSES = 10
 MAX_INVALID_ANSWERS = 3
+
+
+class Entry(Enum):
+    """What a call of `run` or `resume` does to a root session."""
+
+    START = auto()
+    RESUME = auto()
+    SUPERSEDE = auto()
+    """End the open turn, and then start one."""
+    TALK = auto()
+    """Give the prompt to the open turn as a message."""
+    END_RUN = auto()
+    """No work is left, but the last writer died before it had recorded that."""
+    NOTHING = auto()
+
+
+def entry_for_prompt(family: Family, prompt: Content, request_id: str | None, now: datetime) -> Entry:
+    """For a prompt whose request id, if it has one, is new."""
+    state = family.root
+    # Without a request id, the same prompt is a retry if its turn is open, or ended but never returned to its caller.
+    unfinished = state.last if state.turn or not state.run_end else None
+    if request_id is None and unfinished and unfinished.prompt == digest(prompt):
+        return entry_for_resume(family, now)
+    if not state.turn:
+        return Entry.START
+    if (state.turn.talks and state.turn.open and not state.turn.stopping) or family.owes_undo(state):
+        return Entry.TALK
+    return Entry.SUPERSEDE
+
+
+def entry_for_resume(family: Family, now: datetime) -> Entry:
+    state = family.root
+    if state.end:
+        return Entry.NOTHING
+    if state.turn:
+        # A list goes by the last line, so one that says runnable must be replaced even if there is no work.
+        listed_as_runnable = not state.run_end or state.run_end.runnable
+        return Entry.RESUME if listed_as_runnable or family.runnable(state, now) else Entry.NOTHING
+    if family.runnable(state):
+        return Entry.START
+    return Entry.NOTHING if state.run_end else Entry.END_RUN
 
 
 class Step(Enum):
@@ -24,28 +70,42 @@ class Step(Enum):
     CLOSE = auto()
 
 
-def next_for_turn(state: State, family: Family, limits: Limits, overspent: str | None) -> Step | ev.Event:
+def next_for_turn(
+    state: State, family: Family, limits: Limits, overspent: str | None, now: datetime
+) -> Step | ev.Event:
     """An event to record, or a step to take. `overspent` names a budget that this turn or one above has used up."""
     turn = state.open_turn
     if turn.stopping:
-        return Step.CLOSE
-    if turn.open and not family.waiting(state):
+        if not family.owes_undo(state):
+            return Step.CLOSE
+        return Step.WAIT if family.waiting(state, now) else Step.WORK
+    if not all(family.blocked(state, operation, now) for operation in turn.unanswered.values()):
         return stop(turn, overspent) if overspent and not _children_at_work(turn) else Step.WORK
     reply = turn.reply
     if turn.unreported or (reply and reply.stop == "tool_use"):
         return Step.RECONCILE
-    if turn.open:
-        return stop(turn, overspent) if overspent else Step.WAIT
+    if turn.unanswered:
+        if overspent:
+            return stop(turn, overspent)
+        if turn.talks and state.queue:
+            return tasks.receipt(next(iter(turn.unanswered.values())))
+        return Step.WAIT if family.waiting(state, now) else Step.WORK
     reason = overspent or _exhausted(turn, limits)
     if reply and reply.stop == "refused":
         return stop(turn, f"refused ({reply.detail})" if reply.detail else "refused")
     if reply and reply.stop == "truncated":
         return stop(turn, "truncated")
-    if reply and reply.stop == "end" and (reason or not state.queue):
+    answered = reply is not None and reply.stop == "end"
+    if answered and not turn.tasks and (reason or not state.queue):
         return Step.FINISH
     if reason:
-        return stop(turn, reason)
-    return _news(state, family.root) or _warning(turn) or (ev.Steered() if state.queue else Step.ASK)
+        running = not all(family.blocked(state, task, now) for task in turn.open.values())
+        return Step.WORK if running and not overspent else stop(turn, reason)
+    if turn.finished_tasks:
+        return tasks.notice(turn.finished_tasks, state.withheld)
+    if answered and not state.queue:
+        return Step.WAIT if family.waiting(state, now) else Step.WORK
+    return _resolutions(state, family.root) or _warning(turn) or (ev.Steered() if state.queue else Step.ASK)
 
 
 def stop(turn: Turn, reason: str) -> ev.TurnStopping:
@@ -54,7 +114,7 @@ def stop(turn: Turn, reason: str) -> ev.TurnStopping:
 
 def _children_at_work(turn: Turn) -> bool:
     # They stop themselves, and may have an answer already.
-    return any(call.child for call in turn.open.values())
+    return any(operation.child for operation in turn.unanswered.values())
 
 
 def _exhausted(turn: Turn, limits: Limits) -> str | None:
@@ -67,13 +127,18 @@ def _exhausted(turn: Turn, limits: Limits) -> str | None:
     return "steps" if limits.steps is not None and turn.steps >= limits.steps else None
 
 
-def _news(state: State, root: State) -> ev.Notice | None:
-    lines = [
-        f"[Outlast] The call {signature(doubt.record)}, whose outcome was unknown, {verdict(doubt.resolution)}"
-        for doubt in root.doubts.values()
-        if doubt.resolution and doubt.resolution.news and doubt.resolution.seq > state.context.heard
-    ]
-    return ev.Notice("resolutions", "\n".join(lines), heard=root.seq) if lines else None
+def _resolutions(state: State, root: State) -> ev.Notice | None:
+    """Tell the model what became of the calls whose outcome it was told is unknown."""
+    untold: dict[Operation, str] = {}
+    for seq, operation in reversed(root.shared.resolved):
+        if seq <= state.context.heard:
+            break
+        if operation.doubt and operation.resolution:
+            untold[operation] = (
+                f"[Outlast] The call {signature(operation.doubt)}, whose outcome was unknown, "
+                f"{verdict(operation.resolution)}"
+            )
+    return ev.Notice("resolutions", "\n".join(reversed(untold.values())), heard=root.seq) if untold else None
 
 
 def _warning(turn: Turn) -> ev.Notice | None:

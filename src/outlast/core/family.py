@@ -1,151 +1,177 @@
-"""A root with its running children: who waits for whom, what a person can decide, and what mail still counts."""
+"""A root with its working children: which operations are blocked, and so whether a turn can move."""
 
-from collections.abc import Iterator
-
-from msgspec.structs import replace
+from collections.abc import Container, Iterator
+from datetime import datetime
 
 from outlast import events as ev
-from outlast.core.gate import CRASH, doubt_about, signature, undoubted
-from outlast.core.state import CallState, Receipt, State
-from outlast.core.values import Pending
-from outlast.errors import NotPending
-from outlast.messages import NO_USAGE, ToolCall, Usage
-
-_HELD = (
-    "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
-    'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
-)
+from outlast.core import steps, waits
+from outlast.core.doubts import CRASH, doubt_about
+from outlast.core.operation import Operation
+from outlast.core.shared import AboutOperation
+from outlast.core.state import State, TurnRecord
+from outlast.messages import NO_USAGE, Usage
 
 
 class Family:
+    """Where a method takes `now`, leaving it out means that no deadline counts as passed."""
+
     def __init__(self, root: State) -> None:
         self.root = root
         self.children: dict[str, State] = {}
         """Each readable child that an open call delegates to, at any depth."""
 
-    def delivery(self, call: CallState) -> tuple[State, Receipt] | None:
+    def adopt(self, id: str, child: State) -> None:
+        """Add a child that has just been folded, and give its operations what the root has recorded about them."""
+        self.children[id] = child
+        for operation in _with_steps(child):
+            for event in self.root.shared.for_children.get(operation.id, ()):
+                operation.apply(event)
+
+    def forward(self, event: AboutOperation) -> None:
+        """Do the same for an event that the root has just recorded."""
+        for child in self.children.values():
+            if operation := child.open.get(event.call):
+                operation.apply(event)
+
+    def owner(self, state: State) -> str:
+        """Which agent runs this session: the names of the sub-agents from the root down, joined by `/`."""
+        if state is self.root:
+            return ""
+        above = self.owner(self.children.get(state.start.parent or "", self.root))
+        return f"{above}/{state.start.agent}".removeprefix("/")
+
+    def delivery(self, operation: Operation) -> tuple[State, TurnRecord] | None:
         """The child, and its turn for this call, once the message has reached it."""
-        child = self.children.get(call.child.agent_id) if call.child else None
-        receipt = child.requests.get(call.key, ("", None))[1] if child else None
-        return (child, receipt) if child and receipt else None
+        child = self.children.get(operation.child.agent_id) if operation.child else None
+        record = child.requests.get(operation.key, ("", None))[1] if child else None
+        return (child, record) if child and record else None
 
-    def open_calls(self, state: State | None = None) -> Iterator[tuple[State, CallState]]:
+    def open_operations(self, state: State | None = None) -> Iterator[tuple[State, Operation]]:
         state = state or self.root
-        for call in state.turn.open.values() if state.turn else ():
-            yield state, call
-            if delivered := self.delivery(call):
-                yield from self.open_calls(delivered[0])
+        for operation in state.open.values():
+            yield state, operation
+            if delivered := self.delivery(operation):
+                yield from self.open_operations(delivered[0])
 
-    def is_open(self, call_id: str) -> bool:
-        return any(call.call.id == call_id for _, call in self.open_calls())
+    def find(self, id: str) -> Operation | None:
+        """The open operation of this id."""
+        return next((state.open[id] for state in (self.root, *self.children.values()) if id in state.open), None)
 
-    def blocked(self, call: CallState) -> bool:
-        """Whether only a person can move this call on."""
-        if delivered := self.delivery(call):
-            return delivered[0].rest is not None and self.waiting(delivered[0])
-        if call.waiting is None:
+    def is_open(self, id: str) -> bool:
+        return self.find(id) is not None
+
+    def open_undos(self, names: Container[str]) -> tuple[str, ...]:
+        """The undos that have no result yet, of a tool with any of these names."""
+        states = (self.root, *self.children.values())
+        return tuple(undo.id for state in states for undo in state.undos.values() if undo.tool in names)
+
+    # Waiting
+
+    def blocked(self, state: State, operation: Operation, now: datetime | None = None) -> bool:
+        """Whether the operation can move only after an answer, a deadline or another operation."""
+        ending = operation.cancelled or bool(operation.call and state.turn and state.turn.stopping)
+        if delivered := self.delivery(operation):
+            child = delivered[0]
+            told = not ending or bool(child.turn and child.turn.stopping)
+            return told and child.run_end is not None and self.waiting(child, now)
+        wait = operation.wait
+        if wait is None or waits.is_due(wait, now) or operation.cancelled or (ending and wait.kind != "undo"):
             return False
-        if call.waiting.doubt != call.call.id and call.call.id in self.root.decisions:
+        if wait.kind in ("operations", "undo"):
+            return self._waits_for_others(state, operation, wait, now)
+        if operation.questions.get(wait.question) is wait and waits.answer_to(operation, wait, self.root.shared):
             return False
-        if call.waiting.doubt is None:
+        if wait.doubt is None or wait.kind == "repeat":
             return True
         # A reader may see a child that is ahead of the root that it read.
-        doubt = self.root.doubts.get(call.waiting.doubt)
-        return doubt is not None and not doubt.resolution
+        earlier = self.root.doubts.get(wait.doubt)
+        return earlier is not None and not earlier.resolution
 
-    def waiting(self, state: State) -> bool:
+    def _waits_for_others(self, state: State, operation: Operation, wait: ev.CallWaiting, now: datetime | None) -> bool:
+        if operation.resumable:  # Its steps move only while it does.
+            own = [state.open.get(id) for id in wait.on]
+            return bool(own) and all(step and self.blocked(state, step, now) for step in own)
+        if wait.kind == "operations" and state.queue:  # A message ends the model's wait for its tasks.
+            return False
+        return all(map(self.is_open, wait.on))
+
+    def waiting(self, state: State, now: datetime | None = None) -> bool:
+        """Whether the open turn can do nothing for now."""
         turn = state.turn
-        return bool(turn and turn.open and not turn.stopping and all(map(self.blocked, turn.open.values())))
+        if not turn or not turn.open or (turn.stopping and not self.owes_undo(state)):
+            return False
+        if turn.stopping:
+            model_has_work = False
+        elif turn.unanswered:
+            model_has_work = turn.talks and bool(state.queue)
+        else:
+            model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(state.queue or turn.finished_tasks)
+        return not model_has_work and all(self.blocked(state, operation, now) for operation in turn.open.values())
 
-    def runnable(self, state: State) -> bool:
-        return not state.end and (not self.waiting(state) if state.turn else bool(state.queue))
+    def runnable(self, state: State, now: datetime | None = None) -> bool:
+        if state.end:
+            return False
+        return not self.waiting(state, now) if state.turn else bool(state.queue or state.shared.follow_up)
+
+    def wake_at(self, state: State) -> datetime | None:
+        """The first deadline among the waits that hold the turn up."""
+        operations = state.turn.open.values() if state.turn else ()
+        return min(filter(None, (self.deadline(state, operation) for operation in operations)), default=None)
+
+    def deadline(self, state: State, operation: Operation) -> datetime | None:
+        if delivered := self.delivery(operation):
+            return self.wake_at(delivered[0])
+        if (wait := operation.wait) is None or not operation.resumable:
+            return wait.until if wait else None
+        own = (self.deadline(state, state.open[id]) for id in wait.on if id in state.open)
+        return min(filter(None, own), default=None)
+
+    def owes_undo(self, state: State) -> bool:
+        """Whether the turn was cancelled, and cannot end before an agent's code has undone some steps."""
+        stopping = state.turn and state.turn.stopping
+        return bool(stopping and stopping.reason == "cancelled" and self._has_steps_to_undo(state))
+
+    def _has_steps_to_undo(self, state: State) -> bool:
+        return any(map(self.must_undo, state.turn.open.values() if state.turn else ()))
+
+    def must_undo(self, call: Operation) -> bool:
+        """Whether cancelling the turn leaves this call, or a sub-agent below it, with steps to undo."""
+        if call.cancelled:
+            return False
+        if delivered := self.delivery(call):
+            child = delivered[0]
+            return self.owes_undo(child) if child.turn and child.turn.stopping else self._has_steps_to_undo(child)
+        return call.resumable and not call.happened and steps.owes_undo(call)
 
     def usage(self, state: State) -> Usage:
-        """Of the open turn so far, with the children that it has not heard back from."""
-        deliveries = (self.delivery(call) for _, call in self.open_calls(state))
-        own = state.turn.receipt.usage if state.turn else NO_USAGE
+        """Of the open turn so far, with the children whose results it does not have yet."""
+        deliveries = (self.delivery(operation) for _, operation in self.open_operations(state))
+        own = state.turn.record.usage if state.turn else NO_USAGE
         return sum((delivered[1].usage for delivered in deliveries if delivered), own)
 
-    def pending(self) -> list[Pending]:
-        """What the open turn waits for."""
-        return [pending for pending, _ in self._questions()]
-
-    def undecided(self, live: bool = True) -> list[Pending]:
-        """That, and the unknown outcomes that hold nothing up. With no `live` writer, started calls are among them."""
-        questions = list(self._questions())
-        covered = {call.waiting.doubt for _, call in questions if call.waiting}
-        rest = [doubt for doubt in self.doubts(live) if doubt.call not in covered]
-        return [pending for pending, _ in questions] + [_unknown(doubt) for doubt in rest]
+    # Doubts
 
     def doubts(self, live: bool) -> list[ev.Doubted]:
-        unresolved = {call: doubt.record for call, doubt in self.root.doubts.items() if not doubt.resolution}
+        """The unresolved ones. With no `live` writer, the calls that have started are among them."""
+        unresolved = {id: doubt for id, operation in self.root.doubts.items() if (doubt := operation.unresolved)}
         return list((unresolved if live else unresolved | {d.call: d for d in self.interrupted()}).values())
 
     def interrupted(self) -> Iterator[ev.Doubted]:
         """The doubts that a dead writer left unrecorded."""
-        return (doubt_about(call, state.id, CRASH) for state, call in self.open_calls() if undoubted(call, self.root))
+        for state, operation in self.open_operations():
+            if operation.may_be_acting:
+                yield doubt_about(operation, state.id, self.owner(state), CRASH)
 
-    def _questions(self) -> Iterator[tuple[Pending, CallState]]:
-        if not self.root.turn or self.root.turn.stopping:
-            return
-        for state, call in self.open_calls():
-            if not call.waiting or not self.blocked(call):
-                continue
-            asked = call.call
-            if call.waiting.doubt is None:
-                message = call.waiting.detail or "This call needs approval."
-                yield Pending(asked.id, "approval", asked.name, asked.arguments, state.id, message=message), call
-            else:
-                held = None if call.waiting.doubt == asked.id else ToolCall(asked.id, asked.name, asked.arguments)
-                yield _unknown(self.root.doubts[call.waiting.doubt].record, held), call
-
-    def question(self, pending_id: str, live: bool) -> tuple[str | None, ev.Doubted | None]:
-        """What a pending id lets a person approve or deny, and what it lets them resolve."""
-        for pending, call in self._questions():
-            if pending.id == pending_id and call.waiting:
-                doubt = self.root.doubts[call.waiting.doubt].record if call.waiting.doubt else None
-                return (None if call.attempt else call.call.id), doubt
-        for doubt in self.doubts(live):
-            if _doubt_id(doubt) == pending_id:
-                return None, doubt
-        now = ", ".join(pending.id for pending in self.undecided(live)[:10]) or "nothing"
-        raise NotPending(
-            f"{pending_id!r} is not pending in session {self.root.id}: it is unknown, already decided or withdrawn. "
-            f"Pending now: {now}."
-        )
-
-    def admit(self, mail: ev.Posted) -> ev.Posted | None:
-        """The event to record for this mail, or None if its moment has passed."""
-        root = self.root
-        if root.end or mail.item in root.items:
-            return None
-        if isinstance(mail, ev.MessageQueued):
-            return None if mail.request_id in root.requests else mail
-        if isinstance(mail, ev.TurnStopping | ev.SuspendRequested):
-            return mail if root.turn and root.turn.seq == mail.turn and not root.turn.stopping else None
-        if isinstance(mail, ev.Decided):
-            asked = any(call.call.id == mail.call and not call.attempt for _, call in self._questions())
-            return mail if asked else None
-        doubt = root.doubts.get(mail.call)
-        if not doubt or doubt.resolution or mail.attempt not in (None, doubt.record.attempt):
-            return None
-        return replace(mail, news=not self.is_open(mail.call))
+    def partly_done(self) -> Iterator[ev.Doubted]:
+        """The doubts that the open resumable calls would leave if they ended now."""
+        for state, operation in self.open_operations():
+            body = steps.Endings(operation, state.id, self.owner(state), self.root.shared)
+            if operation.resumable and (left := body.left_behind()):
+                yield body.doubt("partial", f"it is partly done: {left}")
 
 
-def _doubt_id(doubt: ev.Doubted) -> str:
-    # Each attempt is a new question, so that a slow answer to the last one cannot free this one.
-    return doubt.call if doubt.attempt == 1 else f"{doubt.call}.{doubt.attempt}"
-
-
-def _unknown(record: ev.Doubted, held: ToolCall | None = None) -> Pending:
-    message = f"The call {signature(record)} may have taken effect: {record.cause}."
-    return Pending(
-        id=f"{_doubt_id(record)}-{held.id}" if held else _doubt_id(record),
-        kind="unknown_outcome",
-        tool=record.tool,
-        arguments=record.arguments,
-        session_id=record.session_id,
-        held=held,
-        message=f"{message} {_HELD}" if held else message,
-        idempotency_key=record.key or None,
-    )
+def _with_steps(state: State) -> Iterator[Operation]:
+    """The open operations, and the finished steps of those that are resumable."""
+    for operation in state.open.values():
+        yield operation
+        yield from (step for step in (*operation.steps.values(), *operation.undos.values()) if step.result)

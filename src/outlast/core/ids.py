@@ -36,3 +36,8 @@ def call_key(nonce: str, call: str) -> str:
 
 def child_id(name: str, operation_id: str) -> str:
     return f"{name}-{digest(operation_id)[:16]}".lstrip("_-")
+
+
+def step_id(parent: str, kind: str, name: str) -> str:
+    """The same on every replay, whatever the order in which the steps are reached."""
+    return digest(parent, kind, name)[:12]

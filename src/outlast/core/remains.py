@@ -13,7 +13,7 @@ import msgspec
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.text import clip
-from outlast.errors import JournalDamaged
+from outlast.errors import JournalTooNew
 from outlast.messages import AssistantMessage, Call
 
 _decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
@@ -121,7 +121,7 @@ class Remains:
     def _check_format(self, line: bytes, number: int) -> None:
         with suppress(*_UNREADABLE):
             if b'"format"' in line and (format := msgspec.json.decode(line, type=_Versioned).format) > ev.FORMAT:
-                raise JournalDamaged(
+                raise JournalTooNew(
                     f"Session {self.id}, line {number}, has format {format}, and this Outlast reads format "
                     f"{ev.FORMAT}: upgrade it."
                 )

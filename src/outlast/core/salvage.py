@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import gate, ids
+from outlast.core import doubts, ids
 from outlast.core.reconciliation import synthetic_result
 from outlast.core.remains import Remains, calls_in
 from outlast.core.state import State
@@ -45,7 +45,7 @@ class Salvage:
         if hiding := [remains.id for remains in family if remains.hides_calls]:
             cause = f"damage to the journal of {', '.join(hiding[:5])} may hide a call of any tool"
             id = ids.call_id(start.nonce, 0, 0)
-            self._records[id] = ev.Doubted(id, start.id, gate.ANY_TOOL, {}, "", cause)
+            self._records[id] = ev.Doubted(id, start.id, doubts.ANY_TOOL, {}, "", cause)
         self.doubts = [record for call, record in self._records.items() if call not in self._resolutions]
 
     # What became of each call
@@ -137,7 +137,7 @@ class Salvage:
             for call, result in self._root.results.items()
             if call not in self._root.asked
         ]
-        lines += [f"The call {clip(gate.signature(doubt), 300)} may have taken effect." for doubt in self.doubts]
+        lines += [f"The call {clip(doubts.signature(doubt), 300)} may have taken effect." for doubt in self.doubts]
         if self._has_children:
             lines.append("The earlier sub-agents cannot be continued.")
         return "\n".join(lines)
@@ -170,7 +170,7 @@ class _Draft:
                 self._keep(result)
         elif isinstance(event, ev.Notice):
             self._keep(replace(event, topic="history", heard=0))
-        elif isinstance(event, ev.MessageQueued | ev.ReconciliationEvent):
+        elif isinstance(event, ev.MessageQueued | ev.ReconciliationEvent | ev.Billed):
             self._keep(event)
         elif isinstance(event, ev.Compacted):
             self._keep(replace(event, retain=tuple(self._moved[seq] for seq in event.retain if seq in self._moved)))

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast import handles
-from outlast.core import ids
+from outlast.core.children import Children
 from outlast.core.context import Context, blanked, cut_short, tool_message
+from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation
+from outlast.core.shared import AboutOperation, Shared
 from outlast.core.text import digest
 from outlast.messages import (
     NO_USAGE,
@@ -26,33 +26,12 @@ from outlast.messages import (
 )
 
 
-class Inconsistent(ValueError):
-    """An event cannot follow those before it."""
-
-
 class MarkNeeded(Exception):
     """A rewind names a checkpoint whose context was not kept. Fold again, with that checkpoint in `marks`."""
 
 
 @dataclass(slots=True)
-class CallState:
-    call: Call
-    nonce: str
-    as_of: int
-    attempt: int = 0
-    policy: ev.Policy = "report"
-    waiting: ev.CallWaiting | None = None
-    child: ev.ChildPrepared | None = None
-    result: ev.CallResult | None = None
-    borrowed_key: str | None = None
-
-    @property
-    def key(self) -> str:
-        return self.borrowed_key or ids.call_key(self.nonce, self.call.id)
-
-
-@dataclass(slots=True)
-class Receipt:
+class TurnRecord:
     """What is kept of a turn after it has ended."""
 
     usage: Usage = NO_USAGE
@@ -66,15 +45,26 @@ class Turn:
     seq: int
     prompt: str
     """A digest."""
-    receipt: Receipt = field(default_factory=Receipt)
+    talks: bool = False
+    record: TurnRecord = field(default_factory=TurnRecord)
     inputs: list[int] = field(default_factory=list)
     steps: int = 0
     seconds: float = 0
-    batch: list[CallState] = field(default_factory=list)
-    open: dict[str, CallState] = field(default_factory=dict)
+    """How long its earlier runs took."""
+    batch: list[Operation] = field(default_factory=list)
+    """The calls of the last reply, until the model can be sent a result or a receipt for each."""
+    open: dict[str, Operation] = field(default_factory=dict)
+    """The model's calls that have no result."""
+    unanswered: dict[str, Operation] = field(default_factory=dict)
+    """Those of them that have no receipt either. The model cannot be asked while there are any."""
+    tasks: dict[str, Operation] = field(default_factory=dict)
+    """The calls that got a receipt, until the model has been told of their outcome."""
+    finished_tasks: list[Operation] = field(default_factory=list)
     reply: ev.Replied | None = None
     """The last reply, if it had no calls and nothing has been said since."""
+    last_reply: ev.Replied | None = None
     unreported: list[tuple[Call, ev.ReconciliationReason]] = field(default_factory=list)
+    """The calls with a synthetic result that no reconciliation event has listed yet."""
     failed_rounds: int = 0
     warned: bool = False
     stalls: int = 0
@@ -83,19 +73,13 @@ class Turn:
     stopping: ev.TurnStopping | None = None
 
 
-@dataclass(slots=True)
-class Doubt:
-    record: ev.Doubted
-    since: int
-    resolution: ev.Resolved | None = None
-
-
 class State:
     def __init__(self, marks: Iterable[int] = ()) -> None:
         self.seq = 0
-        self.start = ev.SessionStart(ev.FORMAT, "", "", "")
-        self.rest: ev.InFlightEnd | None = None
-        """How the last stretch ended. None while one is open, also because its process died."""
+        self.format = 1
+        self.start = ev.SessionStart(1, "", "", "")
+        self.run_end: ev.InFlightEnd | None = None
+        """How the last writer's run ended. None while one is running, and also if its process died."""
         self.end: ev.SessionEnd | None = None
         self.configured = ev.Configured("", "")
         self.context = Context()
@@ -106,25 +90,33 @@ class State:
         """The open turn."""
         self.last: Turn | None = None
         """The newest turn, open or not."""
+        self.open: dict[str, Operation] = {}
+        """Every operation that has no result, steps and waits included."""
+        self.undos: dict[str, Operation] = {}
+        """Those of them that are undos."""
         self.queue: list[ev.MessageQueued] = []
-        self.requests: dict[str, tuple[str, Receipt | None]] = {}
+        self.requests: dict[str, tuple[str, TurnRecord | None]] = {}
         """For each request id, a digest of its text and, once it is delivered, its turn."""
-        self.handles = handles.HandleStore()
+        self.handles = Children()
         self.status_sources: dict[str, int] = {}
         """For each child, the result that its last status quotes."""
-        self.doubts: dict[str, Doubt] = {}
-        self.decisions: dict[str, ev.Decided] = {}
+        self.shared = Shared()
         self.suspending: ev.SuspendRequested | None = None
         self.items: set[str] = set()
         """The inbox items that have been moved here."""
         self.trace: str | None = None
-        self._uncounted = self._alive = self.start.ts
+        self._run_start: ev.Event | None = None
+        self._last_sign_of_life: ev.Event | None = None
         self._marks = Counter(marks)
         self._marked: dict[int, tuple[Context, ev.Configured]] = {}
 
     @property
     def id(self) -> str:
         return self.start.id
+
+    @property
+    def doubts(self) -> dict[str, Operation]:
+        return self.shared.doubts
 
     @property
     def open_turn(self) -> Turn:
@@ -143,31 +135,34 @@ class State:
             self.items.add(item)
         self.seq = seq
 
-    # Sessions and stretches
+    # Sessions, and the runs of their writers
 
     def _session_start(self, event: ev.SessionStart) -> None:
-        self.start = event
+        self.start, self.format = event, event.format
         self.context.heard = event.heard
 
+    def _format(self, event: ev.FormatRaised) -> None:
+        self.format = max(self.format, event.format)
+
     def _checkpoint(self, event: ev.Checkpoint) -> None:
-        self.rest = None  # A crash may keep this line and lose the `in_flight_start` after it.
+        self.run_end = None  # A crash may keep this line and lose the `in_flight_start` after it.
         if event.seq in self._marks:
             self._marked[event.seq] = (self.context.without(()), self.configured)
 
     def _in_flight_start(self, event: ev.InFlightStart) -> None:
-        self._count_seconds(event.ts)  # Of a stretch that died, up to its last sign of life.
-        self.rest = self.suspending = None
-        self.trace = event.trace or self.trace
+        self._count_seconds(self._last_sign_of_life)  # Of a run that died.
+        self.run_end = self.suspending = None
+        self._run_start, self.trace = event, event.trace or self.trace
 
     def _in_flight_end(self, event: ev.InFlightEnd) -> None:
-        self._alive = event.ts
-        self._count_seconds(event.ts)
-        self.rest, self.suspending = event, None
+        self._count_seconds(event)
+        self.run_end, self.suspending = event, None
 
-    def _count_seconds(self, restart: datetime) -> None:
-        if self.turn:
-            self.turn.seconds += max(0.0, (self._alive - self._uncounted).total_seconds())
-        self._uncounted = self._alive = restart
+    def _count_seconds(self, last: ev.Event | None) -> None:
+        if self.turn and self._run_start and last:
+            by_wall_clock = max(0.0, (last.ts - self._run_start.ts).total_seconds())
+            self.turn.seconds += by_wall_clock if last.elapsed is None else last.elapsed
+        self._run_start = self._last_sign_of_life = None
 
     def _session_end(self, event: ev.SessionEnd) -> None:
         self.end = event
@@ -177,11 +172,12 @@ class State:
     def _turn_start(self, event: ev.TurnStart) -> None:
         if self.turn:
             raise Inconsistent("a turn is already open")
-        self.turn = self.last = Turn(event.seq, digest(event.prompt))
+        self.turn = self.last = Turn(event.seq, digest(event.prompt), event.talks)
+        self.shared.follow_up = False
         self._deliver_queue(event)
         if event.prompt is not None:
             self._deliver(event.seq, event.prompt, event.request_id)
-        if not self.turn.inputs:  # An imported history brings its own task.
+        if not self.turn.inputs:  # An imported history, or a follow-up, goes on with the last task.
             self.turn.inputs = [m.seq for m in self.context.messages if isinstance(m, UserMessage)][-1:]
 
     def _message(self, event: ev.MessageQueued) -> None:
@@ -198,7 +194,7 @@ class State:
         self._say(seq, content)
         self.open_turn.inputs.append(seq)
         if request_id is not None:
-            self.requests[request_id] = (digest(content), self.open_turn.receipt)
+            self.requests[request_id] = (digest(content), self.open_turn.record)
 
     def _say(self, seq: int, content: Content) -> None:
         if self.turn:
@@ -209,7 +205,7 @@ class State:
         self.context.messages.append(blanked(message) if message.seq in self.withheld else message)
 
     def _require_answers(self) -> Turn:
-        if (turn := self.open_turn).open:
+        if (turn := self.open_turn).unanswered:
             raise Inconsistent("a call is still open")
         return turn
 
@@ -222,22 +218,30 @@ class State:
     def _notice(self, event: ev.Notice) -> None:
         self._say(event.seq, event.text)
         self.context.heard = max(self.context.heard, event.heard)
-        if event.topic == "failures":
+        if event.topic == "resolutions":
+            self.shared.follow_up = False
+        elif event.topic == "failures":
             self.open_turn.warned = True
         elif event.topic == "output":
             self.open_turn.invalid_answers += 1
+        elif event.topic == "tasks":
+            while self.open_turn.finished_tasks:
+                del self.open_turn.tasks[self.open_turn.finished_tasks.pop().id]
 
     def _reply(self, event: ev.Replied) -> None:
         turn = self._require_answers()
-        self._alive = event.ts
+        self._last_sign_of_life = turn.last_reply = event
         self.replies += 1
         turn.steps += 1
-        turn.receipt.usage += event.usage
-        turn.receipt.answer = event.seq
+        turn.record.usage += event.usage
+        turn.record.answer = event.seq
         for part in event.parts:
             if isinstance(part, Call):
-                turn.open[part.id] = call = CallState(part, self.start.nonce, event.as_of)
-                turn.batch.append(call)
+                operation = Operation(
+                    part.id, part.name, part.arguments, self.start.nonce, event.as_of, event.seq, part
+                )
+                self.open[part.id] = turn.open[part.id] = turn.unanswered[part.id] = operation
+                turn.batch.append(operation)
         turn.reply = None if turn.batch else event
         turn.stalls = turn.stalls + 1 if not turn.batch and event.stop in ("tool_use", "pause") else 0
         if turn.batch or event.stop == "pause" or (event.stop != "tool_use" and text_of(event.parts).strip()):
@@ -248,7 +252,7 @@ class State:
 
     def _billed(self, event: ev.Billed) -> None:
         if self.turn:
-            self.turn.receipt.usage += event.usage
+            self.turn.record.usage += event.usage
 
     def _suspend(self, event: ev.SuspendRequested) -> None:
         self.suspending = event
@@ -263,91 +267,108 @@ class State:
                 self.turn.reply = None
 
     def _turn_end(self, event: ev.TurnEnd) -> None:
-        self._require_answers().receipt.end = event
+        if self.open:
+            raise Inconsistent("a call is still open")
+        self.open_turn.record.end = event
         self.turn = self.suspending = None
-        self.handles = handles.abandon_running_agent_turns(self.handles)
-        self.decisions = {}
-        # A parked child may not have heard a resolution yet, so news is kept.
-        self.doubts = {call: d for call, d in self.doubts.items() if not d.resolution or d.resolution.news}
+        self.handles.abandon()
+        self.shared.end_turn(event.status == "completed")
 
-    # Calls
+    # Operations
 
-    def _open(self, call: str) -> CallState:
-        if not (found := self.turn and self.turn.open.get(call)):
-            raise Inconsistent(f"call {call} is not open")
-        return found
+    def _open(self, id: str) -> Operation:
+        if (operation := self.open.get(id)) is None:
+            raise Inconsistent(f"call {id} is not open")
+        return operation
+
+    def _proposed(self, event: ev.Proposed) -> None:
+        parent = self._open(event.parent) if event.parent else None
+        operation = self.open[event.call] = Operation(
+            event.call, event.tool, event.arguments, self.start.nonce, event.as_of, event.seq, None, event, parent
+        )
+        if event.kind == "undo":
+            self.undos[event.call] = operation
+        if parent:
+            (parent.undos if event.kind == "undo" else parent.steps)[event.name] = operation
+            parent.entries = 0
+        if kind := WAIT_KINDS.get(event.kind):
+            question = str(event.arguments.get("token", event.call))
+            operation.apply(ev.CallWaiting(event.call, event.tool, kind=kind, question=question, until=event.until))
+
+    def _progress(self, event: ev.CallStarted | ev.BodyEntered | ev.BodyFailed | ev.TaskCancelled) -> None:
+        self._last_sign_of_life = event
+        self._open(event.call).apply(event)
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
         if event.doubt and not self.start.root and event.doubt not in self.doubts:
             raise Inconsistent(f"call {event.doubt} is not in doubt")
-        self._open(event.call).waiting = event
-
-    def _call_started(self, event: ev.CallStarted) -> None:
-        self._alive = event.ts
-        call = self._open(event.call)
-        call.attempt, call.policy, call.waiting = event.attempt, event.policy, None
-        call.borrowed_key = event.key or call.borrowed_key
+        self._open(event.call).apply(event)
 
     def _child_prepared(self, event: ev.ChildPrepared) -> None:
-        call = self._open(event.call)
-        call.child, call.waiting = event, None
-        if not event.follow_up:
-            identity, start = handles.AgentIdentity(event.agent_id, event.tool), handles.StartOperation(event.call)
-            self.handles = handles.prepare_agent_start(
-                self.handles, identity=identity, operation=start, target=event.agent_id
-            )
-            return
-        claim = handles.prepare_agent_continuation(
-            self.handles,
-            agent_id=event.agent_id,
-            invoked_name=event.tool,
-            operation=handles.ContinueOperation(event.call),
-        )
-        if claim.kind != "ready":
-            raise Inconsistent(f"agent {event.agent_id} cannot be continued: {claim.kind}")
-        self.handles = claim.store
+        self._open(event.call).apply(event)
+        self.handles.prepared(event)
 
     def _child_confirmed(self, event: ev.ChildConfirmed) -> None:
-        self.handles = handles.confirm_agent_started(self.handles, operation_id=event.call, address=event.agent_id)
+        self.handles.confirmed(event)
+
+    def _call_receipt(self, event: ev.CallReceipt) -> None:
+        turn = self.open_turn
+        if (operation := turn.unanswered.get(event.call)) is None:
+            raise Inconsistent(f"call {event.call} cannot get a receipt")
+        operation.apply(event)
+        turn.tasks[event.call] = operation
+        self._answer(turn, operation)
 
     def _call_result(self, event: ev.CallResult) -> None:
-        self._alive = event.ts
-        turn, call = self.open_turn, self._open(event.call)
-        call.result = event
+        self._last_sign_of_life = event
+        operation = self._open(event.call)
+        operation.apply(event)
+        del self.open[event.call]
+        if operation.parent:
+            operation.parent.entries = 0
+            self.undos.pop(event.call, None)
+        if operation.call is None:
+            return
+        turn = self.open_turn
         del turn.open[event.call]
         self.has_cut_results |= event.shown is not None
         if event.reason:
-            turn.unreported.append((call.call, event.reason))
+            turn.unreported.append((operation.call, event.reason))
         if event.child:
-            turn.receipt.usage += event.child.usage
-            self.handles = _settled(self.handles, event, event.child)
-            if call.child and event.child.result != "undelivered":
-                self.status_sources[call.child.agent_id] = event.seq
-        if turn.open:
+            turn.record.usage += event.child.usage
+            if operation.child:
+                self.handles.settled(operation.child.agent_id, event, event.child)
+                if event.child.result != "undelivered":
+                    self.status_sources[operation.child.agent_id] = event.seq
+        if operation.receipt:
+            turn.finished_tasks.append(operation)
+        else:
+            self._answer(turn, operation)
+
+    def _answer(self, turn: Turn, operation: Operation) -> None:
+        """A reply's results join the history together and in order, once each of its calls is answered."""
+        del turn.unanswered[operation.id]
+        if turn.unanswered:
             return
         turn.failed_rounds += 1
-        for call in turn.batch:
-            if call.result:
-                self._add(tool_message(call.call, call.result))
-                turn.failed_rounds = turn.failed_rounds if call.result.is_error else 0
+        for each in turn.batch:
+            receipt = each.receipt
+            result = ev.CallResult(each.id, each.tool, receipt.content, seq=receipt.seq) if receipt else each.result
+            if result and each.call:
+                self._add(tool_message(each.call, result))
+                turn.failed_rounds = turn.failed_rounds if result.is_error else 0
         turn.batch, turn.warned = [], False
 
-    # Doubts and decisions
+    # What the root holds for the whole tree
 
-    def _doubt(self, event: ev.Doubted) -> None:
-        earlier = self.doubts.get(event.call)
-        if earlier and not earlier.resolution:
-            earlier.record = replace(event, left_running=event.left_running or earlier.record.left_running)
-        else:
-            self.doubts[event.call] = Doubt(event, earlier.since if earlier else event.seq)
+    def _about_operation(self, event: AboutOperation) -> None:
+        self.shared.apply(event, self.open.get(event.call))
 
-    def _resolution(self, event: ev.Resolved) -> None:
-        if event.call not in self.doubts or self.doubts[event.call].resolution:
-            raise Inconsistent(f"call {event.call} is not in doubt")
-        self.doubts[event.call].resolution = event
+    def _signal(self, event: ev.Signalled) -> None:
+        self.shared.signalled(event)
 
-    def _decision(self, event: ev.Decided) -> None:
-        self.decisions[event.call] = event
+    def _token_issued(self, event: ev.TokenIssued) -> None:
+        self.shared.token_issued(event)
 
     # Changes to what the model sees
 
@@ -357,7 +378,7 @@ class State:
         task = [message for message in messages[:cut] if message.seq in retain]
         self.context = self.context.rebuilt([*task, UserMessage(event.summary, seq=event.seq), *messages[cut:]])
         if self.turn:
-            self.turn.receipt.usage += event.usage
+            self.turn.record.usage += event.usage
 
     def _reasoning_dropped(self, _: ev.ReasoningDropped) -> None:
         self.context = self.context.without_reasoning()
@@ -381,7 +402,7 @@ class State:
             self._say(event.seq, event.notice)
 
     def _fork(self, _: ev.Forked) -> None:
-        self.handles, self.doubts, self.queue, self.requests = handles.HandleStore(), {}, [], {}
+        self.handles, self.shared, self.queue, self.requests = Children(), Shared(), [], {}
         self.context.heard = 0
 
     def _imported(self, event: ev.Imported) -> None:
@@ -392,19 +413,9 @@ class State:
         self.context.messages.append(message)
 
 
-def _settled(store: handles.HandleStore, event: ev.CallResult, child: ev.Settlement) -> handles.HandleStore:
-    if child.result == "gone":
-        return handles.reject_agent_effect(store, operation_id=event.call, disposition="dead")
-    if child.result == "undelivered":
-        return handles.reject_agent_effect(store, operation_id=event.call, disposition="retryable")
-    after_id_line = text_of(event.content).partition("\n")[2]
-    outcome = handles.AgentTurnOutcome("parked", child.result, after_id_line)
-    settled = handles.settle_agent_turn(store, operation_id=event.call, outcome=outcome)
-    return settled.store if settled.kind == "settled" else store
-
-
 _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.SessionStart: State._session_start,
+    ev.FormatRaised: State._format,
     ev.Checkpoint: State._checkpoint,
     ev.InFlightStart: State._in_flight_start,
     ev.InFlightEnd: State._in_flight_end,
@@ -415,21 +426,31 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.Configured: State._configured,
     ev.Notice: State._notice,
     ev.Replied: State._reply,
+    ev.Billed: State._billed,
     ev.SuspendRequested: State._suspend,
     ev.TurnStopping: State._turn_stopping,
     ev.ReconciliationEvent: State._reconciliation,
     ev.TurnEnd: State._turn_end,
+    ev.Proposed: State._proposed,
     ev.CallWaiting: State._call_waiting,
-    ev.CallStarted: State._call_started,
+    ev.CallStarted: State._progress,
+    ev.BodyEntered: State._progress,
+    ev.BodyFailed: State._progress,
+    ev.TaskCancelled: State._progress,
+    ev.CallReceipt: State._call_receipt,
     ev.ChildPrepared: State._child_prepared,
     ev.ChildConfirmed: State._child_confirmed,
     ev.CallResult: State._call_result,
-    ev.Doubted: State._doubt,
-    ev.Resolved: State._resolution,
-    ev.Decided: State._decision,
+    ev.Doubted: State._about_operation,
+    ev.Resolved: State._about_operation,
+    ev.Repeated: State._about_operation,
+    ev.Decided: State._about_operation,
+    ev.Answered: State._about_operation,
+    ev.Expired: State._about_operation,
+    ev.Signalled: State._signal,
+    ev.TokenIssued: State._token_issued,
     ev.Compacted: State._compaction,
     ev.ReasoningDropped: State._reasoning_dropped,
-    ev.Billed: State._billed,
     ev.AttachmentsDropped: State._attachments_dropped,
     ev.Withheld: State._withheld,
     ev.Rewound: State._rewind,

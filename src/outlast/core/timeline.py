@@ -139,6 +139,10 @@ def _row(event: ev.Event) -> _Row | None:
             return "note", "History compacted", event.summary
         case ev.ReasoningDropped():
             return "note", "Signed reasoning dropped, as the provider refused it", ""
+        case ev.Billed():
+            return "note", f"A request to {event.model} was billed but not used", event.reason
+        case ev.AttachmentsDropped():
+            return "note", f"{len(event.places)} attachments dropped, to fit the request", ""
         case ev.Withheld():
             return "note", f"Event {event.target} withheld", ""
         case ev.Rewound():

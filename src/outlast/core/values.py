@@ -1,6 +1,7 @@
 """The plain values that users pass in and get back."""
 
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
 from outlast.errors import UsageError
@@ -61,7 +62,8 @@ class Pending:
     """A question for a person."""
 
     id: str
-    kind: Literal["approval", "unknown_outcome"]
+    kind: Literal["approval", "unknown_outcome", "question"]
+    """It takes `approve` or `deny`, `resolve`, or `answer`."""
     tool: str
     arguments: dict[str, Any]
     session_id: str
@@ -70,14 +72,33 @@ class Pending:
     message: str = ""
     idempotency_key: str | None = None
     """The key that the unknown call ran under: what to look for at the service."""
+    still_running: bool = False
+    """Whether the unknown call may yet act, as a thread that was left running does."""
+    schema: dict[str, Any] | None = None
+    """For a question: the JSON Schema of its answer. The question itself is the `message`."""
+    expires_at: datetime | None = None
+    """When an approval or a question stops taking an answer."""
 
 
 @dataclass(frozen=True)
 class Result(Generic[OutputT]):
+    """How a turn stands when `run` or `resume` returns."""
+
     status: Status
     output: OutputT
     """The answer. `None` unless the turn completed."""
     session_id: str
     reason: str | None = None
+    """Why it was cancelled or stopped."""
     pending: list[Pending] = field(default_factory=list)
+    """What a waiting turn needs from a person."""
     usage: Usage = NO_USAGE
+    unknown: list[Pending] = field(default_factory=list)
+    """Every call of the session and its sub-agents whose outcome is unknown, whatever the status.
+
+    A model may describe such a call as done or as failed, so check this before you trust its answer.
+    """
+    wake_at: datetime | None = None
+    """When a waiting turn can next move by itself."""
+    reply: str | None = None
+    """What the model said last in a turn that is still waiting."""

@@ -20,7 +20,7 @@ from outlast.errors import (
     UsageError,
 )
 from outlast.journal.postgres import PostgresStore
-from outlast.session import Session
+from outlast.session import Session, take_over
 
 BEATS = 5
 """In each heartbeat timeout."""
@@ -37,7 +37,7 @@ async def advance(session: Session[Any], store: PostgresStore, grace: float) -> 
     try:
         summary = await store.summary(session.id)
         if summary and (summary.runnable or summary.state in ("running", "damaged")):
-            result = await session._advance(takeover=_takeover_token())
+            result = await take_over(session, _takeover_token())
             log.info("Session %s: %s", session.id, result.status)
     except Exception as error:
         why = str(error) if isinstance(error, OutlastError) else describe(error)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from outlast.agent import Agent
-from outlast.core.state import Receipt
+from outlast.core.state import TurnRecord
 from outlast.core.text import scrub
 from outlast.core.values import Result
 from outlast.errors import OutlastError, SessionBusy, UsageError
@@ -57,7 +57,7 @@ class Fleet(Generic[OutputT]):
         await self._claim(session)
         journal = Journal(self.store, session)
         await journal.refresh()
-        commands.check_open(locking.check_root(journal, self.agent.name))
+        locking.check_open(locking.check_root(journal, self.agent.name))
         await self.store.wake(session)
 
     async def result(self, session: str, request_id: str | None = None) -> Result[OutputT]:
@@ -76,13 +76,13 @@ class Fleet(Generic[OutputT]):
                     await self._claim(session)
                 continue
             state = locking.check_root(tree.root, self.agent.name)
-            receipt = None if request_id is None else state.requests.get(request_id, ("", None))[1]
-            if receipt and receipt.end:
-                return await self._result(tree, receipt)
-            commands.check_open(state)
+            record = None if request_id is None else state.requests.get(request_id, ("", None))[1]
+            if record and record.end:
+                return await self._result(tree, record)
+            locking.check_open(state)
             if not mail and request_id is not None and request_id not in state.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
-            if not mail and state.rest and not state.rest.runnable:
+            if not mail and state.run_end and not state.run_end.runnable:
                 seq = state.seq
                 await tree.load()
                 await tree.root.refresh()  # If the root has not grown, no child has either.
@@ -91,7 +91,7 @@ class Fleet(Generic[OutputT]):
                 continue
             if why := await self.store.given_up(session):
                 raise GivenUp(f"The fleet has given up on session {session}: {why}")
-            if not state.rest or mail or state.rest.reason == "failed":
+            if not state.run_end or mail or state.run_end.reason == "failed":
                 # Following a running turn would slow each of its steps, and what follows a failure may append nothing.
                 await asyncio.sleep(pause := min(pause * 1.5, _POLL_SECONDS))
             else:
@@ -103,5 +103,5 @@ class Fleet(Generic[OutputT]):
             tree = Tree(Journal(self.store, session))
             await locking.write(tree, tree.root.sync, agent=self.agent.name)
 
-    async def _result(self, tree: Tree, receipt: Receipt | None) -> Result[Any]:
-        return await commands.result(Scope(tree, tree.root, self.agent, None), receipt)
+    async def _result(self, tree: Tree, record: TurnRecord | None) -> Result[Any]:
+        return await commands.result(Scope(tree, tree.root, self.agent, None), record)

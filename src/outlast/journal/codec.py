@@ -9,17 +9,26 @@ import msgspec
 
 from outlast import events as ev
 from outlast.core.text import scrub
-from outlast.errors import JournalDamaged
+from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal.store import Store
 
 E = TypeVar("E", bound=ev.Event)
 _encoder = msgspec.json.Encoder()
 decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
-_mail_decoder: msgspec.json.Decoder[ev.Posted] = msgspec.json.Decoder(ev.Posted)
 
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+class _NewerMail(msgspec.Struct, tag_field="type", tag="mail"):
+    """Mail that needs a format above 1. An older reader refuses this type, where it would ignore a new field."""
+
+    format: int
+    event: ev.Posted
+
+
+_mail_decoder: msgspec.json.Decoder[ev.Posted | _NewerMail] = msgspec.json.Decoder(ev.Posted | _NewerMail)
 
 
 def encode(event: ev.Event) -> bytes:
@@ -31,14 +40,20 @@ def scrubbed(event: E) -> E:
     return msgspec.convert(scrub(msgspec.to_builtins(event)), type(event))
 
 
+def encode_mail(mail: ev.Posted) -> bytes:
+    return _encoder.encode(_NewerMail(mail.needs_format, mail) if mail.needs_format > 1 else mail)
+
+
 def decode_mail(item: bytes, root_id: str) -> ev.Posted:
+    check_format(item, f"An item in the inbox of session {root_id}")
     try:
-        return _mail_decoder.decode(item)
+        mail = _mail_decoder.decode(item)
     except (ValueError, RecursionError) as error:
         raise JournalDamaged(
-            f"An item in the inbox of session {root_id} is damaged, or from a newer Outlast: {error}. "
+            f"An item in the inbox of session {root_id} is damaged: {error}. "
             "Nothing was changed. `outlast salvage` makes a working session without it."
         ) from error
+    return mail.event if isinstance(mail, _NewerMail) else mail
 
 
 def split(chunk: bytes) -> list[bytes]:
@@ -53,40 +68,44 @@ def damaged(where: str, number: int, problem: object) -> JournalDamaged:
     )
 
 
+def too_new(what: str, format: int) -> JournalTooNew:
+    return JournalTooNew(
+        f"{what} has format {format}, and this Outlast reads formats up to {ev.FORMAT}: upgrade it. "
+        "Nothing was changed."
+    )
+
+
+def check_format(line: bytes, what: str) -> None:
+    """Raise `JournalTooNew` if the line declares a newer format, whatever else it holds."""
+    with suppress(ValueError, RecursionError):
+        if (format := msgspec.json.decode(line, type=_Versioned).format) > ev.FORMAT:
+            raise too_new(what, format)
+
+
 def decode(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
     """Each event with its line number."""
     with suppress(ValueError, RecursionError):
         events = decoder.decode_lines(chunk)
-        if len(events) == chunk.count(b"\n") and not (events and _is_newer(events[0])):
+        if len(events) == chunk.count(b"\n") and not (b'"format"' in chunk and any(map(_is_newer, events))):
             return enumerate(events, lines_before + 1)
     return _decode_each(chunk, where, lines_before)
 
 
 def _is_newer(event: ev.Event) -> bool:
-    return isinstance(event, ev.SessionStart) and event.format > ev.FORMAT
+    return getattr(event, "format", 1) > ev.FORMAT
 
 
 def _decode_each(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
     """Slower, but it steps over blank lines and can name a bad one."""
     for number, line in enumerate(split(chunk), lines_before + 1):
+        if not line.strip():
+            continue
+        check_format(line, f"{where}, line {number},")
         try:
             event = decoder.decode(line)
         except (ValueError, RecursionError) as error:
-            if not line.strip():
-                continue
-            _check_format(line, where, number)
             raise damaged(where, number, error) from error
-        if _is_newer(event):
-            _check_format(line, where, number)
         yield number, event
-
-
-def _check_format(line: bytes, where: str, number: int) -> None:
-    with suppress(ValueError, RecursionError):
-        if (format := msgspec.json.decode(line, type=_Versioned).format) > ev.FORMAT:
-            raise JournalDamaged(
-                f"{where}, line {number}, has format {format}, and this Outlast reads format {ev.FORMAT}: upgrade it."
-            )
 
 
 async def chunks(store: Store, session_id: str, offset: int = 0) -> AsyncIterator[bytes]:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
@@ -13,6 +12,7 @@ from outlast.core.text import scrub
 from outlast.core.values import Limits
 from outlast.errors import UsageError
 from outlast.models import Model, resolve_model
+from outlast.runtime import builtin_tools
 from outlast.runtime.jobs import in_background
 from outlast.runtime.sessions.journal import Listener
 from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
@@ -20,7 +20,6 @@ from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
 if TYPE_CHECKING:
     from outlast.toolsets.hints import Shape
 
-READ_RESULT, LIST_AGENTS = "read_result", "list_agents"
 Models = str | Model | Sequence[str | Model]
 
 
@@ -36,6 +35,8 @@ class AgentDefinition:
         output_type: Any,
         limits: Limits | None,
         on_event: Listener | None,
+        background: bool = False,
+        talk_while_waiting: bool = False,
     ) -> None:
         if not isinstance(name, str) or not NAME.fullmatch(name):
             raise UsageError(f"An agent's name has 1 to 64 ASCII letters, digits, '_' and '-', unlike {name!r}.")
@@ -46,6 +47,7 @@ class AgentDefinition:
         self.tools = [item if isinstance(item, Tool | Toolset) else tool(item) for item in tools]
         self.subagents = list(subagents)
         self.limits, self.on_event = limits or Limits(), on_event
+        self.background, self.talk_while_waiting = bool(background), bool(talk_while_waiting)
         self.output: Shape | None = None
         if output_type not in (None, str):
             from outlast.toolsets import hints
@@ -53,7 +55,16 @@ class AgentDefinition:
             self.output = hints.Shape(output_type, "the output type")
         if not all(isinstance(child, AgentDefinition) for child in self.subagents):
             raise UsageError("Each of subagents must be an Agent.")
-        self._by_name(item for item in self.tools if isinstance(item, Tool))
+        self.by_name(self.functions)
+
+    @property
+    def functions(self) -> list[AnyTool]:
+        """The tools that need no connection."""
+        return [item for item in self.tools if isinstance(item, Tool)]
+
+    @property
+    def toolsets(self) -> list[Toolset]:
+        return [item for item in self.tools if isinstance(item, Toolset)]
 
     @property
     def model(self) -> Model:
@@ -85,17 +96,22 @@ class AgentDefinition:
             tools: list[AnyTool] = []
             for item in self.tools:
                 tools += await stack.enter_async_context(item.connect()) if isinstance(item, Toolset) else [item]
-            yield self._by_name(tools)
+            yield self.by_name(tools)
 
-    def _by_name(self, tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
-        found: dict[str, AnyTool] = {}
-        for item in (*tools, *map(_delegation_tool, self.subagents)):
-            if item.name in found:
-                raise UsageError(f"The agent {self.name} has two tools or sub-agents named {item.name!r}.")
-            if item.name == READ_RESULT or (item.name == LIST_AGENTS and self.subagents):
-                raise UsageError(f"The name {item.name!r} belongs to a tool of Outlast's own: choose another.")
-            found[item.name] = item
-        return found | {LIST_AGENTS: builtin(list_agents)} if self.subagents else found
+    def by_name(self, tools: Iterable[AnyTool]) -> dict[str, AnyTool]:
+        children = (builtin_tools.delegation_tool(a.name, a.description, a.background) for a in self.subagents)
+        declared = [*tools, *children]
+        own: list[Callable[..., Any]] = [builtin_tools.list_agents] if self.subagents else []
+        if self.talk_while_waiting or any(item.background for item in declared):
+            own += [builtin_tools.wait_for_task, builtin_tools.cancel_task]
+        reserved, taken = {builtin_tools.READ_RESULT, *(function.__name__ for function in own)}, set()
+        for name in (name for item in declared for name in item.names):
+            if name in taken:
+                raise UsageError(f"The agent {self.name} has two tools or sub-agents named {name!r}.")
+            if name in reserved:
+                raise UsageError(f"The name {name!r} belongs to a tool of Outlast's own: choose another.")
+            taken.add(name)
+        return {item.name: item for item in (*declared, *map(builtin_tools.builtin, own))}
 
 
 class _Hook:
@@ -110,39 +126,3 @@ class _Hook:
     def __call__(self, event: ev.Event) -> None:
         if inspect.isawaitable(pending := self.function(event)):
             in_background(pending)
-
-
-# The runtime answers these calls itself. The functions only declare them.
-
-
-def delegate(message: str, agent_id: str | None = None) -> None:
-    """Hand a task to this sub-agent and get its answer.
-
-    Args:
-        message: The task or follow-up. The sub-agent sees nothing else of this conversation.
-        agent_id: To continue an earlier sub-agent, the id that its result gave. Leave it out to start a new one.
-    """
-
-
-def list_agents() -> None:
-    """List your sub-agents, each with its agent_id and last status."""
-
-
-def read_result(id: int, offset: int = 0) -> None:
-    """Read on in a tool result that was cut.
-
-    Args:
-        id: The id that the cut result gave.
-        offset: The character to start at.
-    """
-
-
-@cache
-def builtin(declaration: Callable[..., None]) -> AnyTool:
-    return tool(declaration)
-
-
-def _delegation_tool(child: AgentDefinition) -> AnyTool:
-    made: AnyTool = Tool(delegate, child.name, builtin(delegate).parameters, {})
-    made.description = f"{child.description}\n\n{made.description}".strip()
-    return made

@@ -1,4 +1,4 @@
-"""User code that runs beside the loop, as a task or as a thread, and may outlast our patience."""
+"""User code that runs beside the turn's loop, as a task or as a thread, and may go on after we stop waiting."""
 
 import asyncio
 import concurrent.futures
@@ -11,6 +11,8 @@ from typing import Any
 from outlast.errors import OutcomeUnknown
 
 _background: set[asyncio.Future[Any]] = set()
+left_running: "dict[tuple[str, int], Job]" = {}
+"""By call and attempt, the tools that this process has stopped waiting for, and that have not ended."""
 
 
 def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:
@@ -21,8 +23,14 @@ def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:
     return task
 
 
+def background_tasks() -> list[asyncio.Future[Any]]:
+    """Those of the running event loop."""
+    loop = asyncio.get_running_loop()
+    return [task for task in list(_background) if task.get_loop() is loop]
+
+
 def _mark_seen(future: asyncio.Future[Any]) -> None:
-    """Or asyncio would log its error, which is read from `Job.ending` if it matters."""
+    """Keep asyncio from logging its error. Where the error matters, it is read from `Job.ending`."""
     if not future.cancelled():
         future.exception()
 
@@ -47,6 +55,8 @@ class Job:
         self.future: asyncio.Future[Any]
         self._inner: asyncio.Future[Any] | None = None
         self.ended = Bell()
+        self.started = True
+        """False if the system refused a thread, so that the function was never called."""
         if is_async:
             self.future = asyncio.create_task(self._run(function))
             return
@@ -57,9 +67,14 @@ class Job:
         self._loop = asyncio.get_running_loop()
         arguments = (self._call, function, self._thread)
         # A daemon, so that a tool that hangs cannot keep its process from ending.
-        threading.Thread(
+        thread = threading.Thread(
             target=contextvars.copy_context().run, args=arguments, name="outlast-tool", daemon=True
-        ).start()
+        )
+        try:
+            thread.start()
+        except RuntimeError as error:
+            self.started = False
+            self._thread.set_exception(error)
 
     async def _run(self, function: Callable[[], Awaitable[Any]]) -> Any:
         try:
@@ -76,6 +91,8 @@ class Job:
             future.set_exception(RuntimeError(repr(error)))
         except SystemExit as error:  # As argparse raises. In a thread it is no reason to end every other session.
             future.set_exception(OutcomeUnknown(f"it called exit({error.code!r})"))
+        except asyncio.CancelledError:  # From the tool's own event loop. It must not pass for our caller's.
+            future.set_exception(OutcomeUnknown("it was cancelled"))
         except BaseException as error:
             future.set_exception(error)
         else:

@@ -1,40 +1,78 @@
-"""What one agent, running one journal's turn, works with."""
+"""What one agent works with while it runs one session's turn."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from outlast.core.operation import Operation
 from outlast.core.state import State
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import Tree
-from outlast.toolsets.tool import AnyTool
+from outlast.toolsets.tool import AnyTool, ToolContext
 
 
 class Scope:
+    """For a sub-agent, `parent` is the scope above it and `call` is the call that delegates to it."""
+
     def __init__(
-        self, tree: Tree, journal: Journal, agent: AgentDefinition, deps: Any, parent: "Scope | None" = None
+        self,
+        tree: Tree,
+        journal: Journal,
+        agent: AgentDefinition,
+        deps: Any,
+        parent: "Scope | None" = None,
+        call: Operation | None = None,
     ) -> None:
         self.tree, self.journal, self.agent, self.deps, self.parent = tree, journal, agent, deps, parent
+        self._call = call
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
+        self.owner: str = tree.family.owner(journal.state) if parent else ""
         self.tools: dict[str, AnyTool] = {}
+        self.tool_slots = asyncio.Semaphore(agent.limits.calls)
+        self.child_slots = asyncio.Semaphore(agent.limits.children)
 
     @property
     def state(self) -> State:
         return self.journal.state
 
+    def tool(self, name: str) -> AnyTool | None:
+        """The tool that has this name, or once had it."""
+        return self.tools.get(name) or next((tool for tool in self.tools.values() if name in tool.aliases), None)
+
+    def context(self, call: str, key: str, attempt: int, session_id: str | None = None) -> ToolContext:
+        return ToolContext(key, attempt, session_id or self.journal.id, self.deps, self.tree.root.id, call)
+
     @property
     def interrupted(self) -> bool:
         """Whether even a running tool must stop."""
         turn = self.journal.state.turn
-        return bool(self.tree.halt or (turn and turn.stopping) or (self.parent and self.parent.interrupted))
+        if self.tree.halt or (turn and turn.stopping):
+            return True
+        return bool(self.parent and ((self._call and self._call.cancelled) or self.parent.interrupted))
 
     @property
     def paused(self) -> bool:
         """Whether nothing new may start."""
         return self.interrupted or self.tree.root.state.suspending is not None
+
+    @property
+    def undo_interrupted(self) -> bool:
+        """Whether a running undo must stop. A cancel is the one interruption that lets it go on."""
+        if self.tree.halt or (self._call and self._call.cancelled):
+            return True
+        if (turn := self.journal.state.turn) and turn.stopping and turn.stopping.reason != "cancelled":
+            return True
+        return bool(self.parent and self.parent.undo_interrupted)
+
+    @property
+    def undoing(self) -> bool:
+        """Whether the turn was cancelled, and its calls may still move in order to undo their steps."""
+        if self.undo_interrupted or self.tree.root.state.suspending:
+            return False
+        return self.tree.family.owes_undo(self.state)
 
     @property
     def overspent(self) -> str | None:

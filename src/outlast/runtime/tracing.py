@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.core.state import CallState
+from outlast.core.actions import Returned
+from outlast.core.operation import Operation
 from outlast.core.text import as_json
+from outlast.core.tokens import mask
 from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
 from outlast.models import Model, Request
 from outlast.runtime.scope import Scope
-from outlast.toolsets.outcomes import Known, Unknown
 
 _FINISH_REASONS = {"end": "stop", "tool_use": "tool_call", "truncated": "length", "refused": "content_filter"}
 
@@ -63,15 +64,16 @@ class Span:
     def billed(self, usage: Usage) -> None:
         self._span.set_attributes(_usage(usage))
 
-    def returned(self, call: Call, outcome: Known | Unknown) -> None:
-        if isinstance(outcome, Unknown) or outcome.is_error:
-            self.fail("outcome_unknown" if isinstance(outcome, Unknown) else "tool_error")
+    def returned(self, operation: Operation, outcome: Returned | str | None) -> None:
+        """A string is the reason why the outcome is unknown, and None means that a resumable call has suspended."""
+        if isinstance(outcome, str) or (outcome and outcome.is_error):
+            self.fail("outcome_unknown" if isinstance(outcome, str) else "tool_error")
         if self._content:
-            self._span.set_attribute("gen_ai.tool.call.arguments", as_json(call.arguments))
-            if isinstance(outcome, Known):
-                self._span.set_attribute("gen_ai.tool.call.result", text_of(outcome.content))
+            self._span.set_attribute("gen_ai.tool.call.arguments", mask(as_json(operation.arguments)))
+            if isinstance(outcome, Returned):
+                self._span.set_attribute("gen_ai.tool.call.result", mask(text_of(outcome.content)))
 
-    def rested(self, state: str) -> None:
+    def ended(self, state: str) -> None:
         self._span.set_attribute("outlast.state", state)
 
 
@@ -102,12 +104,18 @@ def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextM
     return _span(scope, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
 
-def tool_call(scope: Scope, call: CallState) -> AbstractContextManager[Span | None]:
+def tool_call(scope: Scope, operation: Operation) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    name = call.call.name
-    attributes = {"gen_ai.tool.name": name, "gen_ai.tool.type": "function", "gen_ai.tool.call.id": call.call.label}
-    return _span(scope, "execute_tool", name, attributes | {"outlast.attempt": call.attempt})
+    attributes = {
+        "gen_ai.tool.name": operation.tool,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": operation.call.label if operation.call else operation.id,
+        "outlast.attempt": operation.attempt,
+    }
+    if operation.parent:
+        attributes |= {"outlast.operation": operation.kind, "outlast.step": operation.name}
+    return _span(scope, "execute_tool", operation.tool, attributes)
 
 
 @contextmanager

@@ -76,6 +76,7 @@ class Tokens(BaseModel, from_attributes=True):
     output_tokens: int
     cache_read_tokens: int
     cache_write_tokens: int
+    dollars: float | None = None
 
 
 class SessionRow(BaseModel, from_attributes=True):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from outlast import events as ev
-from outlast.messages import NO_USAGE, Usage, text_of
+from outlast.core.answers import answer_text
+from outlast.messages import NO_USAGE, Usage
 
 
 @dataclass
@@ -21,11 +22,11 @@ class Tally:
     def add(self, event: ev.Event) -> None:
         self.seq = event.seq
         if isinstance(event, ev.Replied):
-            self.replies, self.usage, self._text = self.replies + 1, self.usage + event.usage, text_of(event.parts)
+            self.replies, self.usage, self._text = self.replies + 1, self.usage + event.usage, answer_text(event.parts)
         elif isinstance(event, ev.CallResult):
             self.calls += 1
             self.usage += event.child.usage if event.child else NO_USAGE
-        elif isinstance(event, ev.Compacted):
+        elif isinstance(event, ev.Compacted | ev.Billed):
             self.usage += event.usage
         elif isinstance(event, ev.TurnStart):
             self.turns, self.output = self.turns + 1, None

@@ -20,9 +20,9 @@ from outlast.errors import SessionBusy
 from outlast.journal import FileStore, Log, Writer, codec
 from outlast.messages import Reply
 from outlast.models import Model, Request
+from outlast.runtime import jobs
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
-from outlast.runtime.sessions import locking
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
@@ -66,13 +66,13 @@ class Process:
     def bury(self) -> None:
         """Leave nothing that the next process could not have known."""
         self.dead = True
-        for call, attempt in list(locking.unsettled):
+        for call, attempt in list(jobs.left_running):
             if call in self.witness.calls:
-                locking.unsettled.pop((call, attempt), None)
+                jobs.left_running.pop((call, attempt), None)
 
     def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
-        agent.model = _Model(agent.model, self)
+        agent.model = [_Model(model, self) for model in agent.models]
         agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else self.watch(item) for item in agent.tools]
 
     def watch(self, tool: AnyTool) -> AnyTool:
@@ -126,7 +126,7 @@ class Process:
         if error is None:
             execution.outcome, execution.value = outcomes.Known(""), value
         elif isinstance(error, Exception):
-            execution.outcome = outcomes.raised(error, tool.unknown_on)
+            execution.outcome = outcomes.raised(error, tool.unknown_on, tool.fails_on)
         with self.lock:
             self.survives(f"after {execution.name}")
             self._running -= 1
@@ -136,6 +136,7 @@ class Process:
 class _Model(Model):
     def __init__(self, model: Model, process: Process) -> None:
         self._model, self._process, self.name, self.retries = model, process, model.name, model.retries
+        self.size_limits, self.prices = model.size_limits, model.prices
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if self._process.dead:

@@ -12,7 +12,7 @@ from outlast import events as ev
 from outlast.errors import ModelError, SessionNotFound, UsageError
 from outlast.journal import Store, StoreLike, codec, open_store
 from outlast.messages import Call, Reply, ToolCall, ToolMessage, text_of
-from outlast.models import Request
+from outlast.models import Prices, Request
 from outlast.runtime.definition import AgentDefinition
 from outlast.testing.scripted import ScriptedModel
 
@@ -70,7 +70,7 @@ class Recorded:
             raise ModelError(f"The recording of {self.agent} has {len(self.replies)} replies, and they are used up.")
         event = self.replies[request.replies]
         parts = (self._call(part, request) if isinstance(part, Call) else part for part in event.parts)
-        return Reply(tuple(parts), event.stop, event.usage, event.detail)
+        return Reply(tuple(parts), event.stop, event.usage, event.detail, event.context_tokens)
 
     def _call(self, call: Call, request: Request) -> ToolCall:
         if call.fault:
@@ -86,6 +86,9 @@ class Recorded:
 
 class RecordedModel(ScriptedModel):
     """Replays one agent. If it had several sessions, the first message of a request tells them apart."""
+
+    prices = Prices(0, 0)
+    """So that a replay works under `Limits.dollars`. The recorded dollars are kept."""
 
     def __init__(self, sessions: list[Recorded], agent: str) -> None:
         self._agent, self._sessions = agent, [session for session in sessions if session.agent == agent]

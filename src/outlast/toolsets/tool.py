@@ -1,33 +1,22 @@
 """A tool: a function, its schema, and what to do when a call of it is interrupted."""
 
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, Unpack, get_args, overload
-
-from typing_extensions import TypeVar
+from typing import Any, Generic, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, get_args, overload
 
 from outlast.core.ids import NAME
 from outlast.errors import UsageError
 from outlast.events import Policy
+from outlast.toolsets.context import ToolContext as ToolContext
+from outlast.toolsets.values import Duration, seconds_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
-DepsT = TypeVar("DepsT", default=Any)
-
-
-@dataclass(frozen=True)
-class ToolContext(Generic[DepsT]):
-    """Filled in for a parameter of this type, and hidden from the model."""
-
-    idempotency_key: str
-    """The same for each attempt at one call, and for no other call anywhere."""
-    attempt: int
-    session_id: str
-    deps: DepsT
-    """The caller's object. It is never stored."""
+ExceptionTypes = Iterable[type[BaseException]] | type[BaseException] | None
+_DURATIONS = ("timeout", "settle", "approval_timeout")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -35,8 +24,16 @@ class ToolOptions(TypedDict, total=False):
     verify: Callable[[ToolContext, dict[str, Any]], Any] | None
     identity: Sequence[str] | None
     approval: bool | Callable[[dict[str, Any]], object]
-    timeout: float | None
-    unknown_on: Iterable[type[BaseException]] | type[BaseException] | None
+    timeout: Duration | None
+    unknown_on: ExceptionTypes
+    fails_on: ExceptionTypes
+    settle: Duration
+    read_only: bool
+    aliases: Sequence[str]
+    approval_timeout: Duration | None
+    resumable: bool
+    undo: Callable[[ToolContext, dict[str, Any], Any], Any] | None
+    background: bool
 
 
 def problem_with(options: ToolOptions) -> str | None:
@@ -45,13 +42,34 @@ def problem_with(options: ToolOptions) -> str | None:
         return f"there is no option {min(strange)!r}"
     if options.get("if_interrupted", "report") not in get_args(Policy):
         return f"if_interrupted must be one of {get_args(Policy)}"
-    if (timeout := options.get("timeout")) is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        return "timeout must be a positive number of seconds"
+    for name in _DURATIONS:
+        try:
+            if (given := options.get(name)) is not None and not seconds_of(given) and name != "settle":
+                raise UsageError
+        except UsageError:
+            return f"{name} must be a positive number of seconds, or a timedelta"
+    if not all(isinstance(options.get(name, False), bool) for name in ("read_only", "resumable", "background")):
+        return "read_only, resumable and background must be True or False"
+    if not all(isinstance(alias, str) and NAME.fullmatch(alias) for alias in _listed(options.get("aliases")) or ()):
+        return "aliases must hold the tool's earlier names"
+    if (undo := options.get("undo")) is not None and not callable(undo):
+        return "undo must be a function of (ctx, arguments, output)"
+    if options.get("read_only") and (options.get("verify") or undo or options.get("if_interrupted") == "ask"):
+        return "a read_only tool has no effect to verify, undo or ask about"
+    if options.get("resumable") and (options.get("timeout") or options.get("read_only") or undo):
+        return "timeout, read_only and undo belong on the steps of a resumable tool"
     if (verify := options.get("verify")) is not None and not callable(verify):
         return "verify must be a function of (ctx, arguments)"
     if inspect.iscoroutinefunction(options.get("approval")):
         return "approval must be True, False or a plain function, not an async one"
     return None
+
+
+def _listed(given: Any) -> tuple[Any, ...] | None:
+    """An option that takes several values also takes one."""
+    if given is None:
+        return None
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 class Parameters(Protocol):
@@ -66,21 +84,28 @@ class Parameters(Protocol):
 class Tool(Generic[P, R]):
     """Made by `@tool`. Calling it calls the function, with no journal."""
 
+    kind: Literal["function", "delegation", "builtin"] = "function"
+    """The runtime answers the calls of a sub-agent or of one of its own tools in other ways."""
+
     def __init__(self, function: Callable[P, R], name: str, parameters: Parameters, options: ToolOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
         self.function, self.name, self.parameters = function, name, parameters
+        self.__name__: str = name
         self.description = parameters.description
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.if_interrupted = options.get("if_interrupted", "report")
-        self.verify = options.get("verify")
+        self.verify, self.undo = options.get("verify"), options.get("undo")
         self.approval = options.get("approval", False)
-        self.timeout = options.get("timeout")
-        identity, unknown_on = options.get("identity"), options.get("unknown_on")
-        self.identity = None if identity is None else (identity,) if isinstance(identity, str) else tuple(identity)
-        self.unknown_on = (
-            None if unknown_on is None else tuple(unknown_on) if isinstance(unknown_on, Iterable) else (unknown_on,)
-        )
+        self.identity: tuple[str, ...] | None = _listed(options.get("identity"))
+        self.aliases: tuple[str, ...] = _listed(options.get("aliases")) or ()
+        self.unknown_on: tuple[type[BaseException], ...] | None = _listed(options.get("unknown_on"))
+        self.fails_on: tuple[type[BaseException], ...] | None = _listed(options.get("fails_on"))
+        self.read_only, self.resumable = options.get("read_only", False), options.get("resumable", False)
+        self.background = options.get("background", False)
         if problem := self._problem(options):
             raise UsageError(f"The tool {name!r} is badly defined: {problem}.")
+        timeout, settle, expiry = (None if (d := options.get(name)) is None else seconds_of(d) for name in _DURATIONS)
+        self.timeout, self.settle, self.approval_timeout = timeout, settle or 0.0, expiry
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -89,8 +114,21 @@ class Tool(Generic[P, R]):
         return f"<tool {self.name}>"
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Its name, and its earlier ones."""
+        return (self.name, *self.aliases)
+
+    @property
     def verifiable(self) -> bool:
         return self.verify is not None
+
+    @property
+    def undoable(self) -> bool:
+        return self.undo is not None
+
+    @property
+    def may_need_approval(self) -> bool:
+        return bool(self.approval)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.parameters.validate(arguments)
@@ -106,8 +144,11 @@ class Tool(Generic[P, R]):
             return "it must return its result, not yield it"
         if missing := set(self.identity or ()) - set(self.parameters.schema.get("properties", ())):
             return f"identity names {min(missing)!r}, which is not among its arguments"
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in self.unknown_on or ()):
-            return "unknown_on must hold exception types"
+        for option, kinds in (("unknown_on", self.unknown_on), ("fails_on", self.fails_on)):
+            if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds or ()):
+                return f"{option} must hold exception types"
+        if self.resumable and not self.is_async:
+            return "a resumable tool must be an async function"
         return problem_with(options)
 
 
@@ -150,6 +191,16 @@ def tool(
         approval: Whether a person must approve a call: a bool, or a function of the validated arguments.
         timeout: Seconds after which the outcome counts as unknown.
         unknown_on: The exception types that leave the outcome unknown, in place of timeouts and lost connections.
+        fails_on: The only exception types that prove that nothing happened. Any other leaves the outcome unknown.
+        settle: How many seconds after an interruption a request may still land. Until then, `verify`'s
+            `NotHappened` does not count.
+        read_only: The tool has no effect. An interrupted call is tried again, and nobody is asked about it.
+        aliases: The tool's earlier names, so that calls which were recorded under them still belong to it.
+        approval_timeout: Seconds after which an unanswered approval is refused as expired.
+        resumable: The tool's effects are steps (`ctx.step`), and it may wait for days. After a crash or a wait its
+            body runs again from the top, and finished steps give their recorded results.
+        undo: `undo(ctx, arguments, output)` reverses a finished step, if its resumable call raises or is cancelled.
+        background: The model gets a receipt at once and goes on. It is told of the outcome later.
     """
 
     def make(function: Callable[..., Any]) -> AnyTool:

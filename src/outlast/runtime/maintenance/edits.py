@@ -15,9 +15,9 @@ from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.maintenance.rewind_notice import calls_since
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.locking import recover
+from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import Tree, View
-from outlast.runtime.turns.commands import check_open
 
 _CONTENT = (
     ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported | ev.Rewound
@@ -26,8 +26,10 @@ _CONTENT = (
 
 async def cancel_open_turn(tree: Tree, reason: str) -> None:
     if turn := tree.root.state.turn:
-        await recover(tree)
-        await close_turn(tree, tree.root, tree.root.record(ev.TurnStopping(turn.seq, "cancelled", reason)))
+        recover(tree)
+        await close_turn(
+            tree, tree.root, turn.stopping or tree.root.record(ev.TurnStopping(turn.seq, "cancelled", reason))
+        )
 
 
 async def end(tree: Tree, journal: Journal) -> None:
@@ -38,7 +40,7 @@ async def end(tree: Tree, journal: Journal) -> None:
             await end(tree, child)
             await child.close()
     if not journal.state.end:
-        journal.record(ev.SessionEnd("ended"))
+        journal.record(ev.SessionEnd("ended", format=journal.state.format))
         await journal.sync()
 
 
@@ -53,12 +55,12 @@ async def rewind(tree: Tree, to: int) -> None:
     check_open(root.state)
     await check_checkpoint(root, to)
     if root.state.turn:
-        async with tree.errand(root, "closing its turn"):
+        async with tree.editing(root, "closing its turn"):
             await cancel_open_turn(tree, "rewound")
     await root.reload(to)
     await tree.load()
     notice = await calls_since(root, to)
-    async with tree.errand(root, "rewinding"):
+    async with tree.editing(root, "rewinding"):
         root.record(ev.Rewound(to, notice))
 
 
@@ -86,8 +88,11 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
         running = {doubt.call for doubt in source.family.interrupted()}
         cause = f"it was still running in session {root.id} when this one was forked from it"
         doubts = [replace(d, cause=cause, left_running=True) if d.call in running else d for d in doubts]
-    news = [(d.record, d.resolution) for d in state.doubts.values() if d.resolution and d.resolution.news]
-    yield ev.SessionStart(ev.FORMAT, new_id, state.start.agent, clock.token())
+    doubts = list({doubt.call: doubt for doubt in (*doubts, *source.family.partly_done())}.values())
+    told = [(d.doubt, d.resolution) for d in state.doubts.values() if d.doubt and d.resolution and d.resolution.news]
+    # What follows may include events that need the source's format, and lines cannot be added among the copied ones.
+    format = max([state.format, *(doubt.needs_format for doubt in doubts)])
+    yield ev.SessionStart(format, new_id, state.start.agent, clock.token())
     async for event in codec.scan(root.store, root.id, after=1):
         if event.seq == at:
             break
@@ -97,18 +102,21 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
     for target in sorted(state.withheld):
         if target < at:
             yield ev.Withheld(target)
-    for event in (*doubts, *(event for pair in news for event in pair)):
-        yield replace(event, seq=0)
+    for doubt in doubts:
+        yield replace(doubt, seq=0)
+    for doubt, resolution in told:
+        yield replace(doubt, seq=0)
+        yield replace(resolution, seq=0, follow_up=False)
     if notice := await calls_since(root, at):
         yield ev.Notice("history", notice)
-    yield ev.InFlightEnd("idle", undecided=len(doubts))
+    yield ev.InFlightEnd("idle", undecided=len(doubts), format=format)
 
 
 async def imported(session_id: str, agent: AgentDefinition, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
     nonce = clock.token()
-    yield ev.SessionStart(ev.FORMAT, session_id, agent.name, nonce)
+    yield ev.SessionStart(1, session_id, agent.name, nonce)
     yield ev.InFlightStart("importing a history")
     calls: dict[str, Call] = {}
     unknown: list[Call] = []
@@ -151,5 +159,5 @@ async def withhold(tree: Tree, session_id: str, seq: int) -> None:
     event = await journal.event(seq) if isinstance(seq, int) else None
     if not isinstance(event, _CONTENT) or (isinstance(event, ev.TurnStart) and event.prompt is None):
         raise UsageError(f"Event {seq!r} of session {session_id} holds no prompt, message, reply or result.")
-    async with tree.errand(journal, "withholding"):
+    async with tree.editing(journal, "withholding"):
         journal.record(ev.Withheld(seq))

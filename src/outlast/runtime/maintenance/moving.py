@@ -14,8 +14,9 @@ from outlast.journal import Store, codec
 from outlast.journal.summary import read_rest
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import Tree
-from outlast.runtime.turns.commands import check_open
 
 
 class Moved(NamedTuple):
@@ -79,12 +80,12 @@ async def _close(tree: Tree, where: str) -> None:
     if root.state.end:
         root.record(root.state.end)
     else:
-        if not root.state.rest:
+        if not root.state.run_end:
             root.record(ev.InFlightStart(context))
-        async with tree.errand(root, context):
-            await locking.recover(tree)
+        async with tree.editing(root, context):
+            recover(tree)
             await tree.read_mail()
-    root.record(ev.SessionEnd("moved", where))
+    root.record(ev.SessionEnd("moved", where, root.state.format))
     await root.sync()
 
 

@@ -1,116 +1,242 @@
-"""Running one tool, asking its `verify`, and recording what came of it."""
+"""Moving one operation on: gather the facts, ask `next_action`, and do what it says."""
 
 import asyncio
-import inspect
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import gate
-from outlast.core.compaction import list_children
-from outlast.core.context import more, to_show
-from outlast.core.state import CallState, Doubt
+from outlast.core import actions, waits
+from outlast.core.actions import Action, Facts, Returned
+from outlast.core.context import to_show
+from outlast.core.doubts import doubt_about, doubt_id
+from outlast.core.operation import Operation
+from outlast.core.steps import Ending
+from outlast.core.text import clip, describe
 from outlast.core.values import Happened, NotHappened
-from outlast.messages import ToolMessage, text_of
-from outlast.runtime import tracing
-from outlast.runtime.jobs import Job
+from outlast.errors import JournalWriteError
+from outlast.runtime import clock, tracing
+from outlast.runtime.builtin_tools import BuiltinCall
+from outlast.runtime.jobs import Bell
+from outlast.runtime.operations import attempts, late_results
+from outlast.runtime.operations.relations import Relations
 from outlast.runtime.scope import Scope
-from outlast.runtime.sessions.journal import log
-from outlast.runtime.sessions.locking import outcome_of, record_doubt, unsettled
-from outlast.toolsets import outcomes
-from outlast.toolsets.tool import AnyTool, ToolContext
-
-VERIFY_SECONDS = 60
+from outlast.runtime.sessions import inbox
 
 
-def answer(scope: Scope, result: ev.CallResult) -> None:
-    shown = to_show(result.content, scope.agent.limits.result_chars)
-    scope.journal.record(result if shown is None else replace(result, shown=shown))
+class Driver:
+    """Drives a step, an undo or a wait. `CallDriver` adds what only a model's call can do.
 
+    `relations` holds the operation's tool, and is None if there is none. With an `ending`, the operation is closed.
+    `may_move` says whether anything new may start, and `must_stop` whether a running tool has to be interrupted.
+    """
 
-async def run_tool(scope: Scope, call: CallState, tool: AnyTool, run: gate.Run) -> None:
-    tree, id = scope.tree, call.call.id
-    borrowed = run.key if run.key != call.key else None
-    scope.journal.record(ev.CallStarted(id, tool.name, run.attempt, tool.if_interrupted, borrowed, tool.verifiable))
-    if len(scope.state.open_turn.open) > 1:
-        await asyncio.sleep(0)  # So that its siblings' starts share this sync.
-    await scope.journal.sync()
-    with tracing.tool_call(scope, call) as span:
-        outcome = await _attempt(scope, id, tool, run)
-        if span:
-            span.returned(call.call, outcome)
-    if isinstance(outcome, outcomes.Unknown):
-        await record_doubt(tree, gate.doubt_about(call, scope.journal.id, outcome.cause))
-        return
-    earlier = [d.record for d in tree.root.state.doubts.values() if d.record.key == run.key and not d.resolution]
-    if earlier and outcome.is_error:
-        # A failed retry proves nothing of the attempt before it. The doubt stays, and with it the key.
-        outcome = outcome._replace(content=f"{text_of(outcome.content)}\nAn earlier attempt may have taken effect.")
-    else:
-        for doubt in earlier:
-            tree.admit(ev.Resolved(doubt.call, True, "retry", *outcome))
-    answer(scope, ev.CallResult(id, tool.name, *outcome))
+    def __init__(
+        self,
+        scope: Scope,
+        operation: Operation,
+        relations: Relations | None,
+        may_move: Callable[[], bool],
+        must_stop: Callable[[], bool],
+        ending: Ending | None = None,
+    ) -> None:
+        self.scope, self.operation, self._relations = scope, operation, relations
+        self.may_move, self.must_stop = may_move, must_stop
+        self.tool = relations.tool if relations else None
+        self.arguments: dict[str, Any] = {}
+        """Validated."""
+        self._slots: asyncio.Semaphore | None = None
+        family = scope.tree.family
+        self.facts = Facts(scope.journal.id, scope.owner, family.root.shared, self.tool, ending=ending)
+        self.facts.is_open = family.is_open
+        if relations:
+            self.facts.verifier = relations.verifier
+        self.validate()
 
+    async def run(self) -> None:
+        """Return when the operation has its result, is blocked, or may not move. All that was recorded is durable."""
+        try:
+            while self._movable():  # An answer may come during the sync.
+                while self._movable():
+                    await self.act(self.decide())
+                await self.scope.journal.sync()
+        finally:
+            if self._slots:
+                self._slots.release()
+        if self.operation.result and (self.operation.receipt or self.operation.kind == "undo"):
+            self.scope.tree.notify()
 
-async def _attempt(scope: Scope, id: str, tool: AnyTool, run: gate.Run) -> outcomes.Known | outcomes.Unknown:
-    context = ToolContext(run.key, run.attempt, scope.journal.id, scope.deps)
-    arguments = run.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
-    job = Job(partial(tool.function, **arguments), tool.is_async)
-    unsettled[id, run.attempt] = (job, tool)
-    in_time = await scope.watch(job, lambda: scope.interrupted, tool.timeout)
-    outcome = None
-    if job.ending.done():
-        del unsettled[id, run.attempt]
-        outcome = outcome_of(job, tool)
-    # An error raised on the way out of an interruption says nothing of the effect.
-    if outcome is None or (not in_time and (isinstance(outcome, outcomes.Unknown) or outcome.is_error)):
-        outcome = outcomes.Unknown(
-            "it was interrupted" if scope.interrupted else f"it timed out after {tool.timeout} s"
-        )
-    return outcome
+    async def verify_only(self) -> None:
+        """Let `verify` settle the operation's doubt if it can, and do nothing else."""
+        while self.may_move() and (action := actions.verify_before_closing(self.operation, self.facts, clock.now())):
+            await self.act(action)
 
+    def _movable(self) -> bool:
+        operation, scope = self.operation, self.scope
+        if operation.result or not self.may_move():
+            return False
+        if operation.wait is None and operation.child is None:
+            return True
+        closes_anyway = self.facts.ending and operation.parent and operation.wait and not operation.unresolved
+        return bool(closes_anyway) or not scope.tree.family.blocked(scope.state, operation, clock.now())
 
-async def verify(scope: Scope, tool: AnyTool, doubt: Doubt) -> None:
-    """Resolve the doubt if the tool's `verify` can."""
-    record = doubt.record
-    if tool.verify is None:
-        return
-    await scope.journal.sync()
-    try:
-        context = ToolContext(record.key, record.attempt, record.session_id, scope.deps)
-        job = Job(
-            partial(tool.verify, context, tool.validate(record.arguments)), inspect.iscoroutinefunction(tool.verify)
-        )
-        in_time = await scope.watch(job, lambda: scope.interrupted, VERIFY_SECONDS)
-        found = job.future.result() if in_time and not job.future.cancelled() else None
-    except Exception:
-        log.warning("The verify of %s failed, so the outcome stays unknown.", tool.name, exc_info=True)
-        return
-    if isinstance(found, Happened):
-        scope.tree.admit(ev.Resolved(record.call, True, "verify", *outcomes.returned(found.output)))
-    elif isinstance(found, NotHappened):
-        # A retry that began meanwhile makes the answer stale.
-        if gate.trusts_absence(doubt):
-            scope.tree.admit(ev.Resolved(record.call, False, "verify", attempt=record.attempt))
-    elif found is not None:
-        log.warning("The verify of %s returned %r, not Happened(...), NotHappened() or None.", tool.name, found)
+    # Facts
 
+    def validate(self) -> None:
+        operation, tool, facts = self.operation, self.tool, self.facts
+        if operation.call and operation.call.fault:
+            facts.problem = operation.call.fault
+        elif tool is None:
+            known = ", ".join(self.scope.tools) or "none"
+            facts.problem = f"There is no tool named {operation.tool}, so it was not run. The tools are: {known}."
+        else:
+            try:
+                self.arguments = tool.validate(operation.arguments)
+                if tool.approval or operation.questions:
+                    self._show_arguments(tool.validate)
+            except Exception as error:
+                facts.problem = f"The arguments are invalid, so the call was not run. {error}"
 
-def list_agents(scope: Scope, call: CallState) -> ev.CallResult:
-    return ev.CallResult(call.call.id, call.call.name, list_children(scope.state) or "You have no sub-agents yet.")
+    def _show_arguments(self, validate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        from outlast.toolsets.hints import jsonable
 
+        operation, shown = self.operation, jsonable(self.arguments)
+        asked = actions.last_approval(operation)
+        if asked and asked.arguments not in (None, shown):
+            # A default that is made afresh each time, such as a UUID, keeps the value that the person was shown.
+            again, approved = jsonable(validate(operation.arguments)), asked.arguments or {}
+            fresh = {name: approved[name] for name in shown if name in approved and again.get(name) != shown[name]}
+            if fresh:
+                self.arguments = validate(operation.arguments | fresh)
+                shown = jsonable(self.arguments)
+        self.facts.shown = shown
 
-async def read_result(scope: Scope, call: CallState, id: int, offset: int) -> ev.CallResult:
-    await scope.journal.sync()
-    event = await scope.journal.event(id)
-    result = event.message if isinstance(event, ev.Imported) else event
-    if not isinstance(result, ev.CallResult | ToolMessage) or id in scope.state.withheld:
-        return gate.refusal(call.call, f"There is no result with id={id} to read.")
-    whole = text_of(result.content)
-    if not 0 <= offset < len(whole):
-        return gate.refusal(call.call, f"The offset must be from 0 to {len(whole) - 1}.")
-    end = offset + (scope.agent.limits.result_chars or len(whole))
-    return ev.CallResult(
-        call.call.id, call.call.name, whole[offset:end] + (more(id, end, len(whole)) if end < len(whole) else "")
-    )
+    def decide(self) -> Action:
+        operation, facts, relations, family = self.operation, self.facts, self._relations, self.scope.tree.family
+        if relations and not facts.problem:
+            if family.root.doubts:
+                facts.earlier = partial(relations.matches, operation.arguments, self.arguments)
+            if family.root.format > 1:
+                facts.open_undos = family.open_undos(relations.tool.names)
+                unanswered = operation.call and not (operation.started or operation.receipt)
+                facts.open_task = relations.repeated_task(operation, self.arguments) if unanswered else None
+        return actions.next_action(operation, facts, clock.now())
+
+    # Actions
+
+    async def act(self, action: Action) -> None:
+        scope = self.scope
+        match action:
+            case list():
+                self.record(action)
+            case actions.Run():
+                if await self.take_slot(scope.tool_slots):
+                    await self._attempt(action.events)
+            case actions.Verify():
+                await self._verify(action.doubt)
+            case actions.CheckApproval():
+                self.facts.needs_approval = self._needs_approval()
+            case actions.Pause():
+                await self._pause(action)
+            case actions.Builtin() if self.tool:
+                call = dict.fromkeys(self.tool.parameters.context_parameters, BuiltinCall(scope, self.operation))
+                events = await self.tool.function(**self.arguments, **call)
+                scope.tree.record(scope.journal, events)
+                if len(events) > 1:
+                    scope.tree.notify()
+            case waits.Expire():
+                await inbox.post(scope.journal.store, scope.tree.root.id, action.mail, inbox.claim_of(action.mail))
+                await scope.tree.read_mail(even_if_unannounced=True)
+            case _:
+                raise TypeError(f"A {self.operation.kind} cannot be told to {type(action).__name__}.")
+
+    def record(self, events: Iterable[ev.Event]) -> None:
+        scope, operation = self.scope, self.operation
+        scope.tree.record(scope.journal, map(self._cut_to_size, events) if operation.call else events)
+        if operation.receipt and not operation.started:
+            scope.tree.wake()  # The model can be asked now.
+
+    def _cut_to_size(self, event: ev.Event) -> ev.Event:
+        if isinstance(event, ev.CallResult) and event.call == self.operation.id:
+            shown = to_show(event.content, self.scope.agent.limits.result_chars)
+            return event if shown is None else replace(event, shown=shown)
+        return event
+
+    async def take_slot(self, slots: asyncio.Semaphore) -> bool:
+        """False if it had to wait for one, since the decision to start may be stale by then."""
+        if self._slots:
+            return True
+        at_once = not slots.locked()
+        if not at_once:
+            await self.scope.journal.sync()
+        await slots.acquire()
+        self._slots = slots
+        return at_once
+
+    def _needs_approval(self) -> bool | str:
+        try:
+            return bool(self.tool and self.tool.needs_approval(self.arguments))
+        except Exception as error:
+            return clip(describe(error), 300)
+
+    async def _pause(self, pause: actions.Pause) -> None:
+        await self.scope.journal.sync()
+        loop, bell = asyncio.get_running_loop(), Bell()
+        deadline = loop.time() + pause.seconds
+        while self.may_move() and not self.operation.happened and not self.must_stop():
+            if loop.time() >= deadline:
+                self.facts.paused.add(pause.name)
+                self.facts.verified.pop(pause.name, None)
+                return
+            await self.scope.tree.sleep(bell, deadline)
+
+    async def _verify(self, doubt: ev.Doubted) -> None:
+        scope, tool = self.scope, self._relations and self._relations.verifier(doubt)
+        await scope.journal.sync()
+        asked_at = clock.now()
+        found = await attempts.verify(scope, tool, doubt, self.must_stop) if tool else None
+        if self.must_stop() and found is None:
+            return  # It was interrupted, and has not had its chance.
+        self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
+        if isinstance(found, Happened):
+            content, _, form = attempts.returned(found.output)
+            scope.tree.admit(ev.Resolved(doubt.call, True, "verify", content, form=form))
+
+    async def _attempt(self, events: list[ev.Event]) -> None:
+        scope, operation, tool = self.scope, self.operation, self.tool
+        scope.tree.record(scope.journal, events)
+        if tool is None or (start := operation.started) is None:
+            raise TypeError("An attempt needs a tool and a start.")
+        if len(scope.state.open) > 1:
+            await asyncio.sleep(0)  # So that its siblings' starts share this sync.
+        await scope.journal.sync()
+        context = scope.context(operation.id, operation.key, start.attempt)
+        with tracing.tool_call(scope, operation) as span:
+            attempt = attempts.Attempt(tool, self.arguments, context, operation.kind == "step")
+            outcome = await attempt.wait(scope, self.must_stop)
+            if span:
+                span.returned(operation, outcome)
+        left_running = not attempt.job.ending.done()
+        try:
+            self._conclude(outcome, left_running)
+            await scope.journal.sync()
+        except JournalWriteError:
+            if not start.read_only:
+                await late_results.post(scope.journal.store, scope.tree.root.id, start, outcome)
+            raise
+        finally:
+            if left_running and not start.read_only:
+                late_results.post_when_done(scope.tree.root, start, attempt.job, attempt.outcome)
+        if not operation.result:
+            self.validate()  # The tool may have changed the objects that it was given.
+
+    def _conclude(self, outcome: Returned | str, left_running: bool) -> None:
+        scope, operation, facts = self.scope, self.operation, self.facts
+        if isinstance(outcome, Returned):
+            self.record(actions.finish(operation, outcome, facts))
+        elif operation.may_be_acting:
+            self.record([doubt_about(operation, scope.journal.id, scope.owner, outcome, left_running)])
+        else:
+            facts.interruption = outcome

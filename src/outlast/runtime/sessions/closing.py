@@ -3,11 +3,13 @@
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import gate
+from outlast.core import steps, tasks
+from outlast.core.actions import Facts, closing_events
 from outlast.core.answers import answer_text
 from outlast.core.decide import reconciliations
-from outlast.core.reconciliation import synthetic_result
-from outlast.core.state import CallState, Receipt
+from outlast.core.doubts import refusal, signature, synthetic
+from outlast.core.operation import Operation
+from outlast.core.state import TurnRecord
 from outlast.core.text import clip
 from outlast.messages import text_of
 from outlast.runtime import clock
@@ -22,68 +24,72 @@ def reconcile(journal: Journal) -> None:
 
 async def close_turn(tree: Tree, journal: Journal, why: ev.TurnStopping) -> None:
     """Answer every open call, children first, and end the turn. No tool of it may be running."""
-    for call in list(journal.state.open_turn.open.values()):
+    state = journal.state
+    turn = state.open_turn
+    for call in list(turn.open.values()):
         if call.child:
-            result = await close_delegation(tree, journal, call, why)
+            journal.record(await close_delegation(tree, journal, call, why))
+            await tree.drop_child(call)
         else:
-            result = gate.closing_result(call, tree.root.state, why.reconcile)
-        journal.record(result)
-        await tree.drop_child(call)
+            owner, ending = tree.family.owner(state), steps.Ending(why.reconcile)
+            facts = Facts(journal.id, owner, tree.root.state.shared, None, ending=ending)
+            tree.record(journal, closing_events(call, facts))
     reconcile(journal)
+    if turn.finished_tasks:
+        journal.record(tasks.notice(turn.finished_tasks, state.withheld))
     journal.record(ev.TurnEnd(why.status, why.reason))
 
 
-async def close_delegation(tree: Tree, journal: Journal, call: CallState, why: ev.TurnStopping) -> ev.CallResult:
+async def close_delegation(tree: Tree, journal: Journal, call: Operation, why: ev.TurnStopping) -> ev.CallResult:
     """Cancel the child's turn if it is open, and say how the delegation went."""
     agent_id = call.child.agent_id if call.child else ""
     handle, child = journal.state.handles.get(agent_id), tree.children.get(agent_id)
-    if child and (child.state.turn or not child.state.rest):
-        async with tree.errand(child, "closing its turn"):
+    if child and (child.state.turn or not child.state.run_end):
+        async with tree.editing(child, "closing its turn"):
             if turn := child.state.turn:
                 stopping = ev.TurnStopping(turn.seq, "cancelled", why.reason, why.reconcile)
                 await close_turn(tree, child, turn.stopping or child.record(stopping))
     if child and handle and handle.phase == "starting":
-        journal.record(ev.ChildConfirmed(call.call.id, agent_id))
+        journal.record(ev.ChildConfirmed(call.id, agent_id))
     if not child:
-        return lost_delegation(tree, call, why.reconcile)
+        return lost_delegation(call, why.reconcile)
     if delivered := tree.family.delivery(call):
         return await delegation_result(tree, call, child, delivered[1], why.reconcile)
     settlement = ev.Settlement("undelivered" if call.child and call.child.follow_up else "cancelled")
-    return _from_child(synthetic_result(call.call, why.reconcile, "not_started"), agent_id, settlement)
+    return _from_child(synthetic(call, why.reconcile, "not_started"), agent_id, settlement)
 
 
-def lost_delegation(tree: Tree, call: CallState, reason: ev.ReconciliationReason) -> ev.CallResult:
+def lost_delegation(call: Operation, reason: ev.ReconciliationReason) -> ev.CallResult:
     """For a child that has no readable journal. Recovery has recorded a doubt if the message may have reached it."""
-    doubt = tree.root.state.doubts.get(call.call.id)
-    outcome: ev.Outcome = "unknown" if doubt else "not_started"
-    result = synthetic_result(call.call, reason, outcome, doubt.record.cause if doubt else "")
+    doubt = call.doubt
+    result = synthetic(call, reason, "unknown" if doubt else "not_started", doubt.cause if doubt else "")
     return replace(result, child=ev.Settlement("gone"))
 
 
 async def delegation_result(
-    tree: Tree, call: CallState, child: Journal, receipt: Receipt, reason: ev.ReconciliationReason
+    tree: Tree, call: Operation, child: Journal, record: TurnRecord, reason: ev.ReconciliationReason
 ) -> ev.CallResult:
-    end = receipt.end or ev.TurnEnd("cancelled")
+    end = record.end or ev.TurnEnd("cancelled")
     if end.status == "completed":
-        result = ev.CallResult(call.call.id, call.call.name, await answer_of(child, receipt))
-        settlement = ev.Settlement("succeeded", receipt.usage)
+        result = ev.CallResult(call.id, call.tool, await answer_of(child, record))
+        settlement = ev.Settlement("succeeded", record.usage)
     elif end.status == "stopped":
-        result = gate.refusal(call.call, f"The sub-agent stopped before it finished: {end.reason}")
-        settlement = ev.Settlement("failed", receipt.usage)
+        result = refusal(call, f"The sub-agent stopped before it finished: {end.reason}")
+        settlement = ev.Settlement("failed", record.usage)
     else:
-        result = synthetic_result(call.call, reason, "unknown", "the sub-agent was cancelled, and can be continued")
-        settlement = ev.Settlement("cancelled", receipt.usage)
+        result = synthetic(call, reason, "unknown", "the sub-agent was cancelled, and can be continued")
+        settlement = ev.Settlement("cancelled", record.usage)
     notes = "".join(
-        f"\n[Outlast] Its call {clip(gate.signature(doubt), 300)} has an unknown outcome: it may have taken effect."
+        f"\n[Outlast] Its call {clip(signature(doubt), 300)} has an unknown outcome: it may have taken effect."
         for doubt in tree.family.doubts(live=True)
         if doubt.session_id == child.id
     )
     return _from_child(replace(result, content=text_of(result.content) + notes), child.id, settlement)
 
 
-async def answer_of(journal: Journal, receipt: Receipt) -> str:
+async def answer_of(journal: Journal, record: TurnRecord) -> str:
     last = journal.state.last
-    reply = last.reply if last and last.receipt is receipt else await journal.event(receipt.answer)
+    reply = last.reply if last and last.record is record else await journal.event(record.answer)
     return answer_text(reply.parts) if isinstance(reply, ev.Replied) else ""
 
 

@@ -8,7 +8,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.state import Inconsistent, MarkNeeded, State
+from outlast.core.operation import Inconsistent
+from outlast.core.state import MarkNeeded, State
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, codec
 from outlast.runtime import clock
@@ -22,6 +23,8 @@ class Journal:
     def __init__(self, store: Store, session_id: str, root: "Journal | None" = None) -> None:
         self.store, self.id, self.root = store, session_id, root
         self.listeners: tuple[Listener, ...] = ()
+        self.timed_from: float | None = None
+        """While this is set, each event records how long it came after this time on the event loop's clock."""
         self._log: Log | None = None
         self._reset([])
 
@@ -103,7 +106,11 @@ class Journal:
     def record(self, event: E) -> E:
         if self._failure:
             raise self._failure
+        if event.needs_format > self.state.format:
+            self._raise_format(event.needs_format)
         event = replace(event, seq=self.state.seq + 1, ts=clock.now())
+        if self.timed_from is not None:
+            event = replace(event, elapsed=round(asyncio.get_running_loop().time() - self.timed_from, 3))
         try:
             line = codec.encode(event)
         except UnicodeEncodeError:
@@ -116,6 +123,12 @@ class Journal:
             raise
         self._unsynced.append((event, line))
         return event
+
+    def _raise_format(self, format: int) -> None:
+        # The root goes first. An older Outlast would take a child that it cannot read for a lost one, and go on.
+        if self.root and self.root.state.format < format:
+            self.root.record(ev.FormatRaised(format))
+        self.record(ev.FormatRaised(format))
 
     async def sync(self) -> None:
         """Return once all that is recorded is durable. Whatever is recorded during one sync shares the next."""

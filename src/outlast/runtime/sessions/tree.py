@@ -1,15 +1,23 @@
-"""A root session and its running children, under the one lock that guards them all."""
+"""A root session and its working children, under the one lock that guards them all."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from datetime import datetime
+
+from msgspec.structs import replace
 
 from outlast import events as ev
+from outlast.core import mail, pending
 from outlast.core.family import Family
-from outlast.core.state import CallState
+from outlast.core.operation import Operation
+from outlast.core.shared import ROOT_EVENTS, AboutOperation
 from outlast.core.text import clip
-from outlast.errors import JournalDamaged
+from outlast.core.tokens import mask
+from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Writer, codec
+from outlast.messages import Text
+from outlast.runtime import clock
 from outlast.runtime.jobs import Bell
 from outlast.runtime.sessions.journal import Journal
 
@@ -29,14 +37,16 @@ class View:
     async def load(self) -> None:
         await self.root.refresh()
         self.family, self.children = Family(self.root.state), {}
-        for _, call in self.family.open_calls():  # It descends into each child as that is added.
-            if call.child:
-                await self.load_child(call.child.agent_id)
+        for _, operation in self.family.open_operations():  # It descends into each child as that is added.
+            if operation.child:
+                await self.load_child(operation.child.agent_id)
 
     async def load_child(self, agent_id: str) -> Journal | None:
         child = Journal(self.root.store, agent_id, self.root)
         try:
             await child.refresh()
+        except JournalTooNew:
+            raise
         except JournalDamaged as error:
             self.unreadable[agent_id] = str(error)
             return None
@@ -47,7 +57,8 @@ class View:
         return child
 
     def adopt(self, child: Journal) -> None:
-        self.children[child.id], self.family.children[child.id] = child, child.state
+        self.children[child.id] = child
+        self.family.adopt(child.id, child.state)
         self.unreadable.pop(child.id, None)
 
     def journal(self, session_id: str) -> Journal:
@@ -64,8 +75,9 @@ class Tree(View):
         self.halt: ev.RestReason | None = None
         """Why everything is to be interrupted, leaving the turn resumable."""
         self.failure: BaseException | None = None
-        self.answers = 0
-        """Grows whenever a waiting call may have been freed."""
+        self.watchers: dict[Callable[[], None], None] = {}
+        """Each is called whenever a blocked operation may have been freed."""
+        self._alarm: datetime | None = None
         self._sleepers: dict[Bell, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
         self._graces: list[asyncio.TimerHandle] = []
@@ -85,8 +97,8 @@ class Tree(View):
         while self._graces:
             self._graces.pop().cancel()
 
-    async def drop_child(self, call: CallState) -> None:
-        if call.child and (child := self.children.pop(call.child.agent_id, None)):
+    async def drop_child(self, operation: Operation) -> None:
+        if operation.child and (child := self.children.pop(operation.child.agent_id, None)):
             del self.family.children[child.id]
             await child.close()
 
@@ -104,6 +116,17 @@ class Tree(View):
         for bell in self._sleepers:
             bell.ring()
 
+    def notify(self) -> None:
+        """Say that a blocked operation may have been freed."""
+        for watcher in list(self.watchers):
+            watcher()
+        self.wake()
+
+    def notify_at(self, deadline: datetime | None) -> None:
+        """Have `notify` called soon after this time, if the run lasts that long."""
+        if deadline and (self._alarm is None or deadline < self._alarm):
+            self._alarm = deadline
+
     async def sleep(self, bell: Bell, deadline: float | None = None) -> None:
         """Return when the bell rings, on `wake`, or at a time on the loop's clock."""
         timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, bell.ring)
@@ -115,56 +138,73 @@ class Tree(View):
             if timer:
                 timer.cancel()
 
-    # Stretches
+    # Recording
 
-    def leave(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
-        """Record how the session stands. `reason` counts only if its turn is open and waits for nobody."""
-        state = journal.state
+    def record(self, journal: Journal, events: Iterable[ev.Event]) -> None:
+        """Record what was decided for an operation of this journal. Doubts and answers go to the root."""
+        for event in events:
+            if isinstance(event, ev.Resolved):
+                self.admit(event)  # Another resolution may have come first.
+            elif isinstance(event, ROOT_EVENTS):
+                self._record_in_root(event)
+            elif isinstance(event, ev.CallResult) and self.root.state.shared.tokens:
+                journal.record(_without_tokens(event) if journal.state.open[event.call].call else event)
+            else:
+                journal.record(event)
+
+    def _record_in_root(self, event: ev.Event) -> None:
+        event = self.root.record(event)
+        if self.children and isinstance(event, AboutOperation):
+            self.family.forward(event)
+
+    def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
+        """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
+        state, family, wake_at = journal.state, self.family, None
         if not state.turn:
-            end = state.last and state.last.receipt.end
+            end = state.last and state.last.record.end
             reason, detail = (end.status, end.reason) if end else ("idle", None)
-        elif self.family.waiting(state):
-            reason, detail = "waiting", None
-        undecided = len(self.family.undecided()) if journal is self.root else 0
-        journal.record(ev.InFlightEnd(reason, self.family.runnable(state), undecided, detail and clip(detail, 400)))
+        elif family.waiting(state) and not (reason == "failed" and family.runnable(state, clock.now())):
+            reason, detail, wake_at = "waiting", None, family.wake_at(state)
+        undecided = len(pending.undecided(family)) if journal is self.root else 0
+        runnable = family.runnable(state) or reason == "failed"
+        journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at, state.format))
+        journal.timed_from = None
 
     @asynccontextmanager
-    async def errand(self, journal: Journal, context: str) -> AsyncIterator[None]:
-        """Write without running the turn. One that had crashed still shows as crashed afterwards."""
-        rest = journal.state.rest
-        if rest:
+    async def editing(self, journal: Journal, context: str) -> AsyncIterator[None]:
+        """Write without running the turn. A session that had crashed still shows as crashed afterwards."""
+        before = journal.state.run_end
+        if before:
             journal.record(ev.InFlightStart(context))
         yield
         if journal is self.root:
             self._end_graces()  # A suspend that was meant for an earlier writer.
-        if rest:
-            self.leave(journal, rest.reason if rest.runnable or rest.reason == "waiting" else "suspended", rest.detail)
+        if before:
+            reason = before.reason if before.runnable or before.reason == "waiting" else "suspended"
+            self.end_run(journal, reason, before.detail)
         elif not journal.state.turn:
-            self.leave(journal, "idle")
+            self.end_run(journal, "idle")
         await journal.sync()
 
     # Mail
 
-    def admit(self, mail: ev.Posted) -> None:
+    def admit(self, item: ev.Posted) -> None:
         """Record it in the root, unless its moment has passed."""
-        if (event := self.family.admit(mail)) is None:
-            return
-        self.root.record(event)
-        if isinstance(event, ev.SuspendRequested):
-            self._graces.append(asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended"))
-        if not isinstance(event, ev.MessageQueued):
-            self.answers += 1
-            self.wake()
+        for event in mail.admit(self.family, item):
+            self._record_in_root(event)
+            if isinstance(event, ev.SuspendRequested):
+                self._graces.append(asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended"))
+            self.notify()
 
-    async def read_mail(self) -> None:
+    async def read_mail(self, even_if_unannounced: bool = False) -> None:
         async with self._reading:
-            if not self.writer.has_mail():
+            if not (even_if_unannounced or self.writer.has_mail()):
                 return
             items = await self.root.store.inbox(self.root.id)
-            if self.root.state.rest:
-                return  # Between stretches, it is left for the look that follows the release.
-            for mail in [codec.decode_mail(item, self.root.id) for item in items]:
-                self.admit(mail)
+            if self.root.state.run_end:
+                return  # The run is over. The inbox is read again after the lock is released.
+            for decoded in [codec.decode_mail(item, self.root.id) for item in items]:
+                self.admit(decoded)
             await self.root.sync()
             await self.writer.clear_mail(items)  # Even of none: that is how an idle writer learns it was displaced.
 
@@ -185,6 +225,9 @@ class Tree(View):
             timer = loop.call_later(MAIL_SECONDS, look)
             if (not reader or reader.done()) and self.writer.has_mail():
                 reader = loop.create_task(read())
+            if self._alarm and self._alarm <= clock.now():
+                self._alarm = None
+                self.notify()
 
         timer = loop.call_later(MAIL_SECONDS, look)
         try:
@@ -193,3 +236,11 @@ class Tree(View):
             timer.cancel()
             if reader:
                 await reader
+
+
+def _without_tokens(result: ev.CallResult) -> ev.CallResult:
+    """A model must not learn a callback's token, since it could then have the callback answered."""
+    if isinstance(result.content, str):
+        return replace(result, content=mask(result.content))
+    parts = (replace(part, text=mask(part.text)) if isinstance(part, Text) else part for part in result.content)
+    return replace(result, content=tuple(parts))

@@ -1,52 +1,61 @@
-"""Delegation: owning a child before it exists, making it once, and finding it again."""
+"""The effects of a delegation: owning a child before it exists, making it once, and finding it again."""
 
 from outlast import events as ev
-from outlast import handles
-from outlast.core import gate, ids
-from outlast.core.compaction import list_children
-from outlast.core.state import CallState
-from outlast.core.text import clip
+from outlast.core import delegation
 from outlast.runtime import clock
+from outlast.runtime.operations.calls import CallDriver
 from outlast.runtime.scope import Scope
+from outlast.runtime.sessions import closing
 from outlast.runtime.sessions.journal import Journal
 
-_REFUSALS = {
-    "unknown": "AGENT_UNREACHABLE: there is no sub-agent {}. Leave agent_id out to start a new one.",
-    "mismatch": "AGENT_MISMATCH: the sub-agent {} is of another kind. Call the tool that it was started with.",
-    "busy": "AGENT_BUSY: the sub-agent {} is working on another message. Send this one after it has answered.",
-}
 
-
-async def prepare(scope: Scope, call: CallState, message: str, agent_id: str | None) -> ev.CallResult | None:
-    """Record the intent to delegate, or return the result that refuses it."""
-    tree, journal, id, name = scope.tree, scope.journal, call.call.id, call.call.name
-    if scope.depth <= 0:
-        return gate.refusal(call.call, "Sub-agents may not nest any deeper, so none was started. Do the task yourself.")
-    if not message.strip():
-        return gate.refusal(call.call, "The message is empty, so it was not sent.")
-    if not agent_id:
-        journal.record(ev.ChildPrepared(id, name, ids.child_id(name, call.key)))
+async def reach(driver: CallDriver) -> Scope | None:
+    """The scope in which the child can run. None if the call has been moved on in some other way."""
+    scope, call, tree = driver.scope, driver.operation, driver.scope.tree
+    if call.child is None:
+        await _prepare(driver)
         return None
-    claim = handles.prepare_agent_continuation(
-        scope.state.handles, agent_id=agent_id, invoked_name=name, operation=handles.ContinueOperation(id)
-    )
-    if claim.kind != "ready":
-        known = list_children(scope.state, newest=20) or "none"
-        return gate.refusal(
-            call.call, f"{_REFUSALS[claim.kind].format(clip(agent_id, 128))}\nYour sub-agents:\n{known}"
-        )
-    journal.record(ev.ChildPrepared(id, name, agent_id, follow_up=True))
-    child = await tree.load_child(agent_id)
-    if child is None or child.state.end:
-        text = f"{_REFUSALS['unknown'].format(agent_id)} {tree.unreadable.get(agent_id, 'It has ended.')}"
-        return ev.CallResult(id, name, text, is_error=True, child=ev.Settlement("gone"))
-    await child.open(tree.writer)
+    agent = scope.agent.subagent(call.tool)
+    if why := delegation.reason_to_close(tree.family, scope.state, call, agent is not None):
+        await _settle(driver, await closing.close_delegation(tree, scope.journal, call, why))
+    elif agent and (child := await _confirmed_child(driver, call.child)):
+        child.listeners = agent.listeners(scope.journal.listeners)
+        return Scope(tree, child, agent, scope.deps, scope, call)
+    else:
+        await _settle(driver, closing.lost_delegation(call, "exception-before-results"))
     return None
 
 
-async def reach(scope: Scope, call: CallState, prepared: ev.ChildPrepared) -> Journal | None:
+async def report(driver: CallDriver, child: Journal) -> None:
+    """Give the call the result of the child's turn."""
+    call, tree = driver.operation, driver.scope.tree
+    if delivered := tree.family.delivery(call):
+        await _settle(
+            driver, await closing.delegation_result(tree, call, child, delivered[1], "exception-before-results")
+        )
+
+
+async def _settle(driver: CallDriver, result: ev.CallResult) -> None:
+    driver.record([result])
+    await driver.scope.tree.drop_child(driver.operation)
+
+
+async def _prepare(driver: CallDriver) -> None:
+    scope, call, tree = driver.scope, driver.operation, driver.scope.tree
+    driver.record([event := delegation.prepare(call, scope.state, scope.depth, **driver.arguments)])
+    if isinstance(event, ev.ChildPrepared) and event.follow_up:
+        child = await tree.load_child(event.agent_id)
+        if child is None or child.state.end:
+            why = tree.unreadable.get(event.agent_id, "It has ended.")
+            await _settle(driver, delegation.unreachable(call, event.agent_id, why))
+        else:
+            await child.open(tree.writer)
+
+
+async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Journal | None:
     """The child's journal, made and confirmed if need be. None if it is lost."""
-    tree, journal, agent_id = scope.tree, scope.journal, prepared.agent_id
+    scope, call, agent_id = driver.scope, driver.operation, prepared.agent_id
+    tree, journal = scope.tree, scope.journal
     await journal.sync()
     child, handle = tree.children.get(agent_id), scope.state.handles.get(agent_id)
     if not handle or handle.phase != "starting":
@@ -57,11 +66,9 @@ async def reach(scope: Scope, call: CallState, prepared: ev.ChildPrepared) -> Jo
         child = Journal(journal.store, agent_id, tree.root)
         tree.adopt(child)
         await child.open(tree.writer)
-        child.record(
-            ev.SessionStart(ev.FORMAT, agent_id, prepared.tool, clock.token(), journal.id, tree.root.id, call.as_of)
-        )
+        child.record(ev.SessionStart(1, agent_id, prepared.tool, clock.token(), journal.id, tree.root.id, call.as_of))
         child.listeners = journal.listeners
         await child.sync()
-    journal.record(ev.ChildConfirmed(call.call.id, agent_id))
+    journal.record(ev.ChildConfirmed(call.id, agent_id))
     await journal.sync()
     return child

@@ -14,7 +14,6 @@ from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import UserMessage
 from outlast.models.base import Memo, Model, Request, RequestTooLarge, ToolSpec
-from outlast.runtime.definition import READ_RESULT, builtin, read_result
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.turns.sending import Sender
@@ -47,7 +46,6 @@ class ModelCaller:
     def _request(self) -> Request:
         scope, state, agent = self._scope, self._scope.state, self._scope.agent
         schema = agent.output.schema if agent.output else None
-        offer_cut_results(scope)
         if not self._prefix or len(self._specs) != len(scope.tools):
             self._specs = [
                 ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in scope.tools.values()
@@ -147,12 +145,6 @@ class ModelCaller:
         return event is not None
 
 
-def offer_cut_results(scope: Scope) -> None:
-    """The tool for reading on is declared only once there is something to read."""
-    if scope.state.has_cut_results:
-        scope.tools.setdefault(READ_RESULT, builtin(read_result))
-
-
 async def summarise(sender: Sender, cut: Cut, must_shrink: bool = False) -> ev.Compacted | None:
     """The event for a summary. None if it is too long to keep, or if the turn cannot go on."""
     messages = [UserMessage(cut.transcript())]
@@ -180,7 +172,7 @@ async def compact_on_request(scope: Scope, cut: Cut) -> bool:
             events.append(event)
     finally:
         if events:
-            async with tree.errand(tree.root, "compacting"):
+            async with tree.editing(tree.root, "compacting"):
                 for recorded in events:
                     tree.root.record(recorded)
     return event is not None

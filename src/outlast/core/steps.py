@@ -1,0 +1,198 @@
+"""Resumable calls: what is left to undo, and what a call leaves behind when it ends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import ids, waits
+from outlast.core.doubts import call_text, closing_result, doubt_about, synthetic
+from outlast.core.operation import Operation
+from outlast.core.shared import Shared
+from outlast.core.text import clip
+from outlast.messages import Content, text_of
+
+_LISTED = 20
+
+
+class Ending(NamedTuple):
+    """An operation is to end without running any further."""
+
+    reason: ev.ReconciliationReason
+    settles_doubts: bool = False
+    """Whether an undo follows. A step in doubt is then settled first, since it could land after the undo."""
+
+
+class Enter(NamedTuple):
+    """Record these, and run the body from its top."""
+
+    events: list[ev.Event]
+
+
+class Unwind:
+    """Settle the open steps, and then undo the finished ones."""
+
+
+def belongs_to(step: Operation, call: Operation) -> bool:
+    """Whether the call is this step's parent, or the partly done call that its parent continues."""
+    parent = step.parent
+    return parent is not None and call.id in (parent.id, parent.started and parent.started.continues)
+
+
+def continuing(start: ev.CallStarted, doubt: ev.Doubted) -> ev.CallStarted:
+    """The start of a call that goes on from the steps of a partly done one."""
+    return replace(start, continues=doubt.call, steps=doubt.steps)
+
+
+def _ran(step: Operation) -> bool:
+    """Whether the step itself had an effect. One that was answered from another call did not."""
+    if not step.started or step.started.read_only:
+        return False
+    return _success(step) is not None
+
+
+def _success(step: Operation) -> ev.CallResult | ev.Resolved | None:
+    return next((found for found in (step.result, step.happened) if found and not found.is_error), None)
+
+
+def value_of(step: Operation) -> Any:
+    """The JSON form of what a step returned. None if it has no usable value."""
+    if (found := _success(step)) is None or found.form == "unusable":
+        return None
+    return msgspec.json.decode(text_of(found.content)) if found.form == "json" else text_of(found.content)
+
+
+def _undone(call: Operation, step: Operation) -> bool:
+    undo = call.undos.get(step.name)
+    return undo is not None and undo.result is not None and not undo.result.is_error
+
+
+def _needs_undo(call: Operation, step: Operation) -> bool:
+    """Whether the step has an undo that has no result yet, and has had its effect or may have."""
+    undo = call.undos.get(step.name)
+    if not step.started or not step.started.undoable or (undo and undo.result):
+        return False
+    return not step.result or _ran(step)
+
+
+def owes_undo(call: Operation) -> bool:
+    return any(_needs_undo(call, step) for step in call.steps.values())
+
+
+def to_undo(call: Operation) -> list[Operation]:
+    """The finished steps that are still to be undone, newest first."""
+    finished = [(step.result.seq, step) for step in call.steps.values() if step.result and _needs_undo(call, step)]
+    return [step for _, step in sorted(finished, key=lambda entry: -entry[0])]
+
+
+def undo_of(call: Operation, step: Operation) -> ev.Proposed:
+    private = bool(step.proposal and step.proposal.private)
+    id = ids.step_id(call.id, "undo", step.name)
+    return ev.Proposed(id, "undo", step.tool, step.arguments, call.id, step.name, private=private)
+
+
+@dataclass(frozen=True)
+class Endings:
+    """The events for each way in which a resumable call that has started can end."""
+
+    call: Operation
+    session_id: str
+    owner: str
+    shared: Shared
+
+    def completed(self, content: Content) -> list[ev.Event]:
+        unknown = [step for step in self.call.steps.values() if step.unresolved]
+        if unknown:
+            names = ", ".join(repr(step.name) for step in unknown[:_LISTED])
+            content = f"{text_of(content)}\n[Outlast] These of its steps may have taken effect: {names}."
+        result = ev.CallResult(self.call.id, self.call.tool, content)
+        own = [*self._void_tokens(), *_settled(self.call, result)]
+        return [*self._close_steps("loop-exit-with-tool-use"), *own, *self._hand_over(result), result]
+
+    def stuck(self, why: str) -> list[ev.Event]:
+        """Nothing runs and nothing is undone until a person has looked: a bad deploy must not unwind every call."""
+        return [self.doubt("stuck", why), ev.CallWaiting(self.call.id, self.call.tool, doubt=self.call.id)]
+
+    def ended_early(self, reason: ev.ReconciliationReason | None) -> list[ev.Event]:
+        """`reason` is None if the call failed, and is not being ended with its turn."""
+        call, left = self.call, self.left_behind()
+        undone = [repr(step.name) for step in call.steps.values() if _undone(call, step)]
+        notes = f"\n[Outlast] These steps were undone: {', '.join(undone[:_LISTED])}." if undone else ""
+        if left:
+            notes += f"\n[Outlast] The call is partly done: {left}. Do not simply repeat it."
+        if call.failure is not None or reason is None:
+            text = call.failure or (text_of(call.happened.content) if call.happened else "The call was given up.")
+            result = ev.CallResult(call.id, call.tool, text + notes, is_error=True)
+        else:
+            result = synthetic(call, reason, "unknown" if left else "not_started")
+            if not left:
+                result = replace(result, content=f"[not_started] The call to {call.tool} ended early, with no effect.")
+            result = replace(result, content=text_of(result.content) + notes)
+        own: list[ev.Event] = [self.doubt("partial", f"it is partly done: {left}")] if left else self._void_tokens()
+        own += [] if left else _settled(call, result)
+        return [*self._close_steps(reason or "exception-before-results"), *own, *self._hand_over(result), result]
+
+    def doubt(self, kind: Literal["partial", "stuck"], cause: str) -> ev.Doubted:
+        doubt = doubt_about(self.call, self.session_id, self.owner, cause)
+        # A person has answered the doubt with this attempt's number, so this one needs another.
+        answered = self.call.doubt.attempt + bool(self.call.resolution) if self.call.doubt else 0
+        return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, answered))
+
+    def left_behind(self) -> str:
+        """In words, the effects that stand and the callbacks that may still come. Empty if there are none."""
+        left = []
+        for step in self._finished_steps():
+            if step.doubt:
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} may have taken effect")
+            elif step.effect:
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran and was not undone")
+            elif step.kind == "token" and self._outstanding(step):
+                left.append(f"the callback {step.name!r} is outstanding")
+        return "; ".join(left[:_LISTED]) + (f"; and {len(left) - _LISTED} more" if len(left) > _LISTED else "")
+
+    def _finished_steps(self) -> Iterator[ev.FinishedStep]:
+        """What a later call need not do again: this call's steps, and those that it had inherited itself."""
+        call = self.call
+        inherited = {step.name: step for step in call.started.steps} if call.started else {}
+        for step in call.steps.values():
+            earlier, result = inherited.get(step.name), _success(step)
+            if step.unresolved or step.may_be_acting:
+                yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
+            elif result and not _undone(call, step):
+                effect = step.kind == "step" and not (step.started and step.started.read_only)
+                effect = earlier.effect or bool(earlier.doubt) if earlier and not step.started else effect
+                yield ev.FinishedStep(
+                    step.name, step.kind, step.tool, step.arguments, result.content, result.form, effect
+                )
+            elif earlier and not step.started:
+                continue  # It never ran here, so what was inherited still stands.
+            inherited.pop(step.name, None)
+        yield from inherited.values()
+
+    def _outstanding(self, step: ev.FinishedStep) -> bool:
+        token = self.shared.tokens.get(text_of(step.content))
+        return token is not None and token.answer is None
+
+    def _void_tokens(self) -> list[ev.Event]:
+        tokens = (step for step in self._finished_steps() if step.kind == "token" and self._outstanding(step))
+        return [ev.Expired(self.call.id, text_of(step.content)) for step in tokens]
+
+    def _close_steps(self, reason: ev.ReconciliationReason) -> Iterator[ev.Event]:
+        for step in (*self.call.steps.values(), *self.call.undos.values()):
+            if not step.result:
+                yield from (*waits.withdrawal(step), closing_result(step, reason))
+
+    def _hand_over(self, result: ev.CallResult) -> list[ev.Event]:
+        """The call that this one continued is over too. Whatever it left behind is now this call's."""
+        earlier = self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
+        return _settled(earlier, result) if earlier else []
+
+
+def _settled(call: Operation, result: ev.CallResult) -> list[ev.Event]:
+    """Close a resumable call's doubt, so that no later call goes on from the steps that it lists."""
+    if call.doubt is None or call.happened:
+        return []
+    return [ev.Resolved(call.id, True, "retry", result.content, result.is_error, overrides=bool(call.resolution))]

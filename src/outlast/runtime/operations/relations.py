@@ -1,0 +1,121 @@
+"""Relating a new call to the calls in doubt. That takes the agents' definitions and their validators."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from outlast import events as ev
+from outlast.core.doubts import ANY_TOOL, sub_agent_of
+from outlast.core.gate import Gate, Match, Relation, frozen
+from outlast.core.operation import Operation
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.scope import Scope
+from outlast.toolsets.tool import AnyTool
+
+
+class Relations:
+    """For the calls of one tool in one scope. `within` is the resumable tool that a private step's tool belongs to."""
+
+    def __init__(self, scope: Scope, tool: AnyTool, within: AnyTool | None = None) -> None:
+        self._scope, self.tool, self._within = scope, tool, within
+        self._gate, self._indexed = Gate(tool), 0
+        self._task_arguments: dict[str, dict[str, Any] | None] = {}
+
+    def matches(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[Match]:
+        """Each doubt's arguments are validated once, however many calls are compared with it."""
+        doubts = self._scope.tree.root.state.doubts
+        for operation in reversed(list(islice(reversed(doubts.values()), len(doubts) - self._indexed))):
+            if (doubt := operation.doubt) and (relation := self._relation(doubt)):
+                self._gate.add(operation, doubt, relation, self._validated(doubt.arguments))
+        self._indexed = len(doubts)
+        return self._gate.matches(arguments, validated)
+
+    def verifier(self, doubt: ev.Doubted) -> AnyTool | None:
+        """Only the tool that made a call may say what became of it."""
+        tool = self._maker(doubt)
+        return tool if tool and tool.verifiable else None
+
+    def repeated_task(self, operation: Operation, validated: dict[str, Any]) -> Operation | None:
+        """The background call that this one repeats, if the model has not yet been sent that call's outcome."""
+        family, identity = self._scope.tree.family, self.tool.identity
+        for state in (family.root, *family.children.values()):
+            for task in state.turn.tasks.values() if state.turn else ():
+                if task.tool not in self.tool.names or (state is self._scope.state and task.seq >= operation.seq):
+                    continue
+                if task.id not in self._task_arguments:
+                    self._task_arguments[task.id] = self._validated(task.arguments)
+                earlier = self._task_arguments[task.id]
+                names = validated.keys() if identity is None else identity
+                if earlier is not None and all(frozen(earlier.get(n)) == frozen(validated.get(n)) for n in names):
+                    return task
+        return None
+
+    def _validated(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            return self.tool.validate(arguments)
+        except Exception:  # A deploy has changed the schema, or the call was another tool's.
+            return None
+
+    def _relation(self, doubt: ev.Doubted) -> Relation | None:
+        maker = self._maker(doubt)
+        if maker and (maker is self.tool or maker.function is self.tool.function) and maker.name == self.tool.name:
+            return "same"
+        if doubt.tool == ANY_TOOL or doubt.tool in self.tool.names or (maker and maker.name in self.tool.names):
+            return "namesake"
+        return "vanished" if maker is None and self._is_gone(doubt) else None
+
+    def _maker(self, doubt: ev.Doubted) -> AnyTool | None:
+        """The tool that made this call, as it is defined now, if it can be reached from here."""
+        agent, scope = self._agent_of(doubt), self._scope
+        if doubt.within is not None:
+            # Such a tool is known only to the body that it is a step of.
+            same_body = self._within and doubt.within in self._within.names and doubt.tool in self.tool.names
+            return self.tool if same_body and agent and _tool_of(scope, agent, doubt.within) is self._within else None
+        return _tool_of(scope, agent, doubt.tool) if agent else None
+
+    def _is_gone(self, doubt: ev.Doubted) -> bool:
+        agent = self._agent_of(doubt)
+        if agent is None:
+            return True
+        if agent.toolsets and agent is not self._scope.agent:
+            return False  # It may be on a server that is not connected from here.
+        if doubt.within is not None and self._within and doubt.within in self._within.names:
+            return True  # The body may have renamed the step's function.
+        return _tool_of(self._scope, agent, doubt.within or doubt.tool) is None
+
+    def _agent_of(self, doubt: ev.Doubted) -> AgentDefinition | None:
+        root = self._scope
+        while root.parent:
+            root = root.parent
+        if doubt.owner is not None:
+            agent: AgentDefinition | None = root.agent
+            for part in filter(None, doubt.owner.split("/")):
+                agent = agent and agent.subagent(part)
+            return agent
+        name = sub_agent_of(doubt) if doubt.session_id != root.journal.id else None
+        if name is None:
+            return root.agent
+        if doubt.session_id == self._scope.journal.id:
+            return self._scope.agent
+        named = {id(agent): agent for agent in _below(root.agent) if agent.name.lstrip("_-") == name}
+        return next(iter(named.values())) if len(named) == 1 else None
+
+
+def _below(agent: AgentDefinition) -> list[AgentDefinition]:
+    found = list(agent.subagents)
+    for each in found:
+        found += (child for child in each.subagents if child not in found)
+    return found
+
+
+def _tool_of(scope: Scope, agent: AgentDefinition, name: str) -> AnyTool | None:
+    if agent is scope.agent:
+        return scope.tool(name)
+    if found := next((item for item in agent.functions if name in item.names), None):
+        return found
+    # Two agents that share a server share its tools.
+    tool = scope.tool(name)
+    from_a_server = tool is not None and tool.kind == "function" and tool not in scope.agent.tools
+    if from_a_server and all(toolset in agent.toolsets for toolset in scope.agent.toolsets):
+        return tool
+    return _tool_of(scope.parent, agent, name) if scope.parent else None

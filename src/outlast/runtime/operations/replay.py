@@ -1,0 +1,300 @@
+"""One run of a resumable tool's body from its top: finished steps answer from the journal, and new ones run."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from outlast import events as ev
+from outlast.core import ids, replay, steps, tokens, waits
+from outlast.core.operation import WAIT_KINDS, Operation
+from outlast.core.text import clip
+from outlast.errors import StepFailed, UsageError, WaitExpired
+from outlast.messages import text_of
+from outlast.runtime import clock
+from outlast.runtime.jobs import Bell, Job
+from outlast.runtime.operations.driver import Driver
+from outlast.runtime.operations.step_tools import StepTools, name_of
+from outlast.runtime.scope import Scope
+from outlast.toolsets.tool import AnyTool, Tool
+from outlast.toolsets.values import Duration, deadline_of
+
+_PASSES = 12
+"""Passes of the event loop in which a body can react to a result, through `gather`, `wait` or a task group."""
+_LINGER, _LONGEST_LINGER = 0.05, 5.0
+_MOST_UNWINDING_CALLS = 100
+
+
+@dataclass(slots=True)
+class _Reached:
+    """A step or a wait that the body is awaiting."""
+
+    proposal: ev.Proposed
+    future: asyncio.Future[None]
+
+
+class Replay:
+    """With `may_move` always false it starts nothing, and only finds the tools of the recorded steps."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        call: Operation,
+        tools: StepTools,
+        may_move: Callable[[], bool],
+        must_stop: Callable[[], bool],
+    ) -> None:
+        self._scope, self._call, self._tools = scope, call, tools
+        self._may_move, self._must_stop = may_move, must_stop
+        self._names: Counter[str] = Counter()
+        self.reached: set[str] = set()
+        self.awaited: dict[str, _Reached] = {}
+        self._undelivered = OrderedDict.fromkeys(replay.with_outcomes(call))
+        """The steps whose results the body has not had yet, in the order of the journal."""
+        self._recorded = replay.Recorded(call)
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._errors: list[BaseException] = []
+        self._bell = Bell()
+        self._concurrent = self._closed = False
+        self._unwinding_calls = 0
+        self.problem: str | None = None
+        """Why the body no longer fits its journal."""
+        self.suspended = False
+        self.was_held_back = False
+        """Whether it was refused a start."""
+        self.job: Job
+
+    def open_awaited(self) -> tuple[str, ...]:
+        """The ids of the open operations that the body was waiting for."""
+        awaited = (self._call.steps.get(name) for name in self.awaited)
+        return tuple(step.id for step in awaited if step and not step.result)
+
+    # The body's side
+
+    async def reach(
+        self,
+        kind: ev.OperationKind,
+        name: str,
+        arguments: dict[str, Any],
+        *,
+        tool: Callable[..., Any] | None = None,
+        until: Duration | datetime | None = None,
+    ) -> Any:
+        if self._closed:
+            self._unwinding_calls += 1
+            if self._unwinding_calls > _MOST_UNWINDING_CALLS:
+                await asyncio.get_running_loop().create_future()  # It catches everything in a loop, and would spin.
+            raise asyncio.CancelledError
+        if isinstance(tool, Tool) and tool.resumable:
+            raise UsageError(f"The step {name!r} is itself resumable. Call its function with this ctx instead.")
+        deadline = None if until is None else deadline_of(until, clock.now())
+        name, call = self._numbered(name), self._call
+        tool_name = name_of(tool) if tool else kind
+        proposal = ev.Proposed(
+            ids.step_id(call.id, "step", name), kind, tool_name, arguments, call.id, name, until=deadline
+        )
+        if step := call.steps.get(name):
+            self.problem = self.problem or replay.mismatch(step, proposal, tool.names if isinstance(tool, Tool) else ())
+        if tool and not self.problem:
+            self._tools.functions[name] = tool
+            if not step:
+                self._tools.relations(name)  # A function that cannot be a tool raises here, in the body.
+        alone = asyncio.current_task() is self.job.future and not self.awaited
+        self._concurrent |= not alone
+        if alone and not self.problem and name == next(iter(self._undelivered), None):
+            del self._undelivered[name]
+        else:
+            await self._await_result(name, proposal)
+        return _value(call.steps[name])
+
+    def _numbered(self, name: str) -> str:
+        numbered = name
+        while numbered in self.reached:
+            self._names[name] += 1
+            numbered = f"{name}#{self._names[name] + 1}"
+        self.reached.add(numbered)
+        return numbered
+
+    async def _await_result(self, name: str, proposal: ev.Proposed) -> None:
+        reached = self.awaited[name] = _Reached(proposal, asyncio.get_running_loop().create_future())
+        self._bell.ring()
+        try:
+            await reached.future
+        except asyncio.CancelledError:
+            if not self._closed:
+                self._abandon(name)
+            raise
+
+    def _abandon(self, name: str) -> None:
+        """The body has cancelled this await, as it does with the loser of a race. A running step still finishes."""
+        self.awaited.pop(name, None)
+        self._undelivered.pop(name, None)
+        step = self._call.steps.get(name)
+        if step and not (step.result or step.started or name in self._running) and self._may_move():
+            self._scope.tree.record(self._scope.journal, replay.withdrawn(step))
+        self._bell.ring()
+
+    # The runtime's side
+
+    async def run(self, body: AnyTool, arguments: dict[str, Any]) -> None:
+        """Return when the body has ended, can only wait, or has been stopped. No step is running then."""
+        scope, call = self._scope, self._call
+        context = replace(scope.context(call.id, call.key, call.attempt), steps=self)
+        arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
+        self.job = Job(partial(body.function, **arguments), is_async=True)
+        self.job.ended = self._bell
+        try:
+            await self._supervise()
+        finally:
+            self._closed = True
+            waiting = [reached.future for reached in self.awaited.values()]
+            self.suspended = not self.job.future.done()
+            self.job.future.cancel()
+            for future in waiting:
+                future.cancel()
+            await self.job.stop()
+            while self._running:
+                await scope.tree.sleep(self._bell)
+        if self._errors:
+            raise self._errors[0]
+
+    async def _supervise(self) -> None:
+        idle_since: float | None = None
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._let_the_body_react()
+            if self.job.future.done() or self.problem or self._errors or self._must_stop():
+                return
+            if self._deliver(next(iter(self._undelivered), None)) or (not self._replaying() and self._start()):
+                idle_since = None
+                continue
+            if self._running or not self.awaited:
+                await self._scope.tree.sleep(self._bell)
+                continue
+            # Every await that we know of is blocked, but another branch of the body may still be on its way to one.
+            idle_since = idle_since or loop.time()
+            if self._concurrent and loop.time() < idle_since + (_LONGEST_LINGER if self._looks_busy() else _LINGER):
+                await self._scope.tree.sleep(self._bell, loop.time() + _LINGER)
+                continue
+            # New code may have dropped or moved the step whose result is next in the journal.
+            if not self._deliver(next((name for name in self._undelivered if name in self.awaited), None)):
+                return
+            idle_since = None
+
+    async def _let_the_body_react(self) -> None:
+        await asyncio.sleep(0)
+        if self._concurrent or not (self.awaited or self.job.future.done()):
+            for _ in range(_PASSES):
+                await asyncio.sleep(0)
+
+    def _replaying(self) -> bool:
+        """Whether the body awaits a recorded result. It may yet turn out not to fit, so nothing may start."""
+        return any(name in self._undelivered for name in self.awaited) if self._undelivered else False
+
+    def _deliver(self, name: str | None) -> bool:
+        if name is None or (reached := self.awaited.pop(name, None)) is None:
+            return False
+        del self._undelivered[name]
+        if not reached.future.done():
+            reached.future.set_result(None)
+        return True
+
+    def _start(self) -> bool:
+        """Propose the new steps, and start those that can move. Returns whether anything changed."""
+        if not self._may_move():
+            self.was_held_back = True
+            return False
+        scope, call, now = self._scope, self._call, clock.now()
+        family, changed = scope.tree.family, False
+        ready_waits = []
+        for name, reached in self.awaited.items():
+            if name not in call.steps:
+                self._propose(reached.proposal)
+                changed = True
+            step = call.steps[name]
+            if step.result or name in self._running:
+                continue
+            if step.kind == "token" or self._recorded.inherits(step, family.root.shared):
+                changed = self._drive(step)
+            elif family.blocked(scope.state, step, now):
+                scope.tree.notify_at(family.deadline(scope.state, step))
+            elif step.kind in WAIT_KINDS:
+                ready_waits.append(step)
+            else:
+                changed = self._drive(step)
+        # One wait at a time, so that a wait which loses a race is withdrawn before it can take a signal.
+        if ready_waits and not any(call.steps[name].kind in WAIT_KINDS for name in self._running):
+            changed = self._drive(min(ready_waits, key=lambda step: waits.decided_at(step, family.root.shared, now)))
+        return changed
+
+    def _propose(self, proposal: ev.Proposed) -> None:
+        scope, root = self._scope, self._scope.tree.root
+        private = proposal.kind == "step" and self._tools.is_private(proposal.name)
+        proposal = msgspec.structs.replace(proposal, as_of=root.state.seq, private=private)
+        scope.journal.record(self._recorded.complete(proposal, self.reached))
+
+    def _drive(self, step: Operation) -> bool:
+        self._running[step.name] = asyncio.create_task(self._move(step))
+        return True
+
+    async def _move(self, step: Operation) -> None:
+        scope, root = self._scope, self._scope.tree.root
+
+        def may_move() -> bool:
+            return self._may_move() and not self._closed
+
+        try:
+            events = self._recorded.inherits(step, root.state.shared)
+            if events or step.kind == "token":
+                scope.tree.record(scope.journal, events or replay.issued(step, tokens.make(root.id, clock.token())))
+                await scope.journal.sync()
+            else:
+                await Driver(scope, step, self._tools.relations(step.name), may_move, self._must_stop).run()
+            self._finished(step)
+        except BaseException as error:
+            self._errors.append(error)
+            scope.tree.fail(error)
+        finally:
+            del self._running[step.name]
+            self._bell.ring()
+
+    def _finished(self, step: Operation) -> None:
+        """This step's result is durable, and so is each result before it. The body gets them in that order."""
+        last = step.result.seq if step.result else 0
+        results = [(result.seq, name) for name in self._running if (result := self._call.steps[name].result)]
+        for seq, name in sorted(results):
+            if seq <= last and name in self.awaited and replay.has_outcome(self._call.steps[name]):
+                self._undelivered[name] = None
+
+    def _looks_busy(self) -> bool:
+        """Whether a gathered branch awaits something other than a step or a wait, such as a request that only reads."""
+        ours = {reached.future for reached in self.awaited.values()}
+        if all((step := self._call.steps.get(name)) and step.result for name in self.awaited):
+            return True  # Only withdrawn waits are left, and the body's own timeout should cancel them again.
+
+        def busy(future: Any, is_branch: bool) -> bool:
+            if future is None or future.done() or future in ours:
+                return False
+            # asyncio has no public way to ask what a task or a `gather` is waiting for.
+            if isinstance(future, asyncio.Task):
+                return busy(getattr(future, "_fut_waiter", None), future is not self.job.future)
+            children = getattr(future, "_children", None)
+            return any(busy(child, True) for child in children) if children else is_branch
+
+        return busy(self.job.future, False)
+
+
+def _value(step: Operation) -> Any:
+    if (result := step.result) is None:
+        raise RuntimeError(f"The step {step.name!r} has no result.")
+    text = text_of(result.content)
+    if step.kind in WAIT_KINDS and waits.expired(result):
+        raise WaitExpired(f"Nothing came for {step.name!r} before its timeout.")
+    if result.is_error or result.form == "unusable":
+        raise StepFailed(step.name, clip(text, 10_000))
+    return steps.value_of(step)

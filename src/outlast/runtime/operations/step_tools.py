@@ -1,0 +1,87 @@
+"""The tools of a resumable call's steps, and of their undos. They are known only from running the call's body."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from outlast.core.operation import Operation
+from outlast.core.steps import value_of
+from outlast.runtime.operations.relations import Relations
+from outlast.runtime.scope import Scope
+from outlast.toolsets.tool import AnyTool, Tool, ToolContext, tool
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, Tool):
+        return function.name
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "step"
+
+
+class StepTools:
+    def __init__(self, scope: Scope, parent: AnyTool | None) -> None:
+        self._scope, self._parent = scope, parent
+        self.functions: dict[str, Callable[..., Any]] = {}
+        """By the name of the step."""
+        self._relations: dict[int, tuple[Callable[..., Any], Relations]] = {}
+
+    def relations(self, name: str) -> Relations | None:
+        """Making a tool of a plain function is slow, so that is left until its step has to run."""
+        if (function := self.functions.get(name)) is None:
+            return None
+        if id(function) not in self._relations:
+            made = function if isinstance(function, Tool) else self._agents_own(function) or _as_tool(function)
+            self._relations[id(function)] = (function, Relations(self._scope, made, self._parent))
+        return self._relations[id(function)][1]
+
+    def _agents_own(self, function: Callable[..., Any]) -> AnyTool | None:
+        """A plain function that the agent also has as a tool is that tool, with its options."""
+        found = self._scope.tools.get(name_of(function))
+        return found if found and found.function == function and not found.resumable else None
+
+    def is_private(self, name: str) -> bool:
+        relations = self.relations(name)
+        return relations is None or self._scope.tools.get(relations.tool.name) is not relations.tool
+
+    def for_step(self, step: Operation) -> Relations | None:
+        """If the body no longer reaches the step, the agent's own tool serves, provided that it made the call."""
+        own = None if step.proposal and step.proposal.private else self._scope.tool(step.tool)
+        return self.relations(step.name) or (Relations(self._scope, own, self._parent) if own else None)
+
+    def for_undo(self, step: Operation) -> Relations:
+        """An undo is a tool with none of its step's options."""
+        relations = self.for_step(step)
+        made_by = relations.tool if relations else None
+
+        def undo(ctx: ToolContext) -> Any:
+            if made_by is None or made_by.undo is None:
+                raise LookupError(f"the step {step.name!r} no longer has an undo")
+            return made_by.undo(ctx, made_by.validate(step.arguments), value_of(step))
+
+        async def undo_async(ctx: ToolContext) -> Any:
+            return await undo(ctx)
+
+        function = undo_async if made_by and inspect.iscoroutinefunction(made_by.undo) else undo
+        return Relations(self._scope, Tool(function, step.tool, _OnlyContext(), {"if_interrupted": "ask"}))
+
+
+_made: dict[Callable[..., Any], AnyTool] = {}
+
+
+def _as_tool(function: Callable[..., Any]) -> AnyTool:
+    """A function that is defined at the top of a module is made a tool once. Any other may hold a call's data."""
+    if not inspect.isfunction(function) or "<" in function.__qualname__:
+        return tool(function, name=name_of(function))
+    if function not in _made:
+        _made[function] = tool(function, name=name_of(function))
+    return _made[function]
+
+
+class _OnlyContext:
+    def __init__(self) -> None:
+        self.description, self.context_parameters = "", ["ctx"]
+        self.schema: dict[str, Any] = {}
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {}

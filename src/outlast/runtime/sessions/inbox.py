@@ -1,0 +1,157 @@
+"""Reaching a session from outside: messages, signals and answers go through its inbox, whoever its writer is."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import mail, pending, tokens
+from outlast.core.pending import Question
+from outlast.core.state import State
+from outlast.core.text import digest
+from outlast.errors import NotPending, RequestConflict
+from outlast.journal import Store, codec
+from outlast.messages import Content
+from outlast.runtime import clock
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.locking import check_open, deliver_mail
+from outlast.runtime.sessions.tree import Tree, View
+
+_ANSWER_TRIES = 100
+
+
+def sealed(item: ev.Posted) -> ev.Posted:
+    """The item with an id of its own, and the time of sending."""
+    return codec.scrubbed(replace(item, item=clock.token(), posted=clock.now()))
+
+
+async def post(store: Store, root_id: str, item: ev.Posted, claim: str | None = None) -> ev.Posted | None:
+    """Store an item durably. If one with the same claim is still in the inbox, store nothing and return that one."""
+    rival = await store.post(root_id, codec.encode_mail(item if item.item else sealed(item)), claim)
+    return None if rival is None else codec.decode_mail(rival, root_id)
+
+
+# Messages and signals
+
+
+def seen_before(state: State, request_id: str | None, content: Content) -> bool:
+    if request_id not in state.requests:
+        return False
+    if state.requests[request_id][0] != digest(content):
+        raise _conflict(request_id, "prompt")
+    return True
+
+
+def _conflict(request_id: str | None, what: str) -> RequestConflict:
+    return RequestConflict(f"The request id {request_id!r} was already used with another {what}.")
+
+
+async def queue(tree: Tree, content: Content, request_id: str | None) -> None:
+    """Add a message as the writer. A session's first message takes this way, since its sender makes the session."""
+    if not seen_before(tree.root.state, request_id, content):
+        check_open(tree.root.state)
+        async with tree.editing(tree.root, "taking a message"):
+            tree.admit(ev.MessageQueued(content, request_id))
+
+
+async def send(root: Journal, item: ev.MessageQueued | ev.Signalled) -> None:
+    """Deliver a message or a signal once for each request id."""
+    what, request_id = ("prompt" if isinstance(item, ev.MessageQueued) else "signal"), item.request_id
+
+    def fingerprint(sent: ev.Posted) -> str:
+        return digest(sent.name, sent.value) if isinstance(sent, ev.Signalled) else digest(getattr(sent, "content", 0))
+
+    def recorded() -> bool:
+        if isinstance(item, ev.MessageQueued):
+            return seen_before(root.state, request_id, item.content)
+        known = None if request_id is None else root.state.shared.signal_requests.get(request_id)
+        if known not in (None, fingerprint(item)):
+            raise _conflict(request_id, what)
+        return known is not None
+
+    if recorded():
+        return
+    check_open(root.state)
+    posted = sealed(item)
+    claim = None if request_id is None else f"{'request' if what == 'prompt' else what} {digest(request_id)}"
+    if (rival := await post(root.store, root.id, posted, claim)) and fingerprint(rival) != fingerprint(item):
+        raise _conflict(request_id, what)
+    await deliver_mail(root)
+    await root.refresh()
+    if not recorded() and root.state.end and posted.item not in root.state.items:
+        check_open(root.state)
+
+
+# Answers
+
+
+def claim_of(answer: ev.Decided | ev.Resolved | ev.Answered | ev.Expired, doubt: ev.Doubted | None = None) -> str:
+    """All answers that touch one doubt or one question share a claim, so each is judged after the one before it."""
+    if isinstance(answer, ev.Answered | ev.Expired) and tokens.root_of(answer.question):
+        return f"answer {digest(answer.question)}"
+    return f"answer {doubt.call if doubt else answer.call}"
+
+
+async def answer(
+    view: View, pending_id: str, reply: Callable[[Question], ev.Decided | ev.Resolved | ev.Answered]
+) -> None:
+    """Record the answer that `reply` makes for a pending question, or raise `NotPending`."""
+    root = view.root
+    for _ in range(_ANSWER_TRIES):
+        check_open(root.state)
+        summary = await root.store.summary(root.id)
+        await view.load()
+        question = pending.find(view.family, pending_id, live=summary is not None and summary.state == "running")
+        if (expiry := question.pending.expires_at) and expiry < clock.now():
+            raise NotPending(f"{pending_id!r} expired at {expiry:%Y-%m-%d %H:%M:%S %Z}.")
+        made = reply(question)
+        item = sealed(made)
+        rival = await post(root.store, root.id, item, claim_of(made, question.doubt))
+        await deliver_mail(root)
+        if rival is None:
+            if await _counts(view, item, question.doubt):
+                return
+            break
+        await asyncio.sleep(0.03)
+    raise NotPending(f"{pending_id!r} was decided by someone else first, or withdrawn.")
+
+
+async def _counts(view: View, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:
+    """Whether an item that has been posted is in the journal, or will be admitted when it is read."""
+    await view.load()
+    unrecorded = doubt is not None and any(each.call == doubt.call for each in view.family.interrupted())
+    if unrecorded or mail.admit(view.family, item):
+        return True
+    await view.root.refresh()  # A child, read after the root, may already have acted on this very answer.
+    return item.item in view.root.state.items
+
+
+async def complete(view: View, token: str, value: Any, error: str | None) -> None:
+    """Answer a callback. The same answer again changes nothing."""
+    root = view.root
+    for _ in range(_ANSWER_TRIES):
+        await view.load()
+        if (issued := root.state.shared.tokens.get(token)) is None:
+            raise unknown_token()
+        if isinstance(given := issued.answer, ev.Answered) and digest(given.value, given.error) == digest(value, error):
+            return
+        if given:
+            how = "already has another answer" if isinstance(given, ev.Answered) else "has expired or was withdrawn"
+            raise NotPending(f"This callback {how}.")
+        check_open(root.state)
+        made = ev.Answered(issued.call, token, value, error)
+        if not mail.admit(view.family, item := sealed(made)):
+            raise NotPending("This callback has expired.")
+        rival = await post(root.store, root.id, item, claim_of(made))
+        await deliver_mail(root)
+        if rival is None and await _counts(view, item):
+            return
+        await asyncio.sleep(0.03)
+    raise NotPending("This callback was answered by someone else first.")
+
+
+def unknown_token() -> NotPending:
+    """The same error whether or not the session exists, so that a guess learns nothing."""
+    return NotPending("No callback has this token.")

@@ -1,0 +1,52 @@
+"""Which mail each of a person's verbs makes for a pending question."""
+
+from typing import Any
+
+from outlast import events as ev
+from outlast.core.pending import Question
+from outlast.core.text import clip
+from outlast.errors import UsageError
+
+_VERBS = {
+    "approval": "an approval: approve or deny it instead",
+    "unknown_outcome": "an unknown outcome: resolve it instead",
+    "question": "a question: answer it instead",
+}
+
+
+def _wrong_verb(question: Question) -> UsageError:
+    return UsageError(f"{question.pending.id} is {_VERBS[question.pending.kind]}.")
+
+
+def decision(question: Question, approved: bool, reason: str | None) -> ev.Decided | ev.Resolved:
+    operation, wait, doubt = question.operation, question.wait, question.doubt
+    if operation and wait and wait.kind != "question":
+        return ev.Decided(operation.id, approved, reason, wait.question)
+    if not doubt or doubt.kind not in ("undo", "stuck"):
+        raise _wrong_verb(question)
+    if approved:
+        return ev.Resolved(doubt.call, False, "person", attempt=doubt.attempt)
+    text = "A person gave this call up." + (f" The reason given: {reason}" if reason else "")
+    return ev.Resolved(doubt.call, True, "person", text, is_error=True, attempt=doubt.attempt)
+
+
+def resolution(question: Question, found: tuple[Any, bool, ev.ValueForm] | None, follow_up: bool) -> ev.Resolved:
+    """`found` is the result of a call that happened."""
+    if (doubt := question.doubt) is None:
+        raise _wrong_verb(question)
+    content, _, form = found or ("", False, "text")
+    return ev.Resolved(
+        doubt.call, found is not None, "person", content, attempt=doubt.attempt, form=form, follow_up=follow_up
+    )
+
+
+def answer(question: Question, value: Any) -> ev.Answered:
+    import jsonschema
+
+    operation, wait, schema = question.operation, question.wait, question.pending.schema
+    if not operation or not wait or schema is None:
+        raise _wrong_verb(question)
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(value)):
+        raise UsageError(f"The answer does not fit the question, at {error.json_path}: {clip(error.message, 500)}.")
+    return ev.Answered(operation.id, wait.question, value)
