@@ -1,6 +1,7 @@
 """Both versions on one store, as in a rolling deploy. The release may refuse a session, but does nothing wrong."""
 
 import random
+from itertools import count
 
 import pytest
 
@@ -60,6 +61,20 @@ def test_the_release_never_overrides_a_question_that_this_version_asked(old, new
     old_tries()
     assert new("resume")["output"] == f"done:{order}."
     assert new.effects() == ({"a": 1} if order == "a" else {})
+
+
+@pytest.mark.slow
+def test_the_release_takes_over_after_each_append_of_this_version(old, new):
+    plans = {}
+    for n in count(1):
+        plans[f"s{n}"] = f"<pay a{n}> <clerk again b{n}> <asks c{n}> <clerk big d{n}> <big bad{n}> <checked e{n}>"
+        if new("finish", plans[f"s{n}"], session=f"s{n}", kill=n) != KILLED:
+            break
+    before = new.effects()
+    assert all(TOO_NEW & set(error["kinds"]) for error in old("work", plans))
+    assert new.effects() != before, "the release refused even the sessions that use nothing new"
+    assert new("work", plans) == []
+    assert new.effects() == {f"{order}{n}": 1 for order in "abcde" for n in range(1, len(plans) + 1)}
 
 
 @pytest.mark.slow
