@@ -16,7 +16,9 @@ theme:
 markdown_extensions:
   - tables
   - pymdownx.highlight
-  - pymdownx.superfences
+  - pymdownx.superfences:
+      custom_fences:
+        - {name: mermaid, class: mermaid}
   - toc:
       permalink: true
       toc_depth: 3

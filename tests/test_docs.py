@@ -13,6 +13,7 @@ import griffe
 import pytest
 
 from outlast import Session
+from scripts import draw_operations
 from tests.support import forks
 from tests.support.strict_server import Call, StrictServer
 
@@ -58,7 +59,7 @@ def respond(seen):
     return Call("refund", {"order": "7", "cents": 500}) if "refund" in seen.tools and not seen.replies else "Done."
 
 
-async def test_the_tutorial_prints_what_it_shows(tmp_path):
+async def test_the_tutorial_prints_what_it_shows_and_leaves_the_annotated_journal(tmp_path):
     """Each `$` line runs, and its output must match the page. There, `...` stands for any lines."""
     page, environment = (DOCS / "tutorial.md").read_text(), clean_environment()
     (tmp_path / "support.py").write_text("\n".join(code for _, code in BLOCK.findall(page)))
@@ -84,6 +85,9 @@ async def test_the_tutorial_prints_what_it_shows(tmp_path):
                 pytest.fail(f"This test cannot run: {command}")
         pattern = "(.*\n)*".join(map(re.escape, RANDOM_ID.sub("ID", shown).split("...\n")))
         assert re.fullmatch(pattern, RANDOM_ID.sub("ID", printed)), f"$ {command}\n{printed}"
+
+    annotated = re.findall(r'^{"type": "(.*?)"', (DOCS / "concepts" / "annotated-journal.md").read_text(), re.MULTILINE)
+    assert annotated == [event.type async for event in Session("ticket-2", store=tmp_path / ".outlast").events()]
 
 
 def outlast(arguments, folder, environment):
@@ -120,3 +124,8 @@ def test_every_public_module_is_in_the_api_reference(package):
 
     assert "outlast.testing" in public(package)
     assert public(package) - {module.path for module in documented(package)} == set()
+
+
+def test_the_diagram_of_an_operation_is_current():
+    page = draw_operations.PAGE.read_text()
+    assert page == draw_operations.redrawn(page), "Run `make diagram`."

@@ -1,0 +1,1 @@
+nav: [interrupted-calls.md, guarantees.md, operations.md, annotated-journal.md, "*", glossary.md]

@@ -1,0 +1,1 @@
+nav: [agents.md, "*"]
