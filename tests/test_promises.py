@@ -25,7 +25,7 @@ PUBLIC = {
         BilledError GoogleModel Prices RequestTooLarge SizeLimits""",
     "outlast.otel": "configure",
     "outlast.server": "App create_app",
-    "outlast.testing": "CrashTestFailed ScriptedModel ToolCall Trial crash_test crash_test_async replay",
+    "outlast.testing": "Clock CrashTestFailed ScriptedModel ToolCall Trial crash_test crash_test_async replay",
     "outlast.tools": "ask_user sleep",
 }
 

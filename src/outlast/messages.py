@@ -9,7 +9,9 @@ from msgspec import Struct
 from outlast.errors import UsageError
 
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+"""The media types that an attachment may have."""
 MAX_ATTACHMENT_BYTES = 32 * 2**20
+"""The size limit of one attachment."""
 
 
 class _Part(Struct, frozen=True, omit_defaults=True, gc=False, tag_field="kind"):
@@ -17,6 +19,8 @@ class _Part(Struct, frozen=True, omit_defaults=True, gc=False, tag_field="kind")
 
 
 class Text(_Part, frozen=True, tag="text"):
+    """A piece of text in a message or a reply."""
+
     text: str
     extra: dict[str, Any] | None = None
     """Provider fields that return with the part, to the model that wrote it alone."""
@@ -83,6 +87,7 @@ class Call(_Part, frozen=True, tag="call"):
 
 
 Content = str | tuple[Text | Attachment, ...]
+"""What a prompt or a result holds: plain text, or text with attachments."""
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False, tag_field="role"):
@@ -91,16 +96,22 @@ class _Message(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False, 
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
+    """A prompt, a steering message, or a notice from Outlast."""
+
     content: Content
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    """A reply from the model, as it appears in the history."""
+
     parts: tuple[Text | Call | Opaque, ...]
     origin: str = ""
     """The `Model.name` that wrote it. Opaque parts and `extra` fields go to no other model."""
 
 
 class ToolMessage(_Message, frozen=True, tag="tool"):
+    """The result of the call that has this `label`."""
+
     label: str
     name: str
     content: Content
@@ -108,6 +119,7 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
 
 
 Message = UserMessage | AssistantMessage | ToolMessage
+"""One entry of the history that a model is sent."""
 
 
 class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -135,6 +147,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 NO_USAGE = Usage()
+"""A usage of zero tokens."""
 
 Stop = Literal["end", "tool_use", "truncated", "pause", "refused"]
 """Why a reply ended. `pause` asks to be sent back as it is. `refused` covers filters and unknown reasons."""

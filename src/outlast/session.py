@@ -225,6 +225,7 @@ class Session(Generic[OutputT]):
         async def work(tree: Tree) -> None:
             if tree.root.state.end and tree.root.state.end.reason == "moved":
                 locking.check_open(tree.root.state)
+            edits.check_nothing_to_undo(tree)
             if tree.root.state.turn:
                 async with tree.editing(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")

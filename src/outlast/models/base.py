@@ -13,6 +13,8 @@ from outlast.models.prices import Prices
 
 
 class ToolSpec(Struct, frozen=True):
+    """What a model is told about a tool. `schema` is the JSON Schema of its arguments."""
+
     name: str
     description: str
     schema: dict[str, Any]

@@ -1,8 +1,9 @@
 """Test an agent without a model provider, and check that it survives crashes."""
 
 from outlast.messages import ToolCall
+from outlast.testing.clocks import Clock
 from outlast.testing.crashes import CrashTestFailed, Trial, crash_test, crash_test_async
 from outlast.testing.recorded import replay
 from outlast.testing.scripted import ScriptedModel
 
-__all__ = ["CrashTestFailed", "ScriptedModel", "ToolCall", "Trial", "crash_test", "crash_test_async", "replay"]
+__all__ = ["Clock", "CrashTestFailed", "ScriptedModel", "ToolCall", "Trial", "crash_test", "crash_test_async", "replay"]

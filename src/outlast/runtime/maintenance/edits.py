@@ -24,6 +24,14 @@ _CONTENT = (
 )
 
 
+def check_nothing_to_undo(tree: Tree) -> None:
+    if tree.family.owes_undo(tree.root.state):
+        raise UsageError(
+            f"Session {tree.root.id} was cancelled, and still has steps to undo. Resume it with its agent first, "
+            "and answer whatever it then asks."
+        )
+
+
 async def cancel_open_turn(tree: Tree, reason: str) -> None:
     if turn := tree.root.state.turn:
         recover(tree)
@@ -53,6 +61,7 @@ async def check_checkpoint(journal: Journal, seq: int) -> None:
 async def rewind(tree: Tree, to: int) -> None:
     root = tree.root
     check_open(root.state)
+    check_nothing_to_undo(tree)
     await check_checkpoint(root, to)
     if root.state.turn:
         async with tree.editing(root, "closing its turn"):

@@ -62,7 +62,7 @@ class StepTools:
         async def undo_async(ctx: ToolContext) -> Any:
             return await undo(ctx)
 
-        function = undo_async if made_by and inspect.iscoroutinefunction(made_by.undo) else undo
+        function = undo if made_by and made_by.undo and not inspect.iscoroutinefunction(made_by.undo) else undo_async
         return Relations(self._scope, Tool(function, step.tool, _OnlyContext(), {"if_interrupted": "ask"}))
 
 
