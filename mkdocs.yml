@@ -33,7 +33,7 @@ plugins:
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
