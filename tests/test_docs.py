@@ -126,6 +126,17 @@ def test_every_public_module_is_in_the_api_reference(package):
     assert public(package) - {module.path for module in documented(package)} == set()
 
 
+def test_every_public_name_has_a_docstring(package):
+    names = [
+        member
+        for entry in documented(package)
+        for member in (entry.members.values() if entry.is_module else [entry])
+        if member.is_public and not member.name.startswith("_")
+    ]
+    assert "outlast.Agent" in [name.path for name in names]
+    assert [name.path for name in names if not (name.final_target if name.is_alias else name).docstring] == []
+
+
 def test_the_diagram_of_an_operation_is_current():
     page = draw_operations.PAGE.read_text()
     assert page == draw_operations.redrawn(page), "Run `make diagram`."
