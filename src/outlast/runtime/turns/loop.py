@@ -138,6 +138,8 @@ class _Run:
             step = next_for_turn(state, tree.family, scope.agent.limits, scope.overspent, clock.now())
             if isinstance(step, ev.Event):
                 self._journal.record(step)
+                if turn.stopping:
+                    tree.wake()  # Background calls may be running.
                 continue
             paused = scope.paused and not scope.undoing
             if scheduler.busy and (paused or step in (Step.CLOSE, Step.WAIT, Step.FINISH)):
