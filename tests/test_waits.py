@@ -90,7 +90,10 @@ async def test_signals_queue_in_order_and_once_for_each_request(any_store, neste
 @pytest.mark.parametrize(("sent_after", "first"), [(3599, "value"), (3601, "WaitExpired")])
 async def test_a_signal_is_judged_by_when_it_was_sent_and_a_late_one_stays_queued(tmp_path, clock, sent_after, first):
     async def body(ctx):
-        return [await catching(lambda ctx: ctx.wait("scan", timeout))(ctx) for timeout in (HOUR, 0)]
+        return [
+            await catching(lambda ctx: ctx.wait("scan", HOUR))(ctx),
+            await catching(lambda ctx: ctx.wait("scan", 0))(ctx),
+        ]
 
     depot = Depot(tmp_path)
     session = depot.deploy(body)
