@@ -5,6 +5,7 @@ import errno
 import itertools
 import json
 import os
+import pickle
 import shutil
 import stat
 import sys
@@ -289,6 +290,14 @@ async def test_the_index_reads_only_what_changed_whoever_wrote_it(tmp_path):
     (tmp_path / "s8.jsonl").unlink()
     assert (await ready_ids(store), (await store.page(PageQuery())).counts) == (["s7"], {"completed": 49})
     assert disk.opened == 2 or sys.platform != "linux"
+
+
+async def test_a_store_with_an_index_can_be_pickled(tmp_path):
+    store = FileStore(tmp_path)
+    assert await ready_ids(store) == []
+    copy = pickle.loads(pickle.dumps(store))
+    (tmp_path / "s.jsonl").write_bytes(head())
+    assert await ready_ids(copy) == await ready_ids(store) == ["s"]
 
 
 @pytest.mark.parametrize("trouble", ["overflow", "new folder", "no descriptors"])

@@ -24,6 +24,10 @@ class FolderIndex:
         self._disk, self._folder = disk, folder
         self._reset()
 
+    def __reduce__(self) -> tuple[type["FolderIndex"], tuple[Disk, str]]:
+        """A `FileStore` may be pickled, as `multiprocessing` does. Its copy builds an index of its own."""
+        return FolderIndex, (self._disk, self._folder)
+
     def _reset(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._listing = Listing()
