@@ -21,6 +21,9 @@ class _Line(msgspec.Struct):
     agent_id: str = ""
 
 
+_lines = msgspec.json.Decoder(_Line)
+
+
 class FolderData:
     """`.data/<root>/` holds a tree's blobs and snapshots, and `.deleting/<root>` the children left to remove."""
 
@@ -103,7 +106,7 @@ class FolderData:
             # Each child, and whether it was named since the last fork. Those from before may be another root's.
             named: dict[str, bool] = {}
             for chunk in self._chunks(self._journal(parent)):
-                for line in filter(None, (parse(line, _Line) for line in lines_with(b'"type"', chunk))):
+                for line in filter(None, (parse(line, _lines) for line in lines_with(b'"type"', chunk))):
                     if line.type == "fork":
                         named = dict.fromkeys(named, False)
                     elif line.type == "child_prepared" and is_session_id(line.agent_id):

@@ -48,7 +48,7 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
         short = stat.st_size <= _END_BYTES
         start = disk.read(descriptor, _END_BYTES, 0).removeprefix(b"\xef\xbb\xbf")
         end = start if short else disk.read(descriptor, _END_BYTES, stat.st_size - _END_BYTES)
-        first, ended, _ = start.lstrip().partition(b"\n")
+        first, ended, others = start.lstrip().partition(b"\n")
         head, closing = read_head(first), read_closing(last_line(end))
         if not head and not ended and short:
             if not mail:
@@ -56,9 +56,12 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
             head = Head(agent="")
         root = head.root if head and is_session_id(head.root) else None
         live = not closing and (is_held(disk, f"{folder}/{root}.jsonl") if root else disk.is_locked(descriptor))
-        format = newest_format(start if short else start + b"\n" + end)
-        if not (closing or live or short):  # A closing line would have repeated a format that was raised on the way.
-            format = max(format, _newest_format_anywhere(disk, descriptor))
+        if closing and closing.format > 1:
+            format = closing.format
+        elif closing or live or short:
+            format = newest_format((others if head else start) + (b"" if short else b"\n" + end))
+        else:  # After a crash, no closing line repeats a format that was raised on the way.
+            format = _newest_format_anywhere(disk, descriptor)
     finally:
         disk.close(descriptor)
     updated = datetime.fromtimestamp(stat.st_mtime, UTC)

@@ -83,20 +83,24 @@ class _FormatLine(msgspec.Struct):
     format: int
 
 
-def parse(line: bytes, type: type[T]) -> T | None:
-    """The line as that type, or None if it is anything else."""
+_heads, _closings = msgspec.json.Decoder(Head), msgspec.json.Decoder(Closing)
+_format_lines = msgspec.json.Decoder(_FormatLine)
+
+
+def parse(line: bytes, decoder: msgspec.json.Decoder[T]) -> T | None:
+    """The line as the decoder's type, or None if it is anything else."""
     try:
-        return msgspec.json.decode(line, type=type)
+        return decoder.decode(line)
     except (ValueError, RecursionError):
         return None
 
 
 def read_head(line: bytes) -> Head | None:
-    return parse(line, Head)
+    return parse(line, _heads)
 
 
 def read_closing(line: bytes) -> Closing | None:
-    return parse(line, Closing)
+    return parse(line, _closings)
 
 
 Rest, read_rest = Closing, read_closing  # The names that users' own stores may import.
@@ -116,9 +120,11 @@ def lines_with(word: bytes, lines: bytes) -> Iterator[bytes]:
 
 def newest_format(lines: bytes) -> int:
     """The highest format that these lines name, else 1."""
+    if b'"format"' not in lines:  # As for nearly every append.
+        return 1
     newest = 1
     for line in lines_with(b'"format"', lines):
-        if named := parse(line, _FormatLine):
+        if named := parse(line, _format_lines):
             newest = max(newest, named.format)
     return newest
 
