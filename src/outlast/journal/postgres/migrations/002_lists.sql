@@ -14,7 +14,8 @@ update outlast.sessions set
 create function outlast.read_closing_line() returns trigger language plpgsql as $$
 begin
     -- A release that does not set `outlast.format` reads only format 1, and reports any other as damage.
-    if new.reason = 'damaged' and new.format > coalesce(current_setting('outlast.format', true), '1')::bigint then
+    if new.reason = 'damaged'
+        and new.format > coalesce(nullif(current_setting('outlast.format', true), ''), '1')::bigint then
         new.rest := old.rest;
         new.reason := old.reason;
         new.settled := old.settled;

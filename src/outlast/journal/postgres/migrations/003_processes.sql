@@ -9,6 +9,7 @@ create table outlast.processes (
     seen timestamptz not null default now(),
     dead boolean not null default false  -- Another process on its machine saw that it had ended.
 );
+create index on outlast.processes (machine) where not dead;
 
 create view outlast.locked_holders as
 select (classid::bigint << 32) | objid::bigint as holder from pg_locks where locktype = 'advisory' and objsubid = 1;
