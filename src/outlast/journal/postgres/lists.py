@@ -34,9 +34,11 @@ _UNSETTLED = f"""
     union select id from outlast.sessions where is_root and {_TOO_NEW}
     union {_WITH_MAIL}
 """
+# The planner takes a range with hidden ends for a narrow one. So it uses the index, and plans once, not for each call.
 _READY = f"""{_SUMMARY} where is_root and ($2::text is null or agent in ($2, '')) and id = any (array(
     select id from outlast.sessions where is_root and runnable
-    union all (select id from outlast.sessions where is_root and wake_at <= $1 order by wake_at)
+    union all select id from outlast.sessions
+        where is_root and wake_at between (select '-infinity'::timestamptz) and (select $1::timestamptz)
     union all select id from outlast.sessions where is_root and state = 'open' and not {_LIVE}
     union all {_WITH_MAIL}
 ))"""
