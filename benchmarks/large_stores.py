@@ -8,6 +8,7 @@ delays until the runner is offered the session: after another `Store` object's `
 """
 
 import asyncio
+import math
 import os
 import random
 import sys
@@ -28,9 +29,9 @@ IDLE_SECONDS = 20
 NEXT_YEAR = (datetime.now(UTC) + timedelta(days=365)).isoformat()
 ENDINGS = {"sleeping": rest("waiting", wake_at=NEXT_YEAR), "done": rest()}
 PAGES = {
-    "page, recent": PageQuery(),
-    "page, by state": PageQuery(states=["completed"]),
-    "page, by part of an id": PageQuery(id_contains="-777"),
+    "page, recent, ms": PageQuery(),
+    "page, by state, ms": PageQuery(states=["completed"]),
+    "page, by part of an id, ms": PageQuery(id_contains="-777"),
 }
 
 
@@ -72,14 +73,14 @@ async def delay(watch, session_id, since):
     return (datetime.now(UTC) - since).total_seconds()
 
 
-async def measure(where):
-    store, other, row = open_store(where), open_store(where), {}
+async def measure(where, store):
+    other, row = open_store(where), {}
     async with aclosing(watch_ready(store, "a")) as watch:
         began = time.perf_counter()
         await anext(watch)
         row["first look, s"] = time.perf_counter() - began
 
-        backends = "select pid from pg_stat_activity where application_name = 'outlast'"
+        backends = "select pid from pg_stat_activity where (application_name, datname) = ('outlast', current_catalog)"
         pids = [pid for (pid,) in sql(where, backends)] if "://" in where else []
         began, cpu = time.perf_counter(), cpu_seconds(pids)
         while time.perf_counter() < began + IDLE_SECONDS:
@@ -94,29 +95,38 @@ async def measure(where):
             await other.create(name, pieces(journal(name, rest("waiting", wake_at=at.isoformat()))))
             timer.append(await delay(watch, name, at))
         row["mail, s"], row["timer, s"] = max(mail), max(timer)
-
-    for name, query in PAGES.items():
-        times = []
-        for _ in range(30):
-            began = time.perf_counter()
-            await store.page(query)
-            times.append(time.perf_counter() - began)
-        row[f"{name}, ms"] = 1000 * min(times)
     if "://" in where:
-        store.close(), other.close()
+        other.close()
     return row
 
 
-async def report(kind, where, sessions):
-    await plant(where, sessions)
-    print(f"{kind}, {sessions:,} sessions")
-    for name, figure in (await measure(where)).items():
-        print(f"  {name:28}{figure:8.2f}", flush=True)
+async def time_pages(stores, rows):
+    """The sizes take turns, so that other work on the machine slows them alike."""
+    for name, query in PAGES.items():
+        for _ in range(30):
+            for store, row in zip(stores, rows, strict=True):
+                began = time.perf_counter()
+                await store.page(query)
+                row[name] = min(row.get(name, math.inf), 1000 * (time.perf_counter() - began))
+
+
+async def report(kind, sizes, new_place):
+    stores, rows = [], []
+    for sessions in sizes:
+        await plant(where := new_place(), sessions)
+        stores.append(open_store(where))
+        rows.append(await measure(where, stores[-1]))
+    await time_pages(stores, rows)
+    for store in stores if kind == "PostgreSQL" else ():
+        store.close()
+    print(f"{kind:30}" + "".join(f"{sessions:10,}" for sessions in sizes))
+    for name in rows[0]:
+        print(f"{name:30}" + "".join(f"{row[name]:10.2f}" for row in rows), flush=True)
 
 
 if __name__ == "__main__":
-    for sessions in list(map(int, sys.argv[1:])) or (1000, 100_000):
-        with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(report("Files", folder, sessions))
-        with Cluster() as cluster:
-            asyncio.run(report("PostgreSQL", cluster.new_database(), sessions))
+    sizes = list(map(int, sys.argv[1:])) or (1000, 100_000)
+    with Cluster() as cluster:
+        asyncio.run(report("PostgreSQL", sizes, cluster.new_database))
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(report("Files", sizes, lambda: tempfile.mkdtemp(dir=folder)))
