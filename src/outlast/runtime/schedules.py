@@ -1,0 +1,90 @@
+"""`Schedule`: a prompt, and the instants at which it is due."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from outlast.errors import UsageError
+from outlast.runtime import clock
+from outlast.toolsets.values import json_value
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_LARGEST_CONTEXT = 8000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A prompt that a `Runner`, a server or a fleet gives to a new session whenever a cron line says so.
+
+    Args:
+        name: Part of each firing's session id: 1 to 40 ASCII letters, digits, `_` and `-`.
+        cron: Five fields, as in `0 9 * * mon-fri`. A sixth in front gives the seconds.
+        zone: The time zone of the cron line, as in `Europe/Paris`.
+        context: The context of each firing's session. Outlast adds the key `schedule` to it.
+    """
+
+    name: str
+    cron: str
+    prompt: str
+    zone: str = "UTC"
+    context: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise UsageError(f"A schedule's name has 1 to 40 ASCII letters, digits, '_' and '-', unlike {self.name!r}.")
+        if not isinstance(self.prompt, str) or not self.prompt.strip():
+            raise UsageError(f"The schedule {self.name} needs a prompt, which is a string that is not blank.")
+        context = json_value({} if self.context is None else self.context, f"The context of the schedule {self.name}")
+        if not isinstance(context, dict) or "schedule" in context or len(ascii(context)) > _LARGEST_CONTEXT:
+            raise UsageError(
+                f"The context of the schedule {self.name} must be a JSON object of at most {_LARGEST_CONTEXT:,} "
+                "characters, without the key 'schedule'."
+            )
+        object.__setattr__(self, "context", context)
+        if self.next_after(clock.now()) is None:
+            raise UsageError(f"The cron line {self.cron!r} of the schedule {self.name} is never due.")
+
+    def next_after(self, time: datetime) -> datetime | None:
+        """The first instant after `time` at which it is due, in UTC. None if there is none in 50 years."""
+        return next((instant for instant in self._instants(time) if instant > time), None)
+
+    def last_until(self, time: datetime) -> datetime | None:
+        """The last instant up to and including `time` at which it was due, in UTC."""
+        last = next((instant for instant in self._instants(time, reverse=True) if instant <= time), None)
+        # Going backwards passes over `time` itself, and over an hour that the clocks have just repeated.
+        while last and (following := self.next_after(last)) and following <= time:
+            last = following
+        return last
+
+    def _instants(self, start: datetime, reverse: bool = False) -> Iterator[datetime]:
+        from zoneinfo import ZoneInfo
+
+        from cronsim import CronSim, CronSimError
+
+        if start.utcoffset() is None:
+            raise UsageError(f"{start} has no time zone.")
+        try:
+            zone = UTC if self.zone == "UTC" else ZoneInfo(self.zone)
+        except (KeyError, ValueError, TypeError, OSError) as error:
+            raise UsageError(f"{self.zone!r} is not a known time zone. Use a name such as 'Europe/Paris'.") from error
+        try:
+            instants = CronSim(str(self.cron), start.astimezone(zone), reverse)
+        except (CronSimError, ValueError) as error:
+            raise UsageError(f"{self.cron!r} is not a cron line, such as '0 9 * * mon-fri': {error}.") from error
+        return (instant.astimezone(UTC) for instant in instants)
+
+
+def checked_schedules(agent: str, schedules: Iterable[Schedule]) -> tuple[Schedule, ...]:
+    """An agent's schedules, which must have different names."""
+    listed = tuple(schedules) if isinstance(schedules, Iterable) else (None,)
+    checked = tuple(schedule for schedule in listed if isinstance(schedule, Schedule))
+    if len(checked) < len(listed):
+        raise UsageError(f"The schedules of the agent {agent} must be a list of Schedule.")
+    # Ids that differ only in case name one file on some disks.
+    for name, count in Counter(schedule.name.lower() for schedule in checked).items():
+        if count > 1:
+            raise UsageError(f"The agent {agent} has two schedules named {name!r}.")
+    return checked
