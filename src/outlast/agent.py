@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
 
 from outlast.core.values import Limits, Result
@@ -29,6 +29,9 @@ class Agent(AgentDefinition, Generic[OutputT]):
         on_event: Called with each event of its sessions and their children.
         background: As a sub-agent, it works in the background: its parent's model gets a receipt and goes on.
         talk_while_waiting: A new message gets a reply while the turn waits, and withdraws no approval or timer.
+        deps_from: Makes `ctx.deps` from the session's context, in whichever process runs a turn. It takes the place of
+            `deps=`, and may be async.
+        schedules: Prompts that a `Runner` starts at set times.
     """
 
     def __init__(
@@ -45,6 +48,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
         on_event: Listener | None = None,
         background: bool = False,
         talk_while_waiting: bool = False,
+        deps_from: Callable[[dict[str, Any]], Any] | None = None,
+        schedules: Iterable[Any] = (),
     ) -> None:
         super().__init__(
             model,
@@ -58,16 +63,26 @@ class Agent(AgentDefinition, Generic[OutputT]):
             on_event,
             background,
             talk_while_waiting,
+            deps_from=deps_from,
+            schedules=schedules,
         )
 
     def __repr__(self) -> str:
         return f"<Agent {self.name} on {self.model.name}>"
 
-    def session(self, id: str | None = None, *, store: StoreLike = None, deps: Any = None) -> Session[OutputT]:
-        """The session of this id, or one with a fresh id. Nothing is read or written yet."""
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        store: StoreLike = None,
+        deps: Any = None,
+        context: Mapping[str, Any] | None = None,
+        created_by: str | None = None,
+    ) -> Session[OutputT]:
+        """The session of this id, or one with a fresh id. Nothing is read or written yet. See `Session`."""
         if id is None:
             id = f"{clock.now():%Y%m%d-%H%M%S}-{clock.token()[:10]}"
-        return Session(id, store=store, agent=self, deps=deps)
+        return Session(id, store=store, agent=self, deps=deps, context=context, created_by=created_by)
 
     async def run(
         self,
@@ -78,9 +93,10 @@ class Agent(AgentDefinition, Generic[OutputT]):
         store: StoreLike = None,
         deps: Any = None,
         wait: bool = False,
+        context: Mapping[str, Any] | None = None,
     ) -> Result[OutputT]:
         """Run one turn. After a crash, the same call goes on where it stopped. See `Session.run`."""
-        return await self.session(session, store=store, deps=deps).run(prompt, request_id, wait=wait)
+        return await self.session(session, store=store, deps=deps, context=context).run(prompt, request_id, wait=wait)
 
     def run_sync(
         self,
@@ -91,11 +107,12 @@ class Agent(AgentDefinition, Generic[OutputT]):
         store: StoreLike = None,
         deps: Any = None,
         wait: bool = False,
+        context: Mapping[str, Any] | None = None,
     ) -> Result[OutputT]:
         """`run`, for code with no event loop. Ctrl-C cancels the turn, and then raises `KeyboardInterrupt`."""
         if asyncio._get_running_loop():
             raise UsageError("run_sync cannot be called inside an event loop: use `await agent.run(...)`.")
-        opened = self.session(session, store=store, deps=deps)
+        opened = self.session(session, store=store, deps=deps, context=context)
         result, caught = event_loops.run(
             with_signals(opened.run(prompt, request_id, wait=wait), {signal.SIGINT: opened.cancel})
         )

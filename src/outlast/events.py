@@ -85,6 +85,17 @@ class SessionStart(Event, frozen=True, tag="session_start"):
     root: str | None = None
     heard: int = 0
     """For a child: its model is told only of the resolutions that the root records after this `seq`."""
+    context: dict[str, Any] | None = None
+    """What the application knows of the session, such as its user. A line that has one is of format 2."""
+    created_by: str | None = None
+
+
+class ContextSet(Event, frozen=True, tag="context_set"):
+    """The session's context is replaced. A rewind does not take this back."""
+
+    since = 2
+
+    context: dict[str, Any]
 
 
 class FormatRaised(Event, frozen=True, tag="format"):
@@ -214,6 +225,8 @@ class TurnStopping(Mail, frozen=True, tag="turn_stopping"):
     status: Literal["cancelled", "stopped"]
     reason: str
     reconcile: ReconciliationReason = "loop-exit-with-tool-use"
+    by: str | None = None
+    """The person who cancelled it."""
 
 
 class ReconciliationEvent(Event, frozen=True, tag="turn:tool-reconciliation"):
@@ -288,6 +301,17 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     @property
     def needs_format(self) -> int:
         return 2 if self.kind else 1
+
+
+class CallEdited(Event, frozen=True, tag="call_edited"):
+    """These arguments take the place of all those that a call or a step was asked for with."""
+
+    since = 2
+
+    call: str
+    arguments: dict[str, Any]
+    decision: int = 0
+    """The `seq` of the person's `decision` in the root, or 0 if a hook made the change."""
 
 
 class FinishedStep(Struct, frozen=True, omit_defaults=True):
@@ -461,6 +485,8 @@ class Resolved(Mail, frozen=True, tag="resolution"):
     """Whether it takes the place of an earlier resolution."""
     follow_up: bool = False
     """Whether an idle session is to start a turn, so that the model can act on it."""
+    person: str | None = None
+    """Who said so."""
 
     @property
     def needs_format(self) -> int:
@@ -483,10 +509,13 @@ class Decided(Mail, frozen=True, tag="decision"):
     approved: bool
     reason: str | None = None
     question: str = ""
+    by: str | None = None
+    arguments: dict[str, Any] | None = None
+    """What is approved in place of the arguments that the call has."""
 
     @property
     def needs_format(self) -> int:
-        return 2 if self.question else 1
+        return 2 if self.question or self.arguments is not None else 1
 
 
 class Answered(Mail, frozen=True, tag="answer"):
@@ -501,6 +530,7 @@ class Answered(Mail, frozen=True, tag="answer"):
     error: str | None = None
     signal: str | None = None
     """The name of the queue whose oldest signal this takes."""
+    by: str | None = None
 
 
 class Expired(Mail, frozen=True, tag="expired"):
@@ -589,6 +619,7 @@ Stored = (
     | CallStarted | ChildPrepared | ChildConfirmed | CallResult | Doubted | Resolved | Decided | Compacted
     | ReasoningDropped | Withheld | Rewound | Forked | Imported | FormatRaised | Proposed | BodyEntered | BodyFailed
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
+    | ContextSet | CallEdited
     | AttachmentsDropped
 )  # fmt: skip
 """Every event that a journal can hold."""

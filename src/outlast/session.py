@@ -1,7 +1,8 @@
 """`Session`: one conversation, from any process."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
@@ -25,6 +26,7 @@ from outlast.runtime.operations import attempts
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
+from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
 from outlast.runtime.sessions.tree import Tree, View
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
@@ -47,14 +49,28 @@ class Session(Generic[OutputT]):
     """Get one from `Agent.session`. One made without an agent can do all but run turns.
 
     It holds nothing between calls but its folded state, and each call first reads what others have appended.
+
+    Args:
+        context: A JSON object that is recorded with a new session, such as its user's id. Tools read it as
+            `ctx.context`, and no model sees it. An existing session with another context raises `UsageError`.
+        created_by: A name that is recorded with a new session. An existing session that was not created under this
+            name raises `SessionNotFound`, or `SessionExists` from `run` and `send`.
     """
 
     def __init__(
-        self, id: str, *, store: StoreLike = None, agent: AgentDefinition | None = None, deps: Any = None
+        self,
+        id: str,
+        *,
+        store: StoreLike = None,
+        agent: AgentDefinition | None = None,
+        deps: Any = None,
+        context: Mapping[str, Any] | None = None,
+        created_by: str | None = None,
     ) -> None:
         self.id = check_session_id(id)
         self.store = open_store(store)
         self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
+        self._tenant = Tenant(None if context is None else checked_context(context), checked_person(created_by))
         self._idle_journals: list[Journal] = []
 
     def __repr__(self) -> str:
@@ -125,14 +141,23 @@ class Session(Generic[OutputT]):
         """The journal's events past `after`. With `follow`, also those to come, until the session ends."""
         if not follow and not await self.store.read(self.id):
             raise SessionNotFound(f"There is no session {self.id} at {self.store.locate(self.id)}.")
-        async for event in codec.scan(self.store, self.id, after, follow):
-            yield event
+        async for event in codec.scan(self.store, self.id, 0 if self._tenant.created_by else after, follow):
+            if isinstance(event, ev.SessionStart):
+                self._tenant.check_creator(event, self.store.locate(self.id))
+            if event.seq > after:
+                yield event
+
+    async def context(self) -> dict[str, Any]:
+        """The context that is recorded with the session. It is empty if none was given."""
+        with self._journal() as journal:
+            return copy.deepcopy((await self._view(journal)).root.state.session_context)
 
     async def pending(self) -> list[Pending]:
         """All that a person can decide: what the turn waits for, then the other unknown outcomes."""
         with self._journal() as journal:
             summary = await self.store.summary(self.id)
-            view = await self._view(journal, may_create=summary is not None)  # It may have mail and no first line.
+            only_mail = summary is not None and not summary.agent  # It has no first line yet.
+            view = await self._view(journal, may_create=only_mail)
             questions = pending.undecided(view.family, live=bool(summary and summary.state == "running"))
             return [] if journal.state.end else [question.pending for question in questions]
 
@@ -142,34 +167,43 @@ class Session(Generic[OutputT]):
 
     # Deciding and steering, whoever the writer is
 
-    async def approve(self, id: str) -> None:
-        """Let a waiting call run, with the arguments on record. `resume` acts on it."""
-        await self._answer(id, lambda question: verbs.decision(question, True, None))
+    async def approve(self, id: str, *, by: str | None = None, arguments: Mapping[str, Any] | None = None) -> None:
+        """Let a waiting call run. `resume` acts on it. Here and on the other decisions, `by` records who decided.
 
-    async def deny(self, id: str, reason: str | None = None) -> None:
+        `arguments` replace all those of the call. If they do not fit its tool, nothing runs and it is pending again.
+        """
+        by, edit = checked_person(by), None if arguments is None else json_value(arguments, "The arguments")
+        if arguments is not None and not isinstance(edit, dict):
+            raise UsageError(f"The arguments are a JSON object, such as a dict, not {type(arguments).__name__}.")
+        await self._answer(id, lambda question: verbs.decision(question, True, None, by, edit))
+
+    async def deny(self, id: str, reason: str | None = None, *, by: str | None = None) -> None:
         """Refuse a waiting call. The model reads the reason."""
-        await self._answer(id, lambda question: verbs.decision(question, False, str(reason) if reason else None))
+        by = checked_person(by)
+        await self._answer(id, lambda question: verbs.decision(question, False, str(reason) if reason else None, by))
 
-    async def resolve(self, id: str, outcome: Happened | NotHappened, *, follow_up: bool = False) -> None:
+    async def resolve(
+        self, id: str, outcome: Happened | NotHappened, *, follow_up: bool = False, by: str | None = None
+    ) -> None:
         """Say what became of a call of unknown outcome.
 
         With `follow_up`, an idle session becomes runnable: `resume` starts a turn in which the model is told.
         """
         if not isinstance(outcome, Happened | NotHappened):
             raise UsageError(f"An outcome is Happened(output) or NotHappened(), not {outcome!r}.")
-        found = None
+        found, by = None, checked_person(by)
         if isinstance(outcome, Happened):
             try:
                 content_of(outcome.output)
             except Exception as error:
                 raise UsageError(f"The output cannot be encoded: {error}") from error
             found = attempts.returned(outcome.output)
-        await self._answer(id, lambda question: verbs.resolution(question, found, bool(follow_up)))
+        await self._answer(id, lambda question: verbs.resolution(question, found, bool(follow_up), by))
 
-    async def answer(self, id: str, value: Any) -> None:
+    async def answer(self, id: str, value: Any, *, by: str | None = None) -> None:
         """Answer a tool's question. A value that does not fit the question's schema raises `UsageError`."""
-        plain = json_value(value, "The answer")
-        await self._answer(id, lambda question: verbs.answer(question, plain))
+        plain, by = json_value(value, "The answer"), checked_person(by)
+        await self._answer(id, lambda question: verbs.answer(question, plain, by))
 
     async def signal(self, name: str, value: Any = None, request_id: str | None = None) -> None:
         """Queue a value for `ctx.wait(name)`. It stays queued until a wait takes it.
@@ -193,15 +227,18 @@ class Session(Generic[OutputT]):
             await asyncio.sleep(0.01 * waited)
         with self._journal() as journal:
             await self._view(journal, may_create=bool(self._agent))
+            if any(self._tenant) and not journal.state.seq:  # Mail cannot say whose session it is to be.
+                raise SessionBusy(f"Another process is still creating session {self.id}.")
             await inbox.send(journal, ev.MessageQueued(content, request_id))
 
-    async def cancel(self) -> bool:
+    async def cancel(self, *, by: str | None = None) -> bool:
         """End the open turn for good. Returns once that is on record, with whether there was one.
 
         The finished steps of its resumable calls are undone: by the writer that is running the turn, or else by
         this call. A session without an agent cannot do that, and leaves it to the next `resume`.
         """
-        cancelled = await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled"))
+        by = checked_person(by)
+        cancelled = await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled", by=by))
         if cancelled and self._agent:
             with self._journal() as journal:
                 family = (await self._view(journal)).family
@@ -218,6 +255,12 @@ class Session(Generic[OutputT]):
         return await self._stop(lambda turn: ev.SuspendRequested(turn, grace), await self._is_running())
 
     # Changing the session, as its writer
+
+    async def set_context(self, context: Mapping[str, Any]) -> None:
+        """Replace the session's context. While a turn is open, even a waiting one, this raises `UsageError`."""
+        plain = checked_context(context)
+        await self._write(lambda tree: edits.set_context(tree, plain))
+        self._tenant = self._tenant._replace(context=None if self._tenant.context is None else plain)
 
     async def end(self) -> None:
         """Cancel the open turn, and end the session and its children. They can still be read and forked."""
@@ -258,7 +301,7 @@ class Session(Generic[OutputT]):
         with self._journal() as journal:
             await journal.refresh()
             root_id = journal.state.start.root
-        owner = Session[str](root_id, store=self.store) if root_id else self
+        owner = Session[str](root_id, store=self.store, created_by=self._tenant.created_by) if root_id else self
         await owner._write(lambda tree: edits.withhold(tree, self.id, seq))
 
     async def rewind(self, to: int) -> None:
@@ -280,7 +323,8 @@ class Session(Generic[OutputT]):
         from outlast.history import convert, repair
 
         agent, repaired = self._needs_agent(), repair(messages, format=format)
-        await edits.create(self.store, self.id, edits.imported(self.id, agent, convert.to_messages(messages, format)))
+        history = convert.to_messages(messages, format)
+        await edits.create(self.store, self.id, edits.imported(self.id, agent, history, self._tenant))
         with self._journal() as journal:
             async for event in self.events():
                 journal.emit(event)
@@ -313,13 +357,13 @@ class Session(Generic[OutputT]):
     async def _view(self, journal: Journal, may_create: bool = False) -> View:
         view = View(journal)
         await view.load()
-        locking.check_root(journal, self._name, may_create)
+        locking.check_root(journal, self._name, may_create, self._tenant)
         return view
 
     async def _write(self, work: Callable[[Tree], Awaitable[T]], listener: Listener | None = None, **how: Any) -> T:
         with self._journal(listener) as journal:
             tree = Tree(journal)
-            return await locking.write(tree, lambda: work(tree), agent=self._name, **how)
+            return await locking.write(tree, lambda: work(tree), agent=self._name, tenant=self._tenant, **how)
 
     async def _answer(self, id: str, reply: Callable[[Question], ev.Decided | ev.Resolved | ev.Answered]) -> None:
         with self._journal() as journal:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import steps, tasks, waits
+from outlast.core import amendments, steps, tasks, waits
 from outlast.core.doubts import (
     CRASH,
     MAX_ATTEMPTS,
@@ -122,6 +122,11 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
         return waits.next_for_wait(operation, facts.shared)
     if action := _refused(operation, now) or _after_interruption(operation, facts, now):
         return action
+    if edit := amendments.unapplied(operation):
+        return [edit]
+    if facts.problem and facts.tool and operation.edited_at and not operation.started:
+        detail = f"The edited arguments cannot run. Edit them again, or deny the call. {facts.problem}"
+        return [_request_approval(operation, facts.tool, operation.arguments, clip(detail, 2_000), now)]
     if facts.problem or facts.tool is None:
         return [refusal(operation, facts.problem or "Its tool is gone, so the call was not run.")]
     action = _towards_start(operation, facts, facts.tool, now)
@@ -337,17 +342,20 @@ def _was_open(earlier: Operation, operation: Operation) -> bool:
         return True
     if earlier.doubt and earlier.doubt.kind in ("undo", "conflict"):
         return not earlier.resolution
-    resolution = earlier.resolution
-    return earlier.doubted_at <= operation.as_of and (not resolution or resolution.seq > operation.as_of)
+    resolution, asked_at = earlier.resolution, (operation.as_of, operation.edited_at)  # An edit asks anew.
+    return any(earlier.doubted_at <= seq and (not resolution or resolution.seq > seq) for seq in asked_at)
 
 
 def _freed(operation: Operation, earlier: Operation) -> bool:
-    """Whether a person has said that this call may run in spite of that doubt."""
-    return any(wait.doubt == earlier.id and name in operation.answers for name, wait in operation.questions.items())
+    """Whether a person has said that this call, with its present arguments, may run in spite of that doubt."""
+    edited = operation.edit.seq if operation.edit else 0
+    holds = (name for name, wait in operation.questions.items() if wait.doubt == earlier.id and wait.seq > edited)
+    return any(name in operation.answers for name in holds)
 
 
 def _hold(operation: Operation, earlier: Operation, kind: ev.WaitKind, detail: str | None = None) -> ev.CallWaiting:
-    return ev.CallWaiting(operation.id, operation.tool, earlier.id, detail, kind, f"{earlier.id}-{operation.id}")
+    question = f"{earlier.id}-{operation.id}" + (f".{operation.edit.seq}" if operation.edit else "")
+    return ev.CallWaiting(operation.id, operation.tool, earlier.id, detail, kind, question)
 
 
 def _already_happened(operation: Operation, match: Match, found: ev.Resolved) -> Record | None:
@@ -372,21 +380,28 @@ def _approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) ->
     asked = last_approval(operation)
     detail = None
     if asked:
-        if asked.question in operation.answers and asked.arguments in (None, facts.shown):
-            return None
         if asked.question not in operation.answers:
             return [asked]
-        detail = "This call was approved, but a deploy has changed the arguments that it would run with."
+        if amendments.approves(operation, asked) or asked.arguments in (None, facts.shown):
+            return None
+        changer = "a hook" if operation.edit and operation.edit.seq > asked.seq else "a deploy"
+        detail = f"This call was approved, but {changer} has changed the arguments that it would run with."
     elif not tool.may_need_approval or facts.needs_approval is False:
         return None
     elif facts.needs_approval is None:
         return CheckApproval()
     elif isinstance(facts.needs_approval, str):
         detail = f"Its approval function raised {facts.needs_approval}"
-    first = not asked and not operation.started
-    question = operation.id if first else f"{operation.id}.{digest(len(operation.questions), facts.shown)[:6]}"
+    return [_request_approval(operation, tool, facts.shown, detail, now)]
+
+
+def _request_approval(
+    operation: Operation, tool: Rules, shown: dict[str, Any] | None, detail: str | None, now: datetime
+) -> ev.CallWaiting:
+    first = not last_approval(operation) and not operation.started
+    question = operation.id if first else f"{operation.id}.{digest(len(operation.questions), shown)[:6]}"
     until = None if tool.approval_timeout is None else now + timedelta(seconds=tool.approval_timeout)
-    return [ev.CallWaiting(operation.id, operation.tool, None, detail, "approval", question, facts.shown, until)]
+    return ev.CallWaiting(operation.id, operation.tool, None, detail, "approval", question, shown, until)
 
 
 def last_approval(operation: Operation) -> ev.CallWaiting | None:

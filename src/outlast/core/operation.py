@@ -33,6 +33,7 @@ class Phase(Enum):
 
 class Trigger(Enum):
     WAIT = "waits"
+    EDIT = "gets other arguments"
     START = "starts"
     INTERRUPT = "is interrupted"
     RULE_OUT = "did not happen, and may run"
@@ -44,6 +45,7 @@ class Trigger(Enum):
 TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     Phase.PROPOSED: {
         Trigger.WAIT: Phase.WAITING,  # For an approval, or because it may repeat a call that is in doubt.
+        Trigger.EDIT: Phase.PROPOSED,  # By a hook.
         Trigger.START: Phase.RUNNING,
         Trigger.RESOLVE: Phase.SETTLED,  # A late result shows that it happened after all.
         Trigger.FINISH: Phase.SETTLED,  # It is refused, withdrawn, or answered from an earlier call.
@@ -51,6 +53,7 @@ TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
     },
     Phase.WAITING: {
         Trigger.WAIT: Phase.WAITING,  # One question is answered, and another follows.
+        Trigger.EDIT: Phase.PROPOSED,  # By the person who approves it.
         Trigger.START: Phase.RUNNING,
         Trigger.RULE_OUT: Phase.PROPOSED,
         Trigger.RESOLVE: Phase.SETTLED,
@@ -101,6 +104,10 @@ class Operation:
     parent: "Operation | None" = None
     phase: Phase = Phase.PROPOSED
 
+    edit: ev.CallEdited | None = None
+    """The latest change to its arguments."""
+    edited_at: int = 0
+    """The root's `seq` at a person's latest edit."""
     started: ev.CallStarted | None = None
     """Its latest attempt."""
     borrowed_key: str | None = None
@@ -192,6 +199,10 @@ class Operation:
         if event.question or (event.kind is None and event.doubt != self.id):  # Format 1 does not name its question.
             self.questions[event.question] = event
 
+    def _edited(self, event: ev.CallEdited) -> None:
+        self._move(Trigger.EDIT)
+        self.edit, self.arguments, self.edited_at = event, event.arguments, event.decision or self.edited_at
+
     def _started(self, event: ev.CallStarted) -> None:
         self._move(Trigger.START)
         self.repeated |= bool(self.ruled_out)
@@ -253,6 +264,7 @@ class Operation:
 
 _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {
     ev.CallWaiting: Operation._waiting,
+    ev.CallEdited: Operation._edited,
     ev.CallStarted: Operation._started,
     ev.BodyEntered: Operation._body_entered,
     ev.BodyFailed: Operation._body_failed,

@@ -34,8 +34,9 @@ def mismatch(step: Operation, proposal: ev.Proposed, aliases: Container[str]) ->
     if step.kind != proposal.kind:
         return f"its body now asks for a {proposal.kind} named {step.name!r}, where a {step.kind} is recorded"
     other_tool = not step.result and step.tool != proposal.tool and step.tool not in aliases
-    if step.kind == "step" and (other_tool or step.arguments != proposal.arguments):
-        now, then = (clip(call_text(each.tool, each.arguments), 300) for each in (proposal, step))
+    asked = step.proposal or step  # The body knows nothing of an edit.
+    if step.kind == "step" and (other_tool or asked.arguments != proposal.arguments):
+        now, then = (clip(call_text(each.tool, each.arguments), 300) for each in (proposal, asked))
         return f"its body now gives the step {step.name!r} as {now}, where {then} is recorded"
     return None
 
@@ -67,7 +68,7 @@ class Recorded:
 
     def _same_effect(self, proposal: ev.Proposed) -> list[str]:
         if self._effects is None:
-            own = [step for step in list(self._call.steps.values())[: self._count] if step.started]
+            own = [step.proposal or step for step in list(self._call.steps.values())[: self._count] if step.started]
             inherited = [step for step in self._inherited.values() if step.effect or step.doubt]
             self._effects = {}
             for name, tool, arguments in [(s.name, s.tool, s.arguments) for s in own] + [

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
+from outlast.core import amendments
 from outlast.core.children import Children
 from outlast.core.context import Context, blanked, cut_short, tool_message
 from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation
@@ -81,6 +82,8 @@ class State:
         self.run_end: ev.InFlightEnd | None = None
         """How the last writer's run ended. None while one is running, and also if its process died."""
         self.end: ev.SessionEnd | None = None
+        self.session_context: dict[str, Any] = {}
+        """The application's, which no model sees. A child has none of its own."""
         self.configured = ev.Configured("", "")
         self.context = Context()
         self.replies = 0
@@ -139,7 +142,10 @@ class State:
 
     def _session_start(self, event: ev.SessionStart) -> None:
         self.start, self.format = event, event.format
-        self.context.heard = event.heard
+        self.context.heard, self.session_context = event.heard, event.context or {}
+
+    def _context_set(self, event: ev.ContextSet) -> None:
+        self.session_context = event.context
 
     def _format(self, event: ev.FormatRaised) -> None:
         self.format = max(self.format, event.format)
@@ -299,6 +305,9 @@ class State:
         self._last_sign_of_life = event
         self._open(event.call).apply(event)
 
+    def _call_edited(self, event: ev.CallEdited) -> None:
+        self._open(event.call).apply(event)
+
     def _call_waiting(self, event: ev.CallWaiting) -> None:
         if event.doubt and not self.start.root and event.doubt not in self.doubts:
             raise Inconsistent(f"call {event.doubt} is not in doubt")
@@ -355,7 +364,7 @@ class State:
             receipt = each.receipt
             result = ev.CallResult(each.id, each.tool, receipt.content, seq=receipt.seq) if receipt else each.result
             if result and each.call:
-                self._add(tool_message(each.call, result))
+                self._add(amendments.noted(each, tool_message(each.call, result)))
                 turn.failed_rounds = turn.failed_rounds if result.is_error else 0
         turn.batch, turn.warned = [], False
 
@@ -415,6 +424,7 @@ class State:
 
 _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.SessionStart: State._session_start,
+    ev.ContextSet: State._context_set,
     ev.FormatRaised: State._format,
     ev.Checkpoint: State._checkpoint,
     ev.InFlightStart: State._in_flight_start,
@@ -433,6 +443,7 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.TurnEnd: State._turn_end,
     ev.Proposed: State._proposed,
     ev.CallWaiting: State._call_waiting,
+    ev.CallEdited: State._call_edited,
     ev.CallStarted: State._progress,
     ev.BodyEntered: State._progress,
     ev.BodyFailed: State._progress,

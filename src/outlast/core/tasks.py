@@ -1,6 +1,7 @@
 """Background calls. The model gets a receipt in place of the result, and a notice when the call has finished."""
 
 from outlast import events as ev
+from outlast.core import amendments
 from outlast.core.context import cut_short
 from outlast.core.doubts import call_text, refusal
 from outlast.core.operation import Operation
@@ -30,7 +31,7 @@ def notice(finished: list[Operation], withheld: set[int]) -> ev.Notice:
     for task in finished:
         if result := task.result:
             content = result.content if result.shown is None else cut_short(result.content, result.shown, result.seq)
-            text = "(withheld)" if result.seq in withheld else text_of(content)
+            text = "(withheld)" if result.seq in withheld else amendments.note(task) + text_of(content)
             ending = "failed" if result.is_error else "returned"
             lines.append(f"Task {task.id}, {clip(call_text(task.tool, task.arguments), 300)}, {ending}:\n{text}")
     return ev.Notice("tasks", "\n\n".join(lines))

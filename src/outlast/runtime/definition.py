@@ -37,7 +37,13 @@ class AgentDefinition:
         on_event: Listener | None,
         background: bool = False,
         talk_while_waiting: bool = False,
+        *,
+        deps_from: Callable[[dict[str, Any]], Any] | None = None,
+        schedules: Iterable[Any] = (),
     ) -> None:
+        if deps_from is not None and not callable(deps_from):
+            raise UsageError("deps_from must be a function of the session's context.")
+        self.deps_from, self.schedules = deps_from, tuple(schedules)
         if not isinstance(name, str) or not NAME.fullmatch(name):
             raise UsageError(f"An agent's name has 1 to 64 ASCII letters, digits, '_' and '-', unlike {name!r}.")
         if not isinstance(instructions or "", str) or not isinstance(limits, Limits | None):

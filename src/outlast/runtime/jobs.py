@@ -142,3 +142,16 @@ class Job:
                 in_background(follow_up())
 
         self.ending.add_done_callback(start)
+
+
+async def called(function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
+    """What a user's function returns. A sync one gets a thread, so that it blocks no other session."""
+    job = Job(lambda: function(*arguments), inspect.iscoroutinefunction(function))
+    try:
+        if not (await asyncio.wait([job.future], timeout=timeout))[0]:
+            raise TimeoutError(f"it gave no answer in {timeout} s")
+        if job.future.cancelled():
+            raise RuntimeError("it raised CancelledError")
+        return job.future.result()
+    finally:
+        await job.stop()

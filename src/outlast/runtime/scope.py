@@ -1,13 +1,14 @@
 """What one agent works with while it runs one session's turn."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from outlast.core.operation import Operation
 from outlast.core.state import State
 from outlast.runtime.definition import AgentDefinition
-from outlast.runtime.jobs import Job
+from outlast.runtime.jobs import Job, called
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import Tree
 from outlast.toolsets.tool import AnyTool, ToolContext
@@ -26,7 +27,7 @@ class Scope:
         call: Operation | None = None,
     ) -> None:
         self.tree, self.journal, self.agent, self.deps, self.parent = tree, journal, agent, deps, parent
-        self._call = call
+        self._call, self._has_deps = call, agent.deps_from is None
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
         self.owner: str = tree.family.owner(journal.state) if parent else ""
@@ -42,8 +43,24 @@ class Scope:
         """The tool that has this name, or once had it."""
         return self.tools.get(name) or next((tool for tool in self.tools.values() if name in tool.aliases), None)
 
-    def context(self, call: str, key: str, attempt: int, session_id: str | None = None) -> ToolContext:
-        return ToolContext(key, attempt, session_id or self.journal.id, self.deps, self.tree.root.id, call)
+    def context(
+        self, call: str = "", key: str = "", attempt: int = 0, session_id: str | None = None, tool: str = ""
+    ) -> ToolContext:
+        session_id = session_id or self.journal.id
+        return ToolContext(key, attempt, session_id, self.deps, self.tree.root.id, call, None, self._recorded(), tool)
+
+    def _recorded(self) -> dict[str, Any]:
+        context = self.tree.root.state.session_context
+        return copy.deepcopy(context) if context else {}
+
+    async def make_deps(self) -> None:
+        """Call `deps_from`, once for each run. A sub-agent that has none shares the deps of its parent."""
+        if self.parent and self.agent.deps_from is None:
+            await self.parent.make_deps()
+            self.deps = self.parent.deps
+        elif not self._has_deps and (make := self.agent.deps_from):
+            self.deps = await called(make, self._recorded())
+            self._has_deps = True
 
     @property
     def interrupted(self) -> bool:

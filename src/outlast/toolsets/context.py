@@ -64,6 +64,10 @@ class ToolContext(Generic[DepsT]):
     call_id: str = ""
     """The id of this call in the journal."""
     steps: Steps | None = field(default=None, repr=False, compare=False)
+    context: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The session's context, which a sub-agent shares. Changing this copy changes nothing."""
+    tool: str = ""
+    """The name of the tool that is called."""
 
     async def step(self, name: str, tool: Callable[..., Any], /, **arguments: Any) -> Any:
         """Call a tool or a plain function as one effect, and return the JSON form of its value.

@@ -1,6 +1,7 @@
 """Changing which history a session has: rewind, fork, import, and ending it."""
 
 from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_open
 from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.tenancy import ANYONE, Tenant
 from outlast.runtime.sessions.tree import Tree, View
 
 _CONTENT = (
@@ -50,6 +52,15 @@ async def end(tree: Tree, journal: Journal) -> None:
     if not journal.state.end:
         journal.record(ev.SessionEnd("ended", format=journal.state.format))
         await journal.sync()
+
+
+async def set_context(tree: Tree, context: dict[str, Any]) -> None:
+    root = tree.root
+    check_open(root.state)
+    if root.state.turn:
+        raise UsageError(f"Session {root.id} has an open turn. Change its context once that has ended, or cancel it.")
+    async with tree.editing(root, "changing its context"):
+        root.record(ev.ContextSet(context))
 
 
 async def check_checkpoint(journal: Journal, seq: int) -> None:
@@ -101,13 +112,17 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
     told = [(d.doubt, d.resolution) for d in state.doubts.values() if d.doubt and d.resolution and d.resolution.news]
     # What follows may include events that need the source's format, and lines cannot be added among the copied ones.
     format = max([state.format, *(doubt.needs_format for doubt in doubts)])
-    yield ev.SessionStart(format, new_id, state.start.agent, clock.token())
+    yield Tenant(state.session_context, state.start.created_by).first_line(new_id, state.start.agent, format)
+    changed = False
     async for event in codec.scan(root.store, root.id, after=1):
         if event.seq == at:
             break
+        changed |= isinstance(event, ev.ContextSet)
         yield event
     yield ev.InFlightStart(f"forking {root.id} at {at}")
     yield ev.Forked(root.id)
+    if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
+        yield ev.ContextSet(state.session_context)
     for target in sorted(state.withheld):
         if target < at:
             yield ev.Withheld(target)
@@ -121,11 +136,13 @@ async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterato
     yield ev.InFlightEnd("idle", undecided=len(doubts), format=format)
 
 
-async def imported(session_id: str, agent: AgentDefinition, messages: Iterable[Message]) -> AsyncIterator[ev.Event]:
+async def imported(
+    session_id: str, agent: AgentDefinition, messages: Iterable[Message], tenant: Tenant = ANYONE
+) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
-    nonce = clock.token()
-    yield ev.SessionStart(1, session_id, agent.name, nonce)
+    yield (start := tenant.first_line(session_id, agent.name))
+    nonce = start.nonce
     yield ev.InFlightStart("importing a history")
     calls: dict[str, Call] = {}
     unknown: list[Call] = []
@@ -155,7 +172,7 @@ async def imported(session_id: str, agent: AgentDefinition, messages: Iterable[M
     if unanswered:
         yield ev.Checkpoint()
         yield ev.TurnStart()
-    yield ev.InFlightEnd("suspended" if unanswered else "idle", runnable=unanswered, undecided=len(unknown))
+    yield ev.InFlightEnd("suspended" if unanswered else "idle", unanswered, len(unknown), format=start.format)
 
 
 async def withhold(tree: Tree, session_id: str, seq: int) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.text import as_json, clip
+from outlast.core.tokens import mask
 from outlast.errors import JournalDamaged
 from outlast.journal import Store, codec
 from outlast.messages import Call, text_of
@@ -50,6 +51,8 @@ async def _ran(
         hidden = event.seq in withheld
         if isinstance(event, ev.Replied) and not hidden:
             arguments = {p.id: clip(as_json(p.arguments), 300) for p in event.parts if isinstance(p, Call)}
+        elif isinstance(event, ev.CallEdited):
+            arguments[event.call] = clip(mask(as_json(event.arguments)), 300)
         elif isinstance(event, ev.CallStarted | ev.ChildPrepared):
             ran[event.call] = _Ran(event.tool, arguments.get(event.call, "withheld"))
             if isinstance(event, ev.ChildPrepared):

@@ -83,7 +83,7 @@ async def verify(
     if tool.verify is None:
         return None
     try:
-        context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id)
+        context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
         lookup = partial(tool.verify, context, tool.validate(doubt.arguments))
         job = Job(lookup, inspect.iscoroutinefunction(tool.verify))
         in_time = await scope.watch(job, give_up, VERIFY_SECONDS)

@@ -86,6 +86,7 @@ class Driver:
 
     def validate(self) -> None:
         operation, tool, facts = self.operation, self.tool, self.facts
+        facts.problem = None
         if operation.call and operation.call.fault:
             facts.problem = operation.call.fault
         elif tool is None:
@@ -131,6 +132,8 @@ class Driver:
         match action:
             case list():
                 self.record(action)
+                if isinstance(action[-1], ev.CallEdited):
+                    self.validate()
             case actions.Run():
                 if await self.take_slot(scope.tool_slots):
                     await self._attempt(action.events)
@@ -212,7 +215,7 @@ class Driver:
         if len(scope.state.open) > 1:
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await scope.journal.sync()
-        context = scope.context(operation.id, operation.key, start.attempt)
+        context = scope.context(operation.id, operation.key, start.attempt, tool=tool.name)
         with tracing.tool_call(scope, operation) as span:
             attempt = attempts.Attempt(tool, self.arguments, context, operation.kind == "step")
             outcome = await attempt.wait(scope, self.must_stop)

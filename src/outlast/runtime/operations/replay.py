@@ -144,7 +144,7 @@ class Replay:
     async def run(self, body: AnyTool, arguments: dict[str, Any]) -> None:
         """Return when the body has ended, can only wait, or has been stopped. No step is running then."""
         scope, call = self._scope, self._call
-        context = replace(scope.context(call.id, call.key, call.attempt), steps=self)
+        context = replace(scope.context(call.id, call.key, call.attempt, tool=body.name), steps=self)
         arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
         self.job = Job(partial(body.function, **arguments), is_async=True)
         self.job.ended = self._bell

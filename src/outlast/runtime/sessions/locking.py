@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from outlast import events as ev
 from outlast.core.state import State
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
-from outlast.runtime import clock
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.tenancy import ANYONE, Tenant
 from outlast.runtime.sessions.tree import Tree
 
 T = TypeVar("T")
@@ -24,8 +23,10 @@ def check_open(state: State) -> None:
         raise SessionEnded(f"Session {state.id} {how}, and takes nothing more.")
 
 
-def check_root(journal: Journal, agent: str | None = None, may_create: bool = False) -> State:
+def check_root(journal: Journal, agent: str | None = None, may_create: bool = False, tenant: Tenant = ANYONE) -> State:
     start = journal.state.start
+    if journal.state.seq and tenant.created_by:
+        tenant.check_creator(start, journal.store.locate(journal.id), may_create)
     if not journal.state.seq:
         if not may_create:
             raise SessionNotFound(f"There is no session {journal.id} at {journal.store.locate(journal.id)}.")
@@ -33,6 +34,8 @@ def check_root(journal: Journal, agent: str | None = None, may_create: bool = Fa
         raise UsageError(f"Session {journal.id} belongs to a sub-agent. Use its root, {start.root}.")
     elif agent and agent != start.agent:
         raise UsageError(f"Session {journal.id} belongs to the agent {start.agent!r}, not to {agent!r}.")
+    else:
+        tenant.check_context(journal.state)
     return journal.state
 
 
@@ -44,6 +47,7 @@ async def write(
     may_create: bool = False,
     takeover: int | None = None,
     patience: float = 0.1,
+    tenant: Tenant = ANYONE,
 ) -> T:
     """Do `work` as the writer. If the caller is cancelled, the tree is interrupted and released first."""
 
@@ -51,10 +55,10 @@ async def write(
         await tree.root.refresh()
         # Mail can outlive a first writer that died before it had made the session.
         creating = may_create or bool(agent and not tree.root.state.seq and await tree.root.store.inbox(tree.root.id))
-        check_root(tree.root, agent, creating)
+        check_root(tree.root, agent, creating, tenant)
         writer = await _acquire(tree.root, takeover, patience)
         try:
-            return await _hold(tree, writer, work, agent, creating)
+            return await _hold(tree, writer, work, agent, creating, tenant)
         finally:
             if tree.root.state.seq:  # A failed writer has forgotten its state, and leaves the mail to the next.
                 await deliver_mail(tree.root)
@@ -87,14 +91,19 @@ async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writ
 
 
 async def _hold(
-    tree: Tree, writer: Writer, work: Callable[[], Awaitable[T]], agent: str | None = None, may_create: bool = False
+    tree: Tree,
+    writer: Writer,
+    work: Callable[[], Awaitable[T]],
+    agent: str | None = None,
+    may_create: bool = False,
+    tenant: Tenant = ANYONE,
 ) -> T:
     root = tree.root
     try:
         await tree.open(writer)
-        state = check_root(root, agent, may_create)
+        state = check_root(root, agent, may_create, tenant)
         if not state.seq and agent:
-            root.record(ev.SessionStart(1, root.id, agent, clock.token()))
+            root.record(tenant.first_line(root.id, agent))
         mail = await root.store.inbox(root.id) if writer.has_mail() else []
         if state.end:
             if mail and state.end.reason != "moved":  # A move takes its late mail along, even on a second try.

@@ -20,6 +20,9 @@ class Connection:
     async def open(self) -> bool:
         """Fill in `scope.tools`. False if the turn was paused first."""
         scope = self._scope
+        if not self._open and (scope.parent or scope.agent.deps_from):
+            await scope.journal.sync()
+            await scope.make_deps()
         if not self._open and not scope.agent.toolsets:
             scope.tools, self._open = scope.agent.by_name(scope.agent.functions), True
         if not self._open:

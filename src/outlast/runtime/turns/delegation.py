@@ -1,12 +1,14 @@
 """The effects of a delegation: owning a child before it exists, making it once, and finding it again."""
 
+from msgspec.structs import replace
+
 from outlast import events as ev
 from outlast.core import delegation
-from outlast.runtime import clock
 from outlast.runtime.operations.calls import CallDriver
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import closing
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tenancy import Tenant
 
 
 async def reach(driver: CallDriver) -> Scope | None:
@@ -66,7 +68,8 @@ async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Jo
         child = Journal(journal.store, agent_id, tree.root)
         tree.adopt(child)
         await child.open(tree.writer)
-        child.record(ev.SessionStart(1, agent_id, prepared.tool, clock.token(), journal.id, tree.root.id, call.as_of))
+        first = Tenant(created_by=scope.state.start.created_by).first_line(agent_id, prepared.tool)
+        child.record(replace(first, parent=journal.id, root=tree.root.id, heard=call.as_of))
         child.listeners = journal.listeners
         await child.sync()
     journal.record(ev.ChildConfirmed(call.id, agent_id))

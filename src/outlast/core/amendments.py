@@ -1,0 +1,42 @@
+"""Calls that run with other arguments than were asked for, because a person or a hook changed them."""
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.doubts import call_text
+from outlast.core.operation import Operation
+from outlast.messages import Text, ToolMessage
+
+
+def unapplied(operation: Operation) -> ev.CallEdited | None:
+    """A person's edit is in the root's journal. This event brings it into the journal of the call."""
+    wait = operation.wait
+    answer = operation.answers.get(wait.question) if wait else None
+    if not isinstance(answer, ev.Decided) or answer.arguments is None:
+        return None
+    if operation.edit and operation.edit.decision == answer.seq:
+        return None
+    return ev.CallEdited(operation.id, answer.arguments, answer.seq)
+
+
+def approves(operation: Operation, asked: ev.CallWaiting) -> bool:
+    """Whether the call's present arguments are the edit that answered this request for approval."""
+    answer, edit = operation.answers.get(asked.question), operation.edit
+    return answer is not None and edit is not None and edit.decision == answer.seq
+
+
+def note(call: Operation) -> str:
+    """What the model must know of changes to a call and its steps. It would otherwise report what it had asked for."""
+    return "".join(
+        f"[Outlast] {'A person' if each.edit.decision else 'The application'} changed "
+        f"{'this call' if each is call else f'the step {each.name!r}'} to {call_text(each.tool, each.arguments)}.\n"
+        for each in (call, *call.steps.values())
+        if each.edit
+    )
+
+
+def noted(call: Operation, message: ToolMessage) -> ToolMessage:
+    if not (call.edit or call.steps) or not (text := note(call)):
+        return message
+    content = message.content
+    return replace(message, content=text + content if isinstance(content, str) else (Text(text), *content))

@@ -1,0 +1,101 @@
+"""Decisions with a name, and approvals that change a call's arguments."""
+
+import pytest
+
+from outlast import Agent, NotHappened, OutcomeUnknown, Session, ToolContext, UsageError, tool
+from outlast.tools import ask_user
+from tests.support.agents import Watched, call, events_of
+
+
+def shop(where="call", *later, **options):
+    """An agent that asks for a refund of 999, and the ledger of those that were paid."""
+    paid = []
+
+    @tool(approval=True, **options)
+    def refund(order: int, cents: int, note: str = "none"):
+        paid.append((order, cents, note))
+        if cents == 13:
+            raise OutcomeUnknown
+        return "paid"
+
+    @tool(resumable=True)
+    async def settle(ctx: ToolContext):
+        await ctx.step("refund", refund, order=7, cents=999, note="asked")
+        await ctx.sleep("again", 0.001)
+        return "settled"
+
+    asks = call("settle") if where == "step" else call("refund", order=7, cents=999, note="asked")
+    agent = inner = Agent(Watched([asks], *later, "Done."), name="clerk", tools=[refund, settle])
+    if where == "child":
+        agent = Agent(Watched([call("clerk", message="Refund")], "Done."), subagents=[inner])
+    return agent, inner.model, paid
+
+
+@pytest.mark.parametrize("where", ["call", "step", "child"])
+async def test_an_edit_replaces_all_arguments_and_the_model_is_told(tmp_path, where):
+    agent, model, paid = shop(where)
+    [pending] = (await agent.run("Go", session="s", store=tmp_path)).pending
+    await Session("s", store=tmp_path).approve(pending.id, by="mia", arguments={"order": 7, "cents": 5})
+    assert (await agent.session("s", store=tmp_path).resume(wait=True)).output == "Done."
+    assert paid == [(7, 5, "none")]
+    assert 'refund({"cents":5,"order":7})' in model.results[0]
+    assert [event.by for event in await events_of(Session("s", store=tmp_path), "decision")] == ["mia"]
+
+
+@pytest.mark.parametrize("where", ["call", "step", "child"])
+async def test_a_misfit_asks_again_and_the_original_never_runs(tmp_path, where):
+    agent, _, paid = shop(where)
+    session, ids = agent.session(store=tmp_path), []
+    result = await session.run("Go")
+    for edit in ({"cents": 5}, None, {}):
+        ids.append(result.pending[0].id)
+        await session.approve(ids[-1], arguments=edit)
+        result = await session.resume()
+        assert "order" in result.pending[0].message and not paid
+    assert len(set(ids)) == 3
+    await session.approve(result.pending[0].id, arguments={"order": 7, "cents": 5})
+    await session.resume(wait=True)
+    assert paid == [(7, 5, "none")]
+
+
+@pytest.mark.parametrize("identity", [["order"], None])
+async def test_an_edit_is_gated_even_if_the_original_was_freed(tmp_path, identity):
+    agent, _, paid = shop("call", [call("refund", order=8, cents=1)], identity=identity)
+    session = agent.session(store=tmp_path)
+    await session.approve((await session.run("Go")).pending[0].id, arguments={"order": 7, "cents": 13})
+    [pending] = (await session.resume()).pending
+    if identity is None:
+        with pytest.raises(UsageError, match="takes no arguments"):
+            await session.approve(pending.id, arguments={"order": 8, "cents": 2})
+        await session.approve(pending.id)
+        [pending] = (await session.resume()).pending
+    await session.approve(pending.id, arguments={"order": 7, "cents": 2})
+    [held] = (await session.resume()).pending
+    assert (held.arguments, held.held.arguments) == ({"order": 7, "cents": 13}, {"order": 7, "cents": 2})
+    assert len(paid) == 1
+    await session.resolve(held.id, NotHappened(), by="mia")
+    assert (await session.resume()).output == "Done." and paid[1:] == [(7, 2, "none")]
+    assert [event.person for event in await events_of(session, "resolution")] == ["mia"]
+
+
+async def test_a_rewind_tells_the_model_what_really_ran(tmp_path):
+    agent, model, _ = shop("call", "Paid.")
+    session = agent.session(store=tmp_path)
+    await session.approve((await session.run("Go")).pending[0].id, arguments={"order": 7, "cents": 5})
+    await session.resume()
+    await session.rewind((await session.checkpoints())[0])
+    await session.run("Well?")
+    assert '"cents":5' in model.seen and "999" not in model.seen
+
+
+async def test_every_verb_records_who_used_it(tmp_path):
+    asks = [call("pay", id="a"), call("ask_user", id="b", question="Which?")]
+    agent = Agent(Watched(asks), tools=[tool(lambda: 1, name="pay", approval=True), ask_user])
+    session = agent.session(store=tmp_path)
+    approval, question = (await session.run("Go")).pending
+    with pytest.raises(UsageError, match="person"):
+        await session.deny(approval.id, by="")
+    await session.deny(approval.id, "no", by="mia")
+    await session.answer(question.id, "That", by="ann")
+    await session.cancel(by="bob")
+    assert [event.by for event in await events_of(session) if hasattr(event, "by")] == ["mia", "ann", "bob"]
