@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from outlast import Happened, ToolCall, UsageError
-from tests.simulation.tools import truth
+from tests.simulation.tools import look_up
 
 
 async def run(world, session):
@@ -41,7 +41,8 @@ async def abandon(world, session):
 def _returned(world, result):
     world.count(f"caller: got {result.status}")
     world.oracle.returned(result.status, result.output)
-    if result.status == "waiting" and not world.calm and world.random.random() < 0.8:
+    if result.status == "waiting" and not world.calm and world.random.random() < 0.9:
+        world.perhaps_deploy()
         world.later(answer)
 
 
@@ -53,9 +54,12 @@ async def answer(world, session):
     if not world.calm and random.random() < 0.25:
         world.later(answer)
     await asyncio.sleep(world.pause() * random.choice((1, 1, 20)))
-    found = truth(world, pending.idempotency_key)
     if pending.kind == "approval" or (pending.held and random.random() < 0.4):
         approved, call = random.random() < 0.7, pending.held or ToolCall(pending.id, pending.tool, pending.arguments)
+        if approved and pending.held:
+            world.business.freed(pending.arguments, pending.held.arguments)
+        elif approved:
+            world.business.approved(pending.arguments)
         world.oracle.shown.append((call.id, call.name, call.arguments))
         try:
             await (session.approve(pending.id) if approved else session.deny(pending.id, "no"))
@@ -65,19 +69,33 @@ async def answer(world, session):
             return  # A colleague approved it, and the id now names its unknown outcome.
         world.count(f"person: {'approves' if approved else 'denies'}")
         world.oracle.answered(call.id, {"approved": approved})
-    elif found:
+    elif found := _find_out(world, pending.idempotency_key):
         await session.resolve(pending.id, found)
         world.count("person: resolves")
         fields = {"happened": True, "content": found.output} if isinstance(found, Happened) else {"happened": False}
         world.oracle.answered(pending.id.partition("-")[0].partition(".")[0], fields)
-    if not world.calm and random.random() < 0.8:
+    # After an early answer, a late result has a chance only if nobody resumes at once.
+    early = any(request.missed for request in world.business.under(pending.idempotency_key))
+    if not world.calm and random.random() < (0.4 if early else 0.9):
         world.later(resume)
+
+
+def _find_out(world, key):
+    """What the services show, or None if a careful person would wait for a request that may still land."""
+    found = look_up(world, key)
+    if isinstance(found, Happened) or not any(request.may_land for request in world.business.under(key)):
+        return found
+    if not world.fault("person: answers early"):
+        return None
+    world.business.person_found_nothing(key)
+    return found
 
 
 async def watch(world, session):
     """A person who polls, and so sees a question at once, even before it is synced."""
+    seen = None
     for _ in range(40):
-        if await session.pending():
+        if seen != (seen := world.disk.appends) and await session.pending():
             return await answer(world, session)
         await asyncio.sleep(0.003)
 

@@ -31,6 +31,7 @@ class SimulatedDisk(Disk):
         self.descriptors = {}
         self._numbers = itertools.count(3)
         self.full_until = 0.0
+        self.appends = 0
 
     # What happens to it
 
@@ -153,6 +154,7 @@ class SimulatedDisk(Disk):
         elif world.fault("disk: short write"):
             data = data[: self._random.randint(1, len(data))]
         file.data += data
+        self.appends += 1
         return len(data)
 
     def truncate(self, descriptor, size):

@@ -28,6 +28,8 @@ class Call:
     name: str
     arguments: dict
     broken: bool
+    reply: int
+    """The `seq` of the reply that asked for it."""
     unknown_before: list
     """The calls that were in doubt for the request that produced it."""
     starts: list = field(default_factory=list)
@@ -82,6 +84,9 @@ class Ledger:
     def require(self, condition, invariant, *problem):
         if not condition:
             self._fail(invariant, " ".join(map(str, problem)))
+
+    def stored(self):
+        return b"".join(journal.lines for journal in self.journals.values())
 
     def durable(self, session_id, data):
         journal = self.journals.get(session_id) or self.journals.setdefault(session_id, Journal(session_id))
@@ -151,7 +156,8 @@ class Ledger:
             if part["kind"] == "call":
                 self.require(part["id"] not in self.calls, EVERY_CALL_ANSWERED, "two calls share", part["id"])
                 broken = "fault" in part or event.get("stop") == "truncated"
-                call = Call(part["id"], journal, part["name"], part["arguments"], broken, journal.unknown_in_request)
+                name, arguments, unknown = part["name"], part["arguments"], journal.unknown_in_request
+                call = Call(part["id"], journal, name, arguments, broken, event["seq"], unknown)
                 self.calls[call.id] = journal.open[call.id] = call
 
     def _notice(self, journal, event):
@@ -203,7 +209,7 @@ class Ledger:
             self._settlement(call, event)
         elif outcome == "not_started":
             cleared = not call.starts or (call.resolution and not call.resolution["happened"])
-            acted = any(run.acted for run in call.runs)
+            acted = any(run.acted and not run.request.missed for run in call.runs)
             self.require(cleared and not acted, ONLY_WHAT_IS_PROVED, call, "is said not to have started")
         elif outcome == "unknown":
             self.require(call.starts, ONLY_WHAT_IS_PROVED, call, "never started, yet is said to be unknown")

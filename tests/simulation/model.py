@@ -2,13 +2,17 @@
 
 import asyncio
 import re
+from collections import Counter
 
 import msgspec
 
 from outlast import Model, ModelError, ToolCall, Usage
 from outlast.messages import Opaque, Reply, Text
-from tests.simulation.ledger import SECRET
+from tests.simulation.business import orders_with_receipts
+from tests.simulation.kinds import family
+from tests.simulation.ledger import SECRET, instant
 
+_NOT_TOOLS = ("helper", "clerk", "list_agents", "read_result")
 _AGENT_ID = re.compile(r"agent_id: ((\w+)-\w+)")
 _CUT = re.compile(r"id=(\d+) and offset=(\d+)")
 _BROKEN_ARGUMENTS = ('{"order": 1, "cen', "[1]", '{"order": NaN}', {"order": "\ud800"}, None)
@@ -21,17 +25,21 @@ class SimulatedModel(Model):
 
     def __init__(self, world):
         self._world, self._random = world, world.random
-        self._asked = []
+        self._orders = {}
+        """For each order that it has asked for, the tool's first name and the latest arguments."""
+        self._times_asked = Counter()
+        self._told_paid = set()
 
     async def reply(self, request, on_text):
-        world = self._world
+        world, messages = self._world, msgspec.to_builtins(request.messages)
+        self._told_paid |= orders_with_receipts(" ".join(str(message.get("content")) for message in messages))
         if request.purpose == "summary":
             await asyncio.sleep(world.pause())
             if world.fault("model: no summary"):
                 raise ModelError("no summary")
             return Reply((Text("So far, so good."),))
-        messages, names = msgspec.to_builtins(request.messages), [tool.name for tool in request.tools]
-        world.oracle.requested(request.cache_key, (request.instructions, list(request.tools)), messages)
+        journal = world.oracle.requested(request.cache_key, (request.instructions, list(request.tools)), messages)
+        unpaid = {order: times for order, times in self._times_asked.items() if self._seems_unpaid(order, journal)}
         on_text("Well")
         await asyncio.sleep(1 if world.fault("model: slow") else world.pause())
         for fault, kind in (("cut stream", "transient"), ("bad key", "fatal"), ("stale reasoning", "reasoning")):
@@ -39,10 +47,22 @@ class SimulatedModel(Model):
                 raise ModelError(fault, kind, retry_after=self._random.choice((None, 0.01)))
         if len(messages) > 4 and world.fault("model: overflow"):
             raise ModelError("too long", "overflow")
-        parts, stop = self._compose(messages, names)
+        parts, stop = self._compose(messages, {tool.name: tool for tool in request.tools}, unpaid)
         return Reply(tuple(parts), stop, Usage(10 * len(messages), 10))
 
-    def _compose(self, messages, names):
+    def _seems_unpaid(self, order, journal):
+        """Whether every call for the order had ended with no receipt when this request was made."""
+        calls = [call for call in self._world.oracle.calls.values() if call.arguments.get("order") == order]
+        if order in self._told_paid or len({(call.session, call.reply) for call in calls}) < self._times_asked[order]:
+            return False
+        return all(
+            call.result
+            and order not in orders_with_receipts(call.result["content"])
+            and (call.session is journal or instant(call.result) < journal.settled_at)
+            for call in calls
+        )
+
+    def _compose(self, messages, tools, unpaid):
         world, random = self._world, self._random
         for fault, stop in (("empty", "end"), ("tool stop with no calls", "tool_use"), ("refusal", "refused")):
             if world.fault(f"reply: {fault}"):
@@ -53,20 +73,28 @@ class SimulatedModel(Model):
         if world.calm or world.calls_left <= 0 or (messages[-1]["role"] == "tool" and random.random() < 0.3):
             parts.append(Text(world.unique("answer") + "\0\u2028"))
         else:
-            # The oracle tells the calls of one reply apart by their arguments.
-            wanted = [self._call(messages, names) for _ in range(random.choice((1, 1, 2, 3)))]
-            for index, (name, arguments) in enumerate(wanted):
-                if (name, arguments) not in wanted[:index]:
-                    world.calls_left -= 1
-                    parts += self._spoiled(name, arguments)
+            wanted = [self._call(messages, tools, unpaid) for _ in range(random.choice((1, 1, 2, 3)))]
+            # The oracle tells the calls of one reply apart by their order and amount.
+            distinct = {(call[1].get("order") or str(call), call[1].get("cents")): call for call in wanted}
+            for name, arguments in distinct.values():
+                world.calls_left -= 1
+                if "order" in arguments:
+                    self._note(arguments["order"], unpaid)
+                parts += self._spoiled(name, arguments)
         if world.fault("reply: truncated"):
             return parts, "truncated"
         return parts, "tool_use" if isinstance(parts[-1], ToolCall) and random.random() < 0.9 else "end"
 
-    def _call(self, messages, names):
+    def _note(self, order, unpaid):
+        """Outlast stops a repeat only if the first call's outcome was unknown. Any other is the model's own choice."""
+        if self._times_asked[order] and unpaid.get(order) != self._times_asked[order]:
+            self._world.business.asked_again_on_purpose(order)
+        self._times_asked[order] += 1
+
+    def _call(self, messages, tools, unpaid):
         world, random = self._world, self._random
         results = "\n".join(message["content"] for message in messages if message["role"] == "tool")
-        children = [name for name in names if name in ("helper", "clerk")]
+        children = [name for name in tools if name in ("helper", "clerk")]
         if children and random.random() < world.delegating:
             arguments = {"message": world.unique("task")}
             if (known := _AGENT_ID.findall(results)) and random.random() < 0.6:
@@ -77,13 +105,21 @@ class SimulatedModel(Model):
             return "read_result", {"id": int(cut[1]), "offset": int(cut[2])}
         if children and random.random() < 0.03:
             return "list_agents", {}
-        if self._asked and random.random() < (0.7 if "[unknown]" in results else 0.2):
+        names = {family(name): name for name in tools if name not in _NOT_TOOLS}
+        if unpaid and random.random() < 0.75:
             world.count("reply: repeats a call")
-            name, arguments = random.choice(self._asked[-3:])
-            return name, arguments | random.choice(({}, {}, {"cents": random.randint(1, 3)}))
-        call = random.choice(world.tool_names), {"order": random.randint(1, 3), "cents": random.randint(1, 3)}
-        self._asked.append(call)
-        return call
+            order = random.choice(list(unpaid)[-3:])
+        elif self._orders and random.random() < 0.15:
+            order = random.choice(list(self._orders)[-3:])
+        else:
+            order = len(self._orders) + 1
+            self._orders[order] = random.choice(list(names)), {"order": order, "cents": random.randint(1, 3)}
+        first_name, arguments = self._orders[order]
+        arguments = arguments | random.choice(({}, {}, {"cents": random.randint(1, 3)}))
+        self._orders[order] = first_name, arguments
+        if "rush" in tools[names[first_name]].schema["properties"] and random.random() < 0.3:
+            arguments = arguments | {"rush": random.random() < 0.5}
+        return names[first_name], arguments
 
     def _spoiled(self, name, arguments):
         world, random = self._world, self._random

@@ -16,14 +16,14 @@ class Run:
     """One execution of a tool, as the outside world saw it."""
 
     call: rules.Call
-    process: object
-    ended: bool = False
+    request: object
     acted: bool = False
     output: str | None = None
 
-    @property
-    def running(self):
-        return not self.ended and not self.process.dead
+
+def _asks_for(call, arguments):
+    """The model never asks for one order and amount twice in a reply."""
+    return all(call.arguments.get(name) == arguments[name] for name in ("order", "cents"))
 
 
 def _lends_its_key(earlier, call):
@@ -69,11 +69,12 @@ class Oracle(Ledger):
     def user_code(self):
         self.require(not self._process().reader, rules.JOURNAL_IS_DATA, "reading ran user code")
 
-    def tool_began(self, kind, session_id, arguments, key, attempt):
+    def tool_began(self, request, session_id, attempt):
+        kind, arguments, key = request.tool, request.arguments, request.key
         self.user_code()
         self._require_writer("a tool ran")
         waiting = self.journals[session_id].open.values() if session_id in self.journals else ()
-        call = next((c for c in waiting if (c.name, c.arguments) == (kind.name, arguments)), None)
+        call = next((c for c in waiting if c.name in kind.names and _asks_for(c, arguments)), None)
         start = call.starts[-1] if call and call.starts else {}
         recorded = start and "ran" not in start and start.get("attempt", 1) == attempt
         self.require(recorded, rules.INTENT_FIRST, kind.name, arguments, "ran with no synced start")
@@ -89,9 +90,9 @@ class Oracle(Ledger):
         elif not call.decision:
             self._check_gate(kind, call, key)
         for other in self.runs_by_key.setdefault(key, []):
-            same = (other.call.name, other.call.arguments) == (call.name, call.arguments)
+            same = _asks_for(other.call, arguments)
             self.require(same, rules.NO_BLIND_REPEAT, call, "took the key of", other.call)
-        call.key, run = key, Run(call, self._process())
+        call.key, run = key, Run(call, request)
         call.runs.append(run)
         self.runs_by_key[key].append(run)
         return run
@@ -99,8 +100,8 @@ class Oracle(Ledger):
     def _check_gate(self, kind, call, key):
         keys = []
         for earlier in call.unknown_before:
-            if earlier.name != call.name:
-                continue
+            if not earlier.runs or any(run.request.tool != kind for run in earlier.runs) or kind.rush is not None:
+                continue  # The business oracle judges repeats across tools and deploys.
             equal = earlier.arguments == call.arguments
             cleared = any(not found["happened"] for found in earlier.resolutions)
             if equal and (cleared or kind.policy == "retry"):
@@ -115,13 +116,14 @@ class Oracle(Ledger):
             known = any(other.key == key and other is not call for other in self.calls.values())
             self.require(known, rules.NO_BLIND_REPEAT, call, "repeats a call under a new key")
 
-    def tool_acted(self, kind, run):
-        again = any(other.acted for other in run.call.runs)
-        self.require(kind.policy == "retry" or not again, rules.NO_BLIND_REPEAT, run.call, "took effect twice")
+    def tool_acted(self, run):
+        acted = [other.request for other in run.call.runs if other.acted or other is run]
+        unforeseen = [request for request in acted if not request.missed and request.tool.policy != "retry"]
+        self.require(len(unforeseen) <= 1, rules.NO_BLIND_REPEAT, run.call, "took effect twice")
         run.acted = True
 
     def result_due(self, run):
-        if not run.process.troubled:
+        if not run.request.process.troubled:
             kept = run.call.result and run.output in run.call.result["content"]
             self.require(kept, rules.RESULTS_AS_THEY_ARRIVE, run.call, "finished, but its result is not synced")
 
@@ -149,6 +151,7 @@ class Oracle(Ledger):
         self._check_history(journal, messages, checked)
         journal.previous_request = (prefix, messages)
         self._note_doubts(journal)
+        return journal
 
     def _check_history(self, journal, messages, checked):
         def legal(condition, problem):

@@ -1,63 +1,50 @@
-"""A tool of each policy, acting on a service that remembers every effect. `ctx.deps` is the world."""
+"""Tools that pay orders over a network that delays, repeats and loses requests. `ctx.deps` is the world."""
 
 import asyncio
-from typing import NamedTuple
+from functools import cache
 
 from outlast import Happened, NotHappened, OutcomeUnknown, ToolContext, tool
+from tests.simulation.business import Request
 from tests.simulation.loop import current
 from tests.simulation.oracle import RESULT_SECONDS
 
-
-class Kind(NamedTuple):
-    name: str
-    policy: str = "report"
-    identity: tuple | None = None
-    verified: bool = False
-    approved_above: int | None = None
-    timeout: float | None = None
-
-    def needs_approval(self, arguments):
-        return self.approved_above is not None and arguments["cents"] > self.approved_above
+LATE_RESULT_SECONDS = 2
+"""Ample for a process to post the result of a tool that it had given up, and for the writer to read it."""
 
 
-KINDS = (
-    Kind("pay"),
-    Kind("ship", identity=("order",), timeout=0.5),
-    Kind("put", "retry", timeout=0.5),
-    Kind("book", "retry", identity=("order",)),
-    Kind("store", "retry", verified=True, approved_above=2),
-    Kind("wire", "ask", timeout=0.5),
-    Kind("sell", "ask", identity=("order",), verified=True),
-    Kind("mail", verified=True, timeout=0.5),
-    Kind("refund", identity=("order",), approved_above=1),
-)
+class Declined(ValueError):
+    """The service refused, so nothing happened."""
 
 
-LOST = (ConnectionResetError, OutcomeUnknown)
+class Garbled(Exception):
+    """An error that only `fails_on` shows to be no proof: the service's answer could not be read."""
 
 
-def truth(world, key):
-    """What an honest look at the service shows: Happened, NotHappened, or None while a call may still land."""
-    runs = world.oracle.runs_by_key.get(key, ())
-    if any(run.acted for run in runs):
-        return Happened(world.unique("found"))
-    return None if any(run.running for run in runs) else NotHappened()
+LOST = (ConnectionResetError, OutcomeUnknown, Garbled, Declined)
 
 
-async def _verify(ctx, arguments):
-    world = ctx.deps
+def look_up(world, key, service=None):
+    """What a service's ledger shows now. It cannot show a request that is still on its way."""
+    paid = [r for r in world.business.under(key) if r.receipt and service in (None, r.tool.service)]
+    return Happened(paid[0].receipt) if paid else NotHappened()
+
+
+async def _verify(kind, ctx):
+    world, key = ctx.deps, ctx.idempotency_key
     world.oracle.user_code()
     await asyncio.sleep(world.pause())
     if world.fault("verify: cannot tell"):
         return None
     if world.fault("verify: raises"):
         raise RuntimeError("the service is down")
-    found = truth(world, ctx.idempotency_key)
-    runs = world.oracle.runs_by_key.get(ctx.idempotency_key, ())
-    # A real one cannot see a call that was left running, so the runtime must not believe it then. It can only know
-    # to if the disk let it say so.
-    if found is None and all(not run.process.troubled and len(run.call.starts) == 1 for run in runs if run.running):
-        found = NotHappened() if len(runs) == 1 else None
+    found = look_up(world, key, kind.service)
+    if isinstance(found, NotHappened):
+        # Outlast must distrust this answer while the function still runs. It can know to only if the disk let the
+        # function's process say so.
+        if any(request.running and request.process.troubled for request in world.business.under(key)):
+            return None
+        world.business.verify_found_nothing(kind, key)
+    world.trace("verify", "at", kind.service, "finds", found, "under", key[:8])
     await asyncio.sleep(world.pause())
     return found
 
@@ -71,53 +58,102 @@ async def _work(world, stubborn):
         if not stubborn:
             raise
         world.count("tool: ignores the interruption")
-        await asyncio.sleep(world.random.choice((0.1, 1.1, 2.5)))
+        await asyncio.sleep(world.random.choice((0.1, 1.1, 1.6, 2.5)))
         return True
     return False
 
 
-def _make(kind):
-    async def act(order: int, cents: int, ctx: ToolContext) -> str:
-        world, process = ctx.deps, current.get()
-        arguments = {"order": order, "cents": cents}
-        run = world.oracle.tool_began(kind, ctx.session_id, arguments, ctx.idempotency_key, ctx.attempt)
-        world.trace("tool", "begins", run.call, ctx.attempt)
-        stubborn, output = world.random.random() < 0.3, world.unique("done")
-        try:
-            late = await _work(world, stubborn)
-            if world.fault("tool: unknown before its effect"):
-                raise ConnectionResetError
-            failed = not late and world.fault("tool: fails")
-            if not failed:
-                process.point()
-                world.oracle.tool_acted(kind, run)
-                world.trace("tool", "acts", run.call)
-                process.point()
-                late = late or await _work(world, stubborn)
-                if world.fault("tool: unknown after its effect"):
-                    raise OutcomeUnknown("no answer")
-            run.output = output
-            if not late:
-                world.loop.call_later(RESULT_SECONDS, world.oracle.result_due, run)
-            if failed:
-                raise ValueError(output)
-            return output + " and more" * 60 if world.fault("tool: long result") else output
-        finally:
-            run.ended = True
+def _land(world, request, run):
+    world.trace("LANDS", request)
+    request.delay = None
+    world.business.landed(request)
+    world.oracle.tool_acted(run)
+
+
+def _send(world, request, run):
+    if world.fault("network: request lands late"):
+        request.delay = world.random.choice((0.05, 0.6, 0.6, 2))
+        world.outside(request.delay, _land, world, request, run)
+        return
+    _land(world, request, run)
+    if request.tool.honours_keys and world.fault("network: request lands twice"):
+        world.outside(world.random.choice((0.05, 2)), world.business.landed, request)
+
+
+def _lose_the_answer(world, kind):
+    if not kind.fails_on:
+        raise world.random.choice((OutcomeUnknown, ConnectionResetError))("no answer")
+    if world.random.random() < 0.5:
+        raise Garbled
+    raise Declined from ConnectionResetError()
+
+
+def _hand_in(world, request):
+    if not request.process.troubled:
+        world.business.receipt_handed_in(request)
+
+
+async def _pay(kind, ctx, **arguments):
+    world, process = ctx.deps, current.get()
+    request = Request(kind, arguments, ctx.idempotency_key, process)
+    world.trace("tool", "begins", request, "attempt", ctx.attempt)
+    if not kind.read_only:
+        world.business.began(request)
+    run = world.oracle.tool_began(request, ctx.session_id, ctx.attempt)
+    stubborn, output = world.random.random() < 0.5, world.unique("done")
+    try:
+        late = await _work(world, stubborn)
+        if world.fault("tool: unknown before its effect"):
+            raise ConnectionResetError
+        failed = not late and world.fault("tool: fails")
+        if not failed and not kind.read_only:
+            process.point()
+            _send(world, request, run)
+            process.point()
+            late = late or await _work(world, stubborn)
+            if not request.receipt or world.fault("tool: unknown after its effect"):
+                _lose_the_answer(world, kind)
+            output = f"{request.receipt} {output}"
+        run.output = output
+        if not late:
+            world.loop.call_later(RESULT_SECONDS, world.oracle.result_due, run)
+        elif request.receipt:
+            world.loop.call_later(LATE_RESULT_SECONDS, _hand_in, world, request)
+        if failed:
+            raise Declined(output)
+        return output + " and more" * 60 if world.fault("tool: long result") else output
+    finally:
+        request.returned = True
+        world.trace("tool", "ends", request)
+
+
+@cache
+def tool_of(kind):
+    async def first_version(order: int, cents: int, ctx: ToolContext) -> str:
+        return await _pay(kind, ctx, order=order, cents=cents)
+
+    async def with_rush(order: int, cents: int, ctx: ToolContext, rush: bool = kind.rush) -> str:
+        return await _pay(kind, ctx, order=order, cents=cents, rush=rush)
+
+    async def verify(ctx, arguments):
+        return await _verify(kind, ctx)
 
     def approval(arguments):
         current.get().oracle.user_code()
         return kind.needs_approval(arguments)
 
+    function = first_version if kind.rush is None else with_rush
+    if kind.read_only:
+        return tool(function, name=kind.name, aliases=kind.aliases, timeout=kind.timeout, read_only=True)
     return tool(
-        act,
+        function,
         name=kind.name,
+        aliases=kind.aliases,
         if_interrupted=kind.policy,
         identity=kind.identity,
-        verify=_verify if kind.verified else None,
+        verify=verify if kind.verified else None,
+        settle=kind.settle,
         approval=approval,
         timeout=kind.timeout,
+        fails_on=[Declined] if kind.fails_on else None,
     )
-
-
-TOOLS = [_make(kind) for kind in KINDS]

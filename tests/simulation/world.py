@@ -1,6 +1,7 @@
 """One seed: a storm of work and faults, then a calm in which everything must come to an end."""
 
 import asyncio
+import contextvars
 import gc
 import hashlib
 import itertools
@@ -20,12 +21,14 @@ from outlast.journal import FileStore
 from outlast.runtime import clock
 from tests.simulation import actors
 from tests.simulation import ledger as rules
+from tests.simulation.business import Business
 from tests.simulation.disk import FOLDER, SimulatedDisk
+from tests.simulation.kinds import KINDS, at_another_service, redeployed
 from tests.simulation.ledger import ROOT, SECRET
 from tests.simulation.loop import Killed, Loop, Process, current
 from tests.simulation.model import SimulatedModel
 from tests.simulation.oracle import Oracle
-from tests.simulation.tools import LOST, TOOLS
+from tests.simulation.tools import LOST, tool_of
 
 FAULTS = {
     "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
@@ -37,9 +40,11 @@ FAULTS = {
     "reply: illegal or unknown name": 0.08, "reply: broken arguments": 0.08,
     "tool: slow": 0.15, "tool: fails": 0.15, "tool: long result": 0.3, "tool: unknown before its effect": 0.3,
     "tool: unknown after its effect": 0.3, "verify: cannot tell": 0.5, "verify: raises": 0.2,
+    "network: request lands late": 0.2, "network: request lands twice": 0.3, "person: answers early": 0.5,
 }  # fmt: skip
 """The chance of each at each opportunity. A seed turns half off and doubles some, so that none always hides another."""
 
+_PAYMENT_FAULTS = ("tool", "network", "person")
 _CPU_SECONDS = 10
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 _ALWAYS_POSSIBLE = (outlast.SessionBusy, outlast.SessionNotFound, outlast.NotPending, outlast.ModelError)
@@ -69,13 +74,16 @@ class World:
         self._tracing, self._numbers, self._ticks = tracing, itertools.count(1), 0
         self.loop = Loop(self._surprise)
         self.oracle = Oracle(self._fail, self.count, self.trace, current.get, lambda: self.disk.holder(ROOT))
+        self.business = Business(self._fail, self.count)
         self.disk = SimulatedDisk(self)
         self._store = FileStore(FOLDER, disk=self.disk)
-        self._rates = {fault: rate * random.choice((0, 0, 0, 1, 1, 2)) for fault, rate in FAULTS.items()}
-        self._mortality = random.choice((0, 0.3, 0.6, 0.9))
+        # Half of the seeds spare the disk and the model, so that long stories about one order get to their end.
+        self._about_payments = seed % 2 == 1
+        self._rates = {fault: rate * random.choice(self._multiples(fault)) for fault, rate in FAULTS.items()}
+        self._mortality = random.choice((0, 0, 0.3, 0.6) if self._about_payments else (0, 0.3, 0.6, 0.9))
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
-        self._tools = random.sample(TOOLS, random.choice((1, 1, 2, 3)))
-        self.tool_names = [tool.name for tool in self._tools]
+        self._kinds = random.sample(KINDS, random.choice((1, 1, 2, 3)))
+        self._two_services, self._deploy_rate = random.random() < 0.4, random.choice((0, 0, 0.05, 0.3))
         self.delegating, self.calls_left = random.choice((0, 0.25, 0.5)), random.randint(3, 24)
         self._limits = Limits(
             steps=random.choice((None, None, None, 3)),
@@ -87,11 +95,18 @@ class World:
             context_tokens=random.choice((None, None, 250)),
             result_chars=400,
         )
+        if self._about_payments:
+            self._limits = Limits(result_chars=400)
         self._model = SimulatedModel(self)
         self._agent = self._deploy()
         self._sessions, self._follow_ups, self._crashed_at = {}, 20, None
         self.prompts = []
         self.password = SECRET
+
+    def _multiples(self, fault):
+        if not self._about_payments:
+            return 0, 0, 0, 1, 1, 2
+        return (0, 1, 2, 2) if fault.startswith(_PAYMENT_FAULTS) else (0, 0, 0, 0, 0, 0.5)
 
     # For the disk, model, tools and actors
 
@@ -122,6 +137,10 @@ class World:
             self._follow_ups -= 1
             self.loop.spawn(None, self._after_pause(action))
 
+    def outside(self, delay, function, *arguments):
+        """Have something happen later that no process's death can stop."""
+        self.loop.call_later(delay, function, *arguments, context=contextvars.Context())
+
     def now(self):
         # No two events share a time, so the oracle can order those of different journals.
         self._ticks += 1
@@ -134,10 +153,22 @@ class World:
     # Processes
 
     def _deploy(self):
-        common = {"tools": self._tools, "limits": self._limits, "instructions": self.unique("version")}
-        clerk = Agent(self._model, name="clerk", **common)
-        helper = Agent(self._model, name="helper", subagents=[clerk], **common)
-        return Agent(self._model, name="lead", subagents=[helper, clerk], **common)
+        common = {"limits": self._limits, "instructions": self.unique("version")}
+        tools = [tool_of(kind) for kind in self._kinds]
+        clerks_tools = [tool_of(at_another_service(kind)) for kind in self._kinds] if self._two_services else tools
+        clerk = Agent(self._model, name="clerk", tools=clerks_tools, **common)
+        helper = Agent(self._model, name="helper", tools=tools, subagents=[clerk], **common)
+        return Agent(self._model, name="lead", tools=tools, subagents=[helper, clerk], **common)
+
+    def perhaps_deploy(self):
+        """New processes get the new code, and those that live on keep the old."""
+        if self.calm or self.random.random() >= self._deploy_rate:
+            return
+        index = self.random.randrange(len(self._kinds))
+        self._kinds[index], change = redeployed(self._kinds[index], self.random)
+        self.count(f"deploy: {change}")
+        self.trace("DEPLOY", self._kinds[index])
+        self._agent = self._deploy()
 
     def _process(self, reader=False):
         """A new one, or one whose `Session` has to catch up with what others wrote."""
@@ -208,20 +239,19 @@ class World:
         random = self.random
         self._start(actors.run)
         await asyncio.sleep(random.choice((0, 0.01, 0.02, 0.05)))
-        for _ in range(random.randint(1, 12)):
+        for _ in range(random.randint(1, 5 if self._about_payments else 12)):
             await asyncio.sleep(self.pause() * random.choice((1, 2, 3, 5, 40)))
             if self._mortality and random.random() < 0.05:
                 self._lose_power()
-            if random.random() < 0.05:
-                self.count("deploy")
-                self._agent = self._deploy()
+            self.perhaps_deploy()
             self._start(random.choices(list(actors.WEIGHTS), self._weights)[0])
-        await asyncio.sleep(random.choice((0.1, 1, 3)))
+        await asyncio.sleep(random.choice((2, 4) if self._about_payments else (0.1, 1, 3)))
         self.trace("CALM")
         self.calm, self.disk.full_until = True, 0
         for process in self._sessions:
             process.fuse = None
         await self._quiet()
+        await asyncio.sleep(3)  # The network delivers what it still holds.
         if self._mortality and random.random() < 0.3:
             self._lose_power()  # Whatever was acknowledged must outlive it.
         await self._finish()
@@ -244,6 +274,10 @@ class World:
             self._fail(rules.RUNS_END, f"the session is still {summary.state}")
         self.disk.write_back()
         self.oracle.finish()
+        if summary:
+            reader = self._process(reader=True)
+            pending = await self.loop.spawn(reader, self._sessions[reader].pending())
+            self.business.finish(self.oracle.stored().decode(), {question.idempotency_key for question in pending})
         self.oracle.require(not self.disk.descriptors, rules.RUNS_END, "a file is left open")
 
     def run(self):
@@ -300,7 +334,7 @@ def simulate(seed, trace=False):
     world = World(seed, trace)
     with _in_place_of_reality(world):
         world.run()
-        digest = hashlib.sha256(b"".join(journal.lines for journal in world.oracle.journals.values())).hexdigest()
+        digest = hashlib.sha256(world.oracle.stored()).hexdigest()
         outcome = Outcome(seed, *(world.violation or (None, "")), world.counts.copy(), digest)
         world.dispose()
     return outcome
