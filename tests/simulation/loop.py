@@ -38,6 +38,19 @@ class Process:
             raise Killed
 
 
+class _Handle:
+    """A scheduled callback, with none of the debugging aids that make those of asyncio slower."""
+
+    __slots__ = ("arguments", "callback", "context")
+
+    def __init__(self, callback, arguments, context):
+        self.callback, self.arguments = callback, arguments
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self):
+        self.callback = None
+
+
 class Loop(asyncio.AbstractEventLoop):
     def __init__(self, on_error):
         self._now, self._order = 0.0, itertools.count()
@@ -68,7 +81,7 @@ class Loop(asyncio.AbstractEventLoop):
         return self.create_task(coro, context=context)
 
     def call_soon(self, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Handle(callback, args, context)
         self._ready.append(handle)
         return handle
 
@@ -76,15 +89,12 @@ class Loop(asyncio.AbstractEventLoop):
         return self.call_at(self._now + delay, callback, *args, context=context)
 
     def call_at(self, when, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Handle(callback, args, context)
         heapq.heappush(self._timers, (when, next(self._order), handle))
         return handle
 
     def call_exception_handler(self, context):
-        if not self.stopped and "handle" in context:
-            process = context["handle"]._context.get(current)
-            if not (process and process.dead):
-                self._on_error(context["exception"])
+        """Ignore what asyncio would log. `World.run` looks at the errors of tasks itself."""
 
     def drain(self):
         """Run until stopped or until nothing is left to run. False if that takes too many steps."""
@@ -99,7 +109,7 @@ class Loop(asyncio.AbstractEventLoop):
                     while timers and timers[0][0] <= self._now + 1e-9:
                         self._now = max(self._now, timers[0][0])
                         ready.append(heapq.heappop(timers)[2])
-                if not (handle := ready.popleft())._cancelled:
+                if (handle := ready.popleft()).callback:
                     self._run(handle)
             return False
         finally:
@@ -118,14 +128,16 @@ class Loop(asyncio.AbstractEventLoop):
         asyncio._set_running_loop(None)
 
     def _run(self, handle):
-        if process := handle._context.get(current):
-            try:
+        process = handle.context.get(current)
+        try:
+            if process:
                 process.point()
-            except Killed:
-                return
-            if process is not self._process:
-                self._switch_to(process)
-        handle._run()
+                if process is not self._process:
+                    self._switch_to(process)
+            handle.context.run(handle.callback, *handle.arguments)
+        except (Exception, Killed, asyncio.CancelledError) as error:
+            if not self.stopped and not (process and process.dead):
+                self._on_error(error)
 
     def _switch_to(self, process):
         # The runtime keeps this table for each process.
