@@ -3,8 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from outlast import Happened, ToolCall, UsageError
-from tests.simulation.tools import look_up
+import outlast
+from outlast import UsageError
+from tests.simulation.people import answer_one
+from tests.simulation.workflows import SIGNAL
 
 
 async def run(world, session):
@@ -20,6 +22,13 @@ async def run(world, session):
 
 async def resume(world, session):
     _returned(world, await session.resume())
+
+
+async def resume_and_stay(world, session):
+    """A caller who waits through timers, for a while."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1.5):
+            _returned(world, await session.resume(wait=True))
 
 
 async def stream(world, session):
@@ -43,52 +52,48 @@ def _returned(world, result):
     world.oracle.returned(result.status, result.output)
     if result.status == "waiting" and not world.calm and world.random.random() < 0.9:
         world.perhaps_deploy()
-        world.later(answer)
+        if result.pending:
+            world.later(answer)
+        else:
+            world.later(world.random.choice((signal, call_back)))
+        if result.wake_at:
+            world.later(resume, (result.wake_at - world.time()).total_seconds())
 
 
 async def answer(world, session):
-    """An honest person, who may be slow, and may have a colleague on the same question."""
+    """A person, who may have a colleague on the same question."""
     if not (questions := await session.pending()):
         return
     pending, random = questions[0] if world.calm else world.random.choice(questions), world.random
     if not world.calm and random.random() < 0.25:
         world.later(answer)
-    await asyncio.sleep(world.pause() * random.choice((1, 1, 20)))
-    if pending.kind == "approval" or (pending.held and random.random() < 0.4):
-        approved, call = random.random() < 0.7, pending.held or ToolCall(pending.id, pending.tool, pending.arguments)
-        if approved and pending.held:
-            world.business.freed(pending.arguments, pending.held.arguments)
-        elif approved:
-            world.business.approved(pending.arguments)
-        world.oracle.shown.append((call.id, call.name, call.arguments))
-        try:
-            await (session.approve(pending.id) if approved else session.deny(pending.id, "no"))
-        except UsageError:
-            if pending.held or not world.oracle.calls[pending.id].decision:
-                raise
-            return  # A colleague approved it, and the id now names its unknown outcome.
-        world.count(f"person: {'approves' if approved else 'denies'}")
-        world.oracle.answered(call.id, {"approved": approved})
-    elif found := _find_out(world, pending.idempotency_key):
-        await session.resolve(pending.id, found)
-        world.count("person: resolves")
-        fields = {"happened": True, "content": found.output} if isinstance(found, Happened) else {"happened": False}
-        world.oracle.answered(pending.id.partition("-")[0].partition(".")[0], fields)
+    await answer_one(world, session, pending)
     # After an early answer, a late result has a chance only if nobody resumes at once.
     early = any(request.missed for request in world.business.under(pending.idempotency_key))
     if not world.calm and random.random() < (0.4 if early else 0.9):
         world.later(resume)
 
 
-def _find_out(world, key):
-    """What the services show, or None if a careful person would wait for a request that may still land."""
-    found = look_up(world, key)
-    if isinstance(found, Happened) or not any(request.may_land for request in world.business.under(key)):
-        return found
-    if not world.fault("person: answers early"):
-        return None
-    world.business.person_found_nothing(key)
-    return found
+async def signal(world, session):
+    if not world.plan:
+        return
+    value = world.unique("signal")
+    request_id = world.random.choice((None, value))
+    for _ in range(world.random.randint(1, 2) if request_id else 1):
+        await session.signal(SIGNAL, value, request_id)
+        world.oracle.signalled(value, world.time())
+    world.later(resume)
+
+
+async def call_back(world, session):
+    """A service answers the callbacks whose tokens it has, also those that it has answered before."""
+    for token in world.waits.tokens[None if world.calm else -2 :]:
+        value = world.random.choice(("light", "light", "heavy"))
+        with suppress(outlast.NotPending):
+            await outlast.complete(token, value, store=session.store)
+            world.count("callback: answered")
+            world.waits.delivered(token, value)
+            world.later(resume)
 
 
 async def watch(world, session):
@@ -112,6 +117,7 @@ async def send(world, session):
 
 async def cancel(world, session):
     turn = world.oracle.journals[session.id].turn
+    world.business.cancel_asked()
     if await session.cancel():
         world.oracle.cancelled(turn)
 
@@ -139,6 +145,9 @@ async def read(world, session):
 WEIGHTS = {
     run: 3,
     resume: 3,
+    resume_and_stay: 0.5,
+    signal: 0.5,
+    call_back: 0.5,
     stream: 1,
     abandon: 2,
     answer: 3,

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 PAID_ONCE = "paid once"
 APPROVED_AS_SHOWN = "approved as shown"
+UNDONE_ONCE = "undone once, and for a reason"
 ACCOUNTED_FOR = "every payment accounted for"
 
+LINES = 100
+"""An order that is paid in steps has lines, numbered from this many times its own number. Each is paid as an order."""
 _RECEIPT = re.compile(r"receipt (\d+)/\d+\.")
 
 
@@ -18,15 +21,22 @@ def orders_with_receipts(text):
     return {int(order) for order in _RECEIPT.findall(text)}
 
 
+def whole(order):
+    """The order that a line belongs to, or the order itself."""
+    return order // LINES or order
+
+
 @dataclass(eq=False)
 class Request:
-    """One attempt to pay an order, from the moment that a tool's function begins."""
+    """One attempt to pay an order or to take a payment back, from the moment that a tool's function begins."""
 
     tool: object
     """What the tool declared in the deploy that made the request."""
     arguments: dict
     key: str
     process: object
+    undoes: str | None = None
+    """For an undo, the output of the payment."""
     returned: bool = False
     """Whether the function has ended."""
     delay: float | None = None
@@ -50,7 +60,7 @@ class Request:
         return not self.receipt and (self.running or self.delay is not None)
 
     def __str__(self):
-        return f"{self.tool.name}({self.arguments}) at {self.tool.service} under key {self.key[:8]}"
+        return f"{'the undo of ' * bool(self.undoes)}{self.tool.name}({self.arguments}) at {self.tool.service} under key {self.key[:8]}"
 
 
 def declared_repeat(first, second):
@@ -77,8 +87,13 @@ class Business:
         """By order, across all services."""
         self._permits = defaultdict(list)
         """By order, who has allowed one more payment."""
+        self._refunds = defaultdict(list)
+        """By the receipt of the payment."""
+        self._failed, self._shown, self._cancel_asked = set(), set(), False
         self._approvals = Counter()
         self._approved_keys = defaultdict(set)
+        self.paid_in_steps = set()
+        """Freeing a repeat of such an order lets it go on, and never lets it pay a line again."""
 
     def under(self, key):
         return [request for request in self.requests if request.key == key]
@@ -88,12 +103,21 @@ class Business:
     def asked_again_on_purpose(self, order):
         self._permits[order].append("the model asked twice")
 
+    def order_failed(self, order):
+        self._failed.add(order)
+
+    def cancel_asked(self):
+        self._cancel_asked = True
+
+    def shown(self, arguments):
+        self._shown.add(arguments.get("order"))
+
     def approved(self, shown):
         self._approvals[frozenset(shown.items())] += 1
 
     def freed(self, unknown, held):
         """A person lets the `held` arguments run, having been shown that the `unknown` ones may have taken effect."""
-        if unknown.get("order") == held["order"]:
+        if unknown["order"] == held["order"] and held["order"] not in self.paid_in_steps:
             self._permits[held["order"]].append("a person freed the held call")
 
     def person_found_nothing(self, key):
@@ -118,6 +142,8 @@ class Business:
 
     def began(self, request):
         self.requests.append(request)
+        if request.undoes and not (self._cancel_asked or whole(request.order) in self._failed):
+            self._fail(UNDONE_ONCE, f"{request} began, though the order has not failed and nobody has cancelled")
         if not request.tool.needs_approval(request.arguments):
             return
         shown = frozenset(request.arguments.items())
@@ -128,20 +154,38 @@ class Business:
 
     def landed(self, request):
         """Pay, unless the service honours keys and knows this one."""
+        if request.undoes:
+            self._refund(request)
+            return
         payments, tool = self._payments[request.order], request.tool
         for paid in self.under(request.key) if tool.honours_keys else ():
             if paid.receipt and paid.tool.service == tool.service:
                 self._count("business: a key stopped a second payment")
+                if self._refunds[paid.receipt] and not request.receipt and request.running:
+                    self._fail(UNDONE_ONCE, f"{request} took the key of a payment that was undone, so it paid nothing")
                 request.receipt = paid.receipt
                 return
         payments.append(request)
         request.receipt = f"receipt {request.order}/{len(payments)}."
         self._check_order(request.order)
 
+    def _refund(self, request):
+        paid = next((paid for paid in self._payments[request.order] if paid.receipt in request.undoes), None)
+        if paid is None:
+            self._fail(UNDONE_ONCE, f"{request} has no payment to take back")
+        refunds = self._refunds[paid.receipt]
+        refunds.append(request)
+        request.receipt = f"refund {len(refunds)} of {paid.receipt.removeprefix('receipt ')}"
+        self._count("business: a payment is taken back")
+        if sum(not refund.written_off for refund in refunds) > 1:
+            self._fail(UNDONE_ONCE, f"the payment by {paid} was taken back twice")
+
     def _check_order(self, order):
         """An order may be paid once, once more for each permit, and by any request that is excused."""
         counted, excuses = [], []
-        for paid in sorted(self._payments[order], key=self.requests.index):
+        standing = [paid for paid in self._payments[order] if not self._refunds[paid.receipt]]
+        permits = [*self._permits[order], *(self._permits[whole(order)] if order != whole(order) else ())]
+        for paid in sorted(standing, key=self.requests.index):
             # Another attempt under one key is the same payment, whatever allowed the first attempt.
             rivals = [other for other in counted if other.key == paid.key] or counted
             declared = [declared_repeat(other, paid) for other in rivals]
@@ -149,16 +193,26 @@ class Business:
                 excuses.append(excuse)
             else:
                 counted.append(paid)
-        if len(counted) > 1 + len(self._permits[order]):
+        if len(counted) > 1 + len(permits):
             self._fail(PAID_ONCE, f"order {order} was paid by " + " and by ".join(map(str, counted)))
-        if len(self._payments[order]) > 1:
-            for reason in {*excuses, *self._permits[order][: max(len(counted) - 1, 0)]}:
+        if len(standing) > 1:
+            for reason in {*excuses, *permits[: max(len(counted) - 1, 0)]}:
                 self._count(f"paid again: {reason}")
 
-    def finish(self, stored_text, unknown_keys):
-        """Whoever reads the session must find each payment's receipt, or a question about its key."""
-        for payments in self._payments.values():
+    def finish(self, stored_text, pending):
+        """Whoever reads the session must find each payment's receipt, or a question about it.
+
+        A line that stands while its order never finished needs a question about that order too.
+        """
+        keys, finished = {question.idempotency_key for question in pending}, orders_with_receipts(stored_text)
+        asked_about = self._shown | {question.arguments.get("order") for question in pending}
+        for order, payments in self._payments.items():
             for paid in payments:
+                if paid.written_off or self._refunds[paid.receipt]:
+                    continue
                 told = any(other.receipt and other.receipt in stored_text for other in self.under(paid.key))
-                if not (told or paid.key in unknown_keys or paid.written_off):
+                if not (told or paid.key in keys):
                     self._fail(ACCOUNTED_FOR, f"the session shows no trace of the payment by {paid}")
+                alone = len(payments) == 1 and order != whole(order)
+                if alone and whole(order) not in finished | asked_about:
+                    self._fail(ACCOUNTED_FOR, f"nobody is told that an unfinished order left the payment by {paid}")

@@ -13,6 +13,9 @@ class Kind(NamedTuple):
     settle: float = 0
     fails_on: bool = False
     read_only: bool = False
+    undoable: bool = False
+    background: bool = False
+    approval_timeout: float | None = None
     aliases: tuple = ()
     rush: bool | None = None
     """The default of the argument `rush`, once a deploy has added it."""
@@ -22,6 +25,11 @@ class Kind(NamedTuple):
     @property
     def names(self):
         return (self.name, *self.aliases)
+
+    @property
+    def undo(self):
+        """An undo has none of its step's options."""
+        return Kind(self.name, "ask", aliases=self.aliases, service=self.service)
 
     def needs_approval(self, arguments):
         return self.approved_above is not None and arguments["cents"] > self.approved_above
@@ -37,7 +45,7 @@ KINDS = (
     Kind("sell", "ask", identity=("order",), verified=True, settle=1),
     Kind("mail", verified=True, timeout=0.5),
     Kind("refund", identity=("order",), approved_above=1),
-    Kind("tip", approved_above=2, timeout=0.5, fails_on=True),
+    Kind("tip", approved_above=2, approval_timeout=0.1, timeout=0.5, fails_on=True),
     Kind("bill", identity=("order", "cents"), verified=True, approved_above=1, settle=1, honours_keys=True),
     Kind("look", read_only=True, timeout=0.5),
 )

@@ -1,6 +1,7 @@
 """The oracle's own reading of the journals: raw JSON, line by line as it becomes durable. It imports no Outlast."""
 
 import json
+import re
 from dataclasses import dataclass, field
 
 ROOT = "root"
@@ -27,10 +28,10 @@ class Call:
     session: "Journal"
     name: str
     arguments: dict
-    broken: bool
-    reply: int
+    broken: bool = False
+    reply: int = 0
     """The `seq` of the reply that asked for it."""
-    unknown_before: list
+    unknown_before: list = field(default_factory=list)
     """The calls that were in doubt for the request that produced it."""
     starts: list = field(default_factory=list)
     runs: list = field(default_factory=list)
@@ -40,9 +41,24 @@ class Call:
     resolution: dict | None = None
     """Of its latest doubt."""
     resolutions: list = field(default_factory=list)
-    decision: dict | None = None
+    questions: dict = field(default_factory=dict)
+    decisions: dict = field(default_factory=dict)
+    """By the name of the question."""
+    answers: list = field(default_factory=list)
+    kind: str = "call"
+    parent: "Call | None" = None
+    step_name: str = ""
+    steps: list = field(default_factory=list)
+    """Of a resumable call: its steps, waits and undos."""
+    until: str | None = None
+    failed: bool = False
+    receipt: dict | None = None
+    cancelled: bool = False
     child: str | None = None
     delivered: bool = False
+
+    def started_as(self, option):
+        return bool(self.starts and self.starts[-1].get(option))
 
     def __str__(self):
         return f"{self.name}({self.arguments}) [{self.id} in {self.session.id}]"
@@ -57,17 +73,23 @@ class Journal:
     turn: dict | None = None
     stopping: dict | None = None
     open: dict = field(default_factory=dict)
+    untold: list = field(default_factory=list)
+    """The background calls that have ended, and of which the model has had no notice."""
     results: dict = field(default_factory=dict)
     queue: list = field(default_factory=list)
     inputs: list = field(default_factory=list)
     """The prompts and messages delivered since the history was last cut."""
     answers: list = field(default_factory=list)
     settled_at: str = ""
-    """The time of its last result or turn start, which no later request can predate."""
+    """The time of the last thing that the model was given, which no later request can predate."""
     told_at: str = ""
     unknown_in_request: list = field(default_factory=list)
     previous_request: tuple | None = None
     """None once an event allows the prefix to change."""
+
+    @property
+    def unanswered(self):
+        return [call for call in self.open.values() if call.kind == "call" and not call.receipt]
 
 
 class Ledger:
@@ -78,8 +100,10 @@ class Ledger:
         self.owners, self.confirmed = {}, set()
         self.messages, self.items, self.request_ids = [], set(), set()
         self.sessions_by_input = {}
+        self.questions = {}
+        """Each `call_waiting` that names a question, by that name."""
         self.shown = []
-        """The id, tool and arguments of each call that a person set out to approve or deny."""
+        """The question and the arguments of each call that a person set out to approve or deny."""
 
     def require(self, condition, invariant, *problem):
         if not condition:
@@ -147,7 +171,7 @@ class Ledger:
         self.sessions_by_input[text] = journal
 
     def _reply(self, journal, event):
-        self.require(journal.turn and not journal.open, EVERY_CALL_ANSWERED, "a reply came too soon:", event)
+        self.require(journal.turn and not journal.unanswered, EVERY_CALL_ANSWERED, "a reply came too soon:", event)
         if "replies_allowed" in journal.turn:
             self.require(journal.turn["replies_allowed"], MAIL, "the turn went on after an acknowledged cancel")
             journal.turn["replies_allowed"] -= 1
@@ -164,6 +188,11 @@ class Ledger:
         self.count(f"notice: {event['topic']}")
         if event["topic"] == "resolutions":
             journal.told_at = instant(event)
+        if event["topic"] == "tasks":
+            told = re.findall(r"^Task (\w+),", event["text"], re.MULTILINE)
+            ended = [call.id for call in journal.untold]
+            self.require(sorted(told) == sorted(ended), EVERY_CALL_ANSWERED, "the tasks", ended, "ended, but", event)
+            journal.untold, journal.settled_at = [], instant(event)
 
     def _turn_stopping(self, journal, event):
         journal.stopping = journal.stopping or event
@@ -173,7 +202,9 @@ class Ledger:
         status = journal.stopping["status"] if journal.stopping else "completed"
         self.require(event["status"] == status, MAIL, "a turn that was to be", status, "ended with", event)
         self.count(f"turn: {status} {event.get('reason', '').partition(' (')[0]}".strip())
-        journal.turn = journal.stopping = None
+        last_word = status != "completed" or not journal.untold
+        self.require(last_word, EVERY_CALL_ANSWERED, "a turn completed with no notice of", *journal.untold)
+        journal.turn, journal.stopping, journal.untold = None, None, []
 
     def _configured(self, journal, _):
         journal.previous_request = None
@@ -189,7 +220,7 @@ class Ledger:
 
     def _call_started(self, journal, event):
         call = self._open_call(journal, event, NO_BLIND_REPEAT)
-        self.require(not journal.stopping, MAIL, call, "started after its turn was stopped")
+        self.require(not journal.stopping or call.kind == "undo", MAIL, call, "started after its turn was stopped")
         freed = call.resolution and not call.resolution["happened"]
         call.starts.append(event | {"freed": freed})
         if freed:
@@ -199,14 +230,23 @@ class Ledger:
     def _call_result(self, journal, event):
         call = self._open_call(journal, event, EVERY_CALL_ANSWERED)
         call.result = journal.results[event["seq"]] = event
-        journal.settled_at = instant(event)
         del journal.open[call.id]
+        if call.receipt:
+            journal.untold.append(call)
+        elif call.kind == "call":
+            journal.settled_at = instant(event)
         outcome, text = event.get("outcome"), event["content"]
         if outcome:
             self.count(f"result: {outcome}{' delegation' if call.child else ''}")
             self.require(f"[{outcome}]" in text and event.get("is_error"), ONLY_WHAT_IS_PROVED, "unclear:", event)
         if call.child:
             self._settlement(call, event)
+        elif call.started_as("resumable"):
+            self._body_ended(call, event)
+        elif call.kind not in ("call", "step", "undo"):
+            self._wait_ended(call, event)
+        elif call.started_as("read_only"):
+            self.require(outcome != "unknown", ONLY_WHAT_IS_PROVED, call, "only reads, yet is said to be unknown")
         elif outcome == "not_started":
             cleared = not call.starts or (call.resolution and not call.resolution["happened"])
             acted = any(run.acted and not run.request.missed for run in call.runs)
@@ -217,39 +257,57 @@ class Ledger:
         elif call.starts:
             real = [run.output for run in call.runs if run.output]
             real += [found["content"] for found in call.resolutions if found["happened"]]
-            self.require(any(output in text for output in real), ONLY_WHAT_IS_PROVED, call, "never gave", text)
+            refused = event.get("is_error") and call.resolution and not call.resolution["happened"]
+            self.require(refused or any(output in text for output in real), ONLY_WHAT_IS_PROVED, call, "never gave", text)
         elif "was not run, because the earlier" in text:
             self.count("gate: repeat answered from the first call")
-            happened = [c for c in self.calls.values() if c.resolution and c.resolution["happened"]]
-            self.require(any(c.resolution["content"] in text for c in happened), ONLY_WHAT_IS_PROVED, "made up:", text)
+            found = [found for c in self.calls.values() for found in c.resolutions if found["happened"]]
+            self.require(any(each["content"][:20] in text for each in found), ONLY_WHAT_IS_PROVED, "made up:", text)
 
     def _call_waiting(self, journal, event):
-        doubt = event.get("doubt")
-        self.count(f"gate: {'approval asked' if not doubt else 'person asked' if doubt == event['call'] else 'held'}")
+        call, doubt = self._open_call(journal, event, EVERY_CALL_ANSWERED), event.get("doubt")
+        self.count(f"waits for: {event.get('kind', 'a person') if doubt != call.id else 'its own doubt'}")
+        if question := event.get("question"):
+            call.questions[question] = self.questions[question] = event
 
-    def _doubt(self, _, event):
+    def _call_receipt(self, journal, event):
+        call = self._open_call(journal, event, EVERY_CALL_ANSWERED)
+        self.require(not call.receipt, EVERY_CALL_ANSWERED, call, "got two receipts")
+        call.receipt = journal.results[event["seq"]] = event
+        journal.settled_at = instant(event)
+
+    def _task_cancelled(self, journal, event):
+        self._open_call(journal, event, EVERY_CALL_ANSWERED).cancelled = True
+
+    def _doubt(self, root, event):
+        self.count(f"doubt: {event.get('kind', 'call')}")
+        if event.get("kind") == "conflict":
+            self.calls[event["call"]] = Call(event["call"], root, event["tool"], {}, kind="conflict")
         # A child's start is durable before its doubt can arise, so the call is known.
         self.require(event["call"] in self.calls, INTENT_FIRST, "a doubt about no recorded call:", event)
         call = self.doubted[event["call"]] = self.calls[event["call"]]
+        self.require(not call.started_as("read_only"), ONLY_WHAT_IS_PROVED, call, "only reads, yet is in doubt")
         if not call.doubt or call.resolution:
             call.doubt, call.resolution = event, None
-        call.doubt["left_running"] = call.doubt.get("left_running") or event.get("left_running")
         self.require(call.key in (None, event["key"]), NO_BLIND_REPEAT, call, "is doubted under another key")
         call.key = event["key"]
 
     def _resolution(self, _, event):
         call = self.calls[event["call"]]
-        self.require(call.doubt and not call.resolution, MAIL, call, "is not in doubt, but got", event)
+        overrides = event.get("overrides") and event["by"] in ("late_result", "retry")
+        in_doubt = overrides or (call.doubt and not call.resolution) or (call.resolutions and event["by"] != "person")
+        self.require(in_doubt, MAIL, call, "is not in doubt, but got", event)
         self.count(f"resolved: {'happened' if event['happened'] else 'not happened'}, by {event['by']}")
         call.resolution = event
         call.resolutions.append(event)
 
     def _decision(self, _, event):
-        call = self.calls[event["call"]]
-        self.require(not call.decision, MAIL, call, "was decided twice")
-        seen = (call.id, call.name, call.arguments) in self.shown
+        call, question = self.calls[event["call"]], event["question"]
+        self.require(question not in call.decisions, MAIL, call, "was decided twice")
+        self.require(question in call.questions, MAIL, call, "was never asked", question)
+        seen = (question, call.questions[question].get("arguments", call.arguments)) in self.shown
         self.require(seen, MAIL, call, "got a decision that was meant for another call")
-        call.decision = event
+        call.decisions[question] = event
 
     # Children
 

@@ -8,7 +8,6 @@ from collections import deque
 from contextlib import suppress
 
 from outlast.runtime import jobs
-from outlast.runtime.sessions import locking
 
 current = contextvars.ContextVar("process", default=None)
 MOST_STEPS = 200_000
@@ -19,14 +18,16 @@ class Killed(BaseException):
 
 
 class Process:
-    def __init__(self, name, fuse, on_blown, oracle, reader):
+    def __init__(self, name, fuse, on_blown, oracle, reader, plan):
         self.name, self._on_blown, self.oracle, self.reader = name, on_blown, oracle, reader
+        self.plan = plan
+        """The body that its deploy gives the resumable tool."""
         self.fuse = fuse
         """How many more crash points it passes, or None."""
         self.dead = False
         self.troubled = False
         """Whether the disk has ever failed it."""
-        self.unsettled = {}
+        self.left_running = {}
 
     def point(self, weight=1):
         """A place at which the process may die. The weight makes that likelier."""
@@ -124,7 +125,7 @@ class Loop(asyncio.AbstractEventLoop):
                 with suppress(Exception, Killed, asyncio.CancelledError):
                     contextvars.Context().run(task.get_coro().throw, Killed())
             jobs._background.discard(task)
-        locking.unsettled.clear()
+        jobs.left_running.clear()
         asyncio._set_running_loop(None)
 
     def _run(self, handle):
@@ -142,7 +143,7 @@ class Loop(asyncio.AbstractEventLoop):
     def _switch_to(self, process):
         # The runtime keeps this table for each process.
         if self._process:
-            self._process.unsettled = locking.unsettled.copy()
-        locking.unsettled.clear()
-        locking.unsettled.update(process.unsettled)
+            self._process.left_running = jobs.left_running.copy()
+        jobs.left_running.clear()
+        jobs.left_running.update(process.left_running)
         self._process = process

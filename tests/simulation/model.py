@@ -11,8 +11,10 @@ from outlast.messages import Opaque, Reply, Text
 from tests.simulation.business import orders_with_receipts
 from tests.simulation.kinds import family
 from tests.simulation.ledger import SECRET, instant
+from tests.simulation.workflows import WORKFLOW
 
-_NOT_TOOLS = ("helper", "clerk", "list_agents", "read_result")
+_NOT_TOOLS = ("helper", "clerk", "list_agents", "read_result", "wait_for_task", "cancel_task")
+_TASK_ID = re.compile(r"as task (\w+)")
 _AGENT_ID = re.compile(r"agent_id: ((\w+)-\w+)")
 _CUT = re.compile(r"id=(\d+) and offset=(\d+)")
 _BROKEN_ARGUMENTS = ('{"order": 1, "cen', "[1]", '{"order": NaN}', {"order": "\ud800"}, None)
@@ -32,7 +34,9 @@ class SimulatedModel(Model):
 
     async def reply(self, request, on_text):
         world, messages = self._world, msgspec.to_builtins(request.messages)
-        self._told_paid |= orders_with_receipts(" ".join(str(message.get("content")) for message in messages))
+        text = " ".join(str(message.get("content")) for message in messages)
+        self._told_paid |= orders_with_receipts(text)
+        world.waits.model_was_shown(text)
         if request.purpose == "summary":
             await asyncio.sleep(world.pause())
             if world.fault("model: no summary"):
@@ -58,7 +62,7 @@ class SimulatedModel(Model):
         return all(
             call.result
             and order not in orders_with_receipts(call.result["content"])
-            and (call.session is journal or instant(call.result) < journal.settled_at)
+            and ((call.session is journal and not call.receipt) or instant(call.result) < journal.settled_at)
             for call in calls
         )
 
@@ -74,9 +78,7 @@ class SimulatedModel(Model):
             parts.append(Text(world.unique("answer") + "\0\u2028"))
         else:
             wanted = [self._call(messages, tools, unpaid) for _ in range(random.choice((1, 1, 2, 3)))]
-            # The oracle tells the calls of one reply apart by their order and amount.
-            distinct = {(call[1].get("order") or str(call), call[1].get("cents")): call for call in wanted}
-            for name, arguments in distinct.values():
+            for name, arguments in wanted:
                 world.calls_left -= 1
                 if "order" in arguments:
                     self._note(arguments["order"], unpaid)
@@ -103,6 +105,8 @@ class SimulatedModel(Model):
             return random.choice(children), arguments
         if (cut := _CUT.search(results)) and random.random() < 0.2:
             return "read_result", {"id": int(cut[1]), "offset": int(cut[2])}
+        if "wait_for_task" in tools and (tasks := _TASK_ID.findall(results)) and random.random() < 0.3:
+            return random.choice(("wait_for_task", "cancel_task")), {"task_id": random.choice(tasks[-2:])}
         if children and random.random() < 0.03:
             return "list_agents", {}
         names = {family(name): name for name in tools if name not in _NOT_TOOLS}
@@ -113,8 +117,12 @@ class SimulatedModel(Model):
             order = random.choice(list(self._orders)[-3:])
         else:
             order = len(self._orders) + 1
-            self._orders[order] = random.choice(list(names)), {"order": order, "cents": random.randint(1, 3)}
+            first_name = WORKFLOW if WORKFLOW in names and random.random() < 0.6 else random.choice(list(names))
+            self._orders[order] = first_name, {"order": order, "cents": random.randint(1, 3)}
         first_name, arguments = self._orders[order]
+        if first_name == WORKFLOW:
+            world.business.paid_in_steps.add(order)
+            return WORKFLOW, arguments
         arguments = arguments | random.choice(({}, {}, {"cents": random.randint(1, 3)}))
         self._orders[order] = first_name, arguments
         if "rush" in tools[names[first_name]].schema["properties"] and random.random() < 0.3:

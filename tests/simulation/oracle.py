@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 from tests.simulation import ledger as rules
-from tests.simulation.ledger import ROOT, Ledger, instant
+from tests.simulation.ledger import ROOT, instant
+from tests.simulation.steps import StepLedger
 
 RESULT_SECONDS = 4
 """Longer than the slowest disk needs for a result, and shorter than a slow tool."""
@@ -22,8 +23,16 @@ class Run:
 
 
 def _asks_for(call, arguments):
-    """The model never asks for one order and amount twice in a reply."""
     return all(call.arguments.get(name) == arguments[name] for name in ("order", "cents"))
+
+
+def _before_a_token(result):
+    return result["content"][: result.get("shown")].partition("~cb")[0]
+
+
+def _question_of(pending_id):
+    """A held call's pending id has the doubt's attempt in it, which the journal's name for the question lacks."""
+    return re.sub(r"\.\d+-", "-", pending_id)
 
 
 def _lends_its_key(earlier, call):
@@ -32,7 +41,7 @@ def _lends_its_key(earlier, call):
     return answered and instant(earlier.result) < instant(earlier.resolution or call.starts[0])
 
 
-class Oracle(Ledger):
+class Oracle(StepLedger):
     def __init__(self, fail, count, trace, process, writer):
         """`process()` is whoever runs now, and `writer()` whoever holds the root's lock."""
         super().__init__(fail, count, trace)
@@ -69,25 +78,27 @@ class Oracle(Ledger):
     def user_code(self):
         self.require(not self._process().reader, rules.JOURNAL_IS_DATA, "reading ran user code")
 
-    def tool_began(self, request, session_id, attempt):
+    def tool_began(self, request, call_id, attempt):
         kind, arguments, key = request.tool, request.arguments, request.key
         self.user_code()
         self._require_writer("a tool ran")
-        waiting = self.journals[session_id].open.values() if session_id in self.journals else ()
-        call = next((c for c in waiting if c.name in kind.names and _asks_for(c, arguments)), None)
+        call = self.calls.get(call_id)
         start = call.starts[-1] if call and call.starts else {}
         recorded = start and "ran" not in start and start.get("attempt", 1) == attempt
+        recorded = recorded and not call.result and call.name in kind.names and _asks_for(call, arguments)
         self.require(recorded, rules.INTENT_FIRST, kind.name, arguments, "ran with no synced start")
         start["ran"] = True
         self.require(not call.broken, rules.INTENT_FIRST, call, "ran though it came broken")
-        self.require(not call.decision or call.decision["approved"], rules.MAIL, call, "ran though it was denied")
-        self.require(call.decision or not kind.needs_approval(arguments), rules.INTENT_FIRST, call, "was not approved")
+        self.require(all(d["approved"] for d in call.decisions.values()), rules.MAIL, call, "ran though it was denied")
+        decided = [call.questions[question]["kind"] for question in call.decisions]
+        approved = "approval" in decided or not kind.needs_approval(arguments)
+        self.require(approved, rules.INTENT_FIRST, call, "was not approved")
         if len(call.starts) > 1:
             self.count("tool: run again")
-            allowed = start["freed"] or (kind.policy == "retry" and attempt <= 3)
+            allowed = start["freed"] or ((kind.policy == "retry" or kind.read_only) and attempt <= 3)
             self.require(allowed, rules.NO_BLIND_REPEAT, call, "ran again, and nobody said that it may")
             self.require(call.key in (None, key), rules.NO_BLIND_REPEAT, call, "ran again under another key")
-        elif not call.decision:
+        elif not kind.read_only:
             self._check_gate(kind, call, key)
         for other in self.runs_by_key.setdefault(key, []):
             same = _asks_for(other.call, arguments)
@@ -97,11 +108,19 @@ class Oracle(Ledger):
         self.runs_by_key[key].append(run)
         return run
 
+    def body_entered(self, call_id):
+        self.user_code()
+        self._require_writer("a resumable tool ran")
+        call = self.calls.get(call_id)
+        self.require(call and call.starts and not call.result, rules.INTENT_FIRST, "a body ran with no synced start")
+
     def _check_gate(self, kind, call, key):
         keys = []
         for earlier in call.unknown_before:
             if not earlier.runs or any(run.request.tool != kind for run in earlier.runs) or kind.rush is not None:
                 continue  # The business oracle judges repeats across tools and deploys.
+            if any(call.questions[question].get("doubt") == earlier.id for question in call.decisions):
+                continue
             equal = earlier.arguments == call.arguments
             cleared = any(not found["happened"] for found in earlier.resolutions)
             if equal and (cleared or kind.policy == "retry"):
@@ -138,7 +157,7 @@ class Oracle(Ledger):
             self.require(found, rules.INTENT_FIRST, "the model got input that is not synced:", said)
             self._sessions_by_cache_key[cache_key] = found
         journal = self._sessions_by_cache_key[cache_key]
-        self.require(journal.turn and not journal.open, rules.INTENT_FIRST, "a request ran ahead of", journal.id)
+        self.require(journal.turn and not journal.unanswered, rules.INTENT_FIRST, "a request ran ahead of", journal.id)
         inputs = [text for text in said if not text.startswith("[Outlast]")]
         once = len(set(inputs)) == len(inputs) and inputs[len(inputs) - len(journal.inputs) :] == journal.inputs
         self.require(once, rules.MAIL, "the model got", inputs, "for", journal.inputs)
@@ -164,7 +183,7 @@ class Oracle(Ledger):
                 legal(owed and owed.pop(0) == message["label"], "a result is out of place")
                 if index >= checked:
                     result = journal.results.get(message["seq"])
-                    shown = result and message["content"].startswith(result["content"][: result.get("shown")])
+                    shown = result and message["content"].startswith(_before_a_token(result))
                     self.require(shown, rules.ONLY_WHAT_IS_PROVED, "no synced result says", message)
                 continue
             legal(not owed, "a call has no result")
@@ -180,6 +199,7 @@ class Oracle(Ledger):
         journal.unknown_in_request = []
         for call in self.doubted.values():
             told_unknown = call.session is journal and call.result and call.result.get("outcome") == "unknown"
+            told_unknown = told_unknown and call.kind == "call" and not call.receipt
             if not call.resolution and (told_unknown or instant(call.doubt) < journal.settled_at):
                 journal.unknown_in_request.append(call)
             elif told_unknown and call.resolution and instant(call.resolution) < journal.settled_at:
@@ -199,9 +219,15 @@ class Oracle(Ledger):
     def sent(self, text):
         self._acknowledged.append(text)
 
-    def answered(self, call_id, answer):
-        """`answer` holds the fields that the recorded decision or resolution must have."""
-        self._answers.append((call_id, answer))
+    def asks_about_a_repeat(self, pending_id):
+        return self.questions.get(pending_id, {}).get("kind") == "repeat"
+
+    def deciding(self, pending_id, arguments):
+        self.shown.append((_question_of(pending_id), arguments))
+
+    def answered(self, pending_id, event_type, **fields):
+        """The journal must come to hold an event of this type, with these fields."""
+        self._answers.append((pending_id, event_type, fields))
 
     def cancelled(self, turn):
         root = self.journals[ROOT]
@@ -217,21 +243,29 @@ class Oracle(Ledger):
         for text in self._acknowledged:
             self.require(text in self.messages, rules.MAIL, "an acknowledged message is lost:", text)
         for index, text in enumerate(self.messages):
-            self.require(set(self._sent[text]) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue")
-        for call_id, answer in self._answers:
-            if call_id in self.calls:  # A reader can see a call that then never becomes durable.
-                self._check_answer(self.calls[call_id], answer)
+            self.require(set(self._sent.get(text, ())) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue")
+        for pending_id, event_type, fields in self._answers:
+            self._check_answer(pending_id, event_type, fields)
+        self.check_signals()
 
-    def _check_answer(self, call, answer):
-        recorded = [call.decision] if "approved" in answer else call.resolutions
-        if any(event and all(event.get(name) == value for name, value in answer.items()) for event in recorded):
+    def _check_answer(self, pending_id, event_type, fields):
+        question = self.questions.get(_question_of(pending_id))
+        if event_type == "resolution":
+            call = self.calls.get(re.split("[-.]", pending_id)[0])
+        else:
+            call = question and self.calls[question["call"]]
+        if not call:
+            return  # A reader can see a question that then never becomes durable.
+        recorded = {"resolution": call.resolutions, "answer": call.answers}.get(event_type)
+        if recorded is None:
+            recorded = [call.decisions[name] for name in call.decisions if name == question["question"]]
+        if any(all(event.get(name) == value for name, value in fields.items()) for event in recorded):
             return
         # Until the writer takes an answer from the inbox, the question can be withdrawn under it.
         self.count("mail: answer overtaken")
-        if "approved" in answer:
-            overtaken = not call.decision and (
-                call.result.get("outcome") or any(earlier.resolutions for earlier in self.doubted.values())
-            )
-        else:
+        if event_type == "resolution":
             overtaken = any(event["by"] != "person" for event in recorded) or len(call.starts) > 1
-        self.require(overtaken, rules.MAIL, "the acknowledged answer", answer, "to", call, "is lost")
+        else:
+            settled = question.get("doubt") and self.calls[question["doubt"]].resolutions
+            overtaken = not recorded and (call.result.get("outcome") or settled)
+        self.require(overtaken, rules.MAIL, "the acknowledged answer", fields, "to", call, "is lost")

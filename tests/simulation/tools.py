@@ -93,13 +93,13 @@ def _hand_in(world, request):
         world.business.receipt_handed_in(request)
 
 
-async def _pay(kind, ctx, **arguments):
+async def _pay(kind, ctx, undoes=None, **arguments):
     world, process = ctx.deps, current.get()
-    request = Request(kind, arguments, ctx.idempotency_key, process)
+    request = Request(kind, arguments, ctx.idempotency_key, process, undoes)
     world.trace("tool", "begins", request, "attempt", ctx.attempt)
     if not kind.read_only:
         world.business.began(request)
-    run = world.oracle.tool_began(request, ctx.session_id, ctx.attempt)
+    run = world.oracle.tool_began(request, ctx.call_id, ctx.attempt)
     stubborn, output = world.random.random() < 0.5, world.unique("done")
     try:
         late = await _work(world, stubborn)
@@ -138,22 +138,26 @@ def tool_of(kind):
     async def verify(ctx, arguments):
         return await _verify(kind, ctx)
 
+    async def undo(ctx, arguments, output):
+        return await _pay(kind.undo, ctx, undoes=output, **arguments)
+
     def approval(arguments):
         current.get().oracle.user_code()
         return kind.needs_approval(arguments)
 
     function = first_version if kind.rush is None else with_rush
+    common = {"name": kind.name, "aliases": kind.aliases, "timeout": kind.timeout, "background": kind.background}
     if kind.read_only:
-        return tool(function, name=kind.name, aliases=kind.aliases, timeout=kind.timeout, read_only=True)
+        return tool(function, read_only=True, **common)
     return tool(
         function,
-        name=kind.name,
-        aliases=kind.aliases,
+        **common,
         if_interrupted=kind.policy,
         identity=kind.identity,
         verify=verify if kind.verified else None,
         settle=kind.settle,
         approval=approval,
-        timeout=kind.timeout,
+        approval_timeout=kind.approval_timeout,
+        undo=undo if kind.undoable else None,
         fails_on=[Declined] if kind.fails_on else None,
     )

@@ -29,6 +29,8 @@ from tests.simulation.loop import Killed, Loop, Process, current
 from tests.simulation.model import SimulatedModel
 from tests.simulation.oracle import Oracle
 from tests.simulation.tools import LOST, tool_of
+from tests.simulation.waits import Waits
+from tests.simulation.workflows import new_plan, replanned, workflow_tool
 
 FAULTS = {
     "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
@@ -75,6 +77,7 @@ class World:
         self.loop = Loop(self._surprise)
         self.oracle = Oracle(self._fail, self.count, self.trace, current.get, lambda: self.disk.holder(ROOT))
         self.business = Business(self._fail, self.count)
+        self.waits = Waits(self._fail, self.loop.time)
         self.disk = SimulatedDisk(self)
         self._store = FileStore(FOLDER, disk=self.disk)
         # Half of the seeds spare the disk and the model, so that long stories about one order get to their end.
@@ -83,6 +86,9 @@ class World:
         self._mortality = random.choice((0, 0, 0.3, 0.6) if self._about_payments else (0, 0.3, 0.6, 0.9))
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
         self._kinds = random.sample(KINDS, random.choice((1, 1, 2, 3)))
+        self.plan, self._background, self._talks = None, set(), False
+        if seed % 4 >= 2:
+            self._add_long_work()
         self._two_services, self._deploy_rate = random.random() < 0.4, random.choice((0, 0, 0.05, 0.3))
         self.delegating, self.calls_left = random.choice((0, 0.25, 0.5)), random.randint(3, 24)
         self._limits = Limits(
@@ -102,6 +108,20 @@ class World:
         self._sessions, self._follow_ups, self._crashed_at = {}, 20, None
         self.prompts = []
         self.password = SECRET
+
+    def _add_long_work(self):
+        """A resumable tool, background calls and talk while waiting, in some mixture."""
+        random = self.random
+        self._background = {name for name in ("tools", "workflow", "helper") if random.random() < 0.25}
+        self._talks = random.random() < 0.3
+        self._kinds[-1] = self._kinds[-1]._replace(background="tools" in self._background)
+        if random.random() < 0.8:
+            step = self._kinds[0]._replace(undoable=not self._kinds[0].read_only and random.random() < 0.7)
+            if random.random() < 0.5:
+                self._kinds[0] = step
+            else:
+                step = step._replace(name="charge")  # Only the body knows this tool.
+            self.plan = new_plan(step, random)
 
     def _multiples(self, fault):
         if not self._about_payments:
@@ -132,20 +152,23 @@ class World:
     def unique(self, word):
         return f"{word}{next(self._numbers)}."
 
-    def later(self, action):
-        if self._follow_ups:
+    def later(self, action, seconds=0):
+        if self._follow_ups and not self.calm:
             self._follow_ups -= 1
-            self.loop.spawn(None, self._after_pause(action))
+            self.outside(seconds + self.pause(), self._start_unless_calm, action)
 
     def outside(self, delay, function, *arguments):
         """Have something happen later that no process's death can stop."""
         self.loop.call_later(delay, function, *arguments, context=contextvars.Context())
 
+    def time(self):
+        return _EPOCH + timedelta(seconds=self.loop.time(), microseconds=self._ticks)
+
     def now(self):
         # No two events share a time, so the oracle can order those of different journals.
         self._ticks += 1
-        self.oracle.require(self._ticks < 20_000, rules.RUNS_END, "events are recorded without end")
-        return _EPOCH + timedelta(seconds=self.loop.time(), microseconds=self._ticks)
+        self.oracle.require(self._ticks < 20_000, rules.RUNS_END, "the clock is read without end")
+        return self.time()
 
     def token(self):
         return f"{self.random.getrandbits(128):032x}"
@@ -154,20 +177,27 @@ class World:
 
     def _deploy(self):
         common = {"limits": self._limits, "instructions": self.unique("version")}
-        tools = [tool_of(kind) for kind in self._kinds]
-        clerks_tools = [tool_of(at_another_service(kind)) for kind in self._kinds] if self._two_services else tools
-        clerk = Agent(self._model, name="clerk", tools=clerks_tools, **common)
-        helper = Agent(self._model, name="helper", tools=tools, subagents=[clerk], **common)
-        return Agent(self._model, name="lead", tools=tools, subagents=[helper, clerk], **common)
+        workflow = [workflow_tool("workflow" in self._background)] if self.plan else []
+        clerks_kinds = map(at_another_service, self._kinds) if self._two_services else self._kinds
+        clerk = Agent(self._model, name="clerk", tools=[*map(tool_of, clerks_kinds), *workflow], **common)
+        common["tools"] = [*map(tool_of, self._kinds), *workflow]
+        helper = Agent(self._model, name="helper", subagents=[clerk], background="helper" in self._background, **common)
+        return Agent(self._model, name="lead", subagents=[helper, clerk], talk_while_waiting=self._talks, **common)
 
     def perhaps_deploy(self):
         """New processes get the new code, and those that live on keep the old."""
         if self.calm or self.random.random() >= self._deploy_rate:
             return
-        index = self.random.randrange(len(self._kinds))
-        self._kinds[index], change = redeployed(self._kinds[index], self.random)
+        if self.plan and self.random.random() < 0.5:
+            self.plan, change = replanned(self.plan, self.random)
+        else:
+            index = self.random.randrange(len(self._kinds))
+            old = self._kinds[index]
+            self._kinds[index], change = redeployed(old, self.random)
+            if self.plan and self.plan.step == old:
+                self.plan = self.plan._replace(step=self._kinds[index])
         self.count(f"deploy: {change}")
-        self.trace("DEPLOY", self._kinds[index])
+        self.trace("DEPLOY", change, self._kinds)
         self._agent = self._deploy()
 
     def _process(self, reader=False):
@@ -177,7 +207,7 @@ class World:
             return random.choice(living)
         mortal = not self.calm and random.random() < self._mortality
         fuse = random.randrange(random.choice((40, 150, 500))) if mortal else None
-        process = Process(f"p{len(self._sessions) + 1}", fuse, self._crash, self.oracle, reader)
+        process = Process(f"p{len(self._sessions) + 1}", fuse, self._crash, self.oracle, reader, self.plan)
         self._sessions[process] = self._agent.session(ROOT, store=self._store, deps=self)
         return process
 
@@ -213,8 +243,7 @@ class World:
         process = self._process(reader=action is actors.read)
         self.loop.spawn(process, self._act(action, process))
 
-    async def _after_pause(self, action):
-        await asyncio.sleep(self.pause())
+    def _start_unless_calm(self, action):
         if not self.calm:
             self._start(action)
 
@@ -247,6 +276,7 @@ class World:
             self._start(random.choices(list(actors.WEIGHTS), self._weights)[0])
         await asyncio.sleep(random.choice((2, 4) if self._about_payments else (0.1, 1, 3)))
         self.trace("CALM")
+        self.plan = self.plan and self.plan._replace(bug=None)
         self.calm, self.disk.full_until = True, 0
         for process in self._sessions:
             process.fuse = None
@@ -264,21 +294,32 @@ class World:
 
     async def _finish(self):
         """Do only what the store's list asks for, as a fleet would."""
-        for _ in range(40):
+        for _ in range(80):
             summary = await self.loop.spawn(self._process(reader=True), self._store.summary(ROOT))
             if not summary or not (summary.runnable or summary.state == "waiting"):
                 break
-            self._start(actors.resume if summary.runnable else actors.answer)
+            for action in await self._what_is_needed(summary):
+                self._start(action)
             await self._quiet()
         else:
             self._fail(rules.RUNS_END, f"the session is still {summary.state}")
         self.disk.write_back()
         self.oracle.finish()
         if summary:
-            reader = self._process(reader=True)
-            pending = await self.loop.spawn(reader, self._sessions[reader].pending())
-            self.business.finish(self.oracle.stored().decode(), {question.idempotency_key for question in pending})
+            self.business.finish(self.oracle.stored().decode(), await self._pending())
         self.oracle.require(not self.disk.descriptors, rules.RUNS_END, "a file is left open")
+
+    async def _what_is_needed(self, summary):
+        if summary.runnable:
+            return [actors.resume]
+        if summary.wake_at and self.random.random() < 0.5:
+            await asyncio.sleep((summary.wake_at - self.time()).total_seconds())
+            return [actors.resume]
+        return [actors.answer, actors.signal, actors.call_back]
+
+    async def _pending(self):
+        reader = self._process(reader=True)
+        return await self.loop.spawn(reader, self._sessions[reader].pending())
 
     def run(self):
         director = self.loop.spawn(None, self._direct())

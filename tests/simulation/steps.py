@@ -1,0 +1,116 @@
+"""The journal oracle's reading of resumable calls: their steps, waits and undos. It imports no Outlast."""
+
+import json
+from datetime import datetime
+
+from tests.simulation import ledger as rules
+from tests.simulation.ledger import ROOT, Call, Ledger, instant
+
+UNDO = "undo is complete, newest first"
+FIRST_ANSWER_STANDS = "the first of answer and expiry stands"
+
+
+def _time(text):
+    return datetime.fromisoformat(text)
+
+
+def _succeeded(call):
+    return call.result and not call.result.get("is_error")
+
+
+def _to_undo(call):
+    """The steps that ran, have an undo, and have not had it proposed yet, oldest first."""
+    proposed = {step.step_name for step in call.steps if step.kind == "undo"}
+    ran = [step for step in call.steps if step.kind == "step" and step.started_as("undoable") and _succeeded(step)]
+    return sorted((step for step in ran if step.step_name not in proposed), key=lambda step: step.result["seq"])
+
+
+class StepLedger(Ledger):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._queued, self._recorded_signals, self._acknowledged_signals = [], set(), {}
+        self._taken_at, self._missed_deadlines = {}, []
+
+    @property
+    def _cancelling(self):
+        stopping = self.journals[ROOT].stopping
+        return bool(stopping and stopping["reason"] == "cancelled")
+
+    def _proposed(self, journal, event):
+        parent, kind, name = journal.open.get(event["parent"]), event["kind"], event["name"]
+        self.require(parent and parent.started_as("resumable"), rules.INTENT_FIRST, "no open body proposed", event)
+        self.require(event["call"] not in self.calls, rules.NO_BLIND_REPEAT, "a step was proposed twice:", event)
+        self.count(f"proposed: {kind}")
+        if kind == "undo":
+            self.require(parent.failed or self._cancelling, UNDO, parent, "is undone with no failure or cancel")
+            unsettled = [step for step in parent.steps if step.started_as("undoable") and not step.result]
+            self.require(not unsettled, UNDO, "an undo is proposed before these are settled:", *unsettled)
+            self.require([step.step_name for step in _to_undo(parent)][-1:] == [name], UNDO, "out of turn:", event)
+        else:
+            self.require(not parent.failed, UNDO, parent, "took a step after it had failed")
+        step = Call(event["call"], journal, event["tool"], event["arguments"], kind=kind, parent=parent, step_name=name)
+        step.until = event.get("until")
+        self.calls[step.id] = journal.open[step.id] = step
+        parent.steps.append(step)
+
+    def _body_failed(self, journal, event):
+        self._open_call(journal, event, rules.EVERY_CALL_ANSWERED).failed = True
+
+    def _body_ended(self, call, event):
+        left_open = [step for step in call.steps if not step.result]
+        self.require(not left_open, rules.EVERY_CALL_ANSWERED, call, "ended before", *left_open)
+        if _succeeded(call):
+            return
+        decided = call.cancelled or any(found["happened"] and found["by"] == "person" for found in call.resolutions)
+        stopping = call.session.stopping
+        if not decided and (stopping["reason"] == "cancelled" if stopping else call.failed):
+            self.require(not _to_undo(call), UNDO, call, "ended with no undo of", *_to_undo(call))
+        undone = {step.step_name for step in call.steps if step.kind == "undo" and _succeeded(step)}
+        acted = [step for step in call.steps if any(run.acted and not run.request.missed for run in step.runs)]
+        if any(step.kind == "step" and step.step_name not in undone for step in acted):
+            self.count("result: partly done")
+            self.require("partly done" in event["content"], rules.ONLY_WHAT_IS_PROVED, call, "hides an effect:", event)
+            self.require(call.doubt, rules.NO_BLIND_REPEAT, call, "is partly done, but the root has no doubt on record")
+
+    # Waits
+
+    def _signal(self, _, event):
+        given_back = not event.get("item")
+        self.require(given_back or event["value"] not in self._recorded_signals, rules.MAIL, "came twice:", event)
+        self._recorded_signals.add(event["value"])
+        self._queued.append(event["value"])
+
+    def _answer(self, _, event):
+        if event.get("signal"):
+            self.require(event["value"] in self._queued, rules.MAIL, "no queued signal fits", event)
+            self._queued.remove(event["value"])
+            self._taken_at.setdefault(event["value"], instant(event))
+        # The root's line may be durable before that of the child whose wait takes a signal that was queued.
+        if (call := self.calls.get(event["call"])) and call.kind != "token":
+            self.require(not call.answers, FIRST_ANSWER_STANDS, call, "was answered twice")
+            in_time = not call.until or _time(event["posted"]) <= _time(call.until)
+            self.require(in_time, FIRST_ANSWER_STANDS, call, "took an answer that was sent after its deadline")
+            call.answers.append(event)
+
+    def _wait_ended(self, call, event):
+        if event.get("outcome") or not call.questions and call.kind != "timer":
+            return  # It was withdrawn, or is carried over from a call that was partly done.
+        if call.kind == "timer" or event.get("form") == "unusable":
+            self.count(f"wait: {call.kind} fell due")
+            due = not call.until or _time(event["ts"]) >= _time(call.until)
+            self.require(due and not call.answers, FIRST_ANSWER_STANDS, call, "ended before its time:", event)
+            if call.kind == "signal":
+                self._missed_deadlines.append(call)
+        elif call.answers:
+            self.count(f"wait: {call.kind} answered")
+            self.require(json.loads(event["content"]) == call.answers[0]["value"], rules.MAIL, call, "got", event)
+
+    def signalled(self, value, time):
+        self._acknowledged_signals.setdefault(value, time)
+
+    def check_signals(self):
+        for value, time in self._acknowledged_signals.items():
+            self.require(value in self._recorded_signals, rules.MAIL, "an acknowledged signal is lost:", value)
+            for call in self._missed_deadlines:
+                passed_over = time <= _time(call.until) and value not in self._taken_at
+                self.require(not passed_over, FIRST_ANSWER_STANDS, call, "expired although", value, "came in time")
