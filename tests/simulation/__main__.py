@@ -45,7 +45,7 @@ def run_mutants(seeds):
     for name, mutant in MUTANTS.items():
         caught = mutant.hunt(seeds)
         missed += not caught
-        print(f"{name:32} {mutant.invariant:30} {f'caught at seed {caught.seed}' if caught else 'MISSED'}", flush=True)
+        print(f"{name:36} {mutant.invariant:38} {f'caught at seed {caught.seed}' if caught else 'MISSED'}", flush=True)
     return not missed
 
 
@@ -62,7 +62,7 @@ def main():
     seeds = range(options.start, options.start + options.count)
     if options.seed is not None:
         with MUTANTS[options.plant].plant() if options.plant else nullcontext():
-            outcome = simulate(options.seed, options.trace)
+            outcome = simulate(options.seed, options.trace, options.plant and MUTANTS[options.plant].invariant)
         print(f"{outcome} (digest {outcome.digest[:16]})")
         return not outcome.invariant
     if options.trace or options.plant:

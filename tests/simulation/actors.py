@@ -49,7 +49,7 @@ async def abandon(world, session):
 
 def _returned(world, result):
     world.count(f"caller: got {result.status}")
-    world.oracle.returned(result.status, result.output)
+    world.oracle.returned(result)
     if result.status == "waiting" and not world.calm and world.random.random() < 0.9:
         world.perhaps_deploy()
         if result.pending:

@@ -11,6 +11,7 @@ PAID_ONCE = "paid once"
 APPROVED_AS_SHOWN = "approved as shown"
 UNDONE_ONCE = "undone once, and for a reason"
 ACCOUNTED_FOR = "every payment accounted for"
+RULES = (PAID_ONCE, APPROVED_AS_SHOWN, UNDONE_ONCE, ACCOUNTED_FOR)
 
 LINES = 100
 """An order that is paid in steps has lines, numbered from this many times its own number. Each is paid as an order."""

@@ -190,6 +190,9 @@ class SimulatedDisk(Disk):
     def names(self, folder):
         return [os.path.basename(path) for path in self.files]
 
+    def watch(self, folder):
+        """No notifications, so a list of sessions reads the folder each time."""
+
     def make_folder(self, path):
         raise FileExistsError(errno.EEXIST, "File exists", path)
 

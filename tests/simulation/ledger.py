@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 
 ROOT = "root"
 SECRET = "sk-simulated-secret"
@@ -38,6 +39,7 @@ class Call:
     key: str | None = None
     result: dict | None = None
     doubt: dict | None = None
+    doubts: list = field(default_factory=list)
     resolution: dict | None = None
     """Of its latest doubt."""
     resolutions: list = field(default_factory=list)
@@ -80,6 +82,9 @@ class Journal:
     inputs: list = field(default_factory=list)
     """The prompts and messages delivered since the history was last cut."""
     answers: list = field(default_factory=list)
+    completed_at: dict = field(default_factory=dict)
+    """By the answer, the `seq` at which its turn ended."""
+    owes_a_turn: bool = False
     settled_at: str = ""
     """The time of the last thing that the model was given, which no later request can predate."""
     told_at: str = ""
@@ -147,7 +152,7 @@ class Ledger:
 
     def _turn_start(self, journal, event):
         self.require(not journal.turn, EVERY_CALL_ANSWERED, "a turn began inside another in", journal.id)
-        journal.turn, journal.settled_at = event, instant(event)
+        journal.turn, journal.settled_at, journal.owes_a_turn = event, instant(event), False
         self._steered(journal, event)
         if "prompt" in event:
             self._deliver(journal, event["prompt"])
@@ -202,6 +207,8 @@ class Ledger:
         status = journal.stopping["status"] if journal.stopping else "completed"
         self.require(event["status"] == status, MAIL, "a turn that was to be", status, "ended with", event)
         self.count(f"turn: {status} {event.get('reason', '').partition(' (')[0]}".strip())
+        if status == "completed":
+            journal.completed_at[journal.answers[-1]] = event["seq"]
         last_word = status != "completed" or not journal.untold
         self.require(last_word, EVERY_CALL_ANSWERED, "a turn completed with no notice of", *journal.untold)
         journal.turn, journal.stopping, journal.untold = None, None, []
@@ -258,7 +265,9 @@ class Ledger:
             real = [run.output for run in call.runs if run.output]
             real += [found["content"] for found in call.resolutions if found["happened"]]
             refused = event.get("is_error") and call.resolution and not call.resolution["happened"]
-            self.require(refused or any(output in text for output in real), ONLY_WHAT_IS_PROVED, call, "never gave", text)
+            self.require(
+                refused or any(output in text for output in real), ONLY_WHAT_IS_PROVED, call, "never gave", text
+            )
         elif "was not run, because the earlier" in text:
             self.count("gate: repeat answered from the first call")
             found = [found for c in self.calls.values() for found in c.resolutions if found["happened"]]
@@ -291,8 +300,9 @@ class Ledger:
             call.doubt, call.resolution = event, None
         self.require(call.key in (None, event["key"]), NO_BLIND_REPEAT, call, "is doubted under another key")
         call.key = event["key"]
+        call.doubts.append(event)
 
-    def _resolution(self, _, event):
+    def _resolution(self, root, event):
         call = self.calls[event["call"]]
         overrides = event.get("overrides") and event["by"] in ("late_result", "retry")
         in_doubt = overrides or (call.doubt and not call.resolution) or (call.resolutions and event["by"] != "person")
@@ -300,6 +310,7 @@ class Ledger:
         self.count(f"resolved: {'happened' if event['happened'] else 'not happened'}, by {event['by']}")
         call.resolution = event
         call.resolutions.append(event)
+        root.owes_a_turn |= bool(event.get("follow_up") and not root.turn)
 
     def _decision(self, _, event):
         call, question = self.calls[event["call"]], event["question"]
@@ -343,6 +354,10 @@ class Ledger:
             self.require(child.id in self.confirmed, OWNED_CHILDREN, child.id, "exists, but was given up")
         if not event.get("is_error"):
             self.require(child.answers[-1] in event["content"], ONLY_WHAT_IS_PROVED, child.id, "never said", event)
+
+
+def time_of(text):
+    return datetime.fromisoformat(text)
 
 
 def instant(event):

@@ -44,6 +44,7 @@ class SimulatedModel(Model):
             return Reply((Text("So far, so good."),))
         journal = world.oracle.requested(request.cache_key, (request.instructions, list(request.tools)), messages)
         unpaid = {order: times for order, times in self._times_asked.items() if self._seems_unpaid(order, journal)}
+        tasks = [call for call in journal.open.values() if self._is_only_task(call)]
         on_text("Well")
         await asyncio.sleep(1 if world.fault("model: slow") else world.pause())
         for fault, kind in (("cut stream", "transient"), ("bad key", "fatal"), ("stale reasoning", "reasoning")):
@@ -51,7 +52,7 @@ class SimulatedModel(Model):
                 raise ModelError(fault, kind, retry_after=self._random.choice((None, 0.01)))
         if len(messages) > 4 and world.fault("model: overflow"):
             raise ModelError("too long", "overflow")
-        parts, stop = self._compose(messages, {tool.name: tool for tool in request.tools}, unpaid)
+        parts, stop = self._compose(messages, {tool.name: tool for tool in request.tools}, unpaid, tasks)
         return Reply(tuple(parts), stop, Usage(10 * len(messages), 10))
 
     def _seems_unpaid(self, order, journal):
@@ -66,7 +67,11 @@ class SimulatedModel(Model):
             for call in calls
         )
 
-    def _compose(self, messages, tools, unpaid):
+    def _is_only_task(self, call):
+        """Whether it runs in the background, and is the one call that was ever made for its order."""
+        return call.receipt and self._times_asked[call.arguments.get("order")] == 1
+
+    def _compose(self, messages, tools, unpaid, tasks):
         world, random = self._world, self._random
         for fault, stop in (("empty", "end"), ("tool stop with no calls", "tool_use"), ("refusal", "refused")):
             if world.fault(f"reply: {fault}"):
@@ -83,6 +88,11 @@ class SimulatedModel(Model):
                 if "order" in arguments:
                     self._note(arguments["order"], unpaid)
                 parts += self._spoiled(name, arguments)
+            if tasks and random.random() < 0.4:
+                world.count("reply: repeats an open task")
+                task = random.choice(tasks)
+                self._note(task.arguments["order"], {task.arguments["order"]: 1})
+                parts += self._spoiled(task.name, task.arguments)
         if world.fault("reply: truncated"):
             return parts, "truncated"
         return parts, "tool_use" if isinstance(parts[-1], ToolCall) and random.random() < 0.9 else "end"

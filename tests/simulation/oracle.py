@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tests.simulation import ledger as rules
-from tests.simulation.ledger import ROOT, instant
+from tests.simulation.ledger import ROOT, instant, time_of
 from tests.simulation.steps import StepLedger
 
 RESULT_SECONDS = 4
@@ -85,7 +85,9 @@ class Oracle(StepLedger):
         call = self.calls.get(call_id)
         start = call.starts[-1] if call and call.starts else {}
         recorded = start and "ran" not in start and start.get("attempt", 1) == attempt
-        recorded = recorded and not call.result and call.name in kind.names and _asks_for(call, arguments)
+        # An undo belongs to its step, whatever the step's tool is called by now.
+        recorded = recorded and not call.result and (call.name in kind.names or call.kind == "undo")
+        recorded = recorded and _asks_for(call, arguments)
         self.require(recorded, rules.INTENT_FIRST, kind.name, arguments, "ran with no synced start")
         start["ran"] = True
         self.require(not call.broken, rules.INTENT_FIRST, call, "ran though it came broken")
@@ -98,6 +100,10 @@ class Oracle(StepLedger):
             allowed = start["freed"] or ((kind.policy == "retry" or kind.read_only) and attempt <= 3)
             self.require(allowed, rules.NO_BLIND_REPEAT, call, "ran again, and nobody said that it may")
             self.require(call.key in (None, key), rules.NO_BLIND_REPEAT, call, "ran again under another key")
+            if not start["freed"] and call.doubts and "process stopped" not in call.doubts[-1]["cause"]:
+                self.count("tool: retried after a pause")
+                pause = time_of(start["ts"]) - time_of(call.doubts[-1]["ts"])
+                self.require(pause.total_seconds() > 0.4, rules.NO_BLIND_REPEAT, call, "was retried with no backoff")
         elif not kind.read_only:
             self._check_gate(kind, call, key)
         for other in self.runs_by_key.setdefault(key, []):
@@ -144,6 +150,8 @@ class Oracle(StepLedger):
     def result_due(self, run):
         if not run.request.process.troubled:
             kept = run.call.result and run.output in run.call.result["content"]
+            # An error does not settle an undo or a step's retry, so there it is recorded as a doubt.
+            kept = kept or (run.call.parent and any(run.output in doubt["cause"] for doubt in run.call.doubts))
             self.require(kept, rules.RESULTS_AS_THEY_ARRIVE, run.call, "finished, but its result is not synced")
 
     # Requests to the model, as plain JSON
@@ -208,10 +216,16 @@ class Oracle(StepLedger):
 
     # What callers were promised
 
-    def returned(self, status, output):
+    def returned(self, result):
         root = self.journals[ROOT]
-        if status == "completed":
-            self.require(output in root.answers, rules.APPEND_ONLY, "an answer was returned before its sync:", output)
+        if result.status != "completed":
+            return
+        self.require(result.output in root.completed_at, rules.APPEND_ONLY, "returned before its sync:", result.output)
+        listed = {pending.idempotency_key for pending in result.unknown}
+        for call in self.doubted.values():
+            if not call.resolution and call.doubt["seq"] < root.completed_at[result.output]:
+                self.count("caller: told of an unknown outcome")
+                self.require(call.key in listed, rules.ONLY_WHAT_IS_PROVED, "the result hides the unknown", call)
 
     def sending(self, text):
         self._sent.setdefault(text, list(self._acknowledged))
@@ -238,19 +252,22 @@ class Oracle(StepLedger):
         for journal in self.journals.values():
             invariant = rules.RUNS_END if journal.id == ROOT else rules.OWNED_CHILDREN
             self.require(not journal.turn and not journal.queue, invariant, journal.id, "has work left")
+            self.require(not journal.owes_a_turn, rules.MAIL, "a resolution with follow_up started no turn")
             at_rest = journal.seq <= 1 or journal.last["type"] in ("in_flight_end", "session_end")
             self.require(at_rest, invariant, journal.id, "is left in flight")
         for text in self._acknowledged:
             self.require(text in self.messages, rules.MAIL, "an acknowledged message is lost:", text)
         for index, text in enumerate(self.messages):
-            self.require(set(self._sent.get(text, ())) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue")
+            self.require(
+                set(self._sent.get(text, ())) <= set(self.messages[:index]), rules.MAIL, text, "jumped the queue"
+            )
         for pending_id, event_type, fields in self._answers:
             self._check_answer(pending_id, event_type, fields)
         self.check_signals()
 
     def _check_answer(self, pending_id, event_type, fields):
         question = self.questions.get(_question_of(pending_id))
-        if event_type == "resolution":
+        if event_type != "decision":
             call = self.calls.get(re.split("[-.]", pending_id)[0])
         else:
             call = question and self.calls[question["call"]]
@@ -266,6 +283,6 @@ class Oracle(StepLedger):
         if event_type == "resolution":
             overtaken = any(event["by"] != "person" for event in recorded) or len(call.starts) > 1
         else:
-            settled = question.get("doubt") and self.calls[question["doubt"]].resolutions
+            settled = question and question.get("doubt") and self.calls[question["doubt"]].resolutions
             overtaken = not recorded and (call.result.get("outcome") or settled)
         self.require(overtaken, rules.MAIL, "the acknowledged answer", fields, "to", call, "is lost")

@@ -1,17 +1,12 @@
 """The journal oracle's reading of resumable calls: their steps, waits and undos. It imports no Outlast."""
 
 import json
-from datetime import datetime
 
 from tests.simulation import ledger as rules
-from tests.simulation.ledger import ROOT, Call, Ledger, instant
+from tests.simulation.ledger import ROOT, Call, Ledger, time_of
 
 UNDO = "undo is complete, newest first"
 FIRST_ANSWER_STANDS = "the first of answer and expiry stands"
-
-
-def _time(text):
-    return datetime.fromisoformat(text)
 
 
 def _succeeded(call):
@@ -29,7 +24,7 @@ class StepLedger(Ledger):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._queued, self._recorded_signals, self._acknowledged_signals = [], set(), {}
-        self._taken_at, self._missed_deadlines = {}, []
+        self._taken, self._missed_deadlines = set(), []
 
     @property
     def _cancelling(self):
@@ -84,20 +79,21 @@ class StepLedger(Ledger):
         if event.get("signal"):
             self.require(event["value"] in self._queued, rules.MAIL, "no queued signal fits", event)
             self._queued.remove(event["value"])
-            self._taken_at.setdefault(event["value"], instant(event))
+            self._taken.add(event["value"])
         # The root's line may be durable before that of the child whose wait takes a signal that was queued.
         if (call := self.calls.get(event["call"])) and call.kind != "token":
             self.require(not call.answers, FIRST_ANSWER_STANDS, call, "was answered twice")
-            in_time = not call.until or _time(event["posted"]) <= _time(call.until)
+            in_time = not call.until or time_of(event["posted"]) <= time_of(call.until)
             self.require(in_time, FIRST_ANSWER_STANDS, call, "took an answer that was sent after its deadline")
             call.answers.append(event)
 
     def _wait_ended(self, call, event):
-        if event.get("outcome") or not call.questions and call.kind != "timer":
+        inherited = any(step["name"] == call.step_name for step in call.parent.starts[-1].get("steps", ()))
+        if event.get("outcome") or inherited:
             return  # It was withdrawn, or is carried over from a call that was partly done.
         if call.kind == "timer" or event.get("form") == "unusable":
             self.count(f"wait: {call.kind} fell due")
-            due = not call.until or _time(event["ts"]) >= _time(call.until)
+            due = not call.until or time_of(event["ts"]) >= time_of(call.until)
             self.require(due and not call.answers, FIRST_ANSWER_STANDS, call, "ended before its time:", event)
             if call.kind == "signal":
                 self._missed_deadlines.append(call)
@@ -112,5 +108,5 @@ class StepLedger(Ledger):
         for value, time in self._acknowledged_signals.items():
             self.require(value in self._recorded_signals, rules.MAIL, "an acknowledged signal is lost:", value)
             for call in self._missed_deadlines:
-                passed_over = time <= _time(call.until) and value not in self._taken_at
+                passed_over = time <= time_of(call.until) and value not in self._taken
                 self.require(not passed_over, FIRST_ANSWER_STANDS, call, "expired although", value, "came in time")

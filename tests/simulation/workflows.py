@@ -86,6 +86,17 @@ async def wait_for_signal(stage):
         stage.ctx.deps.waits.took_signal(value, stage.order)
 
 
+async def race(stage):
+    """The loser is cancelled. If that is the wait for a signal, the signal must stay queued."""
+    branches = [asyncio.ensure_future(branch(stage)) for branch in (wait_for_signal, sleep)]
+    try:
+        await asyncio.wait(branches, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for branch in branches:
+            branch.cancel()
+    await next(branch for branch in branches if branch.done())
+
+
 async def wait_for_callback(stage):
     callback = await stage.ctx.callback(stage.name)
     stage.ctx.deps.waits.token_handed_out(callback.token)
@@ -104,7 +115,8 @@ async def fail_if_cheap(stage):
 
 
 STAGES = (
-    pay, pay, try_to_pay, pay_two, sleep, pay_while_sleeping, wait_for_signal, wait_for_callback, ask, fail_if_cheap,
+    pay, pay, try_to_pay, pay_two, sleep, pay_while_sleeping, wait_for_signal, race, wait_for_callback, ask,
+    fail_if_cheap, fail_if_cheap,
 )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from outlast.journal import FileStore
 from outlast.runtime import clock
 from tests.simulation import actors
 from tests.simulation import ledger as rules
-from tests.simulation.business import Business
+from tests.simulation.business import RULES, Business
 from tests.simulation.disk import FOLDER, SimulatedDisk
 from tests.simulation.kinds import KINDS, at_another_service, redeployed
 from tests.simulation.ledger import ROOT, SECRET
@@ -29,7 +29,7 @@ from tests.simulation.loop import Killed, Loop, Process, current
 from tests.simulation.model import SimulatedModel
 from tests.simulation.oracle import Oracle
 from tests.simulation.tools import LOST, tool_of
-from tests.simulation.waits import Waits
+from tests.simulation.waits import WAITS_KEPT, Waits
 from tests.simulation.workflows import new_plan, replanned, workflow_tool
 
 FAULTS = {
@@ -47,9 +47,20 @@ FAULTS = {
 """The chance of each at each opportunity. A seed turns half off and doubles some, so that none always hides another."""
 
 _PAYMENT_FAULTS = ("tool", "network", "person")
+_LATE_RESULTS = {"tool: slow": 0.6, "tool: unknown before its effect": 0, "person: answers early": 1}
+BUSINESS_RULES = (*RULES, WAITS_KEPT)
 _CPU_SECONDS = 10
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 _ALWAYS_POSSIBLE = (outlast.SessionBusy, outlast.SessionNotFound, outlast.NotPending, outlast.ModelError)
+
+
+def is_about_payments(seed):
+    """These seeds mostly spare the disk and the model, so that long stories about one order get to their end."""
+    return seed % 2 == 1
+
+
+def has_long_work(seed):
+    return seed % 4 >= 2
 
 
 class Violation(Killed):
@@ -70,24 +81,27 @@ class Outcome:
 
 
 class World:
-    def __init__(self, seed, tracing):
+    def __init__(self, seed, tracing, only):
         self.random = random = Random(seed)
         self.counts, self.violation, self.calm = Counter(), None, False
         self._tracing, self._numbers, self._ticks = tracing, itertools.count(1), 0
         self.loop = Loop(self._surprise)
+        self._business_only = only in BUSINESS_RULES
         self.oracle = Oracle(self._fail, self.count, self.trace, current.get, lambda: self.disk.holder(ROOT))
         self.business = Business(self._fail, self.count)
         self.waits = Waits(self._fail, self.loop.time)
         self.disk = SimulatedDisk(self)
         self._store = FileStore(FOLDER, disk=self.disk)
-        # Half of the seeds spare the disk and the model, so that long stories about one order get to their end.
-        self._about_payments = seed % 2 == 1
+        self._about_payments = is_about_payments(seed)
         self._rates = {fault: rate * random.choice(self._multiples(fault)) for fault, rate in FAULTS.items()}
         self._mortality = random.choice((0, 0, 0.3, 0.6) if self._about_payments else (0, 0.3, 0.6, 0.9))
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
         self._kinds = random.sample(KINDS, random.choice((1, 1, 2, 3)))
+        if self._about_payments and random.random() < 0.25:
+            self._rates |= _LATE_RESULTS
+            self._kinds = [random.choice([kind for kind in KINDS if kind.timeout])]
         self.plan, self._background, self._talks = None, set(), False
-        if seed % 4 >= 2:
+        if has_long_work(seed):
             self._add_long_work()
         self._two_services, self._deploy_rate = random.random() < 0.4, random.choice((0, 0, 0.05, 0.3))
         self.delegating, self.calls_left = random.choice((0, 0.25, 0.5)), random.randint(3, 24)
@@ -335,6 +349,8 @@ class World:
             self.oracle.require(ended and director.done(), rules.RUNS_END, "the event loop never came to rest")
 
     def _fail(self, invariant, problem):
+        if self._business_only and invariant not in (*BUSINESS_RULES, rules.RUNS_END):
+            return
         self.violation = self.violation or (invariant, problem)
         self.loop.stopped = True
         raise Violation
@@ -371,8 +387,9 @@ def _in_place_of_reality(world):
             gc.enable()
 
 
-def simulate(seed, trace=False):
-    world = World(seed, trace)
+def simulate(seed, trace=False, only=None):
+    """If `only` is a rule of the business oracle, the journal oracle stays silent."""
+    world = World(seed, trace, only)
     with _in_place_of_reality(world):
         world.run()
         digest = hashlib.sha256(world.oracle.stored()).hexdigest()

@@ -1,58 +1,26 @@
-"""Faults planted in the real code, to show that the oracle would notice each."""
+"""Faults that break one of the ten invariants, or lose mail. The journal oracle must catch them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from unittest.mock import patch
+import dataclasses
 
 from msgspec.structs import replace
+from outlast.runtime.operations.relations import Relations
 
 from outlast import events as ev
-from outlast.core import gate
+from outlast.core import actions, mail, pending
 from outlast.core.family import Family
 from outlast.core.state import State
 from outlast.journal import FileStore, files
 from outlast.journal.linefile import APPEND, LineFile
 from outlast.runtime import clock
-from outlast.runtime.operations import driver
+from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import ModelCaller
 from tests.simulation import ledger as rules
-from tests.simulation.tools import TOOLS
-from tests.simulation.world import simulate
-
-
-@dataclass
-class Mutant:
-    invariant: str
-    owner: object
-    attribute: str
-    fault: Callable
-    """Stands in for the attribute, and gets the real one as its first argument."""
-
-    def plant(self):
-        fault = partial(self.fault, getattr(self.owner, self.attribute))
-        return patch.object(self.owner, self.attribute, lambda *args, **options: fault(*args, **options))
-
-    def hunt(self, seeds):
-        """The first outcome that blames the right invariant, at a seed that passes without the fault."""
-        for seed in seeds:
-            with self.plant():
-                outcome = simulate(seed)
-            if outcome.invariant == self.invariant and not simulate(seed).invariant:
-                return outcome
-        return None
-
-
-MUTANTS = {}
-
-
-def mutant(invariant, owner, attribute):
-    def register(fault):
-        MUTANTS[fault.__name__] = Mutant(invariant, owner, attribute, fault)
-
-    return register
+from tests.simulation.kinds import KINDS
+from tests.simulation.mutants.planting import mutant
+from tests.simulation.tools import tool_of
 
 
 class _Skipping:
@@ -90,47 +58,67 @@ async def sync_results_together(real, self):
         await real(self)
 
 
-@mutant(rules.NO_BLIND_REPEAT, gate, "_after_interruption")
+@mutant(rules.NO_BLIND_REPEAT, actions, "_after_interruption")
 def retry_everything(real, *args):
     return None
 
 
-@mutant(rules.NO_BLIND_REPEAT, gate, "_doubts_against")
+@mutant(rules.NO_BLIND_REPEAT, Relations, "matches")
 def open_the_gate(real, *args):
-    return []
+    return iter(())
 
 
-@mutant(rules.NO_BLIND_REPEAT, driver, "ToolContext")
-def reuse_a_key(real, key, *rest):
-    return real("one key for all", *rest)
+@mutant(rules.NO_BLIND_REPEAT, Scope, "context")
+def reuse_a_key(real, self, call, key, *rest):
+    return real(self, call, "one key for all", *rest)
 
 
-@mutant(rules.NO_BLIND_REPEAT, driver, "ToolContext")
-def new_key_for_each_attempt(real, key, attempt, *rest):
-    return real(key if attempt == 1 else clock.token(), attempt, *rest)
+@mutant(rules.NO_BLIND_REPEAT, Scope, "context")
+def new_key_for_each_attempt(real, self, call, key, attempt, *rest):
+    return real(self, call, key if attempt == 1 else clock.token(), attempt, *rest)
 
 
-@mutant(rules.NO_BLIND_REPEAT, gate, "trusts_absence")
-def believe_verify_too_soon(real, doubt):
-    return doubt.record.left_running or real(doubt)
+@mutant(rules.NO_BLIND_REPEAT, actions, "_backoff")
+def retry_at_once(real, *args):
+    return None
 
 
 @mutant(rules.EVERY_CALL_ANSWERED, Journal, "record")
 def drop_unstarted_calls(real, self, event):
     if isinstance(event, ev.CallResult) and event.outcome == "not_started":
-        del self.state.turn.open[event.call]
+        self.state.apply(replace(event, seq=self.state.seq + 1))
+        self.state.seq -= 1
         return event
     return real(self, event)
 
 
-@mutant(rules.ONLY_WHAT_IS_PROVED, gate, "synthetic_result")
-def say_not_started(real, call, reason, *_):
-    return real(call, reason, "not_started")
+def _with_outcome(event, old, new):
+    if isinstance(event, ev.CallResult) and event.outcome == old:
+        return replace(event, outcome=new, content=f"[{new}]")
+    return event
 
 
-@mutant(rules.ONLY_WHAT_IS_PROVED, gate, "synthetic_result")
-def say_unknown(real, call, reason, *_):
-    return real(call, reason, "unknown")
+@mutant(rules.ONLY_WHAT_IS_PROVED, Journal, "record")
+def say_not_started(real, self, event):
+    return real(self, _with_outcome(event, "unknown", "not_started"))
+
+
+@mutant(rules.ONLY_WHAT_IS_PROVED, Journal, "record")
+def say_unknown(real, self, event):
+    return real(self, _with_outcome(event, "not_started", "unknown"))
+
+
+@mutant(rules.ONLY_WHAT_IS_PROVED, Journal, "record")
+def doubt_a_read(real, self, event):
+    recorded = real(self, event)
+    if isinstance(event, ev.CallStarted) and event.read_only:
+        self.state.open[event.call].started = replace(recorded, read_only=False)
+    return recorded
+
+
+@mutant(rules.ONLY_WHAT_IS_PROVED, commands, "result")
+async def hide_unknown_outcomes(real, *args):
+    return dataclasses.replace(await real(*args), unknown=[])
 
 
 @mutant(rules.ONE_WRITER, files, "open_locked")
@@ -180,13 +168,13 @@ def record_the_api_key(real, self):
     return real(self)
 
 
-@mutant(rules.JOURNAL_IS_DATA, Family, "undecided")
-def ask_tools_while_reading(real, self, *args, **options):
-    for _, call in self.open_calls():
-        for tool in TOOLS:
-            if call.waiting and tool.name == call.call.name:
-                tool.needs_approval(call.call.arguments)
-    return real(self, *args, **options)
+@mutant(rules.JOURNAL_IS_DATA, pending, "undecided")
+def ask_tools_while_reading(real, family, *args):
+    for _, call in family.open_operations():
+        for kind in KINDS:
+            if call.wait and kind.name == call.tool:
+                tool_of(kind).needs_approval(call.arguments)
+    return real(family, *args)
 
 
 @mutant(rules.STABLE_PREFIX, ModelCaller, "_request")
@@ -201,16 +189,21 @@ def forget_moved_mail(real, self, event):
     self.items.clear()
 
 
-@mutant(rules.MAIL, Family, "admit")
-def lose_mail_in_mid_turn(real, self, mail):
-    return None if self.root.turn and isinstance(mail, ev.MessageQueued) else real(self, mail)
+@mutant(rules.MAIL, mail, "admit")
+def lose_mail_in_mid_turn(real, family, item):
+    return [] if family.root.turn and isinstance(item, ev.MessageQueued) else real(family, item)
 
 
-@mutant(rules.MAIL, Family, "admit")
-def ignore_cancels(real, self, mail):
-    return None if isinstance(mail, ev.TurnStopping) else real(self, mail)
+@mutant(rules.MAIL, mail, "admit")
+def ignore_cancels(real, family, item):
+    return [] if isinstance(item, ev.TurnStopping) else real(family, item)
+
+
+@mutant(rules.MAIL, State, "apply")
+def forget_to_follow_up(real, self, event):
+    real(self, replace(event, follow_up=False) if isinstance(event, ev.Resolved) else event)
 
 
 @mutant(rules.RUNS_END, Family, "runnable")
-def overlook_queued_messages(real, self, state):
-    return bool(state.turn) and real(self, state)
+def overlook_queued_messages(real, self, state, *now):
+    return bool(state.turn) and real(self, state, *now)

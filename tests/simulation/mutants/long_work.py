@@ -1,0 +1,129 @@
+"""Faults in steps, waits, undo and background work."""
+
+from collections import deque
+from datetime import timedelta
+from functools import partial
+
+from msgspec.structs import replace
+from outlast.runtime.operations.relations import Relations
+
+from outlast import events as ev
+from outlast.core import actions, mail, steps, tasks, waits
+from outlast.core.family import Family
+from outlast.runtime.operations import calls
+from outlast.runtime.sessions import tree
+from outlast.runtime.sessions.journal import Journal
+from tests.simulation import ledger as rules
+from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE, UNDONE_ONCE
+from tests.simulation.mutants import planting
+from tests.simulation.steps import FIRST_ANSWER_STANDS, UNDO
+from tests.simulation.waits import WAITS_KEPT
+from tests.simulation.world import has_long_work
+
+mutant = partial(planting.mutant, suits=has_long_work)
+
+
+# Steps
+
+
+@mutant(PAID_ONCE, steps, "continuing")
+def start_a_partly_done_call_afresh(real, start, doubt):
+    return start
+
+
+@mutant(ACCOUNTED_FOR, steps.Endings, "left_behind")
+def hide_what_is_left_behind(real, self):
+    return ""
+
+
+@mutant(PAID_ONCE, actions, "_after_interruption")
+def run_an_interrupted_step_again(real, operation, *rest):
+    return None if operation.kind == "step" else real(operation, *rest)
+
+
+@mutant(UNDONE_ONCE, calls, "_misfit")
+def unwind_after_a_bad_deploy(real, *args):
+    return None
+
+
+# Undo
+
+
+@mutant(UNDO, steps, "to_undo")
+def undo_oldest_first(real, call):
+    return real(call)[::-1]
+
+
+@mutant(UNDO, Family, "owes_undo")
+def cancel_without_undoing(real, self, state):
+    return False
+
+
+@mutant(UNDONE_ONCE, actions, "_after_interruption")
+def retry_an_undo(real, operation, *rest):
+    return None if operation.kind == "undo" else real(operation, *rest)
+
+
+# Waits
+
+
+@mutant(WAITS_KEPT, waits, "is_due")
+def wake_early(real, wait, now):
+    return real(wait, now and now + timedelta(seconds=0.5))
+
+
+@mutant(rules.RUNS_END, Family, "wake_at")
+def forget_when_to_wake(real, self, state):
+    return None
+
+
+@mutant(WAITS_KEPT, tree, "_without_tokens")
+def show_the_model_a_token(real, result):
+    return result
+
+
+@mutant(WAITS_KEPT, waits, "answer_to")
+def lose_a_callbacks_value(real, operation, wait, shared):
+    answer = real(operation, wait, shared)
+    return replace(answer, value=None) if isinstance(answer, ev.Answered) and wait.kind == "callback" else answer
+
+
+@mutant(WAITS_KEPT, Journal, "record")
+def leave_a_signal_queued(real, self, event):
+    recorded = real(self, event)
+    if isinstance(event, ev.Answered) and event.signal:
+        queue = self.state.shared.signals
+        queue[event.signal] = deque([ev.Signalled(event.signal, event.value, posted=event.posted)])
+    return recorded
+
+
+@mutant(rules.MAIL, mail, "admit")
+def drop_an_early_signal(real, family, item):
+    awaited = any(operation.kind == "signal" for _, operation in family.open_operations())
+    return [] if isinstance(item, ev.Signalled) and not awaited else real(family, item)
+
+
+@mutant(FIRST_ANSWER_STANDS, waits, "in_time")
+def take_a_signal_after_the_deadline(real, item, wait):
+    return True
+
+
+@mutant(APPROVED_AS_SHOWN, Journal, "record")
+def take_expiry_for_approval(real, self, event):
+    recorded = real(self, event)
+    if isinstance(event, ev.Expired) and (operation := self.state.open.get(event.call)) and operation.questions:
+        operation.answers[event.question] = ev.Decided(event.call, True)
+    return recorded
+
+
+# Background work
+
+
+@mutant(PAID_ONCE, Relations, "repeated_task")
+def run_a_repeat_of_an_open_task(real, *args):
+    return None
+
+
+@mutant(rules.EVERY_CALL_ANSWERED, tasks, "notice")
+def report_only_one_task(real, finished, withheld):
+    return real(finished[:1], withheld)

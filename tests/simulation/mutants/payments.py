@@ -1,0 +1,89 @@
+"""Faults that pay twice or without approval. The business oracle must catch them with no help from the other."""
+
+from functools import partial
+
+from msgspec.structs import replace
+from outlast.runtime.operations.relations import Relations
+
+from outlast import events as ev
+from outlast.core import actions, mail
+from outlast.toolsets import outcomes
+from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
+from tests.simulation.mutants import planting
+from tests.simulation.world import is_about_payments
+
+mutant = partial(planting.mutant, suits=is_about_payments)
+
+
+# The first three were faults of the first release.
+
+
+@mutant(PAID_ONCE, Relations, "verifier")
+def ask_a_namesakes_verify(real, self, doubt):
+    return self.tool if self.tool.verifiable and doubt.tool == self.tool.name else None
+
+
+@mutant(PAID_ONCE, mail, "admit")
+def drop_a_late_result(real, family, item):
+    late = isinstance(item, ev.Resolved) and item.by == "late_result"
+    return (
+        []
+        if late and item.call in family.root.doubts and family.root.doubts[item.call].resolution
+        else real(family, item)
+    )
+
+
+@mutant(APPROVED_AS_SHOWN, actions, "_approval")
+def take_freeing_for_approval(real, operation, *rest):
+    return None if operation.answers else real(operation, *rest)
+
+
+@mutant(APPROVED_AS_SHOWN, actions, "_approval")
+def run_a_new_default_unasked(real, operation, *rest):
+    asked = actions.last_approval(operation)
+    return None if asked and asked.question in operation.answers else real(operation, *rest)
+
+
+@mutant(PAID_ONCE, Relations, "matches")
+def hold_nothing(real, *args):
+    return iter(())
+
+
+@mutant(PAID_ONCE, Relations, "_relation")
+def forget_aliases(real, self, doubt):
+    return real(self, doubt) if doubt.tool not in self.tool.names[1:] else None
+
+
+@mutant(PAID_ONCE, Relations, "_relation")
+def forget_vanished_tools(real, self, doubt):
+    return None if (relation := real(self, doubt)) == "vanished" else relation
+
+
+@mutant(PAID_ONCE, Relations, "_relation")
+def lend_a_key_to_a_namesake(real, self, doubt):
+    return "same" if (relation := real(self, doubt)) == "namesake" else relation
+
+
+@mutant(PAID_ONCE, actions, "_freed")
+def free_a_call_from_every_doubt(real, operation, earlier):
+    return bool(operation.answers)
+
+
+@mutant(PAID_ONCE, actions, "trusts_absence")
+def believe_verify_while_the_tool_runs(real, doubt):
+    return doubt.left_running or real(doubt)
+
+
+@mutant(PAID_ONCE, actions, "_verify")
+def ignore_settle(real, doubt, *rest):
+    return real(replace(doubt, ts=doubt.ts.replace(year=2000)), *rest)
+
+
+@mutant(PAID_ONCE, outcomes, "raised")
+def ignore_fails_on(real, error, unknown_on, fails_on, *rest):
+    return real(error, unknown_on, None, *rest)
+
+
+@mutant(ACCOUNTED_FOR, outcomes, "raised")
+def take_any_error_for_proof(real, error, *rest):
+    return real(ValueError(str(error)), *rest)
