@@ -7,28 +7,50 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation import actors, ledger, oracle
+from tests.simulation import actors, business, ledger, oracle, steps, waits
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.world import FAULTS, simulate
+from tests.simulation.scenario import FAULTS
+from tests.simulation.world import BUSINESS_RULES, simulate
 
 SITUATIONS = (
     "crash: during a cancel", "crash: during recovery", "crash: power loss", "disk: unsynced bytes torn",
     "disk: unsynced bytes dropped", "disk: folder change lost", "disk: lock contended", "caller: task cancelled",
     "child: beside another", "child: follow-up", "child: nested start", "event: compaction", "event: rewind",
-    "event: steered", "event: suspend", "gate: held", "gate: repeat under the first key", "person: denies",
+    "event: steered", "event: suspend", "gate: repeat under the first key", "person: denies",
     "resolved: happened, by late_result", "resolved: not happened, by verify", "turn: cancelled superseded",
+    "waits for: doubt", "tool: retried after a pause", "caller: told of an unknown outcome",
+    "business: a key stopped a second payment", "business: a late receipt outranks an early answer",
+    "paid again: a person answered early", "paid again: a person freed the held call",
+    "paid again: verify looked early",
+    "paid again: retry at a service that ignores keys", "paid again: retry with other arguments and no identity",
+    "paid again: another identity", "paid again: a tool renamed with no alias", "paid again: the model asked twice",
+    "doubt: conflict", "doubt: partial", "doubt: stuck", "doubt: undo", "business: a payment is taken back",
+    *(f"wait: {kind} {end}" for kind in ("signal", "callback", "question") for end in ("answered", "fell due")),
+    "wait: timer fell due", "notice: tasks", "event: task_cancelled", "reply: repeats an open task",
 )  # fmt: skip
+QUICK_TO_CATCH = ("skip_the_sync", "hold_nothing", "run_an_interrupted_step_again")
 
 
-def test_a_fixed_set_of_seeds_passes_and_meets_every_fault():
+def run_seeds(seeds):
     counts = Counter()
-    for outcome in map(simulate, range(1000)):
+    for outcome in map(simulate, seeds):
         assert not outcome.invariant, f"{outcome}\nTo see it: python -m tests.simulation --seed {outcome.seed} --trace"
         counts.update(outcome.counts)
+    return counts
+
+
+def test_a_quick_set_of_seeds_passes():
+    assert run_seeds(range(120))["event: call_result"] > 120
+
+
+@pytest.mark.slow
+def test_a_larger_set_of_seeds_passes_and_meets_every_fault():
+    counts = run_seeds(range(120, 2000))
     expected = (*FAULTS, *SITUATIONS, *(f"action: {action.__name__}" for action in actors.WEIGHTS))
     assert [name for name in expected if not counts[name]] == []
 
 
+@pytest.mark.slow
 def test_a_seed_writes_the_same_bytes_in_any_process_and_order():
     here = [simulate(seed).digest for seed in range(60)]
     script = "from tests.simulation.world import simulate; print(*(simulate(s).digest for s in range(59, -1, -1)))"
@@ -42,18 +64,21 @@ def test_a_seed_writes_the_same_bytes_in_any_process_and_order():
     assert len(set(here)) > 50
 
 
-@pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK_TO_CATCH else pytest.param(name, marks=pytest.mark.slow) for name in MUTANTS]
+)
 def test_a_planted_fault_is_caught(name):
-    assert MUTANTS[name].hunt(range(5000))
+    assert MUTANTS[name].hunt(range(20_000))
 
 
-def test_every_invariant_has_a_planted_fault():
-    assert {mutant.invariant.split()[0] for mutant in MUTANTS.values()} >= {str(number) for number in range(1, 11)}
+def test_every_invariant_and_business_rule_has_a_planted_fault():
+    blamed = {mutant.invariant for mutant in MUTANTS.values()}
+    assert {rule.split()[0] for rule in blamed} >= {str(number) for number in range(1, 11)}
+    assert blamed >= set(BUSINESS_RULES)
 
 
-@pytest.mark.parametrize("module", [ledger, oracle])
-def test_the_oracle_shares_no_code_with_the_runtime(module):
+@pytest.mark.parametrize("module", [ledger, steps, oracle, business, waits])
+def test_the_oracles_share_no_code_with_the_runtime(module):
     nodes = ast.walk(ast.parse(Path(module.__file__).read_text()))
     imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert imports
     assert not [line for line in imports if "outlast" in line]

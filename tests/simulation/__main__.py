@@ -8,7 +8,8 @@ from collections import Counter
 from contextlib import nullcontext
 
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.world import FAULTS, simulate
+from tests.simulation.scenario import FAULTS
+from tests.simulation.world import simulate
 
 _BATCH = 100
 

@@ -50,14 +50,19 @@ async def abandon(world, session):
 def _returned(world, result):
     world.count(f"caller: got {result.status}")
     world.oracle.returned(result)
-    if result.status == "waiting" and not world.calm and world.random.random() < 0.9:
+    random = world.random
+    if world.calm or random.random() < 0.1:
+        return
+    if result.status == "waiting":
         world.perhaps_deploy()
-        if result.pending:
-            world.later(answer)
-        else:
-            world.later(world.random.choice((signal, call_back)))
+        if world.plan and random.random() < 0.2:
+            world.later(random.choice((cancel, cancel, run, send)))
+        world.later(answer if result.pending else random.choice((signal, call_back)))
         if result.wake_at:
             world.later(resume, (result.wake_at - world.time()).total_seconds())
+    elif result.unknown and world.scenario.about_payments:
+        world.perhaps_deploy()
+        world.later(run if world.calls_left > 0 and random.random() < 0.7 else answer)
 
 
 async def answer(world, session):
@@ -120,6 +125,8 @@ async def cancel(world, session):
     world.business.cancel_asked()
     if await session.cancel():
         world.oracle.cancelled(turn)
+        if world.plan:
+            world.later(resume)
 
 
 async def suspend(world, session):

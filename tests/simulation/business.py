@@ -61,7 +61,8 @@ class Request:
         return not self.receipt and (self.running or self.delay is not None)
 
     def __str__(self):
-        return f"{'the undo of ' * bool(self.undoes)}{self.tool.name}({self.arguments}) at {self.tool.service} under key {self.key[:8]}"
+        call = f"{self.tool.name}({self.arguments}) at {self.tool.service} under key {self.key[:8]}"
+        return f"the undo of {call}" if self.undoes else call
 
 
 def declared_repeat(first, second):

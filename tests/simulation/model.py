@@ -82,7 +82,8 @@ class SimulatedModel(Model):
         if world.calm or world.calls_left <= 0 or (messages[-1]["role"] == "tool" and random.random() < 0.3):
             parts.append(Text(world.unique("answer") + "\0\u2028"))
         else:
-            wanted = [self._call(messages, tools, unpaid) for _ in range(random.choice((1, 1, 2, 3)))]
+            to_repeat = list(unpaid)[-3:]
+            wanted = [self._call(messages, tools, to_repeat) for _ in range(random.choice((1, 1, 2, 3)))]
             for name, arguments in wanted:
                 world.calls_left -= 1
                 if "order" in arguments:
@@ -103,11 +104,11 @@ class SimulatedModel(Model):
             self._world.business.asked_again_on_purpose(order)
         self._times_asked[order] += 1
 
-    def _call(self, messages, tools, unpaid):
+    def _call(self, messages, tools, to_repeat):
         world, random = self._world, self._random
         results = "\n".join(message["content"] for message in messages if message["role"] == "tool")
         children = [name for name in tools if name in ("helper", "clerk")]
-        if children and random.random() < world.delegating:
+        if children and random.random() < world.scenario.delegating:
             arguments = {"message": world.unique("task")}
             if (known := _AGENT_ID.findall(results)) and random.random() < 0.6:
                 agent_id, name = random.choice(known)
@@ -120,10 +121,10 @@ class SimulatedModel(Model):
         if children and random.random() < 0.03:
             return "list_agents", {}
         names = {family(name): name for name in tools if name not in _NOT_TOOLS}
-        if unpaid and random.random() < 0.75:
+        if to_repeat and random.random() < 0.85:
             world.count("reply: repeats a call")
-            order = random.choice(list(unpaid)[-3:])
-        elif self._orders and random.random() < 0.15:
+            order = to_repeat.pop(random.randrange(len(to_repeat)))
+        elif self._orders and random.random() < 0.08:
             order = random.choice(list(self._orders)[-3:])
         else:
             order = len(self._orders) + 1

@@ -32,8 +32,8 @@ class Waits:
         if (slept := self._time() - self._asleep_since[order, stage]) < seconds - _CLOCK_SKEW:
             self._fail(WAITS_KEPT, f"a sleep of {seconds} s at {stage} of order {order} ended after {slept:.3f} s")
 
-    def took_signal(self, value, order):
-        self._same(self._signal_takers, value, order, f"the signal {value} went to two orders")
+    def took_signal(self, value, taker):
+        self._same(self._signal_takers, value, taker, f"the signal {value} went to two waits")
 
     def token_handed_out(self, token):
         if token not in self.tokens:

@@ -83,7 +83,7 @@ async def pay_while_sleeping(stage):
 async def wait_for_signal(stage):
     value = await stage.receive(stage.ctx.wait(SIGNAL, stage.timeout))
     if value != EXPIRED:
-        stage.ctx.deps.waits.took_signal(value, stage.order)
+        stage.ctx.deps.waits.took_signal(value, f"{stage.name} of order {stage.order}")
 
 
 async def race(stage):
@@ -121,7 +121,8 @@ STAGES = (
 
 
 def new_plan(step, random):
-    return Plan(tuple(enumerate([pay, *random.choices(STAGES, k=random.randint(1, 4))])), step)
+    favourites = random.sample(STAGES, 3)
+    return Plan(tuple(enumerate([pay, *random.choices(favourites, k=random.randint(1, 4))])), step)
 
 
 def replanned(plan, random):

@@ -16,51 +16,27 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 
 import outlast
-from outlast import Agent, Limits
+from outlast import Agent
 from outlast.journal import FileStore
 from outlast.runtime import clock
 from tests.simulation import actors
 from tests.simulation import ledger as rules
 from tests.simulation.business import RULES, Business
 from tests.simulation.disk import FOLDER, SimulatedDisk
-from tests.simulation.kinds import KINDS, at_another_service, redeployed
+from tests.simulation.kinds import at_another_service, redeployed
 from tests.simulation.ledger import ROOT, SECRET
 from tests.simulation.loop import Killed, Loop, Process, current
 from tests.simulation.model import SimulatedModel
 from tests.simulation.oracle import Oracle
+from tests.simulation.scenario import Scenario
 from tests.simulation.tools import LOST, tool_of
 from tests.simulation.waits import WAITS_KEPT, Waits
-from tests.simulation.workflows import new_plan, replanned, workflow_tool
+from tests.simulation.workflows import replanned, workflow_tool
 
-FAULTS = {
-    "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
-    "disk: folder sync failed": 0.02,
-    "model: slow": 0.1, "model: cut stream": 0.2, "model: bad key": 0.04, "model: stale reasoning": 0.04,
-    "model: overflow": 0.15, "model: no summary": 0.4,
-    "reply: empty": 0.03, "reply: tool stop with no calls": 0.1, "reply: refusal": 0.03, "reply: pause": 0.05,
-    "reply: truncated": 0.05, "reply: reused id": 0.5, "reply: illegal id": 0.2, "reply: doubled call": 0.2,
-    "reply: illegal or unknown name": 0.08, "reply: broken arguments": 0.08,
-    "tool: slow": 0.15, "tool: fails": 0.15, "tool: long result": 0.3, "tool: unknown before its effect": 0.3,
-    "tool: unknown after its effect": 0.3, "verify: cannot tell": 0.5, "verify: raises": 0.2,
-    "network: request lands late": 0.2, "network: request lands twice": 0.3, "person: answers early": 0.5,
-}  # fmt: skip
-"""The chance of each at each opportunity. A seed turns half off and doubles some, so that none always hides another."""
-
-_PAYMENT_FAULTS = ("tool", "network", "person")
-_LATE_RESULTS = {"tool: slow": 0.6, "tool: unknown before its effect": 0, "person: answers early": 1}
 BUSINESS_RULES = (*RULES, WAITS_KEPT)
 _CPU_SECONDS = 10
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 _ALWAYS_POSSIBLE = (outlast.SessionBusy, outlast.SessionNotFound, outlast.NotPending, outlast.ModelError)
-
-
-def is_about_payments(seed):
-    """These seeds mostly spare the disk and the model, so that long stories about one order get to their end."""
-    return seed % 2 == 1
-
-
-def has_long_work(seed):
-    return seed % 4 >= 2
 
 
 class Violation(Killed):
@@ -92,55 +68,14 @@ class World:
         self.waits = Waits(self._fail, self.loop.time)
         self.disk = SimulatedDisk(self)
         self._store = FileStore(FOLDER, disk=self.disk)
-        self._about_payments = is_about_payments(seed)
-        self._rates = {fault: rate * random.choice(self._multiples(fault)) for fault, rate in FAULTS.items()}
-        self._mortality = random.choice((0, 0, 0.3, 0.6) if self._about_payments else (0, 0.3, 0.6, 0.9))
+        self.scenario = scenario = Scenario(seed, random)
+        self._kinds, self.plan, self.calls_left = scenario.kinds, scenario.plan, scenario.calls
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
-        self._kinds = random.sample(KINDS, random.choice((1, 1, 2, 3)))
-        if self._about_payments and random.random() < 0.25:
-            self._rates |= _LATE_RESULTS
-            self._kinds = [random.choice([kind for kind in KINDS if kind.timeout])]
-        self.plan, self._background, self._talks = None, set(), False
-        if has_long_work(seed):
-            self._add_long_work()
-        self._two_services, self._deploy_rate = random.random() < 0.4, random.choice((0, 0, 0.05, 0.3))
-        self.delegating, self.calls_left = random.choice((0, 0.25, 0.5)), random.randint(3, 24)
-        self._limits = Limits(
-            steps=random.choice((None, None, None, 3)),
-            tokens=random.choice((None, None, None, None, 200)),
-            seconds=random.choice((None, None, None, None, 0.05, 1)),
-            depth=random.choice((1, 3, 3)),
-            children=random.choice((1, 8, 8)),
-            calls=random.choice((1, 16, 16)),
-            context_tokens=random.choice((None, None, 250)),
-            result_chars=400,
-        )
-        if self._about_payments:
-            self._limits = Limits(result_chars=400)
         self._model = SimulatedModel(self)
         self._agent = self._deploy()
         self._sessions, self._follow_ups, self._crashed_at = {}, 20, None
         self.prompts = []
         self.password = SECRET
-
-    def _add_long_work(self):
-        """A resumable tool, background calls and talk while waiting, in some mixture."""
-        random = self.random
-        self._background = {name for name in ("tools", "workflow", "helper") if random.random() < 0.25}
-        self._talks = random.random() < 0.3
-        self._kinds[-1] = self._kinds[-1]._replace(background="tools" in self._background)
-        if random.random() < 0.8:
-            step = self._kinds[0]._replace(undoable=not self._kinds[0].read_only and random.random() < 0.7)
-            if random.random() < 0.5:
-                self._kinds[0] = step
-            else:
-                step = step._replace(name="charge")  # Only the body knows this tool.
-            self.plan = new_plan(step, random)
-
-    def _multiples(self, fault):
-        if not self._about_payments:
-            return 0, 0, 0, 1, 1, 2
-        return (0, 1, 2, 2) if fault.startswith(_PAYMENT_FAULTS) else (0, 0, 0, 0, 0, 0.5)
 
     # For the disk, model, tools and actors
 
@@ -153,7 +88,7 @@ class World:
             print(f"{self.loop.time():8.3f} {process.name if process else '-':4}", *words)
 
     def fault(self, name):
-        if self.calm or not (rate := self._rates[name]) or self.random.random() >= rate:
+        if self.calm or not (rate := self.scenario.rates[name]) or self.random.random() >= rate:
             return False
         self.count(name)
         self.trace("FAULT", name)
@@ -190,17 +125,21 @@ class World:
     # Processes
 
     def _deploy(self):
-        common = {"limits": self._limits, "instructions": self.unique("version")}
-        workflow = [workflow_tool("workflow" in self._background)] if self.plan else []
-        clerks_kinds = map(at_another_service, self._kinds) if self._two_services else self._kinds
+        common = {"limits": self.scenario.limits, "instructions": self.unique("version")}
+        workflow = [workflow_tool("workflow" in self.scenario.background)] if self.plan else []
+        clerks_kinds = map(at_another_service, self._kinds) if self.scenario.two_services else self._kinds
         clerk = Agent(self._model, name="clerk", tools=[*map(tool_of, clerks_kinds), *workflow], **common)
         common["tools"] = [*map(tool_of, self._kinds), *workflow]
-        helper = Agent(self._model, name="helper", subagents=[clerk], background="helper" in self._background, **common)
-        return Agent(self._model, name="lead", subagents=[helper, clerk], talk_while_waiting=self._talks, **common)
+        helper = Agent(
+            self._model, name="helper", subagents=[clerk], background="helper" in self.scenario.background, **common
+        )
+        return Agent(
+            self._model, name="lead", subagents=[helper, clerk], talk_while_waiting=self.scenario.talks, **common
+        )
 
     def perhaps_deploy(self):
         """New processes get the new code, and those that live on keep the old."""
-        if self.calm or self.random.random() >= self._deploy_rate:
+        if self.calm or self.random.random() >= self.scenario.deploy_rate:
             return
         if self.plan and self.random.random() < 0.5:
             self.plan, change = replanned(self.plan, self.random)
@@ -219,7 +158,7 @@ class World:
         random, living = self.random, [process for process in self._sessions if not (process.dead or process.reader)]
         if living and not reader and random.random() < 0.4:
             return random.choice(living)
-        mortal = not self.calm and random.random() < self._mortality
+        mortal = not self.calm and random.random() < self.scenario.mortality
         fuse = random.randrange(random.choice((40, 150, 500))) if mortal else None
         process = Process(f"p{len(self._sessions) + 1}", fuse, self._crash, self.oracle, reader, self.plan)
         self._sessions[process] = self._agent.session(ROOT, store=self._store, deps=self)
@@ -282,13 +221,13 @@ class World:
         random = self.random
         self._start(actors.run)
         await asyncio.sleep(random.choice((0, 0.01, 0.02, 0.05)))
-        for _ in range(random.randint(1, 5 if self._about_payments else 12)):
+        for _ in range(self.scenario.actions):
             await asyncio.sleep(self.pause() * random.choice((1, 2, 3, 5, 40)))
-            if self._mortality and random.random() < 0.05:
+            if self.scenario.mortality and random.random() < 0.05:
                 self._lose_power()
             self.perhaps_deploy()
             self._start(random.choices(list(actors.WEIGHTS), self._weights)[0])
-        await asyncio.sleep(random.choice((2, 4) if self._about_payments else (0.1, 1, 3)))
+        await asyncio.sleep(self.scenario.storm_ends_after)
         self.trace("CALM")
         self.plan = self.plan and self.plan._replace(bug=None)
         self.calm, self.disk.full_until = True, 0
@@ -296,7 +235,7 @@ class World:
             process.fuse = None
         await self._quiet()
         await asyncio.sleep(3)  # The network delivers what it still holds.
-        if self._mortality and random.random() < 0.3:
+        if self.scenario.mortality and random.random() < 0.3:
             self._lose_power()  # Whatever was acknowledged must outlive it.
         await self._finish()
 

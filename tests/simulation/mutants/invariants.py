@@ -3,7 +3,6 @@
 import dataclasses
 
 from msgspec.structs import replace
-from outlast.runtime.operations.relations import Relations
 
 from outlast import events as ev
 from outlast.core import actions, mail, pending
@@ -12,6 +11,7 @@ from outlast.core.state import State
 from outlast.journal import FileStore, files
 from outlast.journal.linefile import APPEND, LineFile
 from outlast.runtime import clock
+from outlast.runtime.operations.relations import Relations
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import Tree
@@ -20,6 +20,7 @@ from outlast.runtime.turns.model_calls import ModelCaller
 from tests.simulation import ledger as rules
 from tests.simulation.kinds import KINDS
 from tests.simulation.mutants.planting import mutant
+from tests.simulation.scenario import is_about_calls
 from tests.simulation.tools import tool_of
 
 
@@ -30,10 +31,6 @@ class _Skipping:
 
     def __getattr__(self, name):
         return getattr(self._disk, name)
-
-
-def _open_calls(journal):
-    return journal.state.turn.open.values() if journal.state.turn else ()
 
 
 @mutant(rules.INTENT_FIRST, LineFile, "__init__")
@@ -54,7 +51,8 @@ async def run_before_the_record(real, self):
 
 @mutant(rules.RESULTS_AS_THEY_ARRIVE, Journal, "sync")
 async def sync_results_together(real, self):
-    if not (_open_calls(self) and all(isinstance(event, ev.CallResult) for event, _ in self._unsynced)):
+    only_results = {type(event) for event, _ in self._unsynced} == {ev.CallResult}
+    if not (only_results and self.state.open and not self.root):
         await real(self)
 
 
@@ -169,12 +167,12 @@ def record_the_api_key(real, self):
 
 
 @mutant(rules.JOURNAL_IS_DATA, pending, "undecided")
-def ask_tools_while_reading(real, family, *args):
+def ask_tools_while_reading(real, family, *args, **options):
     for _, call in family.open_operations():
         for kind in KINDS:
             if call.wait and kind.name == call.tool:
                 tool_of(kind).needs_approval(call.arguments)
-    return real(family, *args)
+    return real(family, *args, **options)
 
 
 @mutant(rules.STABLE_PREFIX, ModelCaller, "_request")
@@ -199,7 +197,7 @@ def ignore_cancels(real, family, item):
     return [] if isinstance(item, ev.TurnStopping) else real(family, item)
 
 
-@mutant(rules.MAIL, State, "apply")
+@mutant(rules.MAIL, State, "apply", is_about_calls)
 def forget_to_follow_up(real, self, event):
     real(self, replace(event, follow_up=False) if isinstance(event, ev.Resolved) else event)
 

@@ -5,22 +5,22 @@ from datetime import timedelta
 from functools import partial
 
 from msgspec.structs import replace
-from outlast.runtime.operations.relations import Relations
 
 from outlast import events as ev
 from outlast.core import actions, mail, steps, tasks, waits
 from outlast.core.family import Family
 from outlast.runtime.operations import calls
+from outlast.runtime.operations.relations import Relations
 from outlast.runtime.sessions import tree
 from outlast.runtime.sessions.journal import Journal
 from tests.simulation import ledger as rules
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE, UNDONE_ONCE
 from tests.simulation.mutants import planting
+from tests.simulation.scenario import has_long_work, is_about_payments
 from tests.simulation.steps import FIRST_ANSWER_STANDS, UNDO
 from tests.simulation.waits import WAITS_KEPT
-from tests.simulation.world import has_long_work
 
-mutant = partial(planting.mutant, suits=has_long_work)
+mutant = partial(planting.mutant, suits=lambda seed: has_long_work(seed) and is_about_payments(seed))
 
 
 # Steps

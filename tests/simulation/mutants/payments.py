@@ -3,16 +3,16 @@
 from functools import partial
 
 from msgspec.structs import replace
-from outlast.runtime.operations.relations import Relations
 
 from outlast import events as ev
 from outlast.core import actions, mail
+from outlast.runtime.operations.relations import Relations
 from outlast.toolsets import outcomes
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
 from tests.simulation.mutants import planting
-from tests.simulation.world import is_about_payments
+from tests.simulation.scenario import is_about_calls
 
-mutant = partial(planting.mutant, suits=is_about_payments)
+mutant = partial(planting.mutant, suits=is_about_calls)
 
 
 # The first three were faults of the first release.
@@ -26,11 +26,8 @@ def ask_a_namesakes_verify(real, self, doubt):
 @mutant(PAID_ONCE, mail, "admit")
 def drop_a_late_result(real, family, item):
     late = isinstance(item, ev.Resolved) and item.by == "late_result"
-    return (
-        []
-        if late and item.call in family.root.doubts and family.root.doubts[item.call].resolution
-        else real(family, item)
-    )
+    doubted = family.root.doubts.get(item.call) if late else None
+    return [] if doubted and doubted.resolution else real(family, item)
 
 
 @mutant(APPROVED_AS_SHOWN, actions, "_approval")
