@@ -1,5 +1,6 @@
 """`Schedule`: a prompt, and the instants at which it is due."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from outlast.errors import UsageError
 from outlast.runtime import clock
 from outlast.toolsets.values import json_value
 
+FIRING_ID = re.compile(r"cron@(?P<agent>[\w-]+)@(?P<name>[\w-]+)@(?P<at>\d{8}T\d{6}Z)", re.IGNORECASE)
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _LARGEST_CONTEXT = 8000
 
@@ -37,13 +39,8 @@ class Schedule:
             raise UsageError(f"A schedule's name has 1 to 40 ASCII letters, digits, '_' and '-', unlike {self.name!r}.")
         if not isinstance(self.prompt, str) or not self.prompt.strip():
             raise UsageError(f"The schedule {self.name} needs a prompt, which is a string that is not blank.")
-        context = json_value({} if self.context is None else self.context, f"The context of the schedule {self.name}")
-        if not isinstance(context, dict) or "schedule" in context or len(ascii(context)) > _LARGEST_CONTEXT:
-            raise UsageError(
-                f"The context of the schedule {self.name} must be a JSON object of at most {_LARGEST_CONTEXT:,} "
-                "characters, without the key 'schedule'."
-            )
-        object.__setattr__(self, "context", context)
+        if self.context is not None:
+            object.__setattr__(self, "context", _checked_context(self.name, self.context))
         if self.next_after(clock.now()) is None:
             raise UsageError(f"The cron line {self.cron!r} of the schedule {self.name} is never due.")
 
@@ -75,6 +72,22 @@ class Schedule:
         except (CronSimError, ValueError) as error:
             raise UsageError(f"{self.cron!r} is not a cron line, such as '0 9 * * mon-fri': {error}.") from error
         return (instant.astimezone(UTC) for instant in instants)
+
+
+def _checked_context(name: str, given: object) -> dict[str, Any]:
+    context = json_value(given, f"The context of the schedule {name}")
+    if not isinstance(context, dict) or "schedule" in context or len(json.dumps(context)) > _LARGEST_CONTEXT:
+        raise UsageError(
+            f"The context of the schedule {name} must be a JSON object of at most {_LARGEST_CONTEXT:,} bytes, "
+            "without the key 'schedule'."
+        )
+    return context
+
+
+def check_not_a_firing(session_id: str) -> None:
+    """Whoever could make a firing's session ahead of time could silence the schedule, or give it another prompt."""
+    if FIRING_ID.fullmatch(session_id):
+        raise UsageError(f"The id {session_id} is kept for a schedule's firing, so only a runner can make its session.")
 
 
 def checked_schedules(agent: str, schedules: Iterable[Schedule]) -> tuple[Schedule, ...]:
