@@ -120,7 +120,9 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
         return _end_early(operation, facts, facts.ending, now)
     if operation.kind in WAIT_KINDS:
         return waits.next_for_wait(operation, facts.shared)
-    if action := _refused(operation, now) or _after_interruption(operation, facts, now):
+    if operation.questions and (action := _refused(operation, now)):
+        return action
+    if (operation.started or operation.doubt) and (action := _after_interruption(operation, facts, now)):
         return action
     if edit := amendments.unapplied(operation):
         return [edit]
@@ -130,10 +132,7 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
     if facts.problem or facts.tool is None:
         return [refusal(operation, facts.problem or "Its tool is gone, so the call was not run.")]
     action = _towards_start(operation, facts, facts.tool, now)
-    starts_or_waits = isinstance(action, Run | Delegate | steps.Enter) or (
-        isinstance(action, list) and _is_wait(action)
-    )
-    if starts_or_waits and facts.tool.background and operation.call and not operation.receipt:
+    if facts.tool.background and operation.call and not operation.receipt and _starts_or_waits(action):
         return [tasks.receipt(operation)]
     return action
 
@@ -144,6 +143,10 @@ def closing_events(operation: Operation, facts: Facts) -> Record:
     if not isinstance(action, list):
         raise Inconsistent(f"call {operation.id} cannot be closed")
     return action
+
+
+def _starts_or_waits(action: Action) -> bool:
+    return isinstance(action, Run | Delegate | steps.Enter) or (isinstance(action, list) and _is_wait(action))
 
 
 def _is_wait(events: Record) -> bool:
@@ -178,17 +181,17 @@ def _next_for_body(operation: Operation, facts: Facts) -> Action:
 def finish(operation: Operation, returned: Returned, facts: Facts) -> Record:
     """What to record when an attempt returns. A success also settles the earlier attempts under its key."""
     content, is_error, form = returned
-    by_key = facts.shared.by_key
-    earlier = [each for each in by_key.get(operation.key, ()) if each.unresolved] if by_key else []
+    result = ev.CallResult(operation.id, operation.tool, content, is_error, form=form if operation.proposal else "text")
+    if not (is_error or facts.shared.by_key):
+        return [result]
+    earlier = [each for each in facts.shared.by_key.get(operation.key, ()) if each.unresolved]
     if is_error and operation.parent and (earlier or operation.kind == "undo"):
         # A body must not go on as if such a step had had no effect, or as if such an undo had worked.
         cause = f"attempt {operation.attempt} ended in an error ({clip(text_of(content), 500)})"
         return [doubt_about(operation, facts.session_id, facts.owner, cause)]
     if earlier and is_error:
-        content, earlier = f"{text_of(content)}\nAn earlier attempt may have taken effect.", []
-    settled: Record = [ev.Resolved(each.id, True, "retry", content, form=form) for each in earlier]
-    shown_form = form if operation.proposal else "text"
-    return [*settled, ev.CallResult(operation.id, operation.tool, content, is_error, form=shown_form)]
+        return [replace(result, content=f"{text_of(content)}\nAn earlier attempt may have taken effect.")]
+    return [*(ev.Resolved(each.id, True, "retry", content, form=form) for each in earlier), result]
 
 
 def _end_early(operation: Operation, facts: Facts, ending: steps.Ending, now: datetime) -> Action:
@@ -283,16 +286,17 @@ def _towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetim
         undoable=tool.undoable,
         resumable=tool.resumable,
     )
-    run = Run([*_repeats(operation, operation), start])
+    run = Run([*_repeats(operation, operation), start] if operation.ruled_out else [start])
     if operation.kind == "undo":
         return run
     if facts.open_task:
         return [tasks.already_open(operation, facts.open_task)]
-    if not tool.read_only and (not operation.started or operation.started.read_only):
+    may_be_held = facts.shared.doubts or facts.open_undos or operation.proposal
+    if may_be_held and not tool.read_only and (not operation.started or operation.started.read_only):
         if not isinstance(gated := _gate(operation, facts, tool, start, now), Run):
             return gated
         run = gated
-    if action := _approval(operation, facts, tool, now):
+    if (tool.may_need_approval or operation.questions) and (action := _approval(operation, facts, tool, now)):
         return action
     return Delegate() if tool.kind == "delegation" else steps.Enter(run.events) if tool.resumable else run
 

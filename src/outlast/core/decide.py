@@ -79,8 +79,9 @@ def next_for_turn(
         if not family.owes_undo(state):
             return Step.CLOSE
         return Step.WAIT if family.waiting(state, now) else Step.WORK
-    if not all(family.blocked(state, operation, now) for operation in turn.unanswered.values()):
-        return stop(turn, overspent) if overspent and not _children_at_work(turn) else Step.WORK
+    for operation in turn.unanswered.values():
+        if not family.blocked(state, operation, now):
+            return stop(turn, overspent) if overspent and not _children_at_work(turn) else Step.WORK
     reply = turn.reply
     if turn.unreported or (reply and reply.stop == "tool_use"):
         return Step.RECONCILE
@@ -105,7 +106,9 @@ def next_for_turn(
         return tasks.notice(turn.finished_tasks, state.withheld)
     if answered and not state.queue:
         return Step.WAIT if family.waiting(state, now) else Step.WORK
-    return _resolutions(state, family.root) or _warning(turn) or (ev.Steered() if state.queue else Step.ASK)
+    if family.root.shared.resolved and (notice := _resolutions(state, family.root)):
+        return notice
+    return (turn.failed_rounds and _warning(turn)) or (ev.Steered() if state.queue else Step.ASK)
 
 
 def stop(turn: Turn, reason: str) -> ev.TurnStopping:

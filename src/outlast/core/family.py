@@ -69,6 +69,8 @@ class Family:
 
     def blocked(self, state: State, operation: Operation, now: datetime | None = None) -> bool:
         """Whether the operation can move only after an answer, a deadline or another operation."""
+        if operation.wait is None and operation.child is None:
+            return False
         ending = operation.cancelled or bool(operation.call and state.turn and state.turn.stopping)
         if delivered := self.delivery(operation):
             child = delivered[0]

@@ -12,9 +12,9 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 def scrub(value: Any) -> Any:
     """JSON-like data with each lone surrogate replaced by U+FFFD."""
     if isinstance(value, str):
-        return (
-            value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if _SURROGATES.search(value) else value
-        )
+        if value.isascii() or not _SURROGATES.search(value):
+            return value
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
         return {scrub(key): scrub(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -23,7 +23,10 @@ def scrub(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    return msgspec.json.encode(scrub(value)).decode()
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:  # A lone surrogate is rare, and looking for one first would cost more.
+        return msgspec.json.encode(scrub(value)).decode()
 
 
 def digest(*values: Any) -> str:

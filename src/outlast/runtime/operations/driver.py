@@ -77,7 +77,7 @@ class Driver:
         operation, scope = self.operation, self.scope
         if operation.result or not self.may_move():
             return False
-        if operation.wait is None and operation.child is None:
+        if operation.wait is None and operation.child is None:  # Nothing can block it, so the time is not needed.
             return True
         closes_anyway = self.facts.ending and operation.parent and operation.wait and not operation.unresolved
         return bool(closes_anyway) or not scope.tree.family.blocked(scope.state, operation, clock.now())
