@@ -35,6 +35,8 @@ from outlast.journal import Store
 from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
 from outlast.messages import Attachment, ToolCall, Usage
 from outlast.models import Model, Prices
+from outlast.runner import Runner
+from outlast.runtime.schedules import Schedule
 from outlast.session import Session, complete
 from outlast.toolsets.context import Callback
 from outlast.toolsets.tool import Tool, ToolContext, tool
@@ -62,6 +64,8 @@ __all__ = [
     "RecoveryPlan",
     "RequestConflict",
     "Result",
+    "Runner",
+    "Schedule",
     "Session",
     "SessionBusy",
     "SessionEnded",
