@@ -148,6 +148,7 @@ def test_an_outcome_that_the_kit_cannot_know_asks_for_an_answer():
     assert "pass `answer`" in str(failure_of(support(silent, if_interrupted="ask")))
 
 
+@pytest.mark.slow
 async def test_parallel_calls_and_children_keep_their_names_and_no_tool_is_cut_short():
     pause = iter(range(10**6))
 

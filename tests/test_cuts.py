@@ -35,7 +35,8 @@ def orders_in(records, type):
     return {asked[record["call"]] for record in of_type(records, type)}
 
 
-@pytest.mark.parametrize("then", ["resume", pytest.param("prompt", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("then", ["resume", "prompt"])
 @pytest.mark.parametrize(("protocol", "kind"), CASES)
 async def test_every_cut_goes_on_with_each_effect_once(protocol, kind, then, tmp_path, monkeypatch):
     with StrictServer(insistent(*BATCHES), thinking=True) as server:

@@ -272,4 +272,19 @@ async def test_a_full_disk_starts_no_unrecorded_call_and_loses_nothing(nursery, 
             assert own.orders() == (["a"] if type in ("call_result", "turn_end") else [])
             assert (await work(ONE_CALL, folder, own, "Pay.")).output == "Done."
         assert own.orders() == ["a"]
-        assert outcomes(folder / "s.jsonl") == ["unknown" if (type, frees) == ("call_result", False) else None]
+        assert outcomes(folder / "s.jsonl") == [None]  # A result that the journal had no room for waited in the inbox.
+
+
+class LastRoom(Ledger):
+    """Its first entry fills the disk, for the journal and the inbox alike."""
+
+    def add(self, order, key=""):
+        super().add(order, key)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+async def test_a_result_that_can_be_written_nowhere_is_unknown(nursery, tmp_path, ledger):
+    with pytest.raises(JournalWriteError, match="File too large"):
+        nursery.start(fill_the_disk, tmp_path, LastRoom(ledger.path), 10**6, False).result()
+    assert (await work(ONE_CALL, tmp_path, ledger)).output == "Done."
+    assert (ledger.orders(), outcomes(tmp_path / "s.jsonl")) == (["a"], ["unknown"])

@@ -231,6 +231,7 @@ async def keep_resuming(store):
         await asyncio.sleep(0.005)
 
 
+@pytest.mark.slow
 async def test_messages_arrive_once_and_in_order_while_writers_come_go_and_die(nursery, any_store):
     agent, rng = listener(), random.Random(0)
     await agent.run("Listen.", session="s", store=any_store)

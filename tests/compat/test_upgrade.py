@@ -73,7 +73,7 @@ def copy_of(version, folder):
     return replace(version, store=f"{version.store}_copy", folder=folder)
 
 
-@pytest.mark.parametrize("where", ["", "clerk "], ids=["root", "sub-agent"])
+@pytest.mark.parametrize("where", ["", pytest.param("clerk ", marks=pytest.mark.slow)], ids=["root", "sub-agent"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_session_keeps_its_pending_ids_and_keys(old, new, case, where, tmp_path_factory):
     name, leave, kinds = CASES[case]
