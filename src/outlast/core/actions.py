@@ -344,8 +344,8 @@ def _was_open(earlier: Operation, operation: Operation) -> bool:
     """Whether the doubt was open when the call was asked for. If it was settled later, the caller did not know."""
     if operation.proposal and operation.proposal.follows == earlier.id:
         return True
-    if earlier.doubt and earlier.doubt.kind in ("undo", "conflict"):
-        return not earlier.resolution
+    if earlier.unresolved and earlier.unresolved.kind in ("undo", "conflict"):
+        return True
     resolution, asked_at = earlier.resolution, (operation.as_of, operation.edited_at)  # An edit asks anew.
     return any(earlier.doubted_at <= seq and (not resolution or resolution.seq > seq) for seq in asked_at)
 

@@ -45,10 +45,10 @@ def base64_size(attachment: Attachment) -> int:
 class Context:
     """A history that only grows. Any other change makes a new `Context`, with no cached bytes or bound signatures."""
 
-    def __init__(self, messages: Iterable[Message] = (), heard: int = 0) -> None:
+    def __init__(self, messages: Iterable[Message] = (), told_up_to: int = 0) -> None:
         self.messages = list(messages)
         self.bound_from = len(self.messages)
-        self.heard = heard
+        self.told_up_to = told_up_to
         """The root's `seq` up to which resolutions have been passed on."""
         self.counted = (0, 0)
         """The provider's last count of tokens, and how many messages there were then."""
@@ -93,7 +93,7 @@ class Context:
         return self._load
 
     def rebuilt(self, messages: Iterable[Message]) -> "Context":
-        return Context(messages, self.heard)
+        return Context(messages, self.told_up_to)
 
     def without(self, withheld: Container[int]) -> "Context":
         """A copy with some messages blanked."""

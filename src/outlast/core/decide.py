@@ -134,7 +134,7 @@ def _resolutions(state: State, root: State) -> ev.Notice | None:
     """Tell the model what became of the calls whose outcome it was told is unknown."""
     untold: dict[Operation, str] = {}
     for seq, operation in reversed(root.shared.resolved):
-        if seq <= state.context.heard:
+        if seq <= state.context.told_up_to:
             break
         if operation.doubt and operation.resolution:
             untold[operation] = (

@@ -142,7 +142,7 @@ class State:
 
     def _session_start(self, event: ev.SessionStart) -> None:
         self.start, self.format = event, event.format
-        self.context.heard, self.session_context = event.heard, event.context or {}
+        self.context.told_up_to, self.session_context = event.heard, event.context or {}
 
     def _context_set(self, event: ev.ContextSet) -> None:
         self.session_context = event.context
@@ -223,7 +223,7 @@ class State:
 
     def _notice(self, event: ev.Notice) -> None:
         self._say(event.seq, event.text)
-        self.context.heard = max(self.context.heard, event.heard)
+        self.context.told_up_to = max(self.context.told_up_to, event.heard)
         if event.topic == "resolutions":
             self.shared.follow_up = False
         elif event.topic == "failures":
@@ -412,7 +412,7 @@ class State:
 
     def _fork(self, _: ev.Forked) -> None:
         self.handles, self.shared, self.queue, self.requests = Children(), Shared(), [], {}
-        self.context.heard = 0
+        self.context.told_up_to = 0
 
     def _imported(self, event: ev.Imported) -> None:
         message = replace(event.message, seq=event.seq)
