@@ -348,3 +348,65 @@ def test_a_tool_that_exits_does_not_pass_for_a_completed_turn(outlast):
     (outlast.folder / "desk.py").write_text(AGENTS.read_text() + source)
     assert "called exit(0)" in outlast("run", '[["leave", {}]]', "-s", "s", "-A", "desk:agent", code=1).stderr
     assert "[unknown]" in outlast("resume", "s", "-A", "desk:agent").stdout
+
+
+@pytest.fixture
+def booked(outlast):
+    """The agent's option, for a session `t` whose resumable call has booked and waits for its callback."""
+    shipper = ("-A", f"{AGENTS}:shipper")
+    outlast("run", calls("ship"), "-s", "t", *shipper, code=3)
+    asked = outlast("pending").stdout
+    assert "[masked]" in asked and "~cb" not in asked + outlast("pending", "--json").stdout
+    outlast.follow(asked, "approve")
+    outlast("resume", "t", *shipper, code=3)
+    return shipper
+
+
+def test_waits_are_shown_as_healthy_and_each_has_its_verb(outlast, booked):
+    [token], shown = ledger(outlast), outlast("show", "t").stdout
+    assert "Step book (pay)" in shown and "Callback pickup of ship, until" in shown and "unknown" not in shown
+    assert token not in shown + outlast("show", "t", "--json").stdout
+    assert outlast.json("show", "t", "--tokens")["waits"][0]["token"] == token
+    assert "wakes at" in outlast("ls").stdout and outlast.json("pending") == []
+    assert "not JSON" in outlast("complete", token, "{", code=2).stderr
+    outlast("complete", token, '{"kg": 2}')
+    for _ in range(2):
+        outlast("signal", "t", "dock", "--text", "7", "--request-id", "1")
+    assert "How many?" in outlast("resume", "t", *booked, code=3).stderr
+    [question] = outlast.json("pending")
+    assert "does not fit" in outlast("answer", "t", question["id"], "--text", "3", code=2).stderr
+    outlast("answer", "t", question["id"], "-", input="\ufeff3\r\n")
+    assert json.loads(outlast("resume", "t", *booked).stdout.removeprefix("Got: ")) == [{"kg": 2}, "7", 3]
+
+
+def test_a_failed_undo_can_be_abandoned_and_followed_up(outlast, booked):
+    outlast("complete", *ledger(outlast), "--error", "No lorry.")
+    asked = outlast("resume", "t", *booked, code=3).stderr
+    assert "Undo book" in outlast("show", "t").stdout
+    outlast.follow(asked, "deny")
+    assert "partly done" in outlast("resume", "t", *booked).stdout
+    [partial] = outlast.json("pending")
+    assert "Go on with" in outlast("resolve", "t", partial["id"], "--happened", "--follow-up").stdout
+
+
+def test_a_newer_journal_is_listed_and_shown_as_far_as_it_can_be_read(outlast):
+    outlast("run", "Hello", "-s", "t", *A)
+    with open(outlast.folder / ".outlast/t.jsonl", "a") as journal:
+        print('{"type":"format","seq":99,"format":99}', file=journal)
+    assert re.search("too_new .* upgrade it", outlast("ls").stdout)
+    shown = outlast("show", "t", code=1)
+    assert "Hello" in shown.stdout and "upgrade" in shown.stderr and "salvage" not in shown.stderr
+
+
+def test_a_cancel_says_that_steps_are_left_to_undo(outlast, booked):
+    assert "undone when you run" in outlast("cancel", "t", "--by", "ann").stdout
+    assert "Cancelled by ann" in outlast("show", "t").stdout
+
+
+def test_an_approval_can_edit_the_arguments_and_name_its_giver(outlast):
+    outlast("run", calls("big"), "-s", "t", *A, code=3)
+    [asked] = outlast.json("pending")
+    assert "JSON object" in outlast("approve", "t", asked["id"], "--arguments", "null", code=2).stderr
+    outlast("approve", "t", asked["id"], "--arguments", '{"to": "b"}', "--by", "ann")
+    outlast("resume", "t", *A)
+    assert ledger(outlast) == ["b"] and "Approved by ann" in outlast("show", "t").stdout

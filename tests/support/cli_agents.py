@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from outlast import Agent, Limits, ModelError, ToolCall, tool
+from outlast import Agent, Limits, ModelError, ToolCall, ToolContext, tool
 from outlast.messages import ToolMessage, text_of
 from outlast.testing import ScriptedModel
 
@@ -46,6 +46,13 @@ async def pay(to: str) -> str:
     return f"paid {to}"
 
 
+@tool(resumable=True)
+async def ship(to: str, ctx: ToolContext) -> list:
+    pickup = await ctx.callback("pickup")
+    await ctx.step("book", tool(pay, approval=True, undo=lambda *_: 1 / 0), to=pickup.token)
+    return [await pickup.wait(timeout=3600), await ctx.wait("dock"), await ctx.ask("count", "How many?", int)]
+
+
 class Total(BaseModel):
     cents: int
 
@@ -59,5 +66,6 @@ tools = [
 ]
 helper = Agent(Obedient(), name="helper", tools=tools, subagents=[Agent(Obedient(), name="inner", tools=tools)])
 agent = Agent(Obedient(), name="clerk", tools=tools, subagents=[helper])
+shipper = Agent(Obedient(), name="shipper", tools=[ship])
 limited = Agent(Obedient(), name="limited", tools=tools, limits=Limits(steps=1))
 typed = Agent(ScriptedModel(['{"cents": 5}']), name="typed", output_type=Total)

@@ -10,7 +10,13 @@ from urllib.parse import unquote
 
 from outlast.cli.terminal import BOLD, CYAN, DIM, YELLOW, Screen
 from outlast.core.text import as_json
+from outlast.core.tokens import mask
 from outlast.core.values import Pending
+from outlast.core.wording import instant
+
+_TITLES = {"approval": "Needs approval", "question": "Question", "unknown_outcome": "Outcome unknown"}
+_NEXT_TRY = "Approve to "
+"""How the message of an unfinished undo, or of a body that cannot go on, offers those answers."""
 
 
 def without_password(store: str) -> str:
@@ -21,6 +27,10 @@ def without_password(store: str) -> str:
     return f"{address}?{'&'.join(kept)}".removesuffix("?")
 
 
+def _offers_next_try(pending: Pending) -> bool:
+    return pending.kind == "unknown_outcome" and not pending.held and _NEXT_TRY in pending.message[-60:]
+
+
 @dataclass(frozen=True)
 class Advice:
     """Prints suggested commands for one session, repeating the current command's `--store` and `-A`."""
@@ -29,6 +39,8 @@ class Advice:
     session_id: str
     store: str | None
     agent: str | None = None
+    tokens: bool = False
+    """Whether callback tokens are printed."""
 
     def command(self, name: str, *arguments: str, comment: str = "") -> None:
         by_path = os.path.basename(sys.argv[0]) == "outlast" and not shutil.which("outlast")
@@ -47,15 +59,26 @@ class Advice:
         """Print one question. Its arguments are never shortened, because the person approves exactly those."""
         screen = self.screen
         where = "" if pending.session_id == self.session_id else f" (in {pending.session_id})"
-        title = "Needs approval" if pending.kind == "approval" else "Outcome unknown"
-        screen.line((f"{title}{where}: ", YELLOW), (f"{pending.tool} {as_json(pending.arguments)}", BOLD))
-        screen.prose(pending.message, indent=2)
+        title = "Cannot go on" if _offers_next_try(pending) else _TITLES[pending.kind]
+        shown = str if self.tokens else mask
+        screen.line((f"{title}{where}: ", YELLOW), (shown(f"{pending.tool} {as_json(pending.arguments)}"), BOLD))
+        screen.prose(shown(pending.message), indent=2)
+        if pending.schema:
+            screen.line(f"  The answer's schema: {as_json(pending.schema)}")
+        if pending.expires_at:
+            screen.line(f"  It expires at {instant(pending.expires_at)}.")
         if pending.idempotency_key:
             screen.line(f"  Its idempotency key: {pending.idempotency_key}")
         if pending.held:
-            screen.line("  The held call: ", (f"{pending.held.name} {as_json(pending.held.arguments)}", BOLD))
+            screen.line("  The held call: ", (shown(f"{pending.held.name} {as_json(pending.held.arguments)}"), BOLD))
 
     def answers(self, pending: Pending) -> None:
+        if pending.kind == "question":
+            is_text = (pending.schema or {}).get("type") == "string"
+            self.command("answer", pending.id, *(["--text", "TEXT"] if is_text else ["JSON"]))
+        if _offers_next_try(pending):
+            self.command("approve", pending.id, comment="try again")
+            self.command("deny", pending.id, comment="give it up")
         if pending.kind == "unknown_outcome":
             self.command("resolve", pending.id, "--happened")
             self.command("resolve", pending.id, "--not-happened")

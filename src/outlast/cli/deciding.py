@@ -1,21 +1,43 @@
 """Commands that reach a session from outside, whether or not a process is running it."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from outlast.cli.advice import Advice
 from outlast.cli.options import RequestIdOption, SessionArgument, StoreOption, text_or_stdin
 from outlast.cli.terminal import out
+from outlast.core.tokens import root_of
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import UsageError
 from outlast.session import GRACE_SECONDS, Session
+from outlast.session import complete as complete_callback
 
 app = typer.Typer()
 
 PendingArgument = Annotated[str, typer.Argument(metavar="ID", help="The question's id, from `outlast pending`.")]
+ValueArgument = Annotated[str | None, typer.Argument(metavar="JSON", help="The value, or - for standard input.")]
+ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who you are, for the journal.")]
+TextOption = Annotated[str | None, typer.Option("--text", metavar="TEXT", help="A string, in place of JSON.")]
+
+
+def _parsed(given: str) -> Any:
+    try:
+        return json.loads(text_or_stdin(given))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The value is not JSON: {error}.") from error
+
+
+def _value(given: str | None, text: str | None) -> Any:
+    """Text has an option of its own, since nothing else could tell the number 7 from the string "7"."""
+    if given is None:
+        return text
+    if text is not None:
+        raise UsageError("Give either a JSON value or --text.")
+    return _parsed(given)
 
 
 def _record(session_id: str, store: str | None, done: str, act: Callable[[Session], Awaitable[None]]) -> None:
@@ -32,9 +54,20 @@ def _record(session_id: str, store: str | None, done: str, act: Callable[[Sessio
 
 
 @app.command()
-def approve(session: SessionArgument, id: PendingArgument, store: StoreOption = None) -> None:
+def approve(
+    session: SessionArgument,
+    id: PendingArgument,
+    arguments: Annotated[
+        str | None, typer.Option("--arguments", metavar="JSON", help="Run it with these in place of all its own.")
+    ] = None,
+    by: ByOption = None,
+    store: StoreOption = None,
+) -> None:
     """Let a waiting call run, with the arguments that you were shown."""
-    _record(session, store, "Approved.", lambda opened: opened.approve(id))
+    edited = None if arguments is None else _parsed(arguments)
+    if arguments is not None and not isinstance(edited, dict):
+        raise UsageError("--arguments takes a JSON object.")
+    _record(session, store, "Approved.", lambda opened: opened.approve(id, by=by, arguments=edited))
 
 
 @app.command()
@@ -42,10 +75,11 @@ def deny(
     session: SessionArgument,
     id: PendingArgument,
     reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="Why, for the model.")] = None,
+    by: ByOption = None,
     store: StoreOption = None,
 ) -> None:
     """Refuse a waiting call."""
-    _record(session, store, "Denied.", lambda opened: opened.deny(id, reason))
+    _record(session, store, "Denied.", lambda opened: opened.deny(id, reason, by=by))
 
 
 @app.command()
@@ -55,6 +89,8 @@ def resolve(
     happened: Annotated[bool, typer.Option("--happened", help="It took effect, and must not run again.")] = False,
     not_happened: Annotated[bool, typer.Option("--not-happened", help="It had no effect, and may run.")] = False,
     output: Annotated[str | None, typer.Option("--output", metavar="TEXT", help="Its result, for the model.")] = None,
+    follow_up: Annotated[bool, typer.Option("--follow-up", help="Have an idle session tell its model.")] = False,
+    by: ByOption = None,
     store: StoreOption = None,
 ) -> None:
     """Say whether a call of unknown outcome took effect."""
@@ -63,7 +99,54 @@ def resolve(
     if not_happened and output is not None:
         raise UsageError("A call that did not happen has no --output.")
     outcome = NotHappened() if not_happened else Happened() if output is None else Happened(output)
-    _record(session, store, "Resolved.", lambda opened: opened.resolve(id, outcome))
+    _record(session, store, "Resolved.", lambda opened: opened.resolve(id, outcome, follow_up=follow_up, by=by))
+
+
+@app.command()
+def answer(
+    session: SessionArgument,
+    id: PendingArgument,
+    value: ValueArgument = None,
+    text: TextOption = None,
+    by: ByOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Answer a tool's question."""
+    if value is None and text is None:
+        raise UsageError("Give the answer as a JSON value, or with --text.")
+    given = _value(value, text)
+    _record(session, store, "Answered.", lambda opened: opened.answer(id, given, by=by))
+
+
+@app.command()
+def signal(
+    session: SessionArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that the tool gives to ctx.wait.")],
+    value: ValueArgument = None,
+    text: TextOption = None,
+    request_id: RequestIdOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Queue a value for a tool that waits for it, now or later."""
+    given = _value(value, text)
+    _record(session, store, "Signalled.", lambda opened: opened.signal(name, given, request_id))
+
+
+@app.command()
+def complete(
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="From ctx.callback, or `outlast show --tokens`.")],
+    value: ValueArgument = None,
+    text: TextOption = None,
+    error: Annotated[str | None, typer.Option("--error", metavar="TEXT", help="Make the wait fail.")] = None,
+    store: StoreOption = None,
+) -> None:
+    """Answer a callback. Giving the same answer again changes nothing."""
+    if (session := root_of(token)) is None:
+        raise UsageError("That is not a callback's token. `outlast show SESSION --tokens` prints them.")
+    if error is not None and (value, text) != (None, None):
+        raise UsageError("Give either a value or --error.")
+    given = _value(value, text)
+    _record(session, store, "Completed.", lambda on: complete_callback(token, given, store=on.store, error=error))
 
 
 @app.command()
@@ -79,10 +162,19 @@ def send(
 
 
 @app.command()
-def cancel(session: SessionArgument, store: StoreOption = None) -> None:
+def cancel(session: SessionArgument, by: ByOption = None, store: StoreOption = None) -> None:
     """End the open turn and those of its sub-agents. A cancelled turn cannot be resumed."""
-    found = asyncio.run(Session(session, store=store).cancel())
-    out.line("Cancelled." if found else "No turn is open, so nothing was cancelled.")
+    opened = Session(session, store=store)
+
+    async def stop() -> None:
+        if not await opened.cancel(by=by):
+            out.line("No turn is open, so nothing was cancelled.")
+        elif (summary := await opened.store.summary(session)) and summary.runnable and summary.state != "cancelled":
+            Advice(out, session, store).resume("Cancelled. Its finished steps are undone when you run:")
+        else:
+            out.line("Cancelled.")
+
+    asyncio.run(stop())
 
 
 @app.command()

@@ -1,13 +1,16 @@
 """What a stopped turn had in flight, and what `resume` will do, from its journals alone."""
 
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
 
 from outlast import events as ev
 from outlast.core.doubts import MAX_ATTEMPTS
-from outlast.core.operation import Operation
+from outlast.core.operation import WAIT_KINDS, Operation
 from outlast.core.state import State
+from outlast.core.wording import subject
+from outlast.runtime import clock
 from outlast.runtime.sessions.tree import View
 
 
@@ -20,16 +23,43 @@ class Finding(Struct, frozen=True):
     on_resume: str
 
 
+class Wait(Struct, frozen=True):
+    """A timer, a signal, a callback or a background task. None of them needs a person."""
+
+    session_id: str
+    operation: str
+    kind: str
+    title: str
+    tool: str
+    """The tool that waits, or that runs in the background."""
+    until: datetime | None = None
+    token: str | None = None
+
+
+def open_waits(view: View) -> list[Wait]:
+    found = []
+    for state, each in view.family.open_operations():
+        proposal, parent, wait = each.proposal, each.parent, each.wait
+        if each.receipt:
+            found.append(Wait(state.id, each.id, "task", f"Task {each.id}", each.tool))
+        elif proposal and parent and wait and each.kind in ("timer", "signal", "callback"):
+            token = each.arguments.get("token")
+            found.append(Wait(state.id, each.id, each.kind, subject(proposal), parent.tool, wait.until, token))
+    return found
+
+
 def diagnose(view: View, state: State) -> list[Finding]:
     turn = state.turn
     if not turn or not turn.open:
         return [Finding(state.id, None, None, *_between_calls(view, state))]
     found = []
     for call in dict.fromkeys([*turn.batch, *state.open.values()]):
+        if call.kind in WAIT_KINDS and view.family.blocked(state, call, clock.now()):
+            continue  # `open_waits` lists it.
         known, plan = _delegation(view, state, call) if call.child else _call(view, state, call)
         if call.result:
             known, plan = "It has its result.", "keeps that."
-        elif _stopping(view, state):
+        elif _stopping(view, state) and call.kind != "undo":
             undoes = view.family.owes_undo(view.root.state)
             plan = f"{'undoes the finished steps' if undoes else 'runs nothing'}, and finishes stopping the turn."
         found.append(Finding(state.id, call.tool, call.arguments, known, plan))
@@ -65,6 +95,10 @@ def _delegation(view: View, state: State, call: Operation) -> tuple[str, str]:
 
 
 def _call(view: View, state: State, call: Operation) -> tuple[str, str]:
+    if call.kind in WAIT_KINDS:
+        return "It has its answer, or its time has come.", "goes on from there."
+    if call.kind == "undo" and call.started and not call.resolution:
+        return "This undo started and did not finish.", "waits for a person to run it again or abandon it."
     if (started := call.started) is None:
         if view.family.blocked(state, call):
             return "It has not started.", "waits for a person."

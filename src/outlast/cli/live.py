@@ -18,6 +18,7 @@ MARKS: dict[Kind, tuple[str, str]] = {
     "error": ("✗", RED),
     "synthetic": ("?", YELLOW),
     "waiting": ("!", YELLOW),
+    "wait": ("…", CYAN),
     "decision": ("✓", MAGENTA),
     "child": ("↳", MAGENTA),
     "crash": ("✗", RED),
@@ -47,6 +48,8 @@ class Live:
             self._entry(Entry(0, event.ts, "waiting", title, f"({event.error})"), event.origin)
         elif isinstance(event, ev.Replied):
             self._reply(event)
+        elif isinstance(event, ev.Proposed):
+            self._announced.add(event.call)
         elif isinstance(event, ev.CallStarted) and event.attempt == 1 and event.call not in self._announced:
             self._entry(Entry(0, event.ts, "call", event.tool), event.origin)
         if isinstance(event, ev.InFlightEnd):

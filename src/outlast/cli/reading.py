@@ -1,6 +1,7 @@
 """`ls`, `show` and `pending`. They take no lock, and need no agent's code."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
@@ -10,16 +11,19 @@ from msgspec import Struct
 from outlast import events as ev
 from outlast.cli import exits
 from outlast.cli.advice import Advice
-from outlast.cli.diagnosis import Finding, diagnose
+from outlast.cli.diagnosis import Finding, Wait, diagnose, open_waits
 from outlast.cli.live import MARKS
 from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
-from outlast.cli.terminal import BOLD, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
+from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
 from outlast.core import pending as decidable
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
 from outlast.core.timeline import Entry, Timeline
+from outlast.core.tokens import mask
+from outlast.core.wording import instant
 from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
 from outlast.journal import SessionState, Store, Summary, codec, open_store
+from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import View
 from outlast.session import Session
@@ -27,6 +31,7 @@ from outlast.session import Session
 app = typer.Typer()
 
 _BODY_CHARS = 600
+TokensOption = Annotated[bool, typer.Option("--tokens", help="Print callback tokens, which are otherwise masked.")]
 
 
 @app.command()
@@ -55,10 +60,12 @@ def ls(
 
 def _note(summary: Summary) -> str:
     notes = ["can be resumed"] if summary.runnable else []
+    if summary.wake_at and not summary.runnable:
+        notes.append(f"{'due since' if summary.is_ready(clock.now()) else 'wakes at'} {instant(summary.wake_at)}")
     if summary.undecided:
         notes.append(f"{summary.undecided} to decide")
     if summary.detail and summary.detail != summary.state:
-        notes.append(clip(one_line(summary.detail), 60))
+        notes.append(clip(one_line(mask(summary.detail)), 80))
     return "; ".join(notes)
 
 
@@ -72,14 +79,15 @@ class _Child(Struct):
 def show(
     session: SessionArgument,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    tokens: TokensOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a session's timeline. After a crash, say what was in flight and what resume will do."""
-    asyncio.run(_show(session, store, full, as_json))
+    asyncio.run(_show(session, store, full, tokens, as_json))
 
 
-async def _show(id: str, location: str | None, full: bool, as_json: bool) -> None:
+async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json: bool) -> None:
     store = open_store(location)
     where = store.locate(id)
     if (summary := await store.summary(id)) is None:
@@ -87,40 +95,49 @@ async def _show(id: str, location: str | None, full: bool, as_json: bool) -> Non
     entries: list[Entry] = []
     if not as_json:
         parent = f", sub-agent of {summary.parent}" if summary.parent else ""
-        state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged") else BOLD)
+        state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged", "too_new") else BOLD)
         out.line((id, BOLD), f" (agent {summary.agent}{parent}): ", state)
     # Print each entry as it is read, so that a damaged journal is shown up to the damage.
-    children = await _walk(store, id, entries.append if as_json else lambda entry: _draw(entry, full))
+    children = await _walk(store, id, entries.append if as_json else lambda entry: _draw(entry, full), tokens)
 
-    findings, questions = [], []
+    findings, questions, waits = [], [], []
     if not summary.parent:  # Only the root's journal records doubts and decisions.
         view = View(Journal(store, id))
         await view.load()
         if not view.root.state.end:
             questions = [each.pending for each in decidable.undecided(view.family, live=summary.state == "running")]
+            waits = open_waits(view)
         if summary.runnable:
             findings = diagnose(view, view.root.state)
     if as_json:
         report = {"timeline": entries, "children": children, "in_flight": findings, "pending": questions}
-        out.json(plain_data(summary) | report)
+        _print_json(plain_data(summary) | report | {"waits": waits}, tokens)
         return
     if children:
         out.line("\n", ("Sub-agents", BOLD))
         _draw_tree(children, "  ")
-    advice = Advice(out, id, location)
+    advice = Advice(out, id, location, tokens=tokens)
+    if waits:
+        _draw_waits(summary, waits, tokens)
     if findings:
         _draw_findings(summary, findings, len(await store.inbox(id)))
     # Do not ask about the calls that were just explained, since `resume` may settle them without a person.
     explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
     awaited = [each.pending for each in decidable.holding_up(view.family)] if questions else []
     advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])
-    if summary.runnable or summary.state == "waiting":
-        advice.resume("\nGo on with:" if summary.runnable else "Then go on with:")
+    if summary.is_ready(clock.now()):
+        advice.resume("\nGo on with:")
+    elif summary.state == "waiting":
+        advice.resume("Then go on with:")
 
 
-async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None]) -> list[_Child]:
+def _print_json(value: Any, tokens: bool) -> None:
+    out.json(value if tokens else json.loads(mask(json_text(plain_data(value)))))
+
+
+async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None], tokens: bool = False) -> list[_Child]:
     """Read a journal and those of its descendants."""
-    timeline, children = Timeline(), []
+    timeline, children = Timeline(tokens), []
     async for event in codec.scan(store, id):
         for entry in timeline.feed(event):
             on_entry(entry)
@@ -139,7 +156,7 @@ async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None]) -> lis
 
 def _draw(entry: Entry, full: bool) -> None:
     mark, style = MARKS[entry.kind]
-    head, body = f"{mark} {one_line(entry.title)}", entry.body.strip()
+    head, body = f"{'  ' if entry.parent else ''}{mark} {one_line(entry.title)}", entry.body.strip()
     if not full and len(body) > _BODY_CHARS:
         body = f"{body[:_BODY_CHARS]}… ({len(body):,} characters; --full shows all)"
     costs = [f"{entry.seconds:.1f} s"] if entry.seconds and entry.seconds >= 0.1 else []
@@ -159,11 +176,21 @@ def _draw_tree(children: list[_Child], prefix: str) -> None:
         _draw_tree(child.children, prefix + ("   " if last else "│  "))
 
 
+def _draw_waits(summary: Summary, waits: list[Wait], tokens: bool) -> None:
+    out.line("\n", ("Waiting, with no need of a person:", BOLD))
+    for wait in waits:
+        place = "" if wait.session_id == summary.id else f" in {wait.session_id}"
+        until = f", until {instant(wait.until)}" if wait.until else ""
+        out.line("  ", (wait.title, CYAN), f" of {wait.tool}{place}{until}")
+        if wait.token:
+            out.line(f"    Its token: {wait.token}" if tokens else "    --tokens prints its token.")
+
+
 def _draw_findings(summary: Summary, findings: list[Finding], mail: int) -> None:
     title = "Its process died. In flight:" if summary.state == "crashed" else "Work is left:"
     out.line("\n", (title, BOLD))
     for finding in findings:
-        subject = f"{finding.tool} {clip(json_text(finding.arguments), 200)}" if finding.tool else "The turn"
+        subject = f"{finding.tool} {clip(mask(json_text(finding.arguments)), 200)}" if finding.tool else "The turn"
         out.line(
             "  ", (subject, YELLOW), ("" if finding.session_id == summary.id else f" in {finding.session_id}", DIM)
         )
@@ -175,14 +202,15 @@ def _draw_findings(summary: Summary, findings: list[Finding], mail: int) -> None
 @app.command()
 def pending(
     session: Annotated[str | None, typer.Argument(metavar="SESSION", help="Default: all in the store.")] = None,
+    tokens: TokensOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the approvals and unknown outcomes that a person can decide."""
-    raise typer.Exit(asyncio.run(_pending(session, store, as_json)))
+    """List the approvals, questions and unknown outcomes that a person can decide."""
+    raise typer.Exit(asyncio.run(_pending(session, store, tokens, as_json)))
 
 
-async def _pending(session: str | None, location: str | None, as_json: bool) -> int:
+async def _pending(session: str | None, location: str | None, tokens: bool, as_json: bool) -> int:
     store, code, found = open_store(location), 0, []
     ids = [summary.id for summary in await store.summaries(unsettled=True)] if session is None else [session]
     for id in ids:
@@ -196,9 +224,9 @@ async def _pending(session: str | None, location: str | None, as_json: bool) -> 
         if questions and not as_json:
             out.write("\n" if len(found) > len(questions) else "")
             out.line((f"Session {id}", BOLD))
-            Advice(out, id, location).ask(questions)
+            Advice(out, id, location, tokens=tokens).ask(questions)
     if as_json:
-        out.json(found)
+        _print_json(found, tokens)
     elif not found and not code:
         err.line("Nothing is pending.")
     return code

@@ -11,6 +11,7 @@ from outlast.core.actions import Returned
 from outlast.core.operation import Operation
 from outlast.core.text import as_json
 from outlast.core.tokens import mask
+from outlast.core.waits import expired
 from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
 from outlast.models import Model, Request
 from outlast.runtime.scope import Scope
@@ -116,6 +117,20 @@ def tool_call(scope: Scope, operation: Operation) -> AbstractContextManager[Span
     if operation.parent:
         attributes |= {"outlast.operation": operation.kind, "outlast.step": operation.name}
     return _span(scope, "execute_tool", operation.tool, attributes)
+
+
+def wait_ended(scope: Scope, wait: Operation) -> None:
+    """No process lives through a wait, so its span marks the end, and says how long the wait was."""
+    if not _provider() or not wait.result or not wait.proposal:
+        return
+    attributes = {
+        "outlast.operation": wait.kind,
+        "outlast.step": wait.name,
+        "outlast.waited_seconds": (wait.result.ts - wait.proposal.ts).total_seconds(),
+    }
+    with _span(scope, "wait", wait.name.partition("#")[0], attributes) as span:
+        if wait.result.is_error:
+            span.fail("expired" if expired(wait.result) else "callback_error")
 
 
 @contextmanager
