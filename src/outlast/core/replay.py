@@ -6,12 +6,15 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import waits
-from outlast.core.doubts import call_text, closing_result
+from outlast.core.doubts import ANY_TOOL, call_text, closing_result
 from outlast.core.gate import frozen
 from outlast.core.operation import Operation
 from outlast.core.shared import Shared
 from outlast.core.text import clip
 from outlast.messages import text_of
+
+LOST_STEPS = ev.FinishedStep("", "step", ANY_TOOL, {}, doubt=ANY_TOOL)
+"""Among the steps of a salvaged call, this stands for those that the damage may hide."""
 
 
 def with_outcomes(call: Operation) -> list[str]:
@@ -61,6 +64,8 @@ class Recorded:
                 then = clip(call_text(earlier.tool, earlier.arguments), 300)
                 return replace(proposal, caution=f"A partly done call already ran this step as {then}.")
             return proposal
+        if LOST_STEPS.name in self._inherited:
+            return replace(proposal, caution="A call whose journal was damaged may already have run this step.")
         for name in self._same_effect(proposal):
             if name not in reached:
                 return replace(proposal, caution=f"This call already ran the same step under the name {name!r}.")

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,9 @@ from outlast.toolsets.tool import AnyTool, ToolContext
 from outlast.toolsets.values import json_value
 
 VERIFY_SECONDS = 60
+
+watcher: ContextVar[Callable[[Scope, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
+"""Gives the tool whose code is really called. A crash test sets it, to see every call, step, undo and `verify`."""
 
 
 class Attempt:
@@ -80,6 +84,7 @@ async def verify(
     scope: Scope, tool: AnyTool, doubt: ev.Doubted, give_up: Callable[[], bool]
 ) -> Happened | NotHappened | None:
     """What the tool's `verify` finds. None if it cannot tell, fails or takes too long."""
+    tool = watcher.get()(scope, tool)
     if tool.verify is None:
         return None
     try:

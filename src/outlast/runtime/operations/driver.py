@@ -216,8 +216,9 @@ class Driver:
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await scope.journal.sync()
         context = scope.context(operation.id, operation.key, start.attempt, tool=tool.name)
+        watched = attempts.watcher.get()(scope, tool)
         with tracing.tool_call(scope, operation) as span:
-            attempt = attempts.Attempt(tool, self.arguments, context, operation.kind == "step")
+            attempt = attempts.Attempt(watched, self.arguments, context, operation.kind == "step")
             outcome = await attempt.wait(scope, self.must_stop)
             if span:
                 span.returned(operation, outcome)

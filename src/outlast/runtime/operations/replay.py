@@ -18,6 +18,7 @@ from outlast.errors import StepFailed, UsageError, WaitExpired
 from outlast.messages import text_of
 from outlast.runtime import clock
 from outlast.runtime.jobs import Bell, Job
+from outlast.runtime.operations import attempts
 from outlast.runtime.operations.driver import Driver
 from outlast.runtime.operations.step_tools import StepTools, name_of
 from outlast.runtime.scope import Scope
@@ -145,6 +146,7 @@ class Replay:
         """Return when the body has ended, can only wait, or has been stopped. No step is running then."""
         scope, call = self._scope, self._call
         context = replace(scope.context(call.id, call.key, call.attempt, tool=body.name), steps=self)
+        body = attempts.watcher.get()(scope, body)
         arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
         self.job = Job(partial(body.function, **arguments), is_async=True)
         self.job.ended = self._bell
