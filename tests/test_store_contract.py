@@ -577,3 +577,10 @@ async def test_a_refused_deletion_changes_nothing(store):
         await store.delete("none")
     assert (await read_all(store), await listed(store)) == (before, ["new", "s"])
     assert await store.read("g") and await store.inbox("s") and await store.blob_names("s")
+
+
+async def test_a_summary_says_who_made_the_session_however_long_its_first_line(store):
+    await store.create("s", pieces(head(context={"a": "x" * 16_000}, created_by="ada"), rest()))
+    assert [(each.state, each.created_by) for each in await store.summaries()] == [("completed", "ada")]
+    await store.delete("s")
+    assert (await store.summary("s")).created_by == "ada" and b"xxx" not in await store.read("s")

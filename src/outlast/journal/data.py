@@ -54,8 +54,9 @@ class Deletion(Protocol):
     async def delete(self, root_id: str, size: int | None = None) -> None:
         """Remove a root's journal, its children's, and its mail, blobs and snapshots, and leave a tombstone.
 
-        The tombstone is a journal of two lines that holds only the id, the agent's name and the time. It reads as an
-        ended session with the detail "deleted", and is listed as `deleted`. `Store.post` raises `SessionEnded` for it.
+        The tombstone is a journal of two lines that holds only the id, the agent's name, `created_by` and the time. It
+        reads as an ended session with the detail "deleted", and is listed as `deleted`. `Store.post` raises
+        `SessionEnded` for it.
 
         This takes the tree's lock itself, so release it first. The store does not judge whether a turn or a doubt is
         open: give as `size` the bytes of the root's journal on which you judged that. Raises `SessionBusy` if the
@@ -139,4 +140,5 @@ def tombstone(summary: Summary) -> bytes:
     now = datetime.now(UTC)
     start = {"type": "session_start", "seq": 1, "ts": now, "format": 1, "id": summary.id, "agent": summary.agent}
     end = {"type": "session_end", "seq": 2, "ts": now, "reason": "ended", "detail": "deleted", "deleted": True}
-    return msgspec.json.Encoder().encode_lines([start | {"nonce": ""}, end])
+    owner = {"created_by": summary.created_by} if summary.created_by else {}
+    return msgspec.json.Encoder().encode_lines([start | {"nonce": ""} | owner, end])

@@ -10,7 +10,9 @@ from outlast.journal.linefile import is_held, read_lines
 from outlast.journal.summary import Head, Summary, last_line, newest_format, read_closing, read_head, summarize
 
 _END_BYTES = 4096
-"""More than a first line or a closing line ever takes."""
+"""More than a closing line or a tombstone ever takes."""
+_FIRST_LINE_BYTES = 2**16
+"""More than a first line takes with the largest context."""
 
 
 def read_roots(disk: Disk, folder: str, after: str = "") -> Iterator[Summary]:
@@ -47,10 +49,12 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
         stat = disk.stat(descriptor)
         short = stat.st_size <= _END_BYTES
         start = disk.read(descriptor, _END_BYTES, 0).removeprefix(b"\xef\xbb\xbf")
+        if not short and b"\n" not in start.lstrip():
+            start = disk.read(descriptor, _FIRST_LINE_BYTES, 0).removeprefix(b"\xef\xbb\xbf")
         end = start if short else disk.read(descriptor, _END_BYTES, stat.st_size - _END_BYTES)
         first, ended, others = start.lstrip().partition(b"\n")
         head, closing = read_head(first), read_closing(last_line(end))
-        if not head and not ended and short:
+        if not head and not ended and stat.st_size < _FIRST_LINE_BYTES:
             if not mail:
                 return None  # Its first line was never finished.
             head = Head(agent="")

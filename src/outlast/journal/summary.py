@@ -36,6 +36,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """Why it stopped or failed."""
     wake_at: datetime | None = None
     """When its waiting turn can next move by itself. `runnable` stays false after that time: ask `is_ready`."""
+    created_by: str | None = None
+    """The name of the caller who made it, if a server identified one."""
 
     @property
     def settled(self) -> bool:
@@ -54,6 +56,7 @@ class Head(msgspec.Struct, frozen=True):
     parent: str | None = None
     root: str | None = None
     format: int = 1
+    created_by: str | None = None
 
 
 class Closing(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -146,8 +149,16 @@ def summarize(
     format = max(format, head.format if head else 1, rest.format if rest else 1)
     if format > ev.FORMAT:
         detail = f"it has format {format}, and this Outlast reads up to format {ev.FORMAT}: upgrade it"
-        agent, parent = (head.agent, head.parent) if head else ("", None)
-        return Summary(id=session_id, state="too_new", updated=updated, agent=agent, parent=parent, detail=detail)
+        head = head or Head("")
+        return Summary(
+            id=session_id,
+            state="too_new",
+            updated=updated,
+            agent=head.agent,
+            parent=head.parent,
+            detail=detail,
+            created_by=head.created_by,
+        )
     if head is None:
         return Summary(id=session_id, state="damaged", updated=updated, detail="its first line cannot be read")
     closing = rest or Closing("in_flight_end", "running" if live else "crashed", runnable=not live)
@@ -161,4 +172,5 @@ def summarize(
         undecided=closing.undecided,
         detail=closing.detail,
         wake_at=closing.wake_at,
+        created_by=head.created_by,
     )
