@@ -9,8 +9,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 from outlast import Agent, Usage, otel, tool
-from outlast.testing import ScriptedModel
+from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import call
+from tests.support.depot import Depot
 
 
 @pytest.fixture
@@ -70,6 +71,28 @@ async def test_a_resume_links_back_and_reports_only_new_work(traced, tmp_path):
         (first.context.trace_id, first.context.span_id)
     ]
     assert (first.attributes["outlast.state"], spans[-1].attributes["outlast.state"]) == ("waiting", "completed")
+
+
+async def test_steps_waits_and_undos_have_spans_once_under_their_call(traced, tmp_path):
+    async def body(ctx):
+        await ctx.step("first", depot.effect("book", undo=True))
+        await ctx.wait("dock", timeout=60)
+        raise ValueError("no room")
+
+    depot = Depot(tmp_path)
+    session = depot.deploy(body)
+    with Clock() as clock:
+        await session.run("Go")
+        clock.advance(30)
+        await session.signal("dock")
+        await session.resume()
+    spans = traced[1].get_finished_spans()
+    names = {span.context.span_id: span.name for span in spans}
+    step, wait, undo = own = [span for span in spans if "outlast.step" in span.attributes]
+    assert [span.attributes["outlast.operation"] for span in own] == ["step", "signal", "undo"]
+    assert [span.name for span in own] == ["execute_tool book", "wait dock", "execute_tool book"]
+    assert [names[span.parent.span_id] for span in (step, wait)] == ["execute_tool ship"] * 2
+    assert wait.attributes["outlast.waited_seconds"] == 30 and undo.attributes["outlast.step"] == "first"
 
 
 async def test_content_is_captured_on_request(traced, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from outlast.core.operation import WAIT_KINDS, Operation
 from outlast.core.text import clip
 from outlast.errors import StepFailed, UsageError, WaitExpired
 from outlast.messages import text_of
-from outlast.runtime import clock
+from outlast.runtime import clock, tracing
 from outlast.runtime.jobs import Bell, Job
 from outlast.runtime.operations import attempts
 from outlast.runtime.operations.driver import Driver
@@ -257,6 +257,8 @@ class Replay:
                 await scope.journal.sync()
             else:
                 await Driver(scope, step, self._tools.relations(step.name), may_move, self._must_stop).run()
+            if step.kind in WAIT_KINDS:
+                tracing.wait_ended(scope, step)
             self._finished(step)
         except BaseException as error:
             self._errors.append(error)
