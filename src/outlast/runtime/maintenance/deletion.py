@@ -25,7 +25,7 @@ class Pruned(NamedTuple):
 
 async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journal], object] = check_root) -> None:
     """`check` raises if the session is not the caller's to delete."""
-    deleting, view = _deleting(store), View(Journal(store, root_id))
+    deleting, view = _deleting(store), View(Journal(store, root_id))  # Its own, so no `Session` keeps the text.
     try:
         await view.load()
     except JournalDamaged as error:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from outlast.core.operation import Inconsistent
 from outlast.core.state import MarkNeeded, State
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, codec
+from outlast.journal.data import read_line
 from outlast.runtime import clock
 
 E = TypeVar("E", bound=ev.Event)
@@ -82,6 +84,13 @@ class Journal:
             self._synced = self.state.seq
             await asyncio.sleep(0)
         return not overlap
+
+    async def read_first_line(self) -> None:
+        """Fold no more than that, if it can be read. It says whose session this is, even if the rest is damaged."""
+        self._reset([])
+        with suppress(JournalDamaged, Inconsistent):
+            for _, event in codec.decode(await read_line(self.store, self.id, 0), "", 0):
+                self.state.apply(event)
 
     async def event(self, seq: int) -> ev.Event | None:
         """One event that the state no longer holds."""
