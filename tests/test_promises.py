@@ -16,7 +16,8 @@ PUBLIC = {
         RequestConflict Result Session SessionBusy SessionEnded SessionExists SessionNotFound SessionRecovery
         StaleSession Store StoreError SyntheticToolResult Tool ToolCall ToolContext ToolResult Usage UsageError
         WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
-        Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete""",
+        Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete
+        CallRefused Guard Held current_key""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.journal": "FileStore Log SessionState Store StoreLike Summary Writer open_store",

@@ -10,6 +10,7 @@ from outlast.core.reconciliation import (
 )
 from outlast.core.values import Happened, Limits, NotHappened, Pending, Result
 from outlast.errors import (
+    CallRefused,
     HandleError,
     JournalDamaged,
     JournalTooNew,
@@ -31,6 +32,7 @@ from outlast.errors import (
     WriterDisplaced,
 )
 from outlast.events import ReconciliationEvent
+from outlast.guard import Guard, Held, current_key
 from outlast.journal import Store
 from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
 from outlast.messages import Attachment, ToolCall, Usage
@@ -44,9 +46,12 @@ from outlast.toolsets.tool import Tool, ToolContext, tool
 __all__ = [
     "Agent",
     "Attachment",
+    "CallRefused",
     "Callback",
+    "Guard",
     "HandleError",
     "Happened",
+    "Held",
     "JournalDamaged",
     "JournalTooNew",
     "JournalWriteError",
@@ -87,6 +92,7 @@ __all__ = [
     "WriterDisplaced",
     "build_synthetic_result",
     "complete",
+    "current_key",
     "detect_unresolved_tool_calls",
     "events",
     "handles",

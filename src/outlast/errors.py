@@ -81,6 +81,10 @@ class StepFailed(OutlastError):
         return f"The step {self.step!r} did not succeed. {self.message}"
 
 
+class CallRefused(OutlastError):
+    """A guarded call was not run. It was denied, its arguments are invalid, or a call like it is still running."""
+
+
 class WaitExpired(OutlastError):
     """A wait's timeout passed before its answer came. It is no `TimeoutError`, since no outcome is unknown."""
 

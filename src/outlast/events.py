@@ -13,6 +13,8 @@ from outlast.messages import NO_USAGE, Call, Content, Message, Opaque, Stop, Tex
 
 FORMAT = 2
 """The newest journal format that this version reads and writes."""
+GUARD = "(guard)"
+"""What the journal of a guard's scope names as its agent. No agent can have this name, so nothing resumes a scope."""
 
 Policy = Literal["report", "retry", "ask"]
 """What to do about a call that started and has no result: tell the model, run it again, or ask a person."""
@@ -24,10 +26,15 @@ ReconciliationReason = Literal[
 """Why calls were given synthetic results."""
 RestReason = Literal["idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled", "stopped"]
 """The state in which a writer left a session."""
-OperationKind = Literal["call", "step", "undo", "token", "timer", "signal", "callback", "question"]
-"""A model's call, or something that a resumable tool does. A `token` makes the address that a `callback` waits at."""
-WaitKind = Literal["approval", "doubt", "repeat", "timer", "signal", "callback", "question", "operations", "undo"]
-"""What an operation waits for. `repeat` asks a person about a step that resembles one that has already run."""
+OperationKind = Literal["call", "step", "undo", "token", "timer", "signal", "callback", "question", "guarded"]
+"""A model's call, a guarded call, or something that a resumable tool does. A `token` makes a `callback`'s address."""
+WaitKind = Literal[
+    "approval", "doubt", "repeat", "timer", "signal", "callback", "question", "operations", "undo", "host"
+]
+"""What an operation waits for. `repeat` asks a person about a step that resembles one that has already run.
+
+`host` means that the framework which made a guarded call has paused it, and may make it again.
+"""
 ValueForm = Literal["text", "json", "unusable"]
 """How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
 Instant = Annotated[datetime, Meta(tz=True)]
@@ -252,7 +259,7 @@ class TurnEnd(Event, frozen=True, tag="turn_end"):
 
 
 class Proposed(Event, frozen=True, tag="proposed"):
-    """An operation that no model asked for: a step, an undo or a wait of the resumable call `parent`."""
+    """A guarded call, or else a step, an undo or a wait of the resumable call `parent`."""
 
     since = 2
 
@@ -346,6 +353,8 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     continues: str | None = None
     """The partly done call that this one takes up. `steps` are what that call had finished."""
     steps: tuple[FinishedStep, ...] = ()
+    owner: str | None = None
+    """For a guarded call, which runs with no writer: the owner lock of the process that runs it."""
 
     @property
     def needs_format(self) -> int:
@@ -429,6 +438,33 @@ class CallResult(Event, frozen=True, tag="call_result"):
     def synthetic(self) -> bool:
         """Whether Outlast wrote it, because the tool gave no result."""
         return self.outcome is not None
+
+
+# A guard's scope. Its host is the program or framework that makes the calls.
+
+
+class Claimed(Event, frozen=True, tag="claimed"):
+    """The host asks for a guarded call. It may ask for the same one again, under another id."""
+
+    since = 2
+
+    call: str
+    call_id: str | None = None
+    """The host's id for the call."""
+    reply: str | None = None
+    """The model's reply that it is part of."""
+    shown: int | None = None
+    """How many results with this `call_id` the host's history already had. None if the history is not visible."""
+    repeats: str | None = None
+    """An earlier call that this one waits for, or is about to be answered from."""
+
+
+class Seen(Event, frozen=True, tag="seen"):
+    """The result of a guarded call has shown in the host's history, so a repeat of it is a new action."""
+
+    since = 2
+
+    call: str
 
 
 # Doubts and answers: in the root's journal, for the whole tree
@@ -619,7 +655,7 @@ Stored = (
     | CallStarted | ChildPrepared | ChildConfirmed | CallResult | Doubted | Resolved | Decided | Compacted
     | ReasoningDropped | Withheld | Rewound | Forked | Imported | FormatRaised | Proposed | BodyEntered | BodyFailed
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
-    | ContextSet | CallEdited
+    | ContextSet | CallEdited | Claimed | Seen
     | AttachmentsDropped
 )  # fmt: skip
 """Every event that a journal can hold."""

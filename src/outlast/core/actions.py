@@ -346,6 +346,8 @@ def _was_open(earlier: Operation, operation: Operation) -> bool:
         return True
     if earlier.unresolved and earlier.unresolved.kind in ("undo", "conflict"):
         return True
+    if operation.kind == "guarded":
+        return True  # Its host is told of no resolution, so it is matched only with calls that the host has not seen.
     resolution, asked_at = earlier.resolution, (operation.as_of, operation.edited_at)  # An edit asks anew.
     return any(earlier.doubted_at <= seq and (not resolution or resolution.seq > seq) for seq in asked_at)
 
@@ -373,7 +375,7 @@ def _already_happened(operation: Operation, match: Match, found: ev.Resolved) ->
     # A program cannot read an explanation and ask again, so a step gets the earlier value only if it is the same call.
     if equal:
         return [ev.CallResult(operation.id, operation.tool, found.content, found.is_error, form=found.form)]
-    if match.by == "name":
+    if match.by == "name" and operation.parent:
         return None
     detail = f"{call_text(operation.tool, operation.arguments)} may be a repeat, since {earlier}"
     return [_hold(operation, match.operation, "repeat", detail)]

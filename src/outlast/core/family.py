@@ -19,6 +19,8 @@ class Family:
         self.root = root
         self.children: dict[str, State] = {}
         """Each readable child that an open call delegates to, at any depth."""
+        self.abandoned: dict[str, bool] = {}
+        """The guarded calls whose owner is no longer there to finish them, each with whether it may still act."""
 
     def adopt(self, id: str, child: State) -> None:
         """Add a child that has just been folded, and give its operations what the root has recorded about them."""
@@ -156,13 +158,14 @@ class Family:
     def doubts(self, live: bool) -> list[ev.Doubted]:
         """The unresolved ones. With no `live` writer, the calls that have started are among them."""
         unresolved = {id: doubt for id, operation in self.root.doubts.items() if (doubt := operation.unresolved)}
+        live = live and not self.root.guarded  # A guarded call depends on its owner, not on the writer.
         return list((unresolved if live else unresolved | {d.call: d for d in self.interrupted()}).values())
 
     def interrupted(self) -> Iterator[ev.Doubted]:
         """The doubts that a dead writer left unrecorded."""
         for state, operation in self.open_operations():
-            if operation.may_be_acting:
-                yield doubt_about(operation, state.id, self.owner(state), CRASH)
+            if operation.may_be_acting and (operation.kind != "guarded" or operation.id in self.abandoned):
+                yield doubt_about(operation, state.id, self.owner(state), CRASH, bool(self.abandoned.get(operation.id)))
 
     def partly_done(self) -> Iterator[ev.Doubted]:
         """The doubts that the open resumable calls would leave if they ended now."""

@@ -11,6 +11,7 @@ from outlast import events as ev
 from outlast.core import amendments
 from outlast.core.children import Children
 from outlast.core.context import Context, blanked, cut_short, tool_message
+from outlast.core.guarded import GuardedCalls
 from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation
 from outlast.core.shared import AboutOperation, Shared
 from outlast.core.text import digest
@@ -104,6 +105,8 @@ class State:
         self.status_sources: dict[str, int] = {}
         """For each child, the result that its last status quotes."""
         self.shared = Shared()
+        self.guarded: GuardedCalls | None = None
+        """Set if this is the journal of a guard's scope."""
         self.suspending: ev.SuspendRequested | None = None
         self.items: set[str] = set()
         """The inbox items that have been moved here."""
@@ -134,6 +137,8 @@ class State:
         if (seq == 1) != (kind is ev.SessionStart):
             raise Inconsistent("session_start must come first, and only there")
         _FOLDS[kind](self, event)
+        if self.guarded:
+            self.guarded.apply(event, self.open, self.shared.doubts)
         if item := getattr(event, "item", None):
             self.items.add(item)
         self.seq = seq
@@ -143,6 +148,7 @@ class State:
     def _session_start(self, event: ev.SessionStart) -> None:
         self.start, self.format = event, event.format
         self.context.told_up_to, self.session_context = event.heard, event.context or {}
+        self.guarded = GuardedCalls() if event.agent == ev.GUARD else None
 
     def _context_set(self, event: ev.ContextSet) -> None:
         self.session_context = event.context
@@ -309,7 +315,7 @@ class State:
         self._open(event.call).apply(event)
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
-        if event.doubt and not self.start.root and event.doubt not in self.doubts:
+        if event.doubt and event.kind != "repeat" and not self.start.root and event.doubt not in self.doubts:
             raise Inconsistent(f"call {event.doubt} is not in doubt")
         self._open(event.call).apply(event)
 
@@ -367,6 +373,10 @@ class State:
                 self._add(amendments.noted(each, tool_message(each.call, result)))
                 turn.failed_rounds = turn.failed_rounds if result.is_error else 0
         turn.batch, turn.warned = [], False
+
+    def _guarded(self, event: ev.Claimed | ev.Seen) -> None:
+        if self.guarded is None:
+            raise Inconsistent(f"{event.type} belongs only in the journal of a guard's scope")
 
     # What the root holds for the whole tree
 
@@ -452,6 +462,8 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.ChildPrepared: State._child_prepared,
     ev.ChildConfirmed: State._child_confirmed,
     ev.CallResult: State._call_result,
+    ev.Claimed: State._guarded,
+    ev.Seen: State._guarded,
     ev.Doubted: State._about_operation,
     ev.Resolved: State._about_operation,
     ev.Repeated: State._about_operation,

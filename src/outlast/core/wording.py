@@ -17,7 +17,18 @@ Row = tuple[Kind, str, str]
 """A kind, a title and a body."""
 
 LEFT_OUT = frozenset(
-    ("session_start", "format", "configured", "steered", "child_confirmed", "body_entered", "token_issued", "repeated")
+    (
+        "session_start",
+        "claimed",
+        "seen",
+        "format",
+        "configured",
+        "steered",
+        "child_confirmed",
+        "body_entered",
+        "token_issued",
+        "repeated",
+    )
 )
 """The types that are only bookkeeping, or that a neighbouring event tells better."""
 

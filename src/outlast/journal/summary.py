@@ -44,6 +44,11 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
         """Whether it is known to need no person, and no writer before `wake_at`."""
         return not (self.runnable or self.undecided or self.state in _UNSURE)
 
+    @property
+    def is_scope(self) -> bool:
+        """Whether it is a guard's scope, which has calls but no turns, and is never runnable."""
+        return self.agent == ev.GUARD
+
     def is_ready(self, now: datetime) -> bool:
         """Whether it is runnable or due."""
         return self.runnable or (self.wake_at is not None and self.wake_at <= now)
@@ -162,13 +167,14 @@ def summarize(
     if head is None:
         return Summary(id=session_id, state="damaged", updated=updated, detail="its first line cannot be read")
     closing = rest or Closing("in_flight_end", "running" if live else "crashed", runnable=not live)
+    runnable = closing.runnable or (mail and closing.type != "session_end" and closing.reason != "running")
     return Summary(
         id=session_id,
         state=closing.state,
         updated=updated,
         agent=head.agent,
         parent=head.parent,
-        runnable=closing.runnable or (mail and closing.type != "session_end" and closing.reason != "running"),
+        runnable=runnable and head.agent != ev.GUARD,
         undecided=closing.undecided,
         detail=closing.detail,
         wake_at=closing.wake_at,

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -12,7 +12,7 @@ import msgspec
 
 from outlast import events as ev
 from outlast.core.actions import Returned
-from outlast.core.text import as_json, describe
+from outlast.core.text import as_json, clip, describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import UsageError
 from outlast.runtime.jobs import Job
@@ -55,8 +55,13 @@ class Attempt:
             raise error
         if not job.started:
             return Returned(f"The call did not run, because no thread could be started: {describe(error)}", True)
-        found = outcomes.raised(error, tool.unknown_on, tool.fails_on, self._ambient)
-        return found.cause if isinstance(found, outcomes.Unknown) else Returned(*found)
+        return raised(error, tool, self._ambient)
+
+
+def raised(error: BaseException, tool: AnyTool, ambient: BaseException | None) -> Returned | str:
+    """A plain failure, or the reason why the outcome is unknown."""
+    found = outcomes.raised(error, tool.unknown_on, tool.fails_on, ambient)
+    return found.cause if isinstance(found, outcomes.Unknown) else Returned(*found)
 
 
 def returned(value: Any) -> Returned:
@@ -80,18 +85,27 @@ def step_value(value: Any) -> Returned:
     return Returned(plain) if isinstance(plain, str) else Returned(as_json(plain), form="json")
 
 
+def needs_approval(tool: AnyTool, arguments: dict[str, Any]) -> bool | str:
+    """What the tool's `approval` says, or what it raised."""
+    try:
+        return tool.needs_approval(arguments)
+    except Exception as error:
+        return clip(describe(error), 300)
+
+
 async def verify(
-    scope: Scope, tool: AnyTool, doubt: ev.Doubted, give_up: Callable[[], bool]
+    tool: AnyTool, doubt: ev.Doubted, context: ToolContext, watch: Callable[[Job, float], Awaitable[bool]]
 ) -> Happened | NotHappened | None:
-    """What the tool's `verify` finds. None if it cannot tell, fails or takes too long."""
-    tool = watcher.get()(scope, tool)
+    """What the tool's `verify` finds. None if it cannot tell, fails or takes too long.
+
+    `watch(job, seconds)` waits for the lookup, and says whether it ended in time.
+    """
     if tool.verify is None:
         return None
     try:
-        context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
         lookup = partial(tool.verify, context, tool.validate(doubt.arguments))
         job = Job(lookup, inspect.iscoroutinefunction(tool.verify))
-        in_time = await scope.watch(job, give_up, VERIFY_SECONDS)
+        in_time = await watch(job, VERIFY_SECONDS)
         found = job.future.result() if in_time and not job.future.cancelled() else None
     except Exception:
         log.warning("The verify of %s failed, so the outcome stays unknown.", tool.name, exc_info=True)

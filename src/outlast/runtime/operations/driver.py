@@ -14,13 +14,13 @@ from outlast.core.context import to_show
 from outlast.core.doubts import doubt_about, doubt_id
 from outlast.core.operation import Operation
 from outlast.core.steps import Ending
-from outlast.core.text import clip, describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import JournalWriteError
 from outlast.runtime import clock, tracing
 from outlast.runtime.builtin_tools import BuiltinCall
 from outlast.runtime.jobs import Bell
 from outlast.runtime.operations import attempts, late_results
+from outlast.runtime.operations.arguments import validated_arguments
 from outlast.runtime.operations.relations import Relations
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox
@@ -93,26 +93,7 @@ class Driver:
             known = ", ".join(self.scope.tools) or "none"
             facts.problem = f"There is no tool named {operation.tool}, so it was not run. The tools are: {known}."
         else:
-            try:
-                self.arguments = tool.validate(operation.arguments)
-                if tool.approval or operation.questions:
-                    self._show_arguments(tool.validate)
-            except Exception as error:
-                facts.problem = f"The arguments are invalid, so the call was not run. {error}"
-
-    def _show_arguments(self, validate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        from outlast.toolsets.hints import jsonable
-
-        operation, shown = self.operation, jsonable(self.arguments)
-        asked = actions.last_approval(operation)
-        if asked and asked.arguments not in (None, shown):
-            # A default that is made afresh each time, such as a UUID, keeps the value that the person was shown.
-            again, approved = jsonable(validate(operation.arguments)), asked.arguments or {}
-            fresh = {name: approved[name] for name in shown if name in approved and again.get(name) != shown[name]}
-            if fresh:
-                self.arguments = validate(operation.arguments | fresh)
-                shown = jsonable(self.arguments)
-        self.facts.shown = shown
+            self.arguments = validated_arguments(tool, operation, facts)
 
     def decide(self) -> Action:
         operation, facts, relations, family = self.operation, self.facts, self._relations, self.scope.tree.family
@@ -139,8 +120,8 @@ class Driver:
                     await self._attempt(action.events)
             case actions.Verify():
                 await self._verify(action.doubt)
-            case actions.CheckApproval():
-                self.facts.needs_approval = self._needs_approval()
+            case actions.CheckApproval() if self.tool:
+                self.facts.needs_approval = attempts.needs_approval(self.tool, self.arguments)
             case actions.Pause():
                 await self._pause(action)
             case actions.Builtin() if self.tool:
@@ -178,12 +159,6 @@ class Driver:
         self._slots = slots
         return at_once
 
-    def _needs_approval(self) -> bool | str:
-        try:
-            return bool(self.tool and self.tool.needs_approval(self.arguments))
-        except Exception as error:
-            return clip(describe(error), 300)
-
     async def _pause(self, pause: actions.Pause) -> None:
         await self.scope.journal.sync()
         loop, bell = asyncio.get_running_loop(), Bell()
@@ -199,7 +174,11 @@ class Driver:
         scope, tool = self.scope, self._relations and self._relations.verifier(doubt)
         await scope.journal.sync()
         asked_at = clock.now()
-        found = await attempts.verify(scope, tool, doubt, self.must_stop) if tool else None
+        found = None
+        if tool:
+            context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
+            watched = attempts.watcher.get()(scope, tool)
+            found = await attempts.verify(watched, doubt, context, lambda job, s: scope.watch(job, self.must_stop, s))
         if self.must_stop() and found is None:
             return  # It was interrupted, and has not had its chance.
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None

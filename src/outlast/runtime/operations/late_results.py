@@ -26,15 +26,18 @@ def post_when_done(root: Journal, start: ev.CallStarted, job: Job, outcome: Call
     job.afterwards(post_and_forget)
 
 
-async def post(store: Store, root_id: str, start: ev.CallStarted, outcome: Returned | str) -> None:
-    if not isinstance(outcome, Returned):
-        return
+def resolution(start: ev.CallStarted, outcome: Returned) -> ev.Resolved:
     content, is_error, form = outcome
     # An error speaks for the whole call only if there was no other attempt.
     attempt = 1 if is_error else None
-    result = ev.Resolved(start.call, True, "late_result", content, is_error, attempt, form=form, ran=start.attempt)
+    return ev.Resolved(start.call, True, "late_result", content, is_error, attempt, form=form, ran=start.attempt)
+
+
+async def post(store: Store, root_id: str, start: ev.CallStarted, outcome: Returned | str) -> None:
+    if not isinstance(outcome, Returned):
+        return
     try:
-        await inbox.post(store, root_id, result)
+        await inbox.post(store, root_id, resolution(start, outcome))
         await deliver_mail(Journal(store, root_id))
     except OutlastError as error:
         log.warning("The late result of %s in session %s was not recorded: %s", start.tool, root_id, error)

@@ -19,6 +19,7 @@ from outlast.journal import Writer, codec
 from outlast.messages import Text
 from outlast.runtime import clock
 from outlast.runtime.jobs import Bell
+from outlast.runtime.sessions import owners
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
@@ -36,7 +37,9 @@ class View:
 
     async def load(self) -> None:
         await self.root.refresh()
+        abandoned = await owners.abandoned_calls(self.root) if self.root.state.guarded else {}
         self.family, self.children = Family(self.root.state), {}
+        self.family.abandoned = abandoned
         for _, operation in self.family.open_operations():  # It descends into each child as that is added.
             if operation.child:
                 await self.load_child(operation.child.agent_id)
@@ -160,6 +163,9 @@ class Tree(View):
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
         state, family, wake_at = journal.state, self.family, None
+        if state.guarded:
+            journal.record(state.guarded.closing_line(pending.undecided(family), state.format))
+            return
         if not state.turn:
             end = state.last and state.last.record.end
             reason, detail = (end.status, end.reason) if end else ("idle", None)

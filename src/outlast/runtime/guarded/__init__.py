@@ -1,0 +1,1 @@
+"""Calls that another framework makes, run as operations of a scope."""

@@ -1,0 +1,282 @@
+"""Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import actions, ids, pending, waits
+from outlast.core.actions import Facts, Returned
+from outlast.core.doubts import ANY_TOOL, closing_result, doubt_about, doubt_id
+from outlast.core.gate import Gate, Match
+from outlast.core.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
+from outlast.core.operation import Operation
+from outlast.core.shared import Shared
+from outlast.core.values import Pending
+from outlast.messages import text_of
+from outlast.runtime import clock
+from outlast.runtime.guarded.requests import HostCall, Recorded
+from outlast.runtime.guarded.scopes import calls_of
+from outlast.runtime.operations import late_results
+from outlast.runtime.operations.arguments import validated_arguments
+from outlast.runtime.sessions import owners
+from outlast.runtime.sessions.tree import Tree
+from outlast.toolsets.tool import AnyTool
+
+
+class Replay(NamedTuple):
+    """Return the result that has this `seq`."""
+
+    seq: int
+
+
+class FinishedElsewhere(NamedTuple):
+    """Another caller has finished this operation. Its result is in the journal after this offset."""
+
+    id: str
+    offset: int
+
+
+class WaitFor(NamedTuple):
+    """Decide again when this operation is no longer under way."""
+
+    id: str
+
+
+class Start(NamedTuple):
+    """Call the handler. The start is on record."""
+
+    event: ev.CallStarted
+    key: str
+
+
+class Concluded:
+    """The last attempt's own result or exception is the answer."""
+
+
+class NotHeld:
+    """A check has found that no person is needed."""
+
+
+Decision = (
+    Recorded | Pending | Replay | FinishedElsewhere | WaitFor | Start | Concluded | NotHeld
+    | actions.Verify | actions.Pause | actions.CheckApproval
+)  # fmt: skip
+
+
+class Decider:
+    """`around` names the guarded calls whose handlers have made this one. It waits for none of them."""
+
+    def __init__(self, request: HostCall, tool: AnyTool, session_id: str, around: tuple[str, ...]) -> None:
+        self._request, self._tool, self._around = request, tool, around
+        self._given, self._shown = dict(request.arguments), [*(request.seen or ()), *request.unsaved]
+        self.facts = Facts(session_id, "", Shared(), tool, verifier=self._verifier)
+        if tool.approval is True:
+            self.facts.needs_approval = True
+        self.operation: Operation | None = None
+        self.arguments: dict[str, Any] = {}
+        """Validated."""
+        self._offset = 0
+
+    def _verifier(self, doubt: ev.Doubted) -> AnyTool | None:
+        return self._tool if self._tool.verifiable and doubt.tool in self._tool.names else None
+
+    @property
+    def _attending(self) -> bool:
+        return self.operation is not None and owners.attended.get(self.operation.id) is self
+
+    def leave(self) -> None:
+        """From now on, an operation that this caller has left under way counts as abandoned."""
+        if self.operation and self._attending:
+            del owners.attended[self.operation.id]
+
+    # Finding the operation
+
+    def _find(self, tree: Tree) -> GuardedCall | Decision:
+        calls, request = calls_of(tree.family), self._request
+        if (known := self.operation) and known.id in tree.root.state.open:
+            return calls.calls[known.id]
+        if known:
+            self.leave()
+            self.operation = None
+            return FinishedElsewhere(known.id, self._offset)
+        tree.record(tree.root, calls.newly_seen(request.seen or ()))
+        if request.call_id and request.call_id not in self._shown:
+            for name in self._tool.names:
+                if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
+                    return Replay(seq)
+        call = self._same_call(calls) or self._propose(tree)
+        claim = self._claim(call)
+        if (claim.call_id, claim.reply, claim.shown) not in [(c.call_id, c.reply, c.shown) for c in call.claims]:
+            tree.root.record(claim)
+        self.operation, self._offset = call.operation, tree.root.size
+        return call
+
+    def _same_call(self, calls: GuardedCalls) -> GuardedCall | None:
+        """An open call with equal arguments is this call, whatever id the host gives it now."""
+        equal = [
+            call
+            for call in calls.calls.values()
+            if call.operation.proposal
+            and call.operation.result is None
+            and call.operation.tool in self._tool.names
+            and call.asked == self._given
+            and not (self._is_unrelated(call) or (self._tool.read_only and under_way(call.operation)))
+        ]
+        named = (call for call in equal if any(claim.call_id == self._request.call_id for claim in call.claims))
+        return next(named, equal[0] if equal else None)
+
+    def _is_unrelated(self, call: GuardedCall) -> bool:
+        request = self._request
+        known = call.operation.id in self._around or call.shows_in(self._shown)
+        return known or call.is_sibling(request.call_id, request.reply, self._given)
+
+    def _propose(self, tree: Tree) -> GuardedCall:
+        state, name = tree.root.state, self._tool.name
+        id = ids.call_id(state.start.nonce, state.seq + 1, 0, (name, self._given))
+        tree.root.record(ev.Proposed(id, "guarded", name, self._given, as_of=state.seq))
+        return calls_of(tree.family).calls[id]
+
+    def _claim(self, call: GuardedCall, repeats: str | None = None) -> ev.Claimed:
+        request = self._request
+        shown = None if request.seen is None or request.call_id is None else self._shown.count(request.call_id)
+        return ev.Claimed(call.operation.id, request.call_id, request.reply, shown, repeats)
+
+    # The gate
+
+    def _matches(self, call: GuardedCall, calls: GuardedCalls) -> Iterator[Match]:
+        """A running call and an unseen result pass through the gate as a doubt does: the host knows neither outcome."""
+        others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
+        others += (each for each in call.behind if each.id not in calls.calls and success(each))
+        gate = Gate(self._tool)
+        for other in others:
+            if other.tool in (*self._tool.names, ANY_TOOL) and (earlier := self._as_doubt(other)) and earlier.doubt:
+                gate.add(earlier, earlier.doubt, "same", self._validated(earlier.arguments))
+        for match in gate.matches(call.operation.arguments, self.arguments) if others else ():
+            other_call = calls.calls.get(match.operation.id)
+            if match.by == "name" and other_call:
+                # Without a history, nothing suggests that a running call with other arguments has been lost.
+                side_by_side = under_way(match.operation) and not (other_call.awaited and call.awaited)
+                if side_by_side or other_call.reviewed:
+                    continue
+            yield match
+
+    def _as_doubt(self, other: Operation) -> Operation | None:
+        if other.started and other.started.read_only:
+            return None
+        if not ((found := success(other)) or under_way(other)):
+            return other
+        doubt = other.doubt or doubt_about(other, self.facts.session_id, "", "the host has not seen its result")
+        resolution = ev.Resolved(other.id, True, "retry", found.content, form=found.form) if found else None
+        return dataclasses.replace(other, doubt=doubt, resolution=resolution)
+
+    def _validated(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            return self._tool.validate(arguments)
+        except Exception:  # A deploy has changed the schema.
+            return None
+
+    # Deciding
+
+    def decide(self, tree: Tree, owner: str, only_check: bool = False) -> Decision:
+        """Record what needs no user code, and say what the caller must do next."""
+        if not isinstance(call := self._find(tree), GuardedCall):
+            return call
+        operation, facts = call.operation, self.facts
+        if under_way(operation) and not self._attending:
+            return WaitFor(operation.id)
+        facts.shared, facts.is_open = tree.root.state.shared, tree.family.is_open
+        while True:
+            facts.problem = None  # A person's edit may just have been recorded.
+            self.arguments = validated_arguments(self._tool, operation, facts)
+            gated = not (operation.started or self._tool.read_only or facts.problem)
+            matches = list(self._matches(call, calls_of(tree.family))) if gated else []
+            if running := next((match.operation for match in matches if under_way(match.operation)), None):
+                if all(each.id != running.id for each in call.behind):
+                    tree.root.record(self._claim(call, running.id))
+                return WaitFor(running.id)
+            facts.earlier = matches.copy
+            match action := actions.next_action(operation, facts, clock.now()):
+                case actions.Run() | [*_, ev.CallResult()] if only_check:
+                    return NotHeld()
+                case actions.Run([*before, ev.CallStarted() as start]):
+                    owners.own_locks.add(owner)
+                    owners.attended[operation.id] = self
+                    tree.record(tree.root, [*before, replace(start, owner=owner)])
+                    return Start(start, operation.key)
+                case [ev.CallResult() as result]:
+                    return self._close(tree, call, result, matches)
+                case [ev.CallWaiting() as wait] if wait.doubt == operation.id:
+                    return self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
+                case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].doubt:
+                    facts.verified[doubt_id(doubt)] = None  # No host waits for a timer. Its next call verifies again.
+                case [ev.CallWaiting() as wait]:
+                    return self._hold(tree, operation, wait)
+                case list():
+                    tree.record(tree.root, action)
+                case waits.Expire():
+                    tree.admit(action.mail)
+                case actions.Verify() | actions.Pause() | actions.CheckApproval():
+                    return action
+                case _:
+                    raise TypeError(f"A guarded call cannot be told to {type(action).__name__}.")
+
+    def _hold(self, tree: Tree, operation: Operation, wait: ev.CallWaiting) -> Pending:
+        if wait.kind == "repeat":  # An answer that was meant for the doubt must not free the call from this question.
+            wait = replace(wait, question=f"{wait.question}.again")
+        if operation.wait is None or operation.wait.question != wait.question:
+            tree.root.record(wait)
+        return next(question.pending for question in pending.holding_up(tree.family) if question.operation is operation)
+
+    def _close(self, tree: Tree, call: GuardedCall, result: ev.CallResult, matches: list[Match]) -> Decision:
+        """Give the operation a result that no attempt has just returned."""
+        operation, attempted = call.operation, self._attending
+        if not (result.is_error or operation.started):
+            source = next(match.operation for match in matches if match.by == "arguments" and match.operation.happened)
+            tree.root.record(self._claim(call, source.id))
+        elif result.is_error and operation.wait and operation.wait.kind == "repeat":
+            result = replace(result, content=f"{text_of(result.content)} {operation.wait.detail}")
+        tree.root.record(result)
+        self.leave()
+        self.operation = None
+        if not (attempted and result.is_error):
+            return Recorded.of(result)
+        if operation.unresolved and self._tool.if_interrupted == "ask":
+            return self.decide(tree, "")  # As a new call, which the gate holds behind the doubt.
+        return Concluded()
+
+    # The end of an attempt
+
+    def conclude(self, tree: Tree, start: ev.CallStarted, outcome: Returned | str, left_running: bool) -> bool:
+        """Record how an attempt ended. False if `decide` has more to do, since the outcome is unknown."""
+        if (operation := self._running(tree, start)) is None:
+            if isinstance(outcome, Returned):  # This process lost its owner lock, and its call was taken for dead.
+                tree.admit(late_results.resolution(start, outcome))
+            return True
+        self.facts.shared = tree.root.state.shared
+        if isinstance(outcome, Returned):
+            tree.record(tree.root, actions.finish(operation, outcome, self.facts))
+        elif operation.may_be_acting:
+            tree.record(tree.root, [doubt_about(operation, tree.root.id, "", outcome, left_running)])
+        else:
+            self.facts.interruption = outcome
+        return operation.result is not None
+
+    def give_up(self, tree: Tree) -> None:
+        """End an operation whose caller will neither verify nor retry it."""
+        if self.operation and self._attending and (operation := tree.root.state.open.get(self.operation.id)):
+            tree.root.record(closing_result(operation, "exception-before-results"))
+
+    def hand_back(self, tree: Tree, start: ev.CallStarted) -> None:
+        """The attempt neither failed nor finished. The host may make the call again, under its key and its approval."""
+        if (operation := self._running(tree, start)) and operation.unresolved:
+            self.give_up(tree)  # The attempt before this one is still in doubt.
+        elif operation:
+            tree.root.record(ev.CallWaiting(operation.id, operation.tool, kind="host"))
+
+    @staticmethod
+    def _running(tree: Tree, start: ev.CallStarted) -> Operation | None:
+        operation = tree.root.state.open.get(start.call)
+        return operation if operation and operation.attempt == start.attempt else None

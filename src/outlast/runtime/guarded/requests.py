@@ -1,0 +1,140 @@
+"""What a host hands to the guard, and what it gets back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from outlast import events as ev
+from outlast.core.text import as_json, clip, scrub
+from outlast.core.values import Pending
+from outlast.errors import OutlastError, UsageError
+from outlast.messages import text_of
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, problem_with
+
+_NEED_AN_AGENT = ("resumable", "background", "undo", "enabled")
+
+
+class Held(OutlastError):
+    """A guarded call was not run, because a person must first answer `pending`. Make the call again after that."""
+
+    def __init__(self, pending: Pending, scope: str) -> None:
+        super().__init__(pending, scope)
+        self.pending, self.scope = pending, scope
+
+    def __str__(self) -> str:
+        pending = self.pending
+        return (
+            f"This call was not run: it is held until a person decides. {pending.message} "
+            f"It is pending as {pending.id}, and `outlast pending {pending.session_id}` shows how to answer."
+        )
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """One tool call, as its host sees it."""
+
+    scope: str
+    tool: str
+    arguments: Mapping[str, Any]
+    call_id: str | None = None
+    reply: str | None = None
+    """Names the model's reply. The calls of one reply never hold or answer each other."""
+    seen: Sequence[str] | None = None
+    """The call id of each real, successful result in the host's history. None if the history is not visible."""
+    definition: AnyTool | ToolOptions | None = None
+    unsaved: Sequence[str] = ()
+    """The same for later results, which the host may yet lose. They count as seen for this call alone."""
+
+    def checked(self) -> "HostCall":
+        """The same call, with nothing in it that a journal could not hold."""
+        from outlast.toolsets.values import json_value
+
+        if not isinstance(self.arguments, Mapping):
+            raise UsageError(f"The arguments of a call are a dict, not {clip(repr(self.arguments), 100)}.")
+        if not all(isinstance(name, str | None) for name in (self.call_id, self.reply)):
+            raise UsageError(f"call_id and reply are strings, not {clip(repr((self.call_id, self.reply)), 100)}.")
+        return dataclasses.replace(
+            self,
+            arguments=json_value(dict(self.arguments), f"The arguments of {self.tool}"),
+            call_id=scrub(self.call_id) or None,
+            reply=scrub(self.reply) or None,
+            seen=None if self.seen is None else checked_ids(self.seen),
+        )
+
+
+def checked_ids(seen: Sequence[str]) -> list[str]:
+    if isinstance(seen, str):
+        raise UsageError("seen is a list of call ids, not one string.")
+    return list(seen)
+
+
+class Recorded(NamedTuple):
+    """What to tell the model about a call whose handler did not run just now."""
+
+    value: Any
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else as_json(self.value)
+
+    @classmethod
+    def of(cls, event: ev.CallResult | ev.Resolved) -> "Recorded":
+        text = text_of(event.content)
+        return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How to read what one kind of host's handlers return and raise."""
+
+    passes: tuple[type[BaseException], ...] = ()
+    """The exceptions by which the host pauses a call. They are no failures."""
+    encode: Callable[[Any], Any] | None = None
+    """Makes a result into the value that is stored."""
+    error_of: Callable[[Any], BaseException | None] | None = None
+    """The error that a result stands for, if the host turns errors into results."""
+
+
+class _Unchecked:
+    """The parameters of a host's own tool. The host validates them."""
+
+    description = ""
+
+    def __init__(self, identity: Sequence[str] | None) -> None:
+        names = [identity] if isinstance(identity, str) else identity or ()
+        self.schema: dict[str, Any] = {"properties": dict.fromkeys(names)}
+        self.context_parameters: list[str] = []
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        copy: dict[str, Any] = msgspec.json.decode(as_json(arguments))  # A handler must not change the record.
+        return copy
+
+
+def _handled_by_host() -> None:
+    """Stands in for the function of a host's own tool, which Outlast never calls."""
+
+
+def guarded_tool(name: str, definition: AnyTool | ToolOptions | None, overrides: ToolOptions | None) -> AnyTool:
+    """The tool whose options apply to a host's calls of this name."""
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"A tool's name is a string that is not empty, not {name!r}.")
+    if not isinstance(overrides, Mapping | None):
+        raise UsageError(f"The options of the tool {name!r} are a dict of @tool options, not {overrides!r}.")
+    given: Any = definition or {}
+    if isinstance(definition, Tool):
+        given = {option: getattr(definition, option) for option in ToolOptions.__annotations__}
+    options: Any = {**given, **(overrides or {})}
+    if refused := next((option for option in _NEED_AN_AGENT if options.get(option)), None):
+        raise UsageError(f"The tool {name!r} cannot be guarded: `{refused}` works only in Outlast's own Agent.")
+    if problem := problem_with(options):
+        raise UsageError(f"The tool {name!r} is badly defined: {problem}.")
+    if isinstance(definition, Tool):
+        made = Tool(definition.function, definition.name, definition.parameters, options)
+    else:
+        made = Tool(_handled_by_host, "guarded", _Unchecked(options.get("identity")), options)
+    made.name = scrub(name)  # A host may allow names that a model's provider would not.
+    return made

@@ -1,0 +1,133 @@
+"""The journals of a guard's scopes, which any number of threads and processes write in turn."""
+
+import asyncio
+import concurrent.futures
+import hashlib
+import os
+import re
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from outlast import events as ev
+from outlast.core.family import Family
+from outlast.core.guarded import GuardedCalls
+from outlast.core.text import clip
+from outlast.errors import JournalDamaged, SessionBusy, UsageError
+from outlast.journal import Store, codec
+from outlast.runtime.sessions import locking
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.tree import Tree, View
+
+T = TypeVar("T")
+KEPT_SCOPES = 256
+"""How many scopes stay folded in memory while no call uses them."""
+WRITER_SECONDS = 30.0
+"""How long a call waits for another process to release the scope's writer."""
+
+
+def session_id(scope: str) -> str:
+    """Readable where the scope allows it, and different for different scopes even if a disk ignores case."""
+    if not isinstance(scope, str) or not scope:
+        raise UsageError(f"A scope is a string that names the conversation, not {clip(repr(scope), 100)}.")
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", scope[:48]).strip("-")
+    exact = hashlib.blake2b(scope.encode(errors="surrogatepass"), digest_size=10).hexdigest()
+    return "-".join(filter(None, ("scope", readable, exact)))
+
+
+def calls_of(family: Family) -> GuardedCalls:
+    return family.root.guarded or GuardedCalls()
+
+
+class ScopeJournal:
+    """One scope's folded journal. The callers of this process take turns with it, in order of arrival."""
+
+    def __init__(self, store: Store, id: str) -> None:
+        self.store, self.id = store, id
+        self._journal = Journal(store, id)
+        self._lock, self._turns = threading.Lock(), 0
+        self._last: concurrent.futures.Future[None] | None = None
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A lock that works across threads and event loops: each caller waits for the one before it."""
+        mine: concurrent.futures.Future[None] = concurrent.futures.Future()
+        mine.set_running_or_notify_cancel()
+        with self._lock:
+            before, self._last = self._last, mine
+        try:
+            if before and not before.done():
+                turns, waiting = -1, asyncio.wrap_future(before)
+                while not before.done():
+                    if turns == (turns := self._turns):
+                        raise SessionBusy(f"Another call in this process has stopped while it was writing {self.id}.")
+                    await asyncio.wait([waiting], timeout=2 * WRITER_SECONDS)
+            self._turns += 1
+            yield
+        finally:
+            if before and not before.done():
+                before.add_done_callback(lambda _: mine.set_result(None))
+            else:
+                mine.set_result(None)
+
+    async def read(self, look: Callable[[Family], T]) -> T:
+        async with self._turn():
+            view = View(self._journal)
+            await view.load()
+            return look(view.family)
+
+    async def write(self, work: Callable[[Tree], T]) -> T:
+        """Do `work` as the writer, once dead owners' calls are on record as doubts. What it records is then durable."""
+
+        async def recover_and_work() -> T:
+            state = tree.root.state
+            locking.check_open(state)
+            recover(tree)
+            result = work(tree)
+            if state.run_end is None or state.run_end.seq != state.seq:
+                tree.end_run(tree.root, "idle")
+            return result
+
+        async with self._turn():
+            tree = Tree(self._journal)
+            return await locking.write(tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS)
+
+    async def events(self, offset: int = 0) -> AsyncIterator[ev.Event]:
+        """The events from a byte offset on, for results that the folded state no longer holds."""
+        async for chunk in codec.chunks(self.store, self.id, offset):
+            for _, event in codec.decode(chunk, self.store.locate(self.id), 0):
+                yield event
+
+    async def result(self, seq: int) -> ev.CallResult:
+        async for event in self.events():
+            if event.seq == seq and isinstance(event, ev.CallResult):
+                return event
+        raise JournalDamaged(f"{self.store.locate(self.id)} has lost its event {seq}.")
+
+
+class Scopes:
+    """The scopes that are in use, and the most recently used ones. No descriptor stays open between writes."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._in_use: weakref.WeakValueDictionary[str, ScopeJournal] = weakref.WeakValueDictionary()
+        self._recent: OrderedDict[str, ScopeJournal] = OrderedDict()
+
+    def __getitem__(self, scope: str) -> ScopeJournal:
+        id = session_id(scope)
+        if self._pid != os.getpid():  # A forked child lacks the threads that would finish its parent's turns.
+            self._reset()
+        with self._lock:
+            journal = self._recent[id] = self._in_use[id] = self._in_use.get(id) or ScopeJournal(self._store, id)
+            self._recent.move_to_end(id)
+            if len(self._recent) > KEPT_SCOPES:
+                self._recent.popitem(last=False)
+        return journal
