@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 from contextlib import suppress
 from unittest.mock import patch
 
-from outlast import Agent, OutcomeUnknown, OutlastError, Session, SessionRecovery, UsageError, tool
+from outlast import Agent, OutcomeUnknown, OutlastError, Session, SessionRecovery, UsageError, complete, tool
 from outlast import events as ev
 from outlast.core.remains import Remains
 from outlast.core.salvage import Salvage
@@ -18,6 +18,7 @@ from outlast.history.convert import to_messages
 from outlast.journal import codec, recovery
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
+from tests.support.depot import SHIP, Depot
 from tests.test_history import FORMATS
 from tests.test_history_properties import assert_sendable, fields, generated
 
@@ -71,16 +72,39 @@ async def _sample(folder):
     return (folder / "s.jsonl").read_bytes()
 
 
+async def _sample_with_steps(folder):
+    """Steps, each kind of wait, an undo, a background task, and a call that is left partly done."""
+
+    async def body(ctx):
+        pickup = await ctx.callback("pickup")
+        await ctx.step("book", depot.effect("book", undo=True), note=pickup.token)
+        await ctx.step("bill", depot.effect("bill", verify=True))
+        await complete(pickup.token, 2, store=folder)
+        await pickup.wait()
+        await ctx.sleep("rest", 0)
+        await ctx.wait("dock")
+        await ctx.ask("go", "Go on?")
+
+    depot = Depot(folder, SHIP, "Started.", bill=[OutcomeUnknown()])
+    session = depot.deploy(body, background=True)
+    await session.run("Ship.")
+    await session.signal("dock", 1, "once")
+    await session.resume()
+    await session.cancel()
+    return (folder / "s.jsonl").read_bytes()
+
+
 def reader(folder):
     """Any bytes are read or refused with an `OutlastError`, and stay unchanged. Their salvage is a valid journal."""
     loop = asyncio.new_event_loop()
     sample, path = loop.run_until_complete(_sample(folder)), folder / "s.jsonl"
-    records = [json.loads(line) for line in sample.splitlines()]
+    with_steps = loop.run_until_complete(_sample_with_steps(folder / "steps"))
+    records = [[json.loads(line) for line in each.splitlines()] for each in (sample, with_steps)]
 
     def target(data):
-        if data[:1] in (b"e", b"n"):
-            changed = edited(records, data[1:])
-            if data[:1] == b"n":  # Renumbered, so that the fold itself must find the fault.
+        if data[:1] in (b"e", b"n", b"E", b"N"):
+            changed = edited(records[data[:1].isupper()], data[1:])
+            if data[:1].lower() == b"n":  # Renumbered, so that the fold itself must find the fault.
                 changed = [r | {"seq": n} if isinstance(r, dict) else r for n, r in enumerate(changed, 1)]
             data = "".join(json.dumps(record) + "\n" for record in changed).encode()
         path.write_bytes(data)
@@ -94,14 +118,16 @@ def reader(folder):
         except OutlastError as error:
             assert "upgrade" in str(error)
             return
-        events = Salvage([remains], ev.SessionStart(ev.FORMAT, "new", "agent", "nonce")).events()
+        events = Salvage([remains], ev.SessionStart(1, "new", "agent", "nonce")).events()
         state = State(event.to for event in events if isinstance(event, ev.Rewound))
         for event in events:
             state.apply(codec.decoder.decode(codec.encode(event)))
+            assert event.needs_format <= state.format
         assert_sendable(state.context.messages)
 
     rng = random.Random(0)
-    return target, [sample, *(kind + rng.randbytes(4 * (1 + n % 3)) for n in range(40) for kind in (b"e", b"n"))]
+    edits = [bytes([kind]) + rng.randbytes(4 * (1 + n % 3)) for n in range(40) for kind in b"enEN"]
+    return target, [sample, with_steps, *edits]
 
 
 def scanner(folder):

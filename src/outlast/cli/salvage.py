@@ -1,6 +1,7 @@
 """`outlast salvage`."""
 
 import asyncio
+import json
 from typing import Annotated
 
 import msgspec
@@ -9,6 +10,8 @@ import typer
 from outlast.cli.options import JsonOption, StoreOption
 from outlast.cli.terminal import out
 from outlast.core.doubts import ANY_TOOL, signature
+from outlast.core.text import as_json as as_text
+from outlast.core.tokens import mask
 from outlast.journal import open_store
 from outlast.runtime.maintenance import salvage as salvaging
 
@@ -32,7 +35,7 @@ def salvage(
             {"tool": doubt.tool, "arguments": doubt.arguments, "session_id": doubt.session_id, "cause": doubt.cause}
             for doubt in report.doubts
         ]
-        out.json(msgspec.to_builtins(report) | {"doubts": unknown})
+        out.json(json.loads(mask(as_text(msgspec.to_builtins(report) | {"doubts": unknown}))))
         return
     lines = [f"Made session {report.session_id} from the {report.events_read} readable events of {id}."]
     lines += [
@@ -41,6 +44,8 @@ def salvage(
     ] or ["  No damaged line was found."]
     if len(report.losses) > _LISTED:
         lines.append(f"  And {len(report.losses) - _LISTED} more, which --json lists.")
+    if report.left_out:
+        lines.append(f"Read, but not copied: {', '.join(f'{n} {type}' for type, n in report.left_out.items())}.")
     for doubt in report.doubts:
         what = "Every tool is held" if doubt.tool == ANY_TOOL else f"{signature(doubt)} may have taken effect"
         lines.append(f"{what}: {doubt.cause}.")

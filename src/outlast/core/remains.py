@@ -12,6 +12,7 @@ import msgspec
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.operation import Operation
 from outlast.core.text import clip
 from outlast.errors import JournalTooNew
 from outlast.messages import AssistantMessage, Call
@@ -57,10 +58,38 @@ class Remains:
         self.nonce = self.start.nonce if self.start else self._scraped("nonce")
         self.forked_at = max((event.seq for event in self.events if isinstance(event, ev.Forked)), default=0)
         self.starts = {e.call: e for e in self.events if isinstance(e, ev.CallStarted | ev.ChildPrepared)}
-        self.borrowed_keys = {e.call: e.key for e in self.events if isinstance(e, ev.CallStarted) and e.key}
         self.results = {event.call: event for event in self.events if isinstance(event, ev.CallResult)}
-        self.asked = {call.id for event in self.events for call in calls_in(event)}
-        self.hides_calls |= not self.asked >= self.starts.keys() | self.results.keys()
+        self.owner: str | None = ""
+        """The path of its agent below the root, as in a doubt. None if a name on that path is lost."""
+        self.operations: dict[str, Operation] = {}
+        """In the order of their proposals, each with as much as can be read of it."""
+        for event in self.events:
+            self._collect(event)
+        parents = {e.parent for e in self.events if isinstance(e, ev.Proposed) and e.parent}
+        self.hides_calls |= not self.operations.keys() >= self.starts.keys() | self.results.keys() | parents
+
+    def _collect(self, event: ev.Event) -> None:
+        """Fields are set directly, since a transition would refuse an event whose predecessor is lost."""
+        if isinstance(event, ev.Replied):
+            for index, call in enumerate(event.parts):
+                if isinstance(call, Call):
+                    # The id proves the nonce, from which the key derives. Without that proof it is left empty.
+                    proved = call.id == ids.call_id(self.nonce, event.seq, index, (call.name, call.arguments))
+                    nonce = self.nonce if proved else ""
+                    self.operations[call.id] = Operation(call.id, call.name, call.arguments, nonce, 0, event.seq, call)
+        elif isinstance(event, ev.Proposed):
+            parent = self.operations.get(event.parent or "")
+            nonce = parent.nonce if parent else self.nonce if self.start and event.seq > self.forked_at else ""
+            step = Operation(event.call, event.tool, event.arguments, nonce, 0, event.seq, None, event, parent)
+            if self.operations.setdefault(event.call, step) is step and parent:
+                (parent.undos if event.kind == "undo" else parent.steps)[event.name] = step
+        elif operation := self.operations.get(getattr(event, "call", "")):
+            if isinstance(event, ev.CallStarted):
+                operation.started, operation.borrowed_key = event, event.key or operation.borrowed_key
+            elif isinstance(event, ev.CallResult):
+                operation.result = event
+            elif isinstance(event, ev.CallEdited | ev.Decided) and event.arguments is not None:
+                operation.arguments = event.arguments
 
     def children(self) -> dict[str, bool]:
         """The ids of its children, each with whether it is known to have existed."""

@@ -1,6 +1,11 @@
-"""A valid journal from the remains of a damaged tree, with a doubt for each call that may have run unseen."""
+"""A valid journal from the remains of a damaged tree. `aftermath.py` decides what became of each call.
+
+An event is copied only by a rule here, and any other is counted in `left_out`. So a new type of event needs no change
+to be reported, and is never copied with a `seq` or an id that no longer means anything.
+"""
 
 from bisect import bisect_left
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -9,14 +14,16 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import doubts, ids
+from outlast.core.aftermath import LOST, Aftermath
+from outlast.core.operation import Inconsistent
 from outlast.core.reconciliation import synthetic_result
 from outlast.core.remains import Remains, calls_in
+from outlast.core.shared import ROOT_EVENTS
 from outlast.core.state import State
 from outlast.core.text import clip
+from outlast.core.tokens import mask
 from outlast.messages import AssistantMessage, Call, Text, ToolMessage, UserMessage, text_of
 
-_LOST = "its journal was damaged, and holds no readable result"
-_NO_KEY = ". Its idempotency key was lost too, so this one is new"
 _GAP = "[Outlast] A message is lost here."
 
 
@@ -26,117 +33,74 @@ class Salvage:
     def __init__(self, family: Sequence[Remains], start: ev.SessionStart) -> None:
         self._root, self._start = family[0], start
         self._has_children = len(family) > 1
-        self._records: dict[str, ev.Doubted] = {}
-        self._resolutions: dict[str, ev.Resolved] = {}
-        for event in self._root.events:
-            if isinstance(event, ev.Doubted):
-                self._records[event.call] = event
-                self._resolutions.pop(event.call, None)
-            elif isinstance(event, ev.Resolved):
-                self._resolutions[event.call] = event
-        self._doubted_tools = {record.tool for record in self._records.values()}
-        self._results = {
-            call.id: self._result(remains, event, call)
-            for remains in family
-            for event in remains.events
-            if isinstance(event, ev.Replied)
-            for call in calls_in(event)
-        }
-        if hiding := [remains.id for remains in family if remains.hides_calls]:
-            cause = f"damage to the journal of {', '.join(hiding[:5])} may hide a call of any tool"
-            id = ids.call_id(start.nonce, 0, 0)
-            self._records[id] = ev.Doubted(id, start.id, doubts.ANY_TOOL, {}, "", cause)
-        self.doubts = [record for call, record in self._records.items() if call not in self._resolutions]
-
-    # What became of each call
-
-    def _result(self, remains: Remains, reply: ev.Replied, call: Call) -> ev.CallResult:
-        result, resolution = remains.results.get(call.id), self._resolutions.get(call.id)
-        if result:
-            # A cancelled child's own journal tells what it did. Only news settles what a model was told is unknown.
-            unknown = result.outcome == "unknown" and not (result.child and result.child.result == "cancelled")
-            unrecorded = call.id not in self._records or (resolution and not resolution.news)
-            failed = result.is_error and not result.outcome
-            if (unknown and unrecorded) or (failed and self._retried_unseen(remains.starts.get(call.id))):
-                self._doubt(remains, reply, call, maybe_running=True, settled=bool(resolution and resolution.news))
-            return replace(result, tool=call.name)
-        if resolution and resolution.happened:
-            return ev.CallResult(call.id, call.name, resolution.content, resolution.is_error)
-        if call.id not in remains.starts and remains.last_loss < reply.seq and not remains.hides_calls:
-            return synthetic_result(call, "exception-before-results", "not_started")
-        self._doubt(remains, reply, call, maybe_running=False, settled=False)
-        return synthetic_result(call, "unknown", "unknown", _LOST)
-
-    def _retried_unseen(self, start: ev.CallStarted | ev.ChildPrepared | None) -> bool:
-        """Whether the doubt about the attempt before this one is lost. A failed retry does not settle it."""
-        if not isinstance(start, ev.CallStarted) or start.key:
-            return False
-        record = self._records.get(start.call)
-        return start.attempt - 1 > (record.attempt if record else 0)
-
-    def _doubt(self, remains: Remains, reply: ev.Replied, call: Call, *, maybe_running: bool, settled: bool) -> None:
-        start, earlier = remains.starts.get(call.id), self._records.get(call.id)
-        ran = start if isinstance(start, ev.CallStarted) else ev.CallStarted(call.id, call.name)
-        # The call's id proves the nonce. A lost start may have named the key of an earlier doubt.
-        minted = call.id == ids.call_id(remains.nonce, reply.seq, reply.parts.index(call), (call.name, call.arguments))
-        derived = minted and (start or call.name not in self._doubted_tools)
-        own = ids.call_key(remains.nonce, call.id) if derived else ""
-        key = earlier.key if earlier else remains.borrowed_keys.get(call.id, own)
-        self._records[call.id] = ev.Doubted(
-            call.id,
-            remains.id,
-            call.name,
-            call.arguments,
-            key or ids.call_key(self._start.nonce, call.id),
-            _LOST if key else _LOST + _NO_KEY,
-            ran.attempt,
-            ran.policy if key else "report",
-            # With this set, `verify` cannot free the call by finding nothing, as it would under a wrong key.
-            left_running=maybe_running or not key or bool(earlier and earlier.left_running),
-        )
-        if not settled:
-            self._resolutions.pop(call.id, None)
-
-    # The new journal
+        self._aftermath = Aftermath(family, start)
+        self._ended = {id for remains in family for id in remains.results}
+        self.doubts = self._aftermath.doubts
+        self.left_out: Counter[str] = Counter()
+        """How many of the root's events and inbox items of each type were not copied. `events` fills it in."""
 
     def events(self, mail: Iterable[ev.Posted] = ()) -> list[ev.Event]:
         """`mail` is the original's inbox."""
         draft, root = _Draft(self._start, f"salvaging {self._root.id}"), self._root
+        carried, standalone = list(self._aftermath.events()), self._standalone()
         if not root.forked_at:
-            draft.events += self._doubt_events()
+            draft.events += carried
         for index, event in enumerate(root.events):
             if isinstance(event, ev.Imported):
                 draft.add_imported(root.events, index)
+            elif isinstance(event, ev.Answered):
+                draft.take_signal(event, event.call in self._ended)
+            elif event.seq in standalone:
+                draft.keep_together(standalone[event.seq])
             else:
-                draft.add(event, [self._results[call.id] for call in calls_in(event)])
+                draft.add(event, [self._aftermath.results[call.id] for call in calls_in(event)])
             if event.seq == root.forked_at:  # A fork forgets the doubts before it.
-                draft.events += self._doubt_events()
+                draft.events += carried
         moved = {event.item for event in root.events if isinstance(event, ev.Mail)}
-        for item in mail:
-            cancels = isinstance(item, ev.TurnStopping) and item.turn == draft.turn
-            if item.item not in moved and (cancels or isinstance(item, ev.MessageQueued)):
+        unread = [item for item in mail if item.item not in moved]
+        for item in unread:
+            if not isinstance(item, ev.TurnStopping) or item.turn == draft.turn:
                 draft.add(item, [])
         if draft.ending:
             draft.end_turn()
-        draft.events.append(ev.Notice("history", self._notice()))
-        events, state = _mended(draft.events, self._start.nonce)
-        rest: ev.RestReason = "suspended" if state.turn else "idle"
-        return [*events, ev.InFlightEnd(rest, bool(state.turn or state.queue), len(self.doubts), seq=state.seq + 1)]
+        draft.events.append(ev.Notice("history", mask(self._notice())))
+        copied = {(event.type, event.seq or getattr(event, "item", 1)) for event in draft.events}
+        self.left_out = Counter(
+            e.type for e in (*root.events, *unread) if (e.type, e.seq or getattr(e, "item", 1)) not in copied
+        )
+        # The oldest format that will do, so that a session stays open to the release that wrote it.
+        format = max(self._start.format, *(event.needs_format for event in draft.events))
+        events, state = _mended([replace(self._start, format=format), *draft.events[1:]], self._start.nonce)
+        reason: ev.RestReason = "suspended" if state.turn else "idle"
+        runnable = bool(state.turn or state.queue)
+        return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), format=format, seq=state.seq + 1)]
 
-    def _doubt_events(self) -> Iterator[ev.Event]:
-        for call, record in self._records.items():
-            if (resolution := self._resolutions.get(call)) is None:
-                yield record
-            elif resolution.news:
-                yield from (record, resolution)
+    def _standalone(self) -> dict[int, list[ev.Event]]:
+        """The events of each finished operation that belongs to no reply or parent, by the `seq` of its proposal.
+
+        Its caller may ask for it again, and must then get the recorded result.
+        """
+        about: defaultdict[str, list[ev.Event]] = defaultdict(list)
+        for event in self._root.events:
+            if not isinstance(event, (*ROOT_EVENTS, ev.CallWaiting)):
+                about[getattr(event, "call", "")].append(event)
+        found = {}
+        for id, operation in self._root.operations.items():
+            result = self._root.results.get(id)
+            if (proposal := operation.proposal) and not proposal.parent and result and not result.outcome:
+                later = [event for event in about[id] if event.seq > proposal.seq]
+                found[proposal.seq] = [replace(proposal, as_of=0), *later]
+        return found
 
     def _notice(self) -> str:
         lines = ["[Outlast] This conversation was restored from a damaged record, so parts of it may be missing."]
-        lines += [
-            f"A call of {result.tool}, whose arguments are lost, gave: {clip(text_of(result.content), 2_000)}"
-            for call, result in self._root.results.items()
-            if call not in self._root.asked
-        ]
+        for id, result in self._root.results.items():
+            operation, gave = self._root.operations.get(id), clip(text_of(result.content), 2_000)
+            if operation is None:
+                lines.append(f"A call of {result.tool}, whose arguments are lost, gave: {gave}")
+            elif operation.kind in ("step", "undo") and not operation.parent:
+                call = clip(doubts.call_text(operation.tool, operation.arguments), 300)
+                lines.append(f"The {operation.kind} {call} of a lost call gave: {gave}")
         lines += [f"The call {clip(doubts.signature(doubt), 300)} may have taken effect." for doubt in self.doubts]
         if self._has_children:
             lines.append("The earlier sub-agents cannot be continued.")
@@ -154,6 +118,7 @@ class _Draft:
         self._moved: dict[int, int] = {}
         """The new `seq` for each old one."""
         self._checkpoints: list[tuple[int, int]] = []
+        self._signals: defaultdict[str, deque[Any]] = defaultdict(deque)
 
     def add(self, event: ev.Event, results: Sequence[ev.CallResult]) -> None:
         if isinstance(event, ev.TurnStart):
@@ -170,18 +135,40 @@ class _Draft:
                 self._keep(result)
         elif isinstance(event, ev.Notice):
             self._keep(replace(event, topic="history", heard=0))
-        elif isinstance(event, ev.MessageQueued | ev.ReconciliationEvent | ev.Billed):
+        elif isinstance(event, ev.MessageQueued | ev.ReconciliationEvent | ev.Billed | ev.ContextSet):
+            self._keep(event)
+        elif isinstance(event, ev.Signalled):
+            self._signals[event.name].append(event.value)
             self._keep(event)
         elif isinstance(event, ev.Compacted):
             self._keep(replace(event, retain=tuple(self._moved[seq] for seq in event.retain if seq in self._moved)))
-        elif isinstance(event, ev.Withheld) and event.target in self._moved:
-            self._keep(replace(event, target=self._moved[event.target]))
+        elif (target := getattr(event, "target", 0)) and target in self._moved:  # It withholds or changes that event.
+            self._keep(replace(event, target=self._moved[target]))
         elif isinstance(event, ev.Checkpoint | ev.Forked | ev.Rewound):
             self.end_turn()
             if isinstance(event, ev.Forked):
+                self._signals.clear()
                 self._keep(event)
             elif isinstance(event, ev.Rewound):
                 self._rewind(event)
+
+    def take_signal(self, event: ev.Answered, wait_ended: bool) -> None:
+        """A signal that a wait has used must not be queued again. One whose wait never ended stays in the queue."""
+        queue = self._signals.get(event.signal or "")
+        if wait_ended and queue and queue[0] == event.value:
+            queue.popleft()
+            self._keep(event)
+
+    def keep_together(self, events: Sequence[ev.Event]) -> None:
+        """Keep all of these, if they make sense by themselves."""
+        state = State()
+        try:
+            for seq, event in enumerate([self.events[0], *events], 1):
+                state.apply(replace(event, seq=seq))
+        except Inconsistent:
+            events = [events[0], next(event for event in events if isinstance(event, ev.CallResult))]
+        for event in events:
+            self._keep(event)
 
     def add_imported(self, events: Sequence[Any], index: int) -> None:
         event = events[index]
@@ -196,7 +183,7 @@ class _Draft:
         calls = calls_in(event)
         found = {result.message.label: result for result in following} if calls else {}
         for call in calls:
-            lost = synthetic_result(call, "unknown", "unknown", _LOST).content
+            lost = synthetic_result(call, "unknown", "unknown", LOST).content
             self._keep(found.get(call.label) or ev.Imported(ToolMessage(call.label, call.name, lost, is_error=True)))
 
     def end_turn(self) -> None:

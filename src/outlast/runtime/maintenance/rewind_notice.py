@@ -24,6 +24,8 @@ class _Ran:
     tool: str
     arguments: str
     outcome: str = "may have taken effect"
+    role: str = ""
+    """For a step or an undo: which one it is."""
 
 
 async def calls_since(journal: Journal, checkpoint: int) -> str | None:
@@ -31,7 +33,7 @@ async def calls_since(journal: Journal, checkpoint: int) -> str | None:
         journal.store, journal.id, lambda event: event.seq == checkpoint, journal.state.withheld
     )
     lines = [f"- {count} earlier calls of {tool}" for tool, count in Counter(r.tool for r in ran[:-_LISTED]).items()]
-    lines += [f"- {call.tool}({call.arguments}) {call.outcome}" for call in ran[-_LISTED:]]
+    lines += [mask(f"- {call.role}{call.tool}({call.arguments}) {call.outcome}") for call in ran[-_LISTED:]]
     return "\n".join([_HEADING, *inherited, *lines]) if inherited or lines else None
 
 
@@ -41,6 +43,7 @@ async def _ran(
     """The calls from an event on, with those of children, and what a fork was told of its source's."""
     nonce, begun = "", False
     arguments: dict[str, str] = {}
+    proposals: dict[str, ev.Proposed] = {}
     ran: dict[str, _Ran] = {}
     first_requests: dict[str, str] = {}
     inherited: list[str] = []
@@ -50,18 +53,30 @@ async def _ran(
             continue
         hidden = event.seq in withheld
         if isinstance(event, ev.Replied) and not hidden:
-            arguments = {p.id: clip(as_json(p.arguments), 300) for p in event.parts if isinstance(p, Call)}
+            arguments |= {p.id: _short(p.arguments) for p in event.parts if isinstance(p, Call)}
+        elif isinstance(event, ev.Proposed):
+            proposals[event.call] = event
+            if event.parent in arguments:  # The steps of a withheld call would give its arguments away.
+                arguments[event.call] = _short(event.arguments)
+        elif isinstance(event, ev.CallEdited) and event.call in arguments:
+            arguments[event.call] = _short(event.arguments)
         elif isinstance(event, ev.CallEdited):
             arguments[event.call] = clip(mask(as_json(event.arguments)), 300)
         elif isinstance(event, ev.CallStarted | ev.ChildPrepared):
-            ran[event.call] = _Ran(event.tool, arguments.get(event.call, "withheld"))
+            role = f"the {step.kind} {step.name!r}, " if (step := proposals.get(event.call)) else ""
+            ran[event.call] = _Ran(event.tool, arguments.get(event.call, "withheld"), role=role)
             if isinstance(event, ev.ChildPrepared):
                 first_requests.setdefault(event.agent_id, ids.call_key(nonce, event.call))
         elif isinstance(event, ev.CallResult) and event.outcome == "not_started":
             ran.pop(event.call, None)
         elif isinstance(event, ev.CallResult) and event.call in ran and not event.outcome:
-            shown = "(withheld)" if hidden else clip(text_of(event.content), 200)
+            step = proposals.get(event.call)
+            hidden = hidden or (step is not None and event.call not in arguments)
+            shown = "(withheld)" if hidden else clip(mask(text_of(event.content)), 200)
             ran[event.call].outcome = f"{'failed' if event.is_error else 'returned'}: {shown}"
+            if step and step.kind == "undo" and not event.is_error:
+                del ran[event.call]
+                ran.pop(ids.step_id(step.parent or "", "step", step.name), None)
         elif isinstance(event, ev.Notice) and event.topic == "history" and not hidden:
             inherited.append(event.text.removeprefix(f"{_HEADING}\n"))
     found = list(ran.values())
@@ -71,6 +86,10 @@ async def _ran(
             await child.refresh()
             found += (await _ran(store, child_id, partial(_delivers, request_id), child.state.withheld))[0]
     return found, inherited
+
+
+def _short(arguments: object) -> str:
+    return clip(mask(as_json(arguments)), 300)
 
 
 def _delivers(request_id: str, event: ev.Event) -> bool:

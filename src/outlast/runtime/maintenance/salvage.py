@@ -10,7 +10,7 @@ from outlast import events as ev
 from outlast.core import ids
 from outlast.core.remains import Loss, Remains
 from outlast.core.salvage import Salvage
-from outlast.errors import JournalDamaged, SessionNotFound, UsageError
+from outlast.errors import JournalDamaged, JournalTooNew, SessionNotFound, UsageError
 from outlast.journal import FileStore, Store, codec
 from outlast.runtime import clock
 from outlast.runtime.maintenance import edits
@@ -26,6 +26,8 @@ class Report:
     losses: list[Loss]
     doubts: list[ev.Doubted]
     runnable: bool
+    left_out: dict[str, int]
+    """How many of the root's readable events and inbox items were not copied, by type."""
 
 
 async def salvage(store: Store, session_id: str, new_id: str | None = None, agent: str | None = None) -> Report:
@@ -39,17 +41,18 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
         root = Remains(session_id, await _lines(store, session_id))
         if root.start and root.start.root:
             raise UsageError(f"Session {session_id} belongs to a sub-agent. Salvage its root, {root.start.root}.")
-        if not ids.NAME.fullmatch(agent := agent or root.agent):
+        if (agent or not root.start) and not ids.NAME.fullmatch(agent or root.agent):
             raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
         family = await _family(store, root)
-        plan = Salvage(family, ev.SessionStart(ev.FORMAT, new_id, agent, clock.token()))
+        start = root.start or ev.SessionStart(1, "", "", "")  # Its other fields, such as the context, carry over.
+        plan = Salvage(family, replace(start, id=new_id, agent=agent or root.agent, nonce=clock.token()))
         events = plan.events(await _mail(store, root))
         await edits.create(store, new_id, _stamped(events))
     finally:
         await writer.release()
     losses = [loss for remains in family for loss in remains.losses]
     runnable = isinstance(events[-1], ev.InFlightEnd) and events[-1].runnable
-    return Report(session_id, new_id, len(root.events), losses, plan.doubts, runnable)
+    return Report(session_id, new_id, len(root.events), losses, plan.doubts, runnable, dict(plan.left_out))
 
 
 async def _lines(store: Store, session_id: str, most: int | None = None) -> list[bytes]:
@@ -74,9 +77,11 @@ async def _family(store: Store, root: Remains) -> list[Remains]:
         for id, existed in parent.children().items():
             if id not in seen and ((lines := await _lines(store, id)) or existed):
                 seen.add(id)
-                family.append(Remains(id, lines))
+                family.append(child := Remains(id, lines))
+                named = child.agent and parent.owner is not None
+                child.owner = f"{parent.owner}/{child.agent}".removeprefix("/") if named else None
                 if not lines:
-                    family[-1].losses.append(Loss(id, None, "this sub-agent's journal is missing"))
+                    child.losses.append(Loss(id, None, "this sub-agent's journal is missing"))
     return family
 
 
@@ -85,6 +90,8 @@ async def _mail(store: Store, root: Remains) -> list[ev.Posted]:
     for number, item in enumerate(await store.inbox(root.id), 1):
         try:
             readable.append(codec.decode_mail(item, root.id))
+        except JournalTooNew:
+            raise
         except JournalDamaged:
             root.losses.append(Loss(root.id, None, f"item {number} of its inbox cannot be read"))
     return readable
