@@ -142,6 +142,8 @@ class SessionEnd(Event, frozen=True, tag="session_end"):
     reason: Literal["ended", "moved"]
     detail: str | None = None
     format: int = 1
+    arriving: bool = False
+    """Whether this copy only holds the session's place until it has been moved here from `detail`."""
 
 
 # Turns

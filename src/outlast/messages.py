@@ -1,5 +1,6 @@
 """A conversation in a form that belongs to no provider."""
 
+import hashlib
 import mimetypes
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -28,20 +29,34 @@ class Text(_Part, frozen=True, tag="text"):
     """Whether the model marked it as a remark on its progress. It stays in the history, but is no part of an answer."""
 
 
+class Blob(Struct, frozen=True, gc=False):
+    """Bytes that a store keeps beside a journal. Their name is their SHA-256 in hex."""
+
+    name: str
+    size: int
+
+
 class Attachment(_Part, frozen=True, tag="attachment"):
     """An image or a PDF, in a prompt or a tool's result."""
 
     data: bytes
     media_type: str
     name: str | None = None
+    blob: Blob | None = None
+    """Takes the place of `data` in a journal's line. What a model or a reader of events gets has its `data`."""
 
     def __post_init__(self) -> None:
         if self.media_type not in MEDIA_TYPES:
             raise UsageError(f"An attachment must be one of {', '.join(MEDIA_TYPES)}, not {self.media_type!r}.")
         if not isinstance(self.name, str | None):
             raise UsageError(f"An attachment's name must be a string, not {self.name!r}.")
-        if not isinstance(self.data, bytes) or not 0 < len(self.data) <= MAX_ATTACHMENT_BYTES:
+        if not isinstance(self.data, bytes) or not 0 < self.size <= MAX_ATTACHMENT_BYTES:
             raise UsageError(f"An attachment's data must be bytes: at least one, at most {MAX_ATTACHMENT_BYTES:,}.")
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.blob.size if self.blob else len(self.data)
 
     @classmethod
     def from_path(cls, path: str | Path) -> Self:
@@ -55,6 +70,12 @@ class Attachment(_Part, frozen=True, tag="attachment"):
         # Python lists WebP only from 3.13.
         known = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path)[0]
         return cls(data, known or path.name, path.name)
+
+
+def as_reference(attachment: Attachment) -> Attachment:
+    """The attachment with the name of its bytes in their place."""
+    blob = attachment.blob or Blob(hashlib.sha256(attachment.data).hexdigest(), attachment.size)
+    return Attachment(b"", attachment.media_type, attachment.name, blob)
 
 
 class Opaque(_Part, frozen=True, tag="opaque"):

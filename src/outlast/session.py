@@ -16,12 +16,12 @@ from outlast.core.ids import check_session_id
 from outlast.core.pending import Question
 from outlast.core.text import scrub
 from outlast.core.values import Happened, NotHappened, Pending, Result
-from outlast.errors import JournalDamaged, SessionBusy, SessionNotFound, UsageError
+from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
-from outlast.runtime.maintenance import edits
+from outlast.runtime.maintenance import deletion, edits
 from outlast.runtime.operations import attempts
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox, locking, verbs
@@ -244,7 +244,7 @@ class Session(Generic[OutputT]):
                 family = (await self._view(journal)).family
                 owes_undo = family.owes_undo(family.root)
             if owes_undo:
-                with suppress(SessionBusy):
+                with suppress(SessionBusy, SessionEnded):
                     await self._advance()
         return cancelled
 
@@ -278,6 +278,16 @@ class Session(Generic[OutputT]):
 
         await self.cancel()
         await self._write(work, patience=GRACE_SECONDS)
+
+    async def delete(self, *, force: bool = False) -> None:
+        """Remove the session with its sub-agents, mail and attachments, for good. Its id takes nothing more.
+
+        Without `force`, one with an open turn, an unknown outcome or unread mail raises `UsageError`. With it, no
+        step is undone. While a writer holds the session, this raises `SessionBusy` either way: cancel it first.
+        """
+        check = partial(locking.check_root, agent=self._name, tenant=self._tenant)
+        await deletion.delete(self.store, self.id, bool(force), check)
+        self._idle_journals = []
 
     async def compact(self, summarize: bool = True) -> bool:
         """Replace the older history by the model's summary, or by excerpts. Returns whether there was any to cut."""
@@ -372,6 +382,8 @@ class Session(Generic[OutputT]):
     async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
         with self._journal() as journal:
             await self._view(journal)
+            if not journal.state.has_ended:
+                locking.check_open(journal.state)  # The turn of a moved session goes on elsewhere.
             if not wanted or not journal.state.turn or journal.state.end:
                 return False
             await inbox.post(self.store, self.id, mail(journal.state.turn.seq))

@@ -39,7 +39,7 @@ def is_image(attachment: Attachment) -> bool:
 
 
 def base64_size(attachment: Attachment) -> int:
-    return (len(attachment.data) + 2) // 3 * 4
+    return (attachment.size + 2) // 3 * 4
 
 
 class Context:

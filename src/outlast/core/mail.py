@@ -11,7 +11,7 @@ from outlast.core.operation import Answer, Operation
 def admit(family: Family, mail: ev.Posted) -> list[ev.Event]:
     """The events to record in the root for this mail: none if its moment has passed."""
     root = family.root
-    if root.end or mail.item in root.items:
+    if root.has_ended or mail.item in root.items:
         return []
     match mail:
         case ev.MessageQueued():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from outlast import events as ev
 from outlast.core.operation import Inconsistent, Operation
+from outlast.core.packing import Archive
 from outlast.core.text import digest
 
 ROOT_EVENTS = (ev.Doubted, ev.Resolved, ev.Repeated, ev.Decided, ev.Answered, ev.Expired, ev.Signalled, ev.TokenIssued)
@@ -29,9 +30,9 @@ class Shared:
         self.follow_up = False
         """Whether a resolution has asked for a turn."""
         self.signals: dict[str, deque[ev.Signalled]] = {}
-        self.signal_requests: dict[str, str] = {}
+        self.signal_requests: Archive[str] = Archive()
         """For each request id of a signal, a digest of its name and value."""
-        self.tokens: dict[str, Token] = {}
+        self.tokens: Archive[Token] = Archive()
         self.for_children: dict[str, list[AboutOperation]] = {}
         """This turn's events about operations of sub-agents, to apply to each when its journal is loaded."""
         self._resolved_this_turn: list[Operation] = []

@@ -13,6 +13,7 @@ from outlast.core.children import Children
 from outlast.core.context import Context, blanked, cut_short, tool_message
 from outlast.core.guarded import GuardedCalls
 from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation
+from outlast.core.packing import Archive
 from outlast.core.shared import AboutOperation, Shared
 from outlast.core.text import digest
 from outlast.messages import (
@@ -99,7 +100,7 @@ class State:
         self.undos: dict[str, Operation] = {}
         """Those of them that are undos."""
         self.queue: list[ev.MessageQueued] = []
-        self.requests: dict[str, tuple[str, TurnRecord | None]] = {}
+        self.requests: Archive[tuple[str, TurnRecord | None]] = Archive()
         """For each request id, a digest of its text and, once it is delivered, its turn."""
         self.handles = Children()
         self.status_sources: dict[str, int] = {}
@@ -108,7 +109,7 @@ class State:
         self.guarded: GuardedCalls | None = None
         """Set if this is the journal of a guard's scope."""
         self.suspending: ev.SuspendRequested | None = None
-        self.items: set[str] = set()
+        self.items: Archive[None] = Archive()
         """The inbox items that have been moved here."""
         self.trace: str | None = None
         self._run_start: ev.Event | None = None
@@ -119,6 +120,11 @@ class State:
     @property
     def id(self) -> str:
         return self.start.id
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it is over for good. One that was moved goes on elsewhere, with the mail that came in time."""
+        return self.end is not None and self.end.reason == "ended"
 
     @property
     def doubts(self) -> dict[str, Operation]:
@@ -140,7 +146,7 @@ class State:
         if self.guarded:
             self.guarded.apply(event, self.open, self.shared.doubts)
         if item := getattr(event, "item", None):
-            self.items.add(item)
+            self.items[item] = None
         self.seq = seq
 
     # Sessions, and the runs of their writers
@@ -421,7 +427,7 @@ class State:
             self._say(event.seq, event.notice)
 
     def _fork(self, _: ev.Forked) -> None:
-        self.handles, self.shared, self.queue, self.requests = Children(), Shared(), [], {}
+        self.handles, self.shared, self.queue, self.requests = Children(), Shared(), [], Archive()
         self.context.told_up_to = 0
 
     def _imported(self, event: ev.Imported) -> None:

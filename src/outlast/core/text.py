@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from outlast.messages import Attachment, as_reference
+
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -30,8 +32,13 @@ def as_json(value: Any) -> str:
 
 
 def digest(*values: Any) -> str:
-    """128 bits, in hex."""
-    return hashlib.blake2b(msgspec.json.encode(values), digest_size=16).hexdigest()
+    """128 bits, in hex. It is the same for content whether or not its attachments have been loaded."""
+    named = [list(map(_by_name, value)) if type(value) is tuple else value for value in values]
+    return hashlib.blake2b(msgspec.json.encode(named), digest_size=16).hexdigest()
+
+
+def _by_name(part: Any) -> Any:
+    return as_reference(part) if isinstance(part, Attachment) else part
 
 
 def clip(text: str, length: int) -> str:

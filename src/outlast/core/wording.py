@@ -66,7 +66,7 @@ def _by(verb: str, person: str | None) -> str:
 def _shown(content: Content) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(p.text if isinstance(p, Text) else f"[{p.media_type}, {len(p.data):,} bytes]" for p in content)
+    return "\n".join(p.text if isinstance(p, Text) else f"[{p.media_type}, {p.size:,} bytes]" for p in content)
 
 
 def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row | None:

@@ -17,6 +17,7 @@ from outlast.messages import Content
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_open, deliver_mail
+from outlast.runtime.sessions.moved_mail import check_in_time
 from outlast.runtime.sessions.tree import Tree, View
 
 _ANSWER_TRIES = 100
@@ -29,7 +30,9 @@ def sealed(item: ev.Posted) -> ev.Posted:
 
 async def post(store: Store, root_id: str, item: ev.Posted, claim: str | None = None) -> ev.Posted | None:
     """Store an item durably. If one with the same claim is still in the inbox, store nothing and return that one."""
-    rival = await store.post(root_id, codec.encode_mail(item if item.item else sealed(item)), claim)
+    line = codec.encode_mail(item if item.item else sealed(item))
+    rival = await store.post(root_id, line, claim)
+    await check_in_time(store, root_id, rival or line)
     return None if rival is None else codec.decode_mail(rival, root_id)
 
 
@@ -80,7 +83,7 @@ async def send(root: Journal, item: ev.MessageQueued | ev.Signalled) -> None:
         raise _conflict(request_id, what)
     await deliver_mail(root)
     await root.refresh()
-    if not recorded() and root.state.end and posted.item not in root.state.items:
+    if not recorded() and root.state.has_ended and posted.item not in root.state.items:
         check_open(root.state)
 
 

@@ -18,8 +18,14 @@ T = TypeVar("T")
 
 
 def check_open(state: State) -> None:
+    if state.end and state.end.arriving:
+        raise SessionEnded(
+            f"Session {state.id} has not yet arrived from {state.end.detail}. Try again soon. "
+            "If `outlast copy` was interrupted, run it again first."
+        )
     if state.end:
-        how = f"was moved to {state.end.detail}" if state.end.reason == "moved" else "has ended"
+        ended = "was deleted" if state.end.detail == "deleted" else "has ended"
+        how = ended if state.has_ended else f"was moved to {state.end.detail}"
         raise SessionEnded(f"Session {state.id} {how}, and takes nothing more.")
 
 

@@ -41,7 +41,7 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
 
 async def resume(scope: Scope) -> Result[Any]:
     tree, state = scope.tree, scope.state
-    if state.end and state.end.reason == "moved":
+    if state.end and (state.end.reason == "moved" or state.end.detail == "deleted"):
         check_open(state)
     async with tree.watching_mail():
         match entry_for_resume(tree.family, clock.now()):
