@@ -320,6 +320,20 @@ async def test_a_partly_done_call_holds_its_repeat_which_goes_on_from_its_steps(
     assert depot.ledger == ["book", "bill", "mail", "unbill", "bill", "mail"] and len(depot.keys) == 6
 
 
+@pytest.mark.parametrize("resolved", ["before the repeat", "while it is held"])
+@pytest.mark.parametrize(("undo", "again"), [(Happened(), ["book"]), (NotHappened(), [])])
+async def test_a_repeat_runs_a_step_again_only_if_its_unknown_undo_happened(tmp_path, resolved, undo, again):
+    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError()], unbook=[TimeoutError()])
+    session = depot.deploy(in_order(depot, "book", "bill", undo=True))
+    [unbook] = (await session.run("Go")).pending
+    await session.approve((await session.run("Again")).pending[0].id)
+    if resolved == "while it is held":
+        assert (await session.resume()).pending[0].held.name == "book"
+    await session.resolve(unbook.id, undo)
+    assert (await session.resume()).unknown == []
+    assert depot.ledger == ["book", "bill", "unbook", *again, "bill"]
+
+
 @pytest.mark.parametrize("ending", ["prompt", "rewind", "fork"])
 async def test_no_other_ending_undoes_and_no_repeat_starts_afresh(tmp_path, ending):
     depot = Depot(tmp_path, SHIP, SHIP, "Done.")

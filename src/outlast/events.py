@@ -336,6 +336,8 @@ class FinishedStep(Struct, frozen=True, omit_defaults=True):
     """Whether it changed something outside, which was not undone."""
     doubt: str | None = None
     """The step's id if its outcome was unknown. It then has no content."""
+    undo: str | None = None
+    """The id of its undo, if that undo's outcome was unknown."""
 
 
 class CallStarted(Event, frozen=True, tag="call_started"):

@@ -89,6 +89,9 @@ class Recorded:
             return []
         if step.kind in ("step", "callback") and earlier.arguments != step.arguments:
             return []
+        undo = shared.doubts.get(earlier.undo or "")
+        if undo and (undo.unresolved or (undo.happened and not undo.happened.is_error)):
+            return []  # It was undone, or the gate holds it until that is known.
         result = ev.CallResult(step.id, step.tool, earlier.content, form=earlier.form)
         if step.kind != "token":
             return [result]

@@ -67,7 +67,7 @@ def value_of(step: Operation) -> Any:
 
 def _undone(call: Operation, step: Operation) -> bool:
     undo = call.undos.get(step.name)
-    return undo is not None and undo.result is not None and not undo.result.is_error
+    return undo is not None and _success(undo) is not None
 
 
 def _needs_undo(call: Operation, step: Operation) -> bool:
@@ -147,6 +147,8 @@ class Endings:
         for step in self._finished_steps():
             if step.doubt:
                 left.append(f"{clip(call_text(step.tool, step.arguments), 200)} may have taken effect")
+            elif step.undo:
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran, and may have been undone")
             elif step.effect:
                 left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran and was not undone")
             elif step.kind == "token" and self._outstanding(step):
@@ -162,11 +164,7 @@ class Endings:
             if step.unresolved or step.may_be_acting:
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
             elif result and not _undone(call, step):
-                effect = step.kind == "step" and not (step.started and step.started.read_only)
-                effect = earlier.effect or bool(earlier.doubt) if earlier and not step.started else effect
-                yield ev.FinishedStep(
-                    step.name, step.kind, step.tool, step.arguments, result.content, result.form, effect
-                )
+                yield _finished(call, step, result, earlier if not step.started else None)
             elif earlier and not step.started:
                 continue  # It never ran here, so what was inherited still stands.
             inherited.pop(step.name, None)
@@ -189,6 +187,23 @@ class Endings:
         """The call that this one continued is over too. Whatever it left behind is now this call's."""
         earlier = self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
         return _settled(earlier, result) if earlier else []
+
+
+def _finished(
+    call: Operation, step: Operation, result: ev.CallResult | ev.Resolved, inherited: ev.FinishedStep | None
+) -> ev.FinishedStep:
+    effect = step.kind == "step" and not (step.started and step.started.read_only)
+    undo = call.undos.get(step.name)
+    return ev.FinishedStep(
+        step.name,
+        step.kind,
+        step.tool,
+        step.arguments,
+        result.content,
+        result.form,
+        effect=inherited.effect or bool(inherited.doubt) if inherited else effect,
+        undo=undo.id if undo and (undo.unresolved or undo.may_be_acting) else None,
+    )
 
 
 def _settled(call: Operation, result: ev.CallResult) -> list[ev.Event]:

@@ -248,7 +248,8 @@ class Replay:
         scope, root = self._scope, self._scope.tree.root
 
         def may_move() -> bool:
-            return self._may_move() and not self._closed
+            # An answer may show that a held step can be inherited after all.
+            return self._may_move() and not self._closed and not self._recorded.inherits(step, root.state.shared)
 
         try:
             events = self._recorded.inherits(step, root.state.shared)
