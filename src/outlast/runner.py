@@ -22,6 +22,7 @@ from outlast.journal.data import Deletion
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
 from outlast.runtime.retry_rules import Failures, is_due
+from outlast.runtime.timetable import Timetable
 from outlast.session import GRACE_SECONDS, Session
 
 log = logging.getLogger("outlast")
@@ -42,8 +43,8 @@ class _Pause:
 class Runner:
     """Inside `async with Runner(agent, store=...):`, the agent's sessions go on by themselves.
 
-    It resumes a session that has crashed, has a new message or answer, or has reached the end of a sleep. Any number
-    of runners may share a store. Leaving the block suspends the turns that are running.
+    It resumes a session that has crashed, has a new message or answer, or has reached the end of a sleep, and it fires
+    the agent's schedules. Any number of runners may share a store. Leaving the block suspends the running turns.
 
     Args:
         agent: One agent, or several with different names. Sessions of other agents are left alone.
@@ -105,9 +106,11 @@ class Runner:
         if self._context is not None or (self._stopping and not self._stopping.done()):
             raise UsageError("This runner is already running.")
         await self.store.summaries(limit=1)  # A store that cannot be used fails the start.
+        timetable = Timetable(self.store, self._agents.values())
+        await timetable.fire_due()
         self._slots = asyncio.Semaphore(self._turns)
         self._context, self._stopping = contextvars.copy_context(), None
-        self._watchers = [self._spawn(self._watch())] if self._agents else []
+        self._watchers = [self._spawn(duty()) for duty in (self._watch, timetable.keep) if self._agents]
         return self
 
     async def __aexit__(self, *_: object) -> None:
