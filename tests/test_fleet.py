@@ -3,18 +3,25 @@
 import asyncio
 import json
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
-from outlast import Agent, Happened
+from outlast import Agent, Happened, Session
 from outlast.errors import JournalDamaged, RequestConflict, SessionNotFound, UsageError
 from outlast.fleet import Fleet, GivenUp
+from outlast.fleet.worker import run_worker
+from outlast.journal.postgres import PostgresStore
 from outlast.testing import ScriptedModel
+from tests.compat.conftest import released_source  # noqa: F401
 from tests.fleet import shop
 from tests.fleet.chaos import chaos
 from tests.fleet.rig import Rig, follow_the_plan, until
 from tests.support.postgres import PASSWORD, free_port, sql
+from tests.support.stores import head, pieces, rest
 from tests.support.strict_server import Fail
 from tests.support.temporal import Temporal
 
@@ -242,6 +249,112 @@ async def test_a_damaged_journal_is_given_up_and_listed_with_the_cause(rig):
     assert rig.ledger() == []
 
 
+async def test_temporal_keeps_a_sleepers_timer_across_a_workers_death(rig):
+    [first] = await rig.start(1, SHOP_SLEEP="3")
+    asleep = await rig.fleet.run("<scrap a>", session="s", request_id="r", wait=False)
+    assert (asleep.status, asleep.pending) == ("waiting", [])
+    handle = await workflow_of(rig, "s")
+
+    async def has(kind):
+        return any(event.HasField(f"{kind}_event_attributes") for event in (await handle.fetch_history()).events)
+
+    await until(lambda: has("timer_started"))
+    first.kill()
+    await rig.start(1, *PATIENT)
+    assert (await rig.fleet.result("s", "r")).status == "completed"
+    assert await has("timer_fired") and await closed(rig, "s") == "COMPLETED"
+    assert rig.effects() == {"a-booked": 1, "a-booked-undone": 1}
+    assert (await rig.events("s", "body_failed"))[0].ts >= asleep.wake_at
+
+
+async def test_a_sleeper_is_undone_when_a_sender_with_no_agent_cancels_it(rig):
+    await rig.start(1, *PATIENT, SHOP_SLEEP="3600")
+    await rig.fleet.run("<scrap a>", session="s", request_id="r", wait=False)
+    assert await Session("s", store=rig.store).cancel()
+    assert (await rig.fleet.result("s", "r")).status == "cancelled"
+    assert await closed(rig, "s") == "COMPLETED"
+    assert rig.effects() == {"a-booked": 1, "a-booked-undone": 1}
+
+
+async def test_workers_fire_each_instant_of_a_schedule_once(rig):
+    await rig.start(2, *PATIENT, agent="tests.fleet.shop:scheduled")
+
+    async def completed():
+        found = await rig.store.summaries(states=["completed"])
+        return len(found) >= 3 and found
+
+    for summary in await until(completed):
+        assert len(await rig.events(summary.id, "call_started")) == 1
+    keys = [line["key"] for line in rig.ledger()]
+    assert len(keys) == len(set(keys)) >= 3
+
+
+async def test_a_new_worker_takes_up_what_the_first_release_gave_up_as_damaged(rig, released_source):  # noqa: F811
+    (rig.folder / "old_shop.py").write_text(
+        "from outlast import Agent\nfrom outlast.testing import ScriptedModel\n"
+        "agent = Agent(ScriptedModel(['Hello.']), name='shop')\n"
+    )
+    await rig.fleet.submit("<charge a>", session="journal", request_id="r", context={"user": "ann"})
+    await rig.fleet.submit("<charge b>", session="mail", request_id="r")
+    await rig.store.post("mail", b'{"type":"mail","format":2,"event":{"type":"signal","name":"n","item":"i"}}')
+    [old] = await rig.start(1, *PATIENT, agent=f"{rig.folder}/old_shop.py:agent", PYTHONPATH=str(released_source))
+    assert [await closed(rig, id) for id in ("journal", "mail")] == ["FAILED"] * 2
+    old.kill()
+
+    await rig.start(1)
+    await until(lambda: rig.effects() == {"a": 1, "b": 1})
+    assert [(await rig.fleet.result(id, "r")).status for id in ("journal", "mail")] == ["completed"] * 2
+
+
+async def test_a_session_that_is_too_new_is_left_to_a_newer_worker(rig):
+    await rig.fleet.submit("<charge a>", session="s")
+    await rig.store.post("s", b'{"type":"mail","format":99}')
+    [worker] = await rig.start(1, *PATIENT)
+    await until(lambda: rig.log(worker).count("left to a newer worker") >= 2)
+    assert await rig.store.given_up("s") is None and rig.ledger() == []
+
+
+async def test_giving_up_is_fenced_and_only_stranded_sessions_are_woken(postgres_url):
+    store, now = PostgresStore(postgres_url), datetime.now(UTC)
+    closings = {
+        "failed": rest("failed", runnable=True),
+        "done": rest(),
+        "overdue": rest("waiting", wake_at=(now - timedelta(seconds=9)).isoformat()),
+        "asleep": rest("waiting", wake_at=now.isoformat()),
+        "damaged": rest(),
+    }
+    for id, closing in closings.items():
+        await store.create(id, pieces(head(id), closing))
+    assert not await store.give_up("done", "why")
+    successor = await store.acquire("failed", takeover=2)
+    assert not await store.give_up("failed", "why", takeover=2)
+    await successor.release()
+    assert not await store.give_up("failed", "why", damaged=True, takeover=1)
+    assert await store.given_up("failed") is None and (await store.summary("failed")).state == "failed"
+    assert await store.give_up("failed", "why", takeover=2) and await store.give_up("damaged", "why", damaged=True)
+
+    await store.acknowledge(await store.outbox())
+    await store.wake_stranded("a", now - timedelta(seconds=5))
+    assert list(await store.outbox()) == ["overdue"]
+    store.close()
+
+
+async def test_the_relay_needs_no_thread_of_the_default_executor(rig):
+    agent, stop, release = Agent(ScriptedModel(["Done."]), name="shop"), asyncio.Event(), threading.Event()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    client = await Client.connect(rig.temporal.address)
+    hog = asyncio.create_task(asyncio.to_thread(release.wait))
+    worker = asyncio.create_task(run_worker(agent, client, stop, store=rig.store))
+    try:
+        async with asyncio.timeout(60):
+            for id in "abc":
+                assert (await Fleet(agent, store=rig.store).run("Go", session=id)).output == "Done."
+    finally:
+        release.set()
+        stop.set()
+        await asyncio.gather(hog, worker)
+
+
 async def test_the_submit_command_and_workers_of_two_agents_in_one_database(rig):
     await Fleet(shop.clerk, store=rig.store).submit("<charge theirs>", session="other")
     await rig.start(1, *PATIENT)
@@ -301,3 +414,4 @@ async def test_a_small_chaos_run(rig):
     figures, problems = await chaos(rig, sessions=12, faults=2)
     assert problems == []
     assert (figures["completed"], figures["waiting"]) == (10, 2)
+    assert figures["callbacks"] >= 10 and figures["undos"] >= 10

@@ -1,7 +1,8 @@
 """Three workers under random kills and freezes: python -m tests.fleet.chaos [SESSIONS [FAULTS [SEED]]]
 
-Each session charges, ships, refunds with approval and delegates. Sessions arrive for as long as the faults last. A
-tenth of the approvals are never given, and those sessions must end up waiting for just that.
+Each session charges, ships, refunds with approval and delegates. It also makes two resumable calls: one has steps, a
+callback and a sleep, and the other fails and is undone. Sessions arrive for as long as the faults last. A tenth of the
+approvals are never given, and those sessions must end up waiting for just that.
 """
 
 import asyncio
@@ -11,11 +12,13 @@ import sys
 import time
 from collections import Counter
 
-from outlast import Happened, NotHappened, NotPending
+from outlast import Happened, NotHappened, NotPending, complete
 from tests.fleet.demo import run
 from tests.fleet.rig import until
 
 STEPS = ["charge", "ship", "clerk charge", "clerk refund", "refund"]
+RESUMABLE = [("deliver", "clerk scrap"), ("clerk deliver", "scrap")]
+EFFECTS = {"deliver": ["-booked", ""], "scrap": ["-booked", "-booked-undone"]}
 SECONDS = 900
 
 
@@ -24,9 +27,18 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
     dice, figures, began = random.Random(seed), Counter(), time.monotonic()
     rig.env["SHOP_PAUSE"] = "0.25"
     workers, calm = await rig.start(3), asyncio.Event()
-    plans = {f"s{number}": dice.sample(STEPS, len(STEPS)) for number in range(sessions)}
+    plans = {f"s{number}": dice.sample([*STEPS, *RESUMABLE[number % 2]], len(STEPS) + 2) for number in range(sessions)}
     unapproved = {f"{id}-{plan.index('refund')}" for id, plan in list(plans.items())[::10]}
     waiting_to_start, tasks, problems = list(plans), [], []
+
+    async def couriers():
+        answered = set()
+        while True:
+            for token in {line["token"] for line in rig.ledger() if line.get("token")} - answered:
+                await complete(token, "picked up", store=rig.store)
+                answered.add(token)
+                figures["callbacks"] += 1
+            await asyncio.sleep(0.2)
 
     async def drive(id):
         prompt = " ".join(f"<{step} {id}-{number}>" for number, step in enumerate(plans[id]))
@@ -34,7 +46,8 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
         while result.status == "waiting" and (order := result.pending[0].arguments["order"]) not in unapproved:
             pending, session = result.pending[0], rig.session(id)
             figures[pending.kind] += 1
-            if pending.kind == "approval":
+            order += "-undone" if pending.message.startswith("The undo") else ""
+            if pending.kind == "approval" or pending.tool in EFFECTS:  # A body that died three times is tried again.
                 await session.approve(pending.id)
             else:
                 if not rig.effects()[order]:
@@ -47,14 +60,16 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
                         raise
             result = await rig.fleet.result(id, "only")
         figures[result.status] += 1
-        orders = [f"{id}-{number}" for number in range(len(STEPS))]
+        orders = [f"{id}-{number}" for number in range(len(plans[id]))]
         stop = next((number for number, order in enumerate(orders) if order in unapproved), None)
         expected = ("completed", []) if stop is None else ("waiting", ["approval"])
         if (result.status, [pending.kind for pending in result.pending]) != expected:
             problems.append(f"{id} ended as {result}")
-        return orders[:stop]
+        done = zip(orders[:stop], plans[id], strict=False)
+        return [order + suffix for order, step in done for suffix in EFFECTS.get(step.split()[-1], [""])]
 
-    async with asyncio.timeout(SECONDS):
+    async with asyncio.timeout(SECONDS), asyncio.TaskGroup() as group:
+        courier = group.create_task(couriers())
         for left in range(faults, 0, -1):
             before = len(rig.ledger())
             for _ in range(-(-len(waiting_to_start) // left)):
@@ -75,6 +90,7 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
         await asyncio.sleep(rig.heartbeat)  # For the last thawed tool to reach the ledger.
         calm.set()
         expected = Counter(order for orders in await asyncio.gather(*tasks) for order in orders)
+        courier.cancel()
 
     effects = rig.effects()
     problems += [f"{order} took effect {effects[order]} times" for order in effects - expected]
@@ -83,6 +99,7 @@ async def chaos(rig, sessions=200, faults=20, seed=1):
     problems += [f"a worker ended by itself: {rig.log(worker)}" for worker in workers if worker.poll() is not None]
     for id in plans:
         figures["interrupted calls"] += len(await rig.events(id, "doubt"))
+    figures["undos"] = sum(order.endswith("-undone") for order in effects)
     figures["effects"], figures["repeated effects"] = effects.total(), effects.total() - len(effects)
     figures["retries under the same key"] = len(rig.ledger()) - effects.total()
     figures["refused requests"], figures["seconds"] = len(rig.model.refusals), round(time.monotonic() - began)

@@ -61,12 +61,12 @@ class Rig:
         self.store.close()
         self.model.__exit__(*exception)
 
-    def spawn(self, *options, agent="tests.fleet.shop:agent"):
+    def spawn(self, *options, agent="tests.fleet.shop:agent", **env):
         command = [*OUTLAST, "worker", "-A", agent, "--temporal", self.temporal.address]
         command += ["--heartbeat-timeout", str(self.heartbeat), *options]
         path = self.folder / f"worker-{len(self._logs)}.log"
         with path.open("wb") as log:
-            worker = forks.Popen(command, cwd=ROOT, env=self.env, stdout=log, stderr=log, preload=IMPORTS)
+            worker = forks.Popen(command, cwd=ROOT, env=self.env | env, stdout=log, stderr=log, preload=IMPORTS)
         self.workers[worker.pid], self._logs[worker.pid] = worker, path
         return worker
 

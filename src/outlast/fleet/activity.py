@@ -3,84 +3,92 @@
 import asyncio
 import logging
 from contextlib import suppress
-from datetime import timedelta
+from dataclasses import astuple
+from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from outlast.core.text import describe
-from outlast.errors import (
-    JournalDamaged,
-    JournalWriteError,
-    MissingExtra,
-    ModelError,
-    OutlastError,
-    SessionBusy,
-    UsageError,
-)
+from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, StoreError
 from outlast.journal.postgres import PostgresStore
+from outlast.runtime import clock
+from outlast.runtime.retry_rules import Failures
 from outlast.session import Session, take_over
 
 BEATS = 5
 """In each heartbeat timeout."""
-_LONGEST_PAUSE = 60
-_ATTEMPTS_AT_A_BUG = 4
+_SHORTEST_TIMER, _LONGEST_TIMER = 0.05, timedelta(days=365).total_seconds()
 log = logging.getLogger("outlast.fleet")
 
 
-async def advance(session: Session[Any], store: PostgresStore, grace: float) -> None:
-    """Work that is left when this returns needs no word to Temporal: the journal's last line put it in the outbox."""
+async def advance(session: Session[Any], store: PostgresStore, grace: float) -> float | None:
+    """Returns the seconds for which the session sleeps, if it does.
+
+    Other work that is left needs no word to Temporal: the journal's last line has put it in the outbox.
+    """
     if activity.is_worker_shutdown():
         raise ApplicationError("The worker is shutting down.")
-    helpers = [asyncio.create_task(_beat()), asyncio.create_task(_suspend_on_shutdown(session, grace))]
+    # Heartbeats carry the failures from attempt to attempt. An attempt that a kill or a freeze ended is no failure.
+    failures = Failures(*activity.info().heartbeat_details)
+    helpers = [asyncio.create_task(_beat(failures)), asyncio.create_task(_suspend_on_shutdown(session, grace))]
     try:
-        summary = await store.summary(session.id)
-        if summary and (summary.runnable or summary.state in ("running", "damaged")):
-            result = await take_over(session, _takeover_token())
-            log.info("Session %s: %s", session.id, result.status)
-    except Exception as error:
-        why = str(error) if isinstance(error, OutlastError) else describe(error)
-        kind, pause = type(error).__name__, _pause(error, activity.info().attempt)
-        if pause is None:
-            log.error("Session %s is given up: %r", session.id, why, exc_info=not isinstance(error, OutlastError))
-            await store.give_up(session.id, why, damaged=isinstance(error, JournalDamaged))
-            # Its text may quote a prompt or a result, which Temporal is not to hold.
-            raise ApplicationError(f"{kind}: the store says why.", type=kind, non_retryable=True) from None
-        log.warning("Session %s was not advanced here, and is left to the next attempt: %r", session.id, why)
-        raise ApplicationError(kind, type=kind, next_retry_delay=timedelta(seconds=pause)) from None
+        wake_at = await _run_if_due(session, store)
+    except (Exception, BaseExceptionGroup) as error:
+        helpers[0].cancel()
+        activity.heartbeat(*astuple(failures := failures.after(error)))
+        raise await _verdict(session, store, error, failures) from None
     finally:
         for helper in helpers:
             helper.cancel()
         await asyncio.gather(*helpers, return_exceptions=True)
+    # A duration, and not an instant, since Temporal's clock may differ from this one.
+    return wake_at and min(max((wake_at - clock.now()).total_seconds(), _SHORTEST_TIMER), _LONGEST_TIMER)
 
 
-def _takeover_token() -> int | None:
+async def _run_if_due(session: Session[Any], store: PostgresStore) -> datetime | None:
+    """Returns when the session is next due."""
+    if (summary := await store.summary(session.id)) is None:
+        return None
+    # A running session's writer may be a lost worker. For the other two states, opening the journal says what is wrong.
+    if not (summary.is_ready(clock.now()) or summary.state in ("running", "damaged", "too_new")):
+        return summary.wake_at
+    # A first attempt has no predecessor to displace, so it lets a sender who has the lock finish.
+    result = await take_over(session, None if activity.info().attempt == 1 else _token())
+    log.info("Session %s: %s", session.id, result.status)
+    return result.wake_at
+
+
+def _token() -> int:
     """The server's time of this attempt, which orders it across activities and workflow runs.
 
-    A first attempt has no predecessor to displace, so it lets a sender who has the lock finish. If the server's clock
-    steps back, the token is refused, and a later attempt brings a later one.
+    If the server's clock steps back, the store refuses the token, and a later attempt brings a later one.
     """
-    info = activity.info()
-    return None if info.attempt == 1 else int(info.started_time.timestamp() * 1e6)
+    return int(activity.info().started_time.timestamp() * 1e6)
 
 
-def _pause(error: Exception, attempt: int) -> float | None:
-    """The seconds until the next try, or None if no try can succeed before somebody mends the cause."""
-    backoff = min(2.0 ** min(attempt - 1, 10), _LONGEST_PAUSE)
-    if isinstance(error, ModelError):
-        return max(backoff, error.retry_after or 0) if error.kind == "transient" else None
-    if isinstance(error, SessionBusy | JournalWriteError):
-        return 1
-    if isinstance(error, OutlastError):
-        return None if isinstance(error, JournalDamaged | UsageError | MissingExtra) else backoff
-    return backoff if attempt < _ATTEMPTS_AT_A_BUG else None  # It may be a race, or one worker's alone.
+async def _verdict(
+    session: Session[Any], store: PostgresStore, error: BaseException, failures: Failures
+) -> ApplicationError:
+    """What Temporal is told. It gets only the error's type, as the text may quote a prompt or a result."""
+    why, kind = str(error) if isinstance(error, OutlastError) else describe(error), type(error).__name__
+    try:
+        if failures.given_up and await store.give_up(session.id, why, isinstance(error, JournalDamaged), _token()):
+            log.error("Session %s is given up: %r", session.id, why, exc_info=not isinstance(error, OutlastError))
+            return ApplicationError(f"{kind}: the store says why.", type=kind, non_retryable=True)
+    except StoreError as lost:
+        why = f"{why} That could not be noted: {lost}"
+    whom = "a newer worker" if isinstance(error, JournalTooNew) else "the next attempt"
+    log.warning("Session %s was not advanced here, and is left to %s: %r", session.id, whom, why)
+    pause = 1 if failures.given_up else failures.pause  # The store refused to give up, so look at it again.
+    return ApplicationError(kind, type=kind, next_retry_delay=timedelta(seconds=pause))
 
 
-async def _beat() -> None:
+async def _beat(failures: Failures) -> None:
     timeout = activity.info().heartbeat_timeout
     while timeout:
-        activity.heartbeat()
+        activity.heartbeat(*astuple(failures))
         await asyncio.sleep(timeout.total_seconds() / BEATS)
 
 

@@ -1,6 +1,7 @@
 """Handing turns to the fleet. It takes only PostgreSQL: a write leaves a row in the outbox, which workers relay."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Generic
 
@@ -38,14 +39,28 @@ class Fleet(Generic[OutputT]):
     def __init__(self, agent: Agent[OutputT], *, store: StoreLike = None) -> None:
         self.agent, self.store = agent, shared_store(store)
 
-    async def run(self, prompt: Prompt, *, session: str, request_id: str | None = None) -> Result[OutputT]:
+    async def run(
+        self,
+        prompt: Prompt,
+        *,
+        session: str,
+        request_id: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        wait: bool = True,
+    ) -> Result[OutputT]:
         """`submit`, then `result`. With a `request_id`, a caller that died may simply call again."""
-        return await self.result(session, await self.submit(prompt, session=session, request_id=request_id))
+        request_id = await self.submit(prompt, session=session, request_id=request_id, context=context)
+        return await self.result(session, request_id, wait=wait)
 
-    async def submit(self, prompt: Prompt, *, session: str, request_id: str | None = None) -> str:
-        """Store the prompt durably, and return its request id. A turn that is open gets it as a message."""
+    async def submit(
+        self, prompt: Prompt, *, session: str, request_id: str | None = None, context: Mapping[str, Any] | None = None
+    ) -> str:
+        """Store the prompt durably, and return its request id. A turn that is open gets it as a message.
+
+        A new session records the `context`, and an existing one must have the same.
+        """
         request_id = clock.token() if request_id is None else request_id
-        await self.agent.session(session, store=self.store).send(prompt, request_id)
+        await self.agent.session(session, store=self.store, context=context).send(prompt, request_id)
         with suppress(SessionBusy):
             await self._claim(session)
         if await self.store.given_up(session):
@@ -60,8 +75,10 @@ class Fleet(Generic[OutputT]):
         locking.check_open(locking.check_root(journal, self.agent.name))
         await self.store.wake(session)
 
-    async def result(self, session: str, request_id: str | None = None) -> Result[OutputT]:
+    async def result(self, session: str, request_id: str | None = None, *, wait: bool = True) -> Result[OutputT]:
         """Wait until the request's turn has ended or waits for a person. With no request, until nothing is left to run.
+
+        With `wait=False` it also returns when the turn waits only for a timer, a signal or a callback.
 
         Raises `GivenUp`. It sets no time limit, and cancelling it leaves the turn alone.
         """
@@ -82,16 +99,20 @@ class Fleet(Generic[OutputT]):
             locking.check_open(state)
             if not mail and request_id is not None and request_id not in state.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
-            if not mail and state.run_end and not state.run_end.runnable:
+            closing = state.run_end
+            due = closing and (closing.runnable or (closing.wake_at and closing.wake_at <= clock.now()))
+            if closing and not mail and not due:
                 seq = state.seq
                 await tree.load()
                 await tree.root.refresh()  # If the root has not grown, no child has either.
-                if tree.root.state.seq == seq:
-                    return await self._result(tree, None)
-                continue
+                if tree.root.state.seq != seq:
+                    continue
+                result = await self._result(tree, None)
+                if not wait or result.status != "waiting" or result.pending:
+                    return result
             if why := await self.store.given_up(session):
                 raise GivenUp(f"The fleet has given up on session {session}: {why}")
-            if not state.run_end or mail or state.run_end.reason == "failed":
+            if not closing or mail or closing.reason == "failed":
                 # Following a running turn would slow each of its steps, and what follows a failure may append nothing.
                 await asyncio.sleep(pause := min(pause * 1.5, _POLL_SECONDS))
             else:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,8 @@ from outlast.errors import MissingExtra, OutlastError, StoreError, UsageError
 from outlast.fleet.client import shared_store
 from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
+from outlast.runtime import clock
+from outlast.runtime.timetable import Timetable
 from outlast.session import GRACE_SECONDS
 
 try:
@@ -27,6 +30,7 @@ except ImportError as error:
     raise MissingExtra("temporal") from error
 
 _PATIENCE = timedelta(seconds=10)
+_OVERDUE = timedelta(seconds=5)
 
 
 async def connect(address: str | None = None, namespace: str | None = None, profile: str | None = None) -> Client:
@@ -63,8 +67,8 @@ async def run_worker(
     name = f"outlast-{agent.name}-{await shared.identity()}"
 
     @activity.defn(name=name)
-    async def advance_session(session_id: str) -> None:
-        await advance(agent.session(session_id, store=shared, deps=deps), shared, grace)
+    async def advance_session(session_id: str) -> float | None:
+        return await advance(agent.session(session_id, store=shared, deps=deps), shared, grace)
 
     worker = Worker(
         client,
@@ -92,8 +96,11 @@ async def run_worker(
             rpc_timeout=_PATIENCE,
         )
 
+    timetable = Timetable(shared, [agent])
+    await timetable.fire_due()
     working = asyncio.create_task(worker.run())
-    others = [asyncio.create_task(stop.wait()), asyncio.create_task(_relay(shared, agent.name, wake))]
+    duties = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), timetable.keep()
+    others = [asyncio.create_task(duty) for duty in duties]
     log.info("Working for the agent %s on the task queue %s", agent.name, worker.task_queue)
     try:
         done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
@@ -124,3 +131,11 @@ async def _relay(store: PostgresStore, agent: str, wake: Callable[[str], Awaitab
         except (StoreError, RPCError) as error:
             log.warning("Wake-ups stay in the outbox for now: %s", error)
             await asyncio.sleep(1)
+
+
+async def _wake_stranded(store: PostgresStore, agent: str) -> None:
+    """Temporal has no timer for a session that fell asleep outside the fleet, or that an old worker handled last."""
+    while True:
+        with suppress(StoreError):  # The relay reports a lost database.
+            await store.wake_stranded(agent, clock.now() - _OVERDUE)
+        await asyncio.sleep(_OVERDUE.seconds)

@@ -1,8 +1,9 @@
-"""The workflow of one root session. It runs the activity once more for each wake-up, and ends when none is left.
+"""The workflow of one root session. It runs the activity for each wake-up and each timer, and ends when none is left.
 
 Temporal replays this code, so a change to the commands that it issues needs `workflow.patched`.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -38,7 +39,7 @@ class SessionWorkflow:
                 workflow.continue_as_new(order)
             self._woken = False
             try:
-                await workflow.execute_activity(
+                sleep = await workflow.execute_activity(
                     order.activity,
                     order.session_id,
                     start_to_close_timeout=_LONGEST_TURN,
@@ -48,3 +49,8 @@ class SessionWorkflow:
             except ActivityError:
                 if not self._woken:
                     raise
+                continue
+            if sleep is not None and not self._woken and workflow.patched("timers"):
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=sleep)
+                self._woken = True

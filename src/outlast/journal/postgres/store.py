@@ -18,6 +18,7 @@ import psycopg
 from outlast.core.ids import check_session_id
 from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
+from outlast.events import FORMAT
 from outlast.journal import data
 from outlast.journal.listing import Page, PageQuery
 from outlast.journal.owners import OwnerState
@@ -42,6 +43,24 @@ _OUTBOX = """
         select id from outlast.unmade join outlast.trees using (id)
         where not exists (select from outlast.holders where holder = trees.holder)
     ) and not exists (select from outlast.sessions where is_root and agent <> $1)
+"""
+# The lock on the tree's row makes a writer that is arriving come wholly before this, or wholly after.
+_GIVE_UP = """
+    with tree as materialized (select holder, takeover from outlast.trees where id = $1 for share)
+    update outlast.sessions set given_up = $2,
+        rest = coalesce($3, rest), reason = coalesce($4, reason), settled = coalesce($5, settled)
+    where id = $1
+        and not exists (select from tree where takeover > $6 or holder in (select holder from outlast.holders))
+        and ($3::bytea is not null or state = 'open' or runnable or wake_at is not null or outlast.has_mail(id))
+    returning outlast.tell_followers(id)
+"""
+_WAKE_STRANDED = f"""
+    select outlast.wake(id) from (
+        select id from outlast.sessions
+        where is_root and wake_at < $2 and agent = $1 and given_up is null and format <= {FORMAT}
+        union select id from outlast.sessions
+        where given_up is not null and given_up_format = 1 and agent = $1 and (format > 1 or reason = 'damaged')
+    ) as stranded where not exists (select from outlast.outbox where root_id = stranded.id) order by id limit 100
 """
 
 _stores: weakref.WeakSet["PostgresStore"] = weakref.WeakSet()
@@ -219,16 +238,23 @@ class PostgresStore(TreeData):
         """Put a root in the outbox, as mail and unfinished work do."""
         await self._rows("select outlast.wake($1)", root_id)
 
-    async def give_up(self, root_id: str, why: str, damaged: bool = False) -> None:
-        """Note why a root is no longer tried. A `damaged` journal cannot say so itself, so its listing does."""
+    async def give_up(self, root_id: str, why: str, damaged: bool = False, takeover: int | None = None) -> bool:
+        """Note why a root is no longer tried. A `damaged` journal cannot say so itself, so its listing does.
+
+        It returns False and notes nothing if the failure may be out of date: the root has a writer, has no work left,
+        or has seen a later token than `takeover`.
+        """
         why = clip(why, 400).encode(errors="replace").decode()
         closing = writer.closing_columns(Closing("in_flight_end", "damaged", detail=why)) if damaged else (None,) * 3
-        query = """
-            update outlast.sessions set given_up = $2,
-                rest = coalesce($3, rest), reason = coalesce($4, reason), settled = coalesce($5, settled)
-            where id = $1 returning outlast.tell_followers(id)
+        token = None if takeover is None else Decimal(takeover)
+        return bool(await self._rows(_GIVE_UP, root_id, why.encode(), *closing, token))
+
+    async def wake_stranded(self, agent: str, due_before: datetime) -> None:
+        """Put in the outbox the agent's roots that Temporal may know nothing of.
+
+        Those are the sleepers that are overdue, and the roots that the first release took for damaged.
         """
-        await self._rows(query, root_id, why.encode(), *closing)
+        await self._rows(_WAKE_STRANDED, agent, due_before)
 
     async def given_up(self, root_id: str) -> str | None:
         """What `give_up` noted, unless the root has been woken or run since."""
