@@ -92,7 +92,11 @@ class Session(Generic[OutputT]):
         return await self._stay(result) if wait else result
 
     async def _stay(
-        self, result: Result[OutputT], prompt: Prompt | None = None, request_id: str | None = None
+        self,
+        result: Result[OutputT],
+        prompt: Prompt | None = None,
+        request_id: str | None = None,
+        listener: Listener | None = None,
     ) -> Result[OutputT]:
         """No lock is held between the runs, so another process may move the turn on first."""
         while result.status == "waiting" and not result.pending:
@@ -102,13 +106,24 @@ class Session(Generic[OutputT]):
             due = result.wake_at is not None and result.wake_at <= clock.now()
             if due or stands != ("waiting", False, result.wake_at, len(result.unknown)):
                 with suppress(SessionBusy):
-                    result = await self._advance(prompt, request_id)
+                    result = await self._advance(prompt, request_id, listener=listener)
         return result
 
-    async def stream(self, prompt: Prompt | None = None, request_id: str | None = None) -> AsyncIterator[ev.Event]:
-        """Run, or resume, and yield each event once it is durable, text as it is written, and `Finished` last."""
+    async def stream(
+        self, prompt: Prompt | None = None, request_id: str | None = None, *, wait: bool = False
+    ) -> AsyncIterator[ev.Event]:
+        """Run, or resume, and yield each event once it is durable, text as it is written, and `Finished` last.
+
+        `wait` is as for `run`. The events of a run that another process makes meanwhile are not yielded.
+        """
         queue: asyncio.Queue[ev.Event | None] = asyncio.Queue()
-        task = asyncio.create_task(self._advance(prompt, request_id, listener=queue.put_nowait))
+
+        async def advance() -> Result[OutputT]:
+            result = await self._advance(prompt, request_id, listener=queue.put_nowait)
+            again = None if request_id is None else prompt
+            return await self._stay(result, again, request_id, queue.put_nowait) if wait else result
+
+        task = asyncio.create_task(advance())
         task.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while event := await queue.get():
