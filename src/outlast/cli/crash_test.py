@@ -22,6 +22,7 @@ def crash_test(
     setup: Annotated[str | None, _function("Resets the outside world before each run, and returns the deps.")] = None,
     check: Annotated[str | None, _function("Your assertions, as a function of the trial.")] = None,
     answer: Annotated[str | None, _function("Stands in for a person, as a function of (pending, truth).")] = None,
+    supply: Annotated[str | None, _function("A dict of the values of signals, callbacks and questions.")] = None,
     replay: Annotated[
         str | None, typer.Option(metavar="SESSION", help="Use the replies of this session, or of this .jsonl journal.")
     ] = None,
@@ -48,6 +49,7 @@ def crash_test(
             setup=_load(setup),
             check=_load(check),
             answer=_load(answer),
+            supply=load_object(supply) if supply else None,
             judge_verify=judge_verify,
             only=only,
             progress=lambda boundaries: bar.track(boundaries, description="Crashing"),

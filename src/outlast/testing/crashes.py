@@ -1,27 +1,27 @@
 """Crash an agent at every boundary of a turn, resume it, and check the outcome."""
 
 import asyncio
-import inspect
 import shlex
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict, Unpack
 
 from outlast.agent import Agent
 from outlast.core.text import describe
 from outlast.core.values import Pending, Result
-from outlast.errors import NotPending, OutlastError, UsageError
+from outlast.errors import OutlastError, UsageError
 from outlast.journal import codec
 from outlast.session import Prompt, Session
+from outlast.testing.outside import Outside, call
 from outlast.testing.process import PATIENCE_SECONDS, Killed, Process
 from outlast.testing.recorded import copy_tree
 from outlast.testing.witness import Answer, Witness
 from outlast.toolsets.outcomes import prompt_of
 
-MAX_WAITS = 100
+MAX_WAITS = 1000
 _SESSION = "crash-test"
 
 AgentSource = Agent[Any] | Callable[[], Agent[Any]]
@@ -41,6 +41,8 @@ class Trial:
     """The calls whose outcome was still unknown at the end."""
     problems: list[str] = field(default_factory=list)
     timeline: list[str] = field(default_factory=list, repr=False)
+    warnings: list[str] = field(default_factory=list)
+    """What looks wrong and does not fail the trial, such as a body that took another path when it ran again."""
 
 
 class CrashTestFailed(OutlastError, AssertionError):
@@ -67,6 +69,7 @@ class Options(TypedDict):
     setup: NotRequired[Callable[[], Any] | None]
     check: NotRequired[Callable[[Trial], Any] | None]
     answer: NotRequired[Callable[[Pending, Answer], Any] | None]
+    supply: NotRequired[Mapping[str, Any] | None]
     judge_verify: NotRequired[bool]
     only: NotRequired[str | None]
     progress: NotRequired[Callable[[list[str]], Iterable[str]]]
@@ -83,6 +86,8 @@ def crash_test(agent: AgentSource, prompt: Prompt, **options: Unpack[Options]) -
         check: Your assertions about a finished `Trial`. Returning False fails too.
         answer: `answer(pending, truth)` stands in for a person. It returns True or False to approve or deny,
             `Happened(output)` or `NotHappened()`, or None to leave the turn waiting. By default it returns `truth`.
+        supply: For each signal, callback or question, by its name, the value that it gets, or a function of `deps`
+            that gives it. A wait that is left out expires: the test moves the clock to each deadline.
         judge_verify: Whether a `verify` must agree with what ran. Turn it off if a tool may return with no effect.
         only: The name of the one boundary to crash at.
         progress: Wraps the list of boundaries, as `tqdm` does.
@@ -102,14 +107,22 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
     if strange := set(options) - set(Options.__annotations__):
         raise UsageError(f"crash_test has no option {min(strange)!r}.")
     prompt_of(prompt)
+    if not isinstance(options.get("supply") or {}, Mapping):
+        raise UsageError("supply maps the name of each signal, callback or question to its value.")
+    may_miss = False
     if only := options.get("only"):
         boundaries = [only]
     else:
         clean = _Runner(agent, prompt, None, options)
         if (trial := await clean.run()).problems:
             raise CrashTestFailed([trial], 0)
-        boundaries = clean.reached
-    trials = [await _Runner(agent, prompt, name, options).run() for name in options.get("progress", iter)(boundaries)]
+        boundaries, may_miss = clean.reached, clean.has_tasks
+    trials = [
+        await _Runner(agent, prompt, name, options, may_miss).run()
+        for name in options.get("progress", iter)(boundaries)
+    ]
+    for warning in dict.fromkeys(warning for trial in trials for warning in trial.warnings):
+        warnings.warn(warning, stacklevel=2)
     if failures := [trial for trial in trials if trial.problems]:
         raise CrashTestFailed(failures, len(trials))
     return trials
@@ -118,25 +131,34 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
 class _Runner:
     """Runs one trial."""
 
-    def __init__(self, agent: AgentSource, prompt: Prompt, boundary: str | None, options: Options) -> None:
-        self._agent, self._prompt, self._options = agent, prompt, options
+    def __init__(
+        self, agent: AgentSource, prompt: Prompt, boundary: str | None, options: Options, may_miss: bool = False
+    ) -> None:
+        """With background tasks, timing decides which lines are written, so a run `may_miss` its boundary."""
+        self._agent, self._prompt, self._options, self._may_miss = agent, prompt, options, may_miss
         self._witness = Witness(options.get("judge_verify", True))
         self._trial = Trial(boundary, problems=self._witness.problems, timeline=self._witness.story)
+        self._trial.warnings = self._witness.warnings
         self.reached: list[str] = []
+
+    @property
+    def has_tasks(self) -> bool:
+        return self._witness.has_tasks
 
     async def run(self) -> Trial:
         trial, witness = self._trial, self._witness
         try:
-            trial.deps = await _call(self._options.get("setup"))
+            trial.deps = await call(self._options.get("setup"))
         except Exception as error:
             raise UsageError(f"Your setup raised {_located(error)}") from error
-        with tempfile.TemporaryDirectory(prefix="outlast-crash-") as folder:
+        outside = Outside(witness, self._options.get("answer"), self._options.get("supply") or {}, trial.deps)
+        with outside, tempfile.TemporaryDirectory(prefix="outlast-crash-") as folder:
             first = Process(folder, witness, trial.boundary)
             self.reached = first.boundaries
-            if await self._live(first):
+            if await self._live(first, outside):
                 witness.tell(f"*** CRASH {trial.boundary} ***")
-                await self._live(Process(folder, witness, None))
-            elif trial.boundary and trial.result:
+                await self._live(Process(folder, witness, None), outside)
+            elif trial.boundary and trial.result and not self._may_miss:
                 self._never_reached()
             for id, acknowledged in witness.journals.items():
                 if b"".join([chunk async for chunk in codec.chunks(first.store, id)]) != acknowledged:
@@ -155,10 +177,10 @@ class _Runner:
             raise UsageError(f"The turn has no boundary {self._trial.boundary!r}. It has:\n  {names}")
         self._trial.problems.append(
             "This run never reached that boundary, as the first one did. Each run must do the same: "
-            "script the model, and reset in setup all that the tools change."
+            "script the model, reset in setup all that the tools change, and give steps the same names on every run."
         )
 
-    async def _live(self, process: Process) -> bool:
+    async def _live(self, process: Process, outside: Outside) -> bool:
         """Run the turn in one simulated process, and return whether that process crashed."""
         trial = self._trial
         agent = self._agent if isinstance(self._agent, Agent) or not callable(self._agent) else self._agent()
@@ -166,7 +188,8 @@ class _Runner:
             raise UsageError(f"crash_test needs an Agent, or a function that returns one, not {agent!r}.")
         session = copy_tree(agent, process.adopt).session(_SESSION, store=process.store, deps=trial.deps)
         try:
-            await self._drive(session, process)
+            with process.watching():
+                await self._drive(session, process, outside)
         except Killed:
             pass
         except Exception as error:
@@ -184,7 +207,7 @@ class _Runner:
             trial.result = None
         return crashed and quiet
 
-    async def _drive(self, session: Session[Any], process: Process) -> None:
+    async def _drive(self, session: Session[Any], process: Process, outside: Outside) -> None:
         trial, witness = self._trial, self._witness
         for _ in range(MAX_WAITS):
             # The same call starts the turn and resumes it, as in a job that is simply run again.
@@ -192,32 +215,19 @@ class _Runner:
             if result.status != "waiting":
                 witness.finished()
                 break
-            if not [pending for pending in result.pending if await self._answer(session, process, pending)]:
+            if process.dead:
+                raise Killed
+            if not await outside.respond(session, result):
                 break
         else:
             trial.problems.append(f"The turn was still waiting after {MAX_WAITS} rounds of answers.")
         trial.unknown = [pending for pending in await session.pending() if pending.kind == "unknown_outcome"]
         trial.result = result
 
-    async def _answer(self, session: Session[Any], process: Process, pending: Pending) -> bool:
-        if process.dead:
-            raise Killed
-        answer = self._witness.truth(pending)
-        if person := self._options.get("answer"):
-            answer = await _call(person, pending, answer)
-        elif answer is None:
-            self._trial.problems.append(f"{pending.message} Only you can tell whether it did: pass `answer`.")
-        with suppress(NotPending):  # An answer to another question may have settled it.
-            if isinstance(answer, bool):
-                await (session.approve(pending.id) if answer else session.deny(pending.id))
-            elif answer is not None:
-                await session.resolve(pending.id, answer)
-        return answer is not None
-
     async def _check(self) -> None:
         trial = self._trial
         try:
-            if await _call(self._options.get("check"), trial) is not False:
+            if await call(self._options.get("check"), trial) is not False:
                 return
             trial.problems.append("Your check returned False.")
         except BaseException as error:
@@ -226,11 +236,6 @@ class _Runner:
                 raise
             trial.problems.append(f"Your check raised {_located(error)}")
         trial.problems += self._witness.hints(trial.unknown)
-
-
-async def _call(function: Callable[..., Any] | None, *arguments: Any) -> Any:
-    value = function(*arguments) if function else None
-    return await value if inspect.isawaitable(value) else value
 
 
 def _located(error: BaseException) -> str:

@@ -7,13 +7,16 @@ a real crash can leave it.
 
 import asyncio
 import copy
+import dataclasses
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from outlast import events as ev
 from outlast.core.text import describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import SessionBusy
@@ -23,8 +26,11 @@ from outlast.models import Model, Request
 from outlast.runtime import jobs
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
+from outlast.runtime.operations import attempts
+from outlast.runtime.scope import Scope
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
+from outlast.toolsets.context import Steps
 from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
 
 PATIENCE_SECONDS = 30
@@ -73,9 +79,29 @@ class Process:
     def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
         agent.model = [_Model(model, self) for model in agent.models]
-        agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else self.watch(item) for item in agent.tools]
+        agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else item for item in agent.tools]
 
-    def watch(self, tool: AnyTool) -> AnyTool:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Have the runtime call each tool, step and undo through this process."""
+        previous = attempts.watcher.set(self._watch)
+        try:
+            yield
+        finally:
+            attempts.watcher.reset(previous)
+
+    def _watch(self, scope: Scope, tool: AnyTool) -> AnyTool:
+        if scope.journal.store is not self.store:
+            return tool  # It belongs to another session, which one of the tools runs.
+
+        async def body(**arguments: Any) -> Any:
+            context = arguments.pop(_CONTEXT)
+            steps = _Steps(context.steps, self.witness.body_entered(context.call_id))
+            contexts = dict.fromkeys(tool.parameters.context_parameters, dataclasses.replace(context, steps=steps))
+            value = await tool.function(**arguments | contexts)
+            self.witness.body_returned(context.call_id)
+            return value
+
         def function(**arguments: Any) -> Any:
             if not (execution := self._begin(tool, arguments.pop(_CONTEXT))):
                 return asyncio.sleep(0) if tool.is_async else None
@@ -108,7 +134,7 @@ class Process:
             return found
 
         twin = copy.copy(tool)
-        twin.function, twin.parameters = function, copy.copy(tool.parameters)
+        twin.function, twin.parameters = body if tool.resumable else function, copy.copy(tool.parameters)
         twin.parameters.context_parameters = [*tool.parameters.context_parameters, _CONTEXT]
         twin.verify = verify if tool.verify else None
         return twin
@@ -133,6 +159,18 @@ class Process:
         return value
 
 
+@dataclasses.dataclass
+class _Steps:
+    """Counts the steps and waits that one run of a body reaches."""
+
+    steps: Steps
+    reached: Counter[str]
+
+    async def reach(self, kind: ev.OperationKind, name: str, arguments: dict[str, Any], **options: Any) -> Any:
+        self.reached[f"the {kind} {name!r}"] += 1
+        return await self.steps.reach(kind, name, arguments, **options)
+
+
 class _Model(Model):
     def __init__(self, model: Model, process: Process) -> None:
         self._model, self._process, self.name, self.retries = model, process, model.name, model.retries
@@ -153,7 +191,7 @@ class _Toolset(Toolset):
         if self._process.dead:
             await self._process.halt()
         async with self._toolset.connect() as tools:
-            yield [self._process.watch(tool) for tool in tools]
+            yield tools
 
 
 class _Store(FileStore):

@@ -34,9 +34,14 @@ class Execution:
 class Witness:
     def __init__(self, judge_verify: bool) -> None:
         self.problems: list[str] = []
+        self.warnings: list[str] = []
         self.story: list[str] = []
         self.executions: list[Execution] = []
         self.calls: dict[str, Call] = {}
+        """Steps, undos and waits are among them."""
+        self.waits: dict[str, ev.Proposed] = {}
+        """The signals, callbacks and questions that are open."""
+        self.has_tasks = False
         self.journals: dict[str, bytes] = {}
         """The bytes that each journal has acknowledged."""
         self._judge_verify = judge_verify
@@ -50,12 +55,19 @@ class Witness:
         self._starts: dict[tuple[str, str, int], ev.CallStarted] = {}
         self._cleared: set[str] = set()
         self._answered: set[str] = set()
+        self._doubts: dict[str, ev.Doubted] = {}
+        """The latest under each key."""
+        self._bodies: dict[str, list[Counter[str]]] = {}
+        """For each resumable call, what each run of its body reached."""
         self._timelines: dict[str, Timeline] = {}
 
     def name(self, session_id: str, event: ev.Event) -> str:
         """What to call an event that is about to be appended. It is the same in every run."""
-        if call := getattr(event, "call", None):
-            return self._nth(event.type, self._names[call])
+        if isinstance(event, ev.Proposed):
+            own = f"undo {event.name}" if event.kind == "undo" else event.name
+            self._names[event.call] = f"{self._names[event.parent or '']}/{own}"
+        if name := self._names.get(getattr(event, "call", "")):
+            return self._nth(event.type, name)
         return self._nth(event.type, self._paths.get(session_id, ""))
 
     def _nth(self, what: str, owner: str) -> str:
@@ -77,6 +89,18 @@ class Witness:
                     self._counts[f"#{call.name}", path] += 1
                     name = f"{path and f'{path}/'}{call.name}#{self._counts[f'#{call.name}', path]}"
                     self.calls[call.id], self._names[call.id] = call, name
+            case ev.Proposed():
+                self.calls[event.call] = Call(event.call, event.call, event.tool, event.arguments)
+                if event.kind in ("signal", "callback", "question"):
+                    self.waits[event.call] = event
+                if event.caution and not event.follows:
+                    self._warn(event.parent or "", f"it reached the new step {event.name!r}. {event.caution}")
+            case ev.CallReceipt():
+                self.has_tasks = True
+            case ev.Doubted():
+                self._doubts[event.key] = event
+                if event.kind == "stuck":
+                    self._warn(event.call, f"{event.cause}.")
             case ev.ChildPrepared() if not event.follow_up:
                 name = self._names[event.call]
                 self._require(name not in self._paths.values(), f"Owned children: {name} was started twice.")
@@ -90,10 +114,10 @@ class Witness:
                 self._result(event)
 
     def _resolved(self, event: ev.Resolved) -> None:
-        name, key = self._names[event.call], self._keys.get(event.call, "")
+        name, key = self._names.get(event.call), self._keys.get(event.call, "")
         if not event.happened:
             self._cleared.add(key)
-        if event.by != "verify" or not self._judge_verify:
+        if event.by != "verify" or not self._judge_verify or event.call in self._bodies:
             return
         call = self.calls[event.call]
         if event.happened:
@@ -113,6 +137,7 @@ class Witness:
         name = self._names[event.call]
         self._require(event.call not in self._answered, f"Every call answered: {name} got two results.")
         self._answered.add(event.call)
+        self.waits.pop(event.call, None)
         self._failed |= event.is_error
         if event.outcome == "not_started" and (key := self._keys.get(event.call, "")) not in self._cleared:
             self._require(not self._under(key), f"Only what is proved: {name} ran, and the model was told otherwise.")
@@ -136,12 +161,35 @@ class Witness:
         self.executions.append(execution)
         self.tell(f"> {name} runs{' AGAIN' if again else ''}")
 
+    def body_entered(self, call: str) -> Counter[str]:
+        self._bodies.setdefault(call, []).append(reached := Counter[str]())
+        return reached
+
+    def body_returned(self, call: str) -> None:
+        *earlier, last = self._bodies[call]
+        if missed := [what for reached in earlier for what in reached - last]:
+            self._warn(call, f"it returned without reaching {missed[0]}, which an earlier run had reached.")
+
+    def _warn(self, call: str, how: str) -> None:
+        self.warnings.append(f"The body of {self._names[call]} differs when it runs again: {how}")
+
+    def is_stuck(self, pending: Pending) -> bool:
+        return self._doubt_kind(pending) == "stuck"
+
+    def _doubt_kind(self, pending: Pending) -> str | None:
+        doubt = self._doubts.get(pending.idempotency_key or "")
+        return doubt and doubt.kind
+
     def truth(self, pending: Pending) -> Answer:
         """Approve, or say what became of a call. None if the tool itself could not tell."""
         if pending.kind == "approval":
             return True
+        if pending.kind == "question" or self.is_stuck(pending):
+            return None
         executions = self._under(pending.idempotency_key)
         for execution in reversed(executions):
+            if self._doubt_kind(pending) == "undo" and isinstance(execution.outcome, outcomes.Known):
+                return Happened(execution.value) if execution.returned else False  # A failed undo is abandoned.
             if isinstance(execution.outcome, outcomes.Known):
                 return Happened(execution.value if execution.returned else text_of(execution.outcome.content))
         return None if executions else NotHappened()
@@ -157,7 +205,8 @@ class Witness:
         """The likely causes of a failed check."""
         done = Counter(execution.call for execution in self.executions if execution.returned)
         twice = [self._names[call] for call, count in done.items() if count > 1]
-        lost = [pending.tool for pending in unknown if not self._under(pending.idempotency_key)]
+        calls = [pending for pending in unknown if self._doubt_kind(pending) != "partial"]
+        lost = [pending.tool for pending in calls if not self._under(pending.idempotency_key)]
         return [
             f'{name} ran twice. That is safe, and if_interrupted="retry" is right, only if a repeat changes nothing.'
             for name in twice
