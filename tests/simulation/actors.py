@@ -55,8 +55,9 @@ def _returned(world, result):
         return
     if result.status == "waiting":
         world.perhaps_deploy()
-        if world.plan and random.random() < 0.2:
-            world.later(random.choice((cancel, cancel, run, send)))
+        undoing = any("undo" in pending.message for pending in result.pending)
+        if world.plan and random.random() < (0.6 if undoing else 0.2):
+            world.later(random.choice((run, rewind) if undoing else (cancel, cancel, run, send)))
         world.later(answer if result.pending else random.choice((signal, call_back)))
         if result.wake_at:
             world.later(resume, (result.wake_at - world.time()).total_seconds())
@@ -135,8 +136,10 @@ async def suspend(world, session):
 
 async def rewind(world, session):
     if checkpoints := await session.checkpoints():
-        with suppress(UsageError):  # It was read before its sync, and then lost.
+        with suppress(UsageError):  # It was read before its sync and then lost, or an undo must come first.
             await session.rewind(world.random.choice(checkpoints))
+            if world.scenario.about_payments:
+                world.later(run)
 
 
 async def compact(world, session):

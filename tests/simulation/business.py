@@ -108,6 +108,13 @@ class Business:
     def order_failed(self, order):
         self._failed.add(order)
 
+    def order_completed(self, outputs):
+        """A body has reached its end, trusting the receipts in its steps' outputs."""
+        for receipt, refunds in self._refunds.items():
+            if receipt in outputs and any(not refund.missed for refund in refunds):
+                if not self._permits[whole(refunds[0].order)]:
+                    self._fail(UNDONE_ONCE, f"an order was completed on {receipt} That payment had been taken back")
+
     def cancel_asked(self):
         self._cancel_asked = True
 

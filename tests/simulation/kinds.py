@@ -46,7 +46,7 @@ KINDS = (
     Kind("mail", verified=True, timeout=0.5),
     Kind("refund", identity=("order",), approved_above=1),
     Kind("tip", approved_above=2, timeout=0.5, fails_on=True),
-    Kind("bill", identity=("order", "cents"), verified=True, approved_above=1, settle=1, honours_keys=True),
+    Kind("bill", identity=("order", "cents"), verified=True, approved_above=1, settle=6, honours_keys=True),
     Kind("look", read_only=True, timeout=0.5),
 )
 

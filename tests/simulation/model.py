@@ -134,7 +134,7 @@ class SimulatedModel(Model):
         if first_name == WORKFLOW:
             world.business.paid_in_steps.add(order)
             return WORKFLOW, arguments
-        arguments = arguments | random.choice(({}, {}, {"cents": random.randint(1, 3)}))
+        arguments = arguments | random.choice(({}, {"cents": random.randint(1, 3)}))
         self._orders[order] = first_name, arguments
         if "rush" in tools[names[first_name]].schema["properties"] and random.random() < 0.3:
             arguments = arguments | {"rush": random.random() < 0.5}

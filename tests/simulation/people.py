@@ -50,7 +50,12 @@ async def _decide(world, session, pending, approved):
 async def _try_again_or_give_up(world, session, pending):
     """For an undo that did not finish, or a body that no longer fits its journal."""
     again = world.random.random() < 0.6
-    await (session.approve(pending.id) if again else session.deny(pending.id, "leave it"))
+    try:
+        await (session.approve(pending.id) if again else session.deny(pending.id, "leave it"))
+    except UsageError:
+        if world.oracle.calls[pending.id.partition(".")[0]].starts[-1].get("resumable"):
+            return  # The call has ended meanwhile, and the id now names what it left behind.
+        raise
     world.count(f"person: {'tries again' if again else 'gives up'}")
     world.oracle.answered(pending.id, "resolution", happened=not again)
 

@@ -24,6 +24,7 @@ FAULTS = {
 _PAYMENT_FAULTS = ("tool", "verify", "network", "person")
 _LOST_ANSWERS = {"tool: unknown after its effect": 0.6, "tool: slow": 0}
 _LATE_RESULTS = {"tool: slow": 0.7, "tool: unknown before its effect": 0, "person: answers early": 1}
+_FAILING_STEPS = {"tool: fails": 0.3, "tool: unknown after its effect": 0.4, "tool: slow": 0}
 
 
 def is_about_payments(seed):
@@ -95,3 +96,5 @@ class Scenario:
             else:
                 step = step._replace(name="charge")  # Only the body knows this tool.
             self.plan = new_plan(step, random)
+            if step.undoable and self.about_payments and random.random() < 0.4:
+                self.rates |= _FAILING_STEPS

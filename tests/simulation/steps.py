@@ -1,6 +1,7 @@
 """The journal oracle's reading of resumable calls: their steps, waits and undos. It imports no Outlast."""
 
 import json
+from itertools import takewhile
 
 from tests.simulation import ledger as rules
 from tests.simulation.ledger import ROOT, Call, Ledger, time_of
@@ -24,6 +25,8 @@ class StepLedger(Ledger):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._queued, self._recorded_signals, self._acknowledged_signals = [], set(), {}
+        self.deployed, self.interruptions = False, 0
+        """Whether the code has ever changed, and how often a writer has died or failed."""
         self._taken, self._missed_deadlines = set(), []
 
     @property
@@ -47,6 +50,20 @@ class StepLedger(Ledger):
         step.until = event.get("until")
         self.calls[step.id] = journal.open[step.id] = step
         parent.steps.append(step)
+
+    def _doubt(self, root, event):
+        super()._doubt(root, event)
+        call, kind = self.calls[event["call"]], event.get("kind", "call")
+        healthy = call.kind not in ("call", "step", "undo", "conflict") or (call.steps and kind == "call")
+        self.require(not healthy, rules.ONLY_WHAT_IS_PROVED, call, "has no effect of its own, yet is in doubt")
+        if kind == "stuck":
+            explained = self.interruptions >= 3 if "process stopped" in event["cause"] else self.deployed
+            self.require(explained, rules.ONLY_WHAT_IS_PROVED, call, "is stuck for no reason:", event["cause"])
+
+    def _turn_stopping(self, journal, event):
+        waiting = journal.turn.get("talks") and journal.open and not journal.stopping
+        self.require(not waiting or event["reason"] != "superseded", rules.MAIL, "a prompt withdrew", *journal.open)
+        super()._turn_stopping(journal, event)
 
     def _body_failed(self, journal, event):
         self._open_call(journal, event, rules.EVERY_CALL_ANSWERED).failed = True
@@ -78,7 +95,9 @@ class StepLedger(Ledger):
     def _answer(self, _, event):
         if event.get("signal"):
             self.require(event["value"] in self._queued, rules.MAIL, "no queued signal fits", event)
-            self._queued.remove(event["value"])
+            older = takewhile(event["value"].__ne__, self._queued)
+            self.require(self._taken >= set(older), rules.MAIL, event["value"], "jumped the queue of signals")
+            self._queued = [value for value in self._queued if value != event["value"]]
             self._taken.add(event["value"])
         # The root's line may be durable before that of the child whose wait takes a signal that was queued.
         if (call := self.calls.get(event["call"])) and call.kind != "token":

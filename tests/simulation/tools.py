@@ -105,7 +105,7 @@ async def _pay(kind, ctx, undoes=None, **arguments):
         late = await _work(world, stubborn)
         if world.fault("tool: unknown before its effect"):
             raise ConnectionResetError
-        failed = not late and world.fault("tool: fails")
+        failed = world.fault("tool: fails")
         if not failed and not kind.read_only:
             process.point()
             _send(world, request, run)

@@ -57,7 +57,8 @@ class Stage(NamedTuple):
 
 
 async def pay(stage):
-    stage.got(await stage.pay())
+    stage.got(output := await stage.pay())
+    return output
 
 
 async def try_to_pay(stage):
@@ -66,7 +67,8 @@ async def try_to_pay(stage):
 
 
 async def pay_two(stage):
-    stage.got(await asyncio.gather(stage.pay(0), stage.pay(1)))
+    stage.got(outputs := await asyncio.gather(stage.pay(0), stage.pay(1)))
+    return outputs
 
 
 async def sleep(stage):
@@ -145,6 +147,7 @@ async def _body(order: int, cents: int, ctx: ToolContext) -> str:
     except Exception:
         world.business.order_failed(order)
         raise
+    world.business.order_completed(str(notes))
     return f"receipt {order}/0. {notes}"
 
 

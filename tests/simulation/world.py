@@ -150,6 +150,7 @@ class World:
             if self.plan and self.plan.step == old:
                 self.plan = self.plan._replace(step=self._kinds[index])
         self.count(f"deploy: {change}")
+        self.oracle.deployed = True
         self.trace("DEPLOY", change, self._kinds)
         self._agent = self._deploy()
 
@@ -181,6 +182,7 @@ class World:
 
     def _kill(self, process):
         self.trace("KILL", process.name)
+        self.oracle.interruptions += self.disk.holder(ROOT) is process
         process.dead = True
         self.disk.drop(process)
 
@@ -212,6 +214,7 @@ class World:
             self.trace("ends", action.__name__, "with", repr(error))
             self.count(f"caller: got {type(error).__name__}")
             disk_error = isinstance(error, outlast.JournalWriteError | outlast.StoreError)
+            self.oracle.interruptions += disk_error
             if not isinstance(error, _ALWAYS_POSSIBLE) and not (disk_error and process.troubled):
                 self._surprise(error)
 

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import actions, mail, steps, tasks, waits
+from outlast.core.decide import Entry
 from outlast.core.family import Family
 from outlast.runtime.operations import calls
 from outlast.runtime.operations.relations import Relations
 from outlast.runtime.sessions import tree
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.turns import commands
 from tests.simulation import ledger as rules
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE, UNDONE_ONCE
 from tests.simulation.mutants import planting
@@ -122,6 +124,11 @@ def take_expiry_for_approval(real, self, event):
 @mutant(PAID_ONCE, Relations, "repeated_task")
 def run_a_repeat_of_an_open_task(real, *args):
     return None
+
+
+@mutant(rules.MAIL, commands, "entry_for_prompt")
+def withdraw_a_wait_to_talk(real, *args):
+    return Entry.SUPERSEDE if (entry := real(*args)) is Entry.TALK else entry
 
 
 @mutant(rules.EVERY_CALL_ANSWERED, tasks, "notice")
