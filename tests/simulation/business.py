@@ -92,6 +92,8 @@ class Business:
         self._refunds = defaultdict(list)
         """By the receipt of the payment."""
         self._failed, self._shown, self._cancel_asked = set(), set(), False
+        self._false_results = []
+        """These do harm only if they are recorded. A body also runs to its end when its undos are looked for."""
         self._approvals = Counter()
         self._approved_keys = defaultdict(set)
         self.paid_in_steps = set()
@@ -108,12 +110,12 @@ class Business:
     def order_failed(self, order):
         self._failed.add(order)
 
-    def order_completed(self, outputs):
-        """A body has reached its end, trusting the receipts in its steps' outputs."""
+    def order_completed(self, result):
+        """A body has reached its end, and its result quotes the receipts that it relied on."""
         for receipt, refunds in self._refunds.items():
-            if receipt in outputs and any(not refund.missed for refund in refunds):
-                if not self._permits[whole(refunds[0].order)]:
-                    self._fail(UNDONE_ONCE, f"an order was completed on {receipt} That payment had been taken back")
+            undone = receipt in result and any(not refund.missed for refund in refunds)
+            if undone and not self._permits[whole(refunds[0].order)]:
+                self._false_results.append(result)
 
     def cancel_asked(self):
         self._cancel_asked = True
@@ -213,6 +215,9 @@ class Business:
 
         A line that stands while its order never finished needs a question about that order too.
         """
+        for result in self._false_results:
+            if result.partition("[")[0] in stored_text:
+                self._fail(UNDONE_ONCE, f"an order was completed on a payment that had been taken back: {result}")
         keys, finished = {question.idempotency_key for question in pending}, orders_with_receipts(stored_text)
         asked_about = self._shown | {question.arguments.get("order") for question in pending}
         for order, payments in self._payments.items():

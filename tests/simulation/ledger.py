@@ -305,7 +305,7 @@ class Ledger:
     def _resolution(self, root, event):
         call = self.calls[event["call"]]
         overrides = event.get("overrides") and event["by"] in ("late_result", "retry")
-        in_doubt = overrides or (call.doubt and not call.resolution) or (call.resolutions and event["by"] != "person")
+        in_doubt = overrides or (call.doubt and not call.resolution)
         self.require(in_doubt, MAIL, call, "is not in doubt, but got", event)
         self.count(f"resolved: {'happened' if event['happened'] else 'not happened'}, by {event['by']}")
         call.resolution = event

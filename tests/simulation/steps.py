@@ -11,7 +11,9 @@ FIRST_ANSWER_STANDS = "the first of answer and expiry stands"
 
 
 def _succeeded(call):
-    return call.result and not call.result.get("is_error")
+    """A late result counts too, although the step was already closed as not started."""
+    late = call.resolution and call.resolution["happened"] and call.resolution["by"] == "late_result"
+    return call.result and not (call.resolution if late else call.result).get("is_error")
 
 
 def _to_undo(call):

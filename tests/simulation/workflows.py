@@ -147,8 +147,9 @@ async def _body(order: int, cents: int, ctx: ToolContext) -> str:
     except Exception:
         world.business.order_failed(order)
         raise
-    world.business.order_completed(str(notes))
-    return f"receipt {order}/0. {notes}"
+    result = f"receipt {order}/0. {world.unique('end')} {notes}"
+    world.business.order_completed(result)
+    return result
 
 
 @cache
