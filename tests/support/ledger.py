@@ -75,6 +75,7 @@ def assert_sound(path):
     assert Path(path).read_bytes().endswith(b"\n")
     assert [record["seq"] for record in records] == list(range(1, len(records) + 1))
     asked = [part["id"] for reply in of_type(records, "reply") for part in reply["parts"] if part["kind"] == "call"]
+    asked += [record["call"] for record in of_type(records, "proposed")]
     assert Counter(result["call"] for result in of_type(records, "call_result")) == Counter(set(asked))
     assert len(of_type(records, "turn_start")) == len(of_type(records, "turn_end"))
     return records
