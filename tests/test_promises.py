@@ -17,7 +17,8 @@ PUBLIC = {
         StaleSession Store StoreError SyntheticToolResult Tool ToolCall ToolContext ToolResult Usage UsageError
         WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
         Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete
-        CallRefused Guard Held current_key""",
+        CallRefused Guard Held current_key
+        Hooks Notification Refuse Replace Webhook""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.journal": "FileStore Log SessionState Store StoreLike Summary Writer open_store",

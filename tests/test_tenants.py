@@ -78,6 +78,12 @@ def test_a_context_that_cannot_be_recorded_is_refused(tmp_path, context):
         Session("s", store=tmp_path, context=context)
 
 
+async def test_a_list_shows_the_creator_even_beside_the_largest_context(tmp_path):
+    session = Agent(Watched("Hi.")).session("s", store=tmp_path, context={"a": "x" * 16_000}, created_by="ann")
+    await session.run("Go")
+    assert [(each.state, each.created_by) for each in await session.store.summaries()] == [("completed", "ann")]
+
+
 async def test_a_failing_deps_from_leaves_the_turn_resumable(tmp_path):
     vault = {}
     session = Agent(Watched("Hi."), deps_from=lambda context: vault[context["user"]]).session(

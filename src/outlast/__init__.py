@@ -2,6 +2,7 @@
 
 from outlast import events, handles
 from outlast.agent import Agent
+from outlast.core.notifications import Notification
 from outlast.core.reconciliation import (
     SyntheticToolResult,
     ToolResult,
@@ -39,8 +40,10 @@ from outlast.messages import Attachment, ToolCall, Usage
 from outlast.models import Model, Prices
 from outlast.runner import Runner
 from outlast.runtime.schedules import Schedule
+from outlast.runtime.webhooks import Webhook
 from outlast.session import Session, complete
 from outlast.toolsets.context import Callback
+from outlast.toolsets.hooks import Hooks, Refuse, Replace
 from outlast.toolsets.tool import Tool, ToolContext, tool
 
 __all__ = [
@@ -52,6 +55,7 @@ __all__ = [
     "HandleError",
     "Happened",
     "Held",
+    "Hooks",
     "JournalDamaged",
     "JournalTooNew",
     "JournalWriteError",
@@ -61,12 +65,15 @@ __all__ = [
     "ModelError",
     "NotHappened",
     "NotPending",
+    "Notification",
     "OutcomeUnknown",
     "OutlastError",
     "Pending",
     "Prices",
     "ReconciliationEvent",
     "RecoveryPlan",
+    "Refuse",
+    "Replace",
     "RequestConflict",
     "Result",
     "Runner",
@@ -89,6 +96,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "WaitExpired",
+    "Webhook",
     "WriterDisplaced",
     "build_synthetic_result",
     "complete",

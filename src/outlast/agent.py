@@ -5,14 +5,17 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
 
+from outlast.core.notifications import Notification
 from outlast.core.values import Limits, Result
 from outlast.errors import UsageError
 from outlast.journal import StoreLike
 from outlast.runtime import clock, event_loops
-from outlast.runtime.definition import AgentDefinition, Models
+from outlast.runtime.definition import AgentDefinition, Instructions, Models
+from outlast.runtime.schedules import Schedule
 from outlast.runtime.sessions.journal import Listener
 from outlast.runtime.signals import with_signals
 from outlast.session import OutputT, Prompt, Session
+from outlast.toolsets.hooks import Hooks
 from outlast.toolsets.tool import Toolset
 
 
@@ -24,6 +27,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
             that the one before it fails.
         name: Recorded in each session, which no agent of another name may run. As a sub-agent, its tool's name.
         description: What a parent's model is told of it.
+        instructions: A string, or `instructions(ctx)`, which is asked once a turn and whose answer is recorded.
         tools: Functions, with or without `@tool`, and MCP servers.
         output_type: The type of `Result.output`, if not text.
         on_event: Called with each event of its sessions and their children.
@@ -31,7 +35,10 @@ class Agent(AgentDefinition, Generic[OutputT]):
         talk_while_waiting: A new message gets a reply while the turn waits, and withdraws no approval or timer.
         deps_from: Makes `ctx.deps` from the session's context, in whichever process runs a turn. It takes the place of
             `deps=`, and may be async.
-        schedules: Prompts that a `Runner` starts at set times.
+        hooks: Checks on its inputs, calls, results and replies.
+        on_waiting: Gets a `Notification`, at least once, for each new `Pending` of its sessions and their sub-agents,
+            and for each turn that a runner gives up. It may be async, or a `Webhook`.
+        schedules: Prompts that a `Runner`, a server or a fleet starts by the clock, each firing in a new session.
     """
 
     def __init__(
@@ -40,7 +47,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         *,
         name: str = "agent",
         description: str = "",
-        instructions: str = "",
+        instructions: Instructions = "",
         tools: Iterable[Callable[..., Any] | Toolset] = (),
         subagents: Iterable["Agent[Any]"] = (),
         output_type: type[OutputT] | None = None,
@@ -49,7 +56,9 @@ class Agent(AgentDefinition, Generic[OutputT]):
         background: bool = False,
         talk_while_waiting: bool = False,
         deps_from: Callable[[dict[str, Any]], Any] | None = None,
-        schedules: Iterable[Any] = (),
+        hooks: Hooks | None = None,
+        on_waiting: Callable[[Notification], object] | None = None,
+        schedules: Iterable[Schedule] = (),
     ) -> None:
         super().__init__(
             model,
@@ -64,6 +73,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
             background,
             talk_while_waiting,
             deps_from=deps_from,
+            hooks=hooks,
+            on_waiting=on_waiting,
             schedules=schedules,
         )
 

@@ -37,6 +37,8 @@ WaitKind = Literal[
 """
 ValueForm = Literal["text", "json", "unusable"]
 """How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
+HookAnswer = Literal["passed", "replaced"]
+"""What the `input` hook did with a text before it was stored."""
 Instant = Annotated[datetime, Meta(tz=True)]
 """A date and time with a time zone."""
 
@@ -156,10 +158,22 @@ class TurnStart(Event, frozen=True, tag="turn_start"):
     request_id: str | None = None
     talks: bool = False
     """Whether a message gets a reply while the turn waits."""
+    hook: HookAnswer | None = None
 
     @property
     def needs_format(self) -> int:
-        return 2 if self.talks else 1
+        return 2 if self.talks or self.hook == "replaced" else 1
+
+
+class TurnPrepared(Event, frozen=True, tag="turn_prepared"):
+    """What the `enabled` and `instructions` functions have answered for this turn."""
+
+    since = 2
+
+    enabled: dict[str, bool]
+    instructions: str | None = None
+    unchanged: bool = False
+    """Whether the instructions are left out because they equal the last ones."""
 
 
 class MessageQueued(Mail, frozen=True, tag="message"):
@@ -167,6 +181,31 @@ class MessageQueued(Mail, frozen=True, tag="message"):
 
     content: Content
     request_id: str | None = None
+    hook: HookAnswer | None = None
+
+    @property
+    def needs_format(self) -> int:
+        return 2 if self.hook == "replaced" else 1
+
+
+class InputChecked(Event, frozen=True, tag="input_checked"):
+    """The `input` hook has seen the queued message `target`. The model gets `content` in its place, if there is any."""
+
+    since = 2
+
+    target: int
+    content: Content | None = None
+
+
+class InputRefused(Mail, frozen=True, tag="input_refused"):
+    """The `input` hook has refused a prompt or a message. No model gets it."""
+
+    since = 2
+
+    reason: str
+    request_id: str | None = None
+    target: int = 0
+    """The queued message, or 0 if the input was never stored."""
 
 
 class Steered(Event, frozen=True, tag="steered"):
@@ -310,6 +349,14 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     @property
     def needs_format(self) -> int:
         return 2 if self.kind else 1
+
+
+class CallChecked(Event, frozen=True, tag="call_checked"):
+    """The `call` hooks have let an operation pass with the arguments that it has."""
+
+    since = 2
+
+    call: str
 
 
 class CallEdited(Event, frozen=True, tag="call_edited"):
@@ -601,6 +648,29 @@ class TokenIssued(Event, frozen=True, tag="token_issued"):
     token: str
 
 
+class GaveUp(Mail, frozen=True, tag="gave_up"):
+    """A runner has stopped trying to resume the work that began at event `turn`."""
+
+    since = 2
+
+    turn: int
+    reason: str
+
+
+class Notified(Mail, frozen=True, tag="notified"):
+    """A receiver has taken a notification."""
+
+    since = 2
+
+    notification: str
+    receiver: str
+
+    @property
+    def delivery(self) -> str:
+        """Names the pair of them."""
+        return f"{self.notification} {self.receiver}"
+
+
 # Changes to what the model sees
 
 
@@ -659,11 +729,15 @@ Stored = (
     | CallStarted | ChildPrepared | ChildConfirmed | CallResult | Doubted | Resolved | Decided | Compacted
     | ReasoningDropped | Withheld | Rewound | Forked | Imported | FormatRaised | Proposed | BodyEntered | BodyFailed
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
-    | ContextSet | CallEdited | Claimed | Seen
+    | ContextSet | CallEdited | CallChecked | TurnPrepared | InputChecked | InputRefused | GaveUp | Notified
+    | Claimed | Seen
     | AttachmentsDropped
 )  # fmt: skip
 """Every event that a journal can hold."""
-Posted = MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided | Answered | Expired | Signalled
+Posted = (
+    MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided | Answered | Expired | Signalled
+    | InputRefused | GaveUp | Notified
+)  # fmt: skip
 """Every event that an inbox can hold."""
 
 

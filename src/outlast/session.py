@@ -19,8 +19,9 @@ from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
-from outlast.runtime import clock
+from outlast.runtime import clock, notifications
 from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.hooks import inputs
 from outlast.runtime.maintenance import deletion, edits
 from outlast.runtime.operations import attempts
 from outlast.runtime.scope import Scope
@@ -140,6 +141,7 @@ class Session(Generic[OutputT]):
         *,
         listener: Listener | None = None,
         takeover: int | None = None,
+        in_runner: bool = False,
     ) -> Result[OutputT]:
         agent = self._needs_agent()
         content, request_id = None if prompt is None else prompt_of(prompt), _checked(request_id)
@@ -148,7 +150,11 @@ class Session(Generic[OutputT]):
             scope = Scope(tree, tree.root, agent, self._deps)
             return commands.resume(scope) if content is None else commands.run(scope, content, request_id)
 
-        return await self._write(work, listener, may_create=content is not None, takeover=takeover)
+        listeners, may_create = (listener,) if listener else (), content is not None
+        if agent.on_waiting is None:
+            return await self._write(work, listeners, may_create=may_create, takeover=takeover)
+        async with notifications.around_run(self.store, self.id, agent.on_waiting, wait=not in_runner) as listen:
+            return await self._write(work, (*listeners, listen), may_create=may_create, takeover=takeover)
 
     # Reading
 
@@ -233,18 +239,25 @@ class Session(Generic[OutputT]):
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
         content, request_id = prompt_of(text), _checked(request_id)
+
+        async def deliver(tree: Tree, as_writer: bool = True) -> None:
+            if self._agent:
+                return await inputs.send(
+                    Scope(tree, tree.root, self._agent, self._deps), content, request_id, as_writer
+                )
+            await inbox.send(tree.root, ev.MessageQueued(content, request_id))
+
         for waited in range(_MAKING_TRIES):
             if not self._agent or await self.store.read(self.id):
                 break
             with suppress(SessionBusy):  # Another is making it, and mail should not get there first.
-                first = partial(inbox.queue, content=content, request_id=request_id)
-                return await self._write(first, may_create=True, patience=0)
+                return await self._write(deliver, may_create=True, patience=0)
             await asyncio.sleep(0.01 * waited)
         with self._journal() as journal:
             await self._view(journal, may_create=bool(self._agent))
             if any(self._tenant) and not journal.state.seq:  # Mail cannot say whose session it is to be.
                 raise SessionBusy(f"Another process is still creating session {self.id}.")
-            await inbox.send(journal, ev.MessageQueued(content, request_id))
+            await deliver(Tree(journal), as_writer=False)
 
     async def cancel(self, *, by: str | None = None) -> bool:
         """End the open turn for good. Returns once that is on record, with whether there was one.
@@ -365,13 +378,12 @@ class Session(Generic[OutputT]):
         return self._agent
 
     @contextmanager
-    def _journal(self, listener: Listener | None = None) -> Iterator[Journal]:
+    def _journal(self, above: tuple[Listener, ...] = ()) -> Iterator[Journal]:
         """Each use has a folded journal to itself, so a call from another task or thread shares no state."""
         try:
             journal = self._idle_journals.pop()
         except IndexError:
             journal = Journal(self.store, self.id)
-        above = (listener,) if listener else ()
         journal.listeners = self._agent.listeners(above) if self._agent else above
         try:
             yield journal
@@ -385,8 +397,8 @@ class Session(Generic[OutputT]):
         locking.check_root(journal, self._name, may_create, self._tenant)
         return view
 
-    async def _write(self, work: Callable[[Tree], Awaitable[T]], listener: Listener | None = None, **how: Any) -> T:
-        with self._journal(listener) as journal:
+    async def _write(self, work: Callable[[Tree], Awaitable[T]], listeners: tuple[Listener, ...] = (), **how: Any) -> T:
+        with self._journal(listeners) as journal:
             tree = Tree(journal)
             return await locking.write(tree, lambda: work(tree), agent=self._name, tenant=self._tenant, **how)
 
@@ -422,7 +434,7 @@ async def complete(token: str, value: Any = None, *, store: StoreLike = None, er
 
 async def take_over(session: Session[OutputT], token: int | None) -> Result[OutputT]:
     """`resume`, for a fleet's worker. In a store that can fence, a token displaces a writer that seems alive."""
-    return await session._advance(takeover=token)
+    return await session._advance(takeover=token, in_runner=True)
 
 
 def _checked(request_id: str | None) -> str | None:

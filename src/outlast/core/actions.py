@@ -54,6 +54,8 @@ class Facts:
     ending: steps.Ending | None = None
     interruption: str | None = None
     """Why a read-only attempt gave no result."""
+    has_checks: bool = False
+    """Whether a `call` hook, or its tool's `enabled`, has a say."""
     shown: dict[str, Any] | None = None
     """The validated arguments as JSON, for a call that may need approval."""
     needs_approval: bool | str | None = None
@@ -92,6 +94,10 @@ class Pause(NamedTuple):
     seconds: float
 
 
+class CheckCall:
+    """Ask the `call` hooks."""
+
+
 class CheckApproval:
     """Call the tool's `approval` function."""
 
@@ -105,7 +111,19 @@ class Builtin:
 
 
 Record = list[ev.Event]
-Action = Record | Run | Verify | Pause | CheckApproval | Delegate | Builtin | waits.Expire | steps.Enter | steps.Unwind
+Action = (
+    Record
+    | Run
+    | Verify
+    | Pause
+    | CheckCall
+    | CheckApproval
+    | Delegate
+    | Builtin
+    | waits.Expire
+    | steps.Enter
+    | steps.Unwind
+)
 
 
 def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
@@ -289,6 +307,8 @@ def _towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetim
     run = Run([*_repeats(operation, operation), start] if operation.ruled_out else [start])
     if operation.kind == "undo":
         return run
+    if facts.has_checks and not (operation.checked or operation.started):
+        return CheckCall()
     if facts.open_task:
         return [tasks.already_open(operation, facts.open_task)]
     may_be_held = facts.shared.doubts or facts.open_undos or operation.proposal
@@ -388,7 +408,7 @@ def _approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) ->
     if asked:
         if asked.question not in operation.answers:
             return [asked]
-        if amendments.approves(operation, asked) or asked.arguments in (None, facts.shown):
+        if amendments.approves(operation, asked, facts.shown):
             return None
         changer = "a hook" if operation.edit and operation.edit.seq > asked.seq else "a deploy"
         detail = f"This call was approved, but {changer} has changed the arguments that it would run with."

@@ -1,5 +1,7 @@
 """Calls that run with other arguments than were asked for, because a person or a hook changed them."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from outlast import events as ev
@@ -19,10 +21,12 @@ def unapplied(operation: Operation) -> ev.CallEdited | None:
     return ev.CallEdited(operation.id, answer.arguments, answer.seq)
 
 
-def approves(operation: Operation, asked: ev.CallWaiting) -> bool:
-    """Whether the call's present arguments are the edit that answered this request for approval."""
-    answer, edit = operation.answers.get(asked.question), operation.edit
-    return answer is not None and edit is not None and edit.decision == answer.seq
+def approves(operation: Operation, asked: ev.CallWaiting, shown: dict[str, Any] | None) -> bool:
+    """Whether the answer to this request covers the call's present arguments. An edit approves only itself."""
+    answer, edit = operation.answers[asked.question], operation.edit
+    if isinstance(answer, ev.Decided) and answer.arguments is not None:
+        return edit is not None and edit.decision == answer.seq
+    return asked.arguments in (None, shown)
 
 
 def note(call: Operation) -> str:

@@ -63,6 +63,7 @@ def entry_for_resume(family: Family, now: datetime) -> Entry:
 
 class Step(Enum):
     ASK = auto()
+    CHECK_INPUT = auto()
     WORK = auto()
     WAIT = auto()
     RECONCILE = auto()
@@ -71,7 +72,7 @@ class Step(Enum):
 
 
 def next_for_turn(
-    state: State, family: Family, limits: Limits, overspent: str | None, now: datetime
+    state: State, family: Family, limits: Limits, overspent: str | None, now: datetime, has_input_hook: bool = False
 ) -> Step | ev.Event:
     """An event to record, or a step to take. `overspent` names a budget that this turn or one above has used up."""
     turn = state.open_turn
@@ -108,6 +109,8 @@ def next_for_turn(
         return Step.WAIT if family.waiting(state, now) else Step.WORK
     if family.root.shared.resolved and (notice := _resolutions(state, family.root)):
         return notice
+    if has_input_hook and state.unchecked:
+        return Step.CHECK_INPUT
     return (turn.failed_rounds and _warning(turn)) or (ev.Steered() if state.queue else Step.ASK)
 
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import ids, pending, waits
+from outlast.core import ids, notifications, pending, waits
 from outlast.core.family import Family
 from outlast.core.operation import Answer, Operation
 
@@ -14,7 +14,7 @@ def admit(family: Family, mail: ev.Posted) -> list[ev.Event]:
     if root.has_ended or mail.item in root.items:
         return []
     match mail:
-        case ev.MessageQueued():
+        case ev.MessageQueued() | ev.InputRefused():
             counts = mail.request_id not in root.requests
         case ev.Signalled():
             counts = mail.request_id not in root.shared.signal_requests
@@ -22,6 +22,10 @@ def admit(family: Family, mail: ev.Posted) -> list[ev.Event]:
             turn = root.turn
             undoing = isinstance(mail, ev.SuspendRequested) and family.owes_undo(root)
             counts = turn is not None and turn.seq == mail.turn and (undoing or not turn.stopping)
+        case ev.Notified():
+            counts = mail.delivery not in root.shared.notified
+        case ev.GaveUp():
+            counts = mail.turn == notifications.work_in_hand(root)
         case ev.Resolved():
             return _resolution(family, mail)
         case _:

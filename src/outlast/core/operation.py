@@ -108,6 +108,8 @@ class Operation:
     """The latest change to its arguments."""
     edited_at: int = 0
     """The root's `seq` at a person's latest edit."""
+    checked: bool = False
+    """Whether the `call` hooks have seen its present arguments."""
     started: ev.CallStarted | None = None
     """Its latest attempt."""
     borrowed_key: str | None = None
@@ -202,6 +204,10 @@ class Operation:
     def _edited(self, event: ev.CallEdited) -> None:
         self._move(Trigger.EDIT)
         self.edit, self.arguments, self.edited_at = event, event.arguments, event.decision or self.edited_at
+        self.checked = not event.decision
+
+    def _checked(self, _: ev.CallChecked) -> None:
+        self.checked = True
 
     def _started(self, event: ev.CallStarted) -> None:
         self._move(Trigger.START)
@@ -264,6 +270,7 @@ class Operation:
 
 _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {
     ev.CallWaiting: Operation._waiting,
+    ev.CallChecked: Operation._checked,
     ev.CallEdited: Operation._edited,
     ev.CallStarted: Operation._started,
     ev.BodyEntered: Operation._body_entered,

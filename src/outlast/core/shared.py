@@ -35,6 +35,9 @@ class Shared:
         self.tokens: Archive[Token] = Archive()
         self.for_children: dict[str, list[AboutOperation]] = {}
         """This turn's events about operations of sub-agents, to apply to each when its journal is loaded."""
+        self.notified: Archive[None] = Archive()
+        """The `Notified.delivery` of each notification that a receiver has taken."""
+        self.gave_up: ev.GaveUp | None = None
         self._resolved_this_turn: list[Operation] = []
 
     def apply(self, event: AboutOperation, operation: Operation | None) -> None:

@@ -1,5 +1,6 @@
 """The fold: what a journal's events add up to. Each event costs the same, however many came before."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -28,6 +29,13 @@ from outlast.messages import (
     text_of,
 )
 
+ANY_TEXT = ""
+"""In place of the digest of an input that a hook replaced or refused. A retry then matches by its id alone."""
+
+
+def fingerprint(content: Content, hook: ev.HookAnswer | None) -> str:
+    return ANY_TEXT if hook == "replaced" else digest(content)
+
 
 class MarkNeeded(Exception):
     """A rewind names a checkpoint whose context was not kept. Fold again, with that checkpoint in `marks`."""
@@ -41,6 +49,11 @@ class TurnRecord:
     answer: int = 0
     """The `seq` of its last reply."""
     end: ev.TurnEnd | None = None
+
+    @classmethod
+    def refused(cls, event: ev.InputRefused) -> "TurnRecord":
+        """Stands for the turn that a refused input never got."""
+        return cls(end=ev.TurnEnd("stopped", f"refused ({event.reason})"))
 
 
 @dataclass(slots=True)
@@ -74,6 +87,9 @@ class Turn:
     """Malformed or paused replies in a row."""
     invalid_answers: int = 0
     stopping: ev.TurnStopping | None = None
+    instructions: str | None = None
+    """What the agent's function gave for this turn."""
+    enabled: dict[str, bool] = field(default_factory=dict)
 
 
 class State:
@@ -102,6 +118,10 @@ class State:
         self.queue: list[ev.MessageQueued] = []
         self.requests: Archive[tuple[str, TurnRecord | None]] = Archive()
         """For each request id, a digest of its text and, once it is delivered, its turn."""
+        self.refusals: dict[str, ev.InputRefused] = {}
+        """By request id."""
+        self.instructions = ""
+        """The last that an agent's function gave."""
         self.handles = Children()
         self.status_sources: dict[str, int] = {}
         """For each child, the result that its last status quotes."""
@@ -129,6 +149,11 @@ class State:
     @property
     def doubts(self) -> dict[str, Operation]:
         return self.shared.doubts
+
+    @property
+    def unchecked(self) -> list[ev.MessageQueued]:
+        """The queued messages that no `input` hook has seen."""
+        return [message for message in self.queue if message.hook is None]
 
     @property
     def open_turn(self) -> Turn:
@@ -194,14 +219,42 @@ class State:
         self.shared.follow_up = False
         self._deliver_queue(event)
         if event.prompt is not None:
+            self._note_request(event.request_id, event.prompt, event.hook)
             self._deliver(event.seq, event.prompt, event.request_id)
         if not self.turn.inputs:  # An imported history, or a follow-up, goes on with the last task.
             self.turn.inputs = [m.seq for m in self.context.messages if isinstance(m, UserMessage)][-1:]
 
     def _message(self, event: ev.MessageQueued) -> None:
         self.queue.append(event)
+        self._note_request(event.request_id, event.content, event.hook)
+
+    def _note_request(self, request_id: str | None, content: Content, hook: ev.HookAnswer | None) -> None:
+        if request_id is not None:
+            self.requests[request_id] = (fingerprint(content, hook), None)
+
+    def _turn_prepared(self, event: ev.TurnPrepared) -> None:
+        self.open_turn.enabled |= event.enabled
+        if event.unchanged or event.instructions is not None:
+            self.instructions = self.instructions if event.instructions is None else event.instructions
+            self.open_turn.instructions = self.instructions
+
+    def _input_checked(self, event: ev.InputChecked) -> None:
+        message = self.queue[at := self._queued_at(event.target)]
+        hook = "replaced" if event.content else "passed"
+        self.queue[at] = replace(message, content=event.content or message.content, hook=hook)
+
+    def _input_refused(self, event: ev.InputRefused) -> None:
+        if event.target:
+            del self.queue[self._queued_at(event.target)]
         if event.request_id is not None:
-            self.requests[event.request_id] = (digest(event.content), None)
+            self.requests[event.request_id] = (ANY_TEXT, TurnRecord.refused(event))
+            self.refusals[event.request_id] = event
+
+    def _queued_at(self, seq: int) -> int:
+        at = bisect_left(self.queue, seq, key=lambda message: message.seq)
+        if at == len(self.queue) or self.queue[at].seq != seq:
+            raise Inconsistent(f"event {seq} is no queued message")
+        return at
 
     def _deliver_queue(self, _: ev.Event) -> None:
         for message in self.queue:
@@ -212,7 +265,7 @@ class State:
         self._say(seq, content)
         self.open_turn.inputs.append(seq)
         if request_id is not None:
-            self.requests[request_id] = (digest(content), self.open_turn.record)
+            self.requests[request_id] = (self.requests[request_id][0], self.open_turn.record)
 
     def _say(self, seq: int, content: Content) -> None:
         if self.turn:
@@ -317,7 +370,7 @@ class State:
         self._last_sign_of_life = event
         self._open(event.call).apply(event)
 
-    def _call_edited(self, event: ev.CallEdited) -> None:
+    def _call_amended(self, event: ev.CallChecked | ev.CallEdited) -> None:
         self._open(event.call).apply(event)
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
@@ -395,6 +448,12 @@ class State:
     def _token_issued(self, event: ev.TokenIssued) -> None:
         self.shared.token_issued(event)
 
+    def _notified(self, event: ev.Notified) -> None:
+        self.shared.notified[event.delivery] = None
+
+    def _gave_up(self, event: ev.GaveUp) -> None:
+        self.shared.gave_up = event
+
     # Changes to what the model sees
 
     def _compaction(self, event: ev.Compacted) -> None:
@@ -428,7 +487,7 @@ class State:
 
     def _fork(self, _: ev.Forked) -> None:
         self.handles, self.shared, self.queue, self.requests = Children(), Shared(), [], Archive()
-        self.context.told_up_to = 0
+        self.context.told_up_to, self.refusals = 0, {}
 
     def _imported(self, event: ev.Imported) -> None:
         message = replace(event.message, seq=event.seq)
@@ -448,6 +507,9 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.SessionEnd: State._session_end,
     ev.TurnStart: State._turn_start,
     ev.MessageQueued: State._message,
+    ev.TurnPrepared: State._turn_prepared,
+    ev.InputChecked: State._input_checked,
+    ev.InputRefused: State._input_refused,
     ev.Steered: State._deliver_queue,
     ev.Configured: State._configured,
     ev.Notice: State._notice,
@@ -459,7 +521,8 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.TurnEnd: State._turn_end,
     ev.Proposed: State._proposed,
     ev.CallWaiting: State._call_waiting,
-    ev.CallEdited: State._call_edited,
+    ev.CallChecked: State._call_amended,
+    ev.CallEdited: State._call_amended,
     ev.CallStarted: State._progress,
     ev.BodyEntered: State._progress,
     ev.BodyFailed: State._progress,
@@ -478,6 +541,8 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.Expired: State._about_operation,
     ev.Signalled: State._signal,
     ev.TokenIssued: State._token_issued,
+    ev.Notified: State._notified,
+    ev.GaveUp: State._gave_up,
     ev.Compacted: State._compaction,
     ev.ReasoningDropped: State._reasoning_dropped,
     ev.AttachmentsDropped: State._attachments_dropped,

@@ -28,6 +28,9 @@ LEFT_OUT = frozenset(
         "body_entered",
         "token_issued",
         "repeated",
+        "call_checked",
+        "turn_prepared",
+        "notified",
     )
 )
 """The types that are only bookkeeping, or that a neighbouring event tells better."""
@@ -165,6 +168,10 @@ def _conversation(event: ev.Event) -> Row | None:
             return "user", "User", _shown(event.prompt)
         case ev.MessageQueued():
             return "user", "Message", _shown(event.content)
+        case ev.InputChecked(content=content) if content:
+            return "note", f"A hook replaced message {event.target}", _shown(content)
+        case ev.InputRefused():
+            return "error", "A hook refused an input", event.reason
         case ev.Imported(message=message) if not isinstance(message, AssistantMessage):
             if isinstance(message, ToolMessage):
                 return "error" if message.is_error else "result", message.name, _shown(message.content)
@@ -202,6 +209,8 @@ def _session(event: ev.Event) -> Row | None:
             return "error", "The run failed, and can be resumed", event.detail or ""
         case ev.InFlightEnd(reason="suspended" | "interrupted"):
             return "note", event.reason.capitalize(), ""
+        case ev.GaveUp():
+            return "error", "A runner gave the turn up", event.reason
         case ev.ContextSet():
             return "note", "Context changed", ""
         case ev.Rewound():

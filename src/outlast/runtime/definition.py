@@ -1,25 +1,29 @@
 """An agent's definition, as the runtime sees it."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
 from outlast.core.answers import typed_answer
 from outlast.core.ids import NAME
+from outlast.core.notifications import Notification
 from outlast.core.text import scrub
 from outlast.core.values import Limits
 from outlast.errors import UsageError
 from outlast.models import Model, resolve_model
 from outlast.runtime import builtin_tools
 from outlast.runtime.jobs import in_background
+from outlast.runtime.schedules import Schedule, checked_schedules
 from outlast.runtime.sessions.journal import Listener
-from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
+from outlast.toolsets.hooks import Hooks
+from outlast.toolsets.tool import AnyTool, Tool, ToolContext, Toolset, tool
 
 if TYPE_CHECKING:
     from outlast.toolsets.hints import Shape
 
+Instructions = str | Callable[[ToolContext], str | Awaitable[str]]
 Models = str | Model | Sequence[str | Model]
 
 
@@ -29,7 +33,7 @@ class AgentDefinition:
         model: Models,
         name: str,
         description: str,
-        instructions: str,
+        instructions: Instructions,
         tools: Iterable[Callable[..., Any] | Toolset],
         subagents: Iterable["AgentDefinition"],
         output_type: Any,
@@ -39,17 +43,23 @@ class AgentDefinition:
         talk_while_waiting: bool = False,
         *,
         deps_from: Callable[[dict[str, Any]], Any] | None = None,
-        schedules: Iterable[Any] = (),
+        hooks: Hooks | None = None,
+        on_waiting: Callable[[Notification], object] | None = None,
+        schedules: Iterable[Schedule] = (),
     ) -> None:
-        if deps_from is not None and not callable(deps_from):
-            raise UsageError("deps_from must be a function of the session's context.")
-        self.deps_from, self.schedules = deps_from, tuple(schedules)
+        if not all(given is None or callable(given) for given in (deps_from, on_waiting)):
+            raise UsageError("An agent's deps_from and on_waiting must be functions.")
+        if not isinstance(hooks, Hooks | None):
+            raise UsageError("An agent's hooks must be a Hooks(input=, call=, result=, output=).")
+        self.hooks, self.on_waiting = hooks or Hooks(), on_waiting
+        self.deps_from, self.schedules = deps_from, checked_schedules(name, schedules)
         if not isinstance(name, str) or not NAME.fullmatch(name):
             raise UsageError(f"An agent's name has 1 to 64 ASCII letters, digits, '_' and '-', unlike {name!r}.")
-        if not isinstance(instructions or "", str) or not isinstance(limits, Limits | None):
-            raise UsageError("An agent's instructions must be a string, and its limits a Limits.")
+        if not (isinstance(instructions or "", str) or callable(instructions)) or not isinstance(limits, Limits | None):
+            raise UsageError("An agent's instructions must be a string or a function, and its limits a Limits.")
         self.model = model
-        self.name, self.description, self.instructions = name, description, scrub(instructions or "")
+        self.name, self.description = name, description
+        self.instructions: Instructions = scrub(instructions or "")
         self.tools = [item if isinstance(item, Tool | Toolset) else tool(item) for item in tools]
         self.subagents = list(subagents)
         self.limits, self.on_event = limits or Limits(), on_event

@@ -35,6 +35,10 @@ def _mark_seen(future: asyncio.Future[Any]) -> None:
         future.exception()
 
 
+class Interrupted(Exception):
+    """The turn was stopped before a user's function had answered."""
+
+
 class Bell:
     """Wakes the one task that sleeps on it, if any."""
 
@@ -144,14 +148,21 @@ class Job:
         self.ending.add_done_callback(start)
 
 
-async def called(function: Callable[..., Any], *arguments: Any, timeout: float | None = None) -> Any:
-    """What a user's function returns. A sync one gets a thread, so that it blocks no other session."""
+async def called(
+    function: Callable[..., Any],
+    *arguments: Any,
+    timeout: float | None = None,
+    watch: Callable[[Job], Awaitable[object]] | None = None,
+) -> Any:
+    """What a user's function returns. A sync one gets a thread, so that it blocks no other session.
+
+    `watch` takes the place of the plain wait, and may raise to end it early.
+    """
     job = Job(lambda: function(*arguments), inspect.iscoroutinefunction(function))
     try:
-        if not (await asyncio.wait([job.future], timeout=timeout))[0]:
-            raise TimeoutError(f"it gave no answer in {timeout} s")
-        if job.future.cancelled():
-            raise RuntimeError("it raised CancelledError")
+        await (watch(job) if watch else asyncio.wait([job.future], timeout=timeout))
+        if not job.future.done() or job.future.cancelled():
+            raise TimeoutError(f"It gave no answer in {timeout} s, or was cancelled.")
         return job.future.result()
     finally:
         await job.stop()

@@ -5,13 +5,17 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from outlast import events as ev
 from outlast.core.operation import Operation
 from outlast.core.state import State
 from outlast.runtime.definition import AgentDefinition
-from outlast.runtime.jobs import Job, called
+from outlast.runtime.jobs import Interrupted, Job, called
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import Tree
+from outlast.toolsets.hooks import Hook
 from outlast.toolsets.tool import AnyTool, ToolContext
+
+DEPS_SECONDS = 60
 
 
 class Scope:
@@ -27,7 +31,9 @@ class Scope:
         call: Operation | None = None,
     ) -> None:
         self.tree, self.journal, self.agent, self.deps, self.parent = tree, journal, agent, deps, parent
-        self._call, self._has_deps = call, agent.deps_from is None
+        self.call, self._has_deps = call, agent.deps_from is None
+        self.call_hooks: tuple[Hook, ...] = _chain(agent.hooks.call, parent.call_hooks if parent else ())
+        self.result_hooks: tuple[Hook, ...] = _chain(agent.hooks.result, parent.result_hooks if parent else ())
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
         self.owner: str = tree.family.owner(journal.state) if parent else ""
@@ -38,6 +44,23 @@ class Scope:
     @property
     def state(self) -> State:
         return self.journal.state
+
+    @property
+    def offered(self) -> list[AnyTool]:
+        """The tools that the model is told of in this turn."""
+        enabled = self.state.turn.enabled if self.state.turn else {}
+        return [tool for name, tool in self.tools.items() if enabled.get(name, True)]
+
+    def result_hooks_for(self, doubt: ev.Doubted) -> tuple[Hook, ...]:
+        """This agent's `result` hooks, and those of whichever agents the call in doubt was made under."""
+        root, hooks = self, self.result_hooks
+        while root.parent:
+            root = root.parent
+        agent: AgentDefinition | None = root.agent
+        for name in filter(None, (doubt.owner or "").split("/")):
+            if agent := agent and agent.subagent(name):
+                hooks = _chain(agent.hooks.result, hooks)
+        return hooks
 
     def tool(self, name: str) -> AnyTool | None:
         """The tool that has this name, or once had it."""
@@ -59,8 +82,30 @@ class Scope:
             await self.parent.make_deps()
             self.deps = self.parent.deps
         elif not self._has_deps and (make := self.agent.deps_from):
-            self.deps = await called(make, self._recorded())
+            self.deps = await called(make, self._recorded(), timeout=DEPS_SECONDS)
             self._has_deps = True
+
+    async def called(self, function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
+        """What a user's function returns. Raises `Interrupted` if the turn is stopped first."""
+
+        def stopped() -> bool:
+            return self.interrupted and not self.undoing
+
+        async def watch(job: Job) -> None:
+            if not await self.watch(job, stopped, timeout) and stopped():
+                raise Interrupted
+
+        return await called(function, *arguments, timeout=timeout, watch=watch)
+
+    @property
+    def hides_text_below(self) -> bool:
+        """Whether this agent or one above it has an `output` hook, which a sub-agent's stream must not get round."""
+        return bool(self.agent.hooks.output or (self.parent and self.parent.hides_text_below))
+
+    @property
+    def checks_replies(self) -> bool:
+        """Whether a hook must see a reply before anyone else does."""
+        return self.hides_text_below or bool(self.parent and self.parent.result_hooks)
 
     @property
     def interrupted(self) -> bool:
@@ -68,7 +113,7 @@ class Scope:
         turn = self.journal.state.turn
         if self.tree.halt or (turn and turn.stopping):
             return True
-        return bool(self.parent and ((self._call and self._call.cancelled) or self.parent.interrupted))
+        return bool(self.parent and ((self.call and self.call.cancelled) or self.parent.interrupted))
 
     @property
     def paused(self) -> bool:
@@ -78,7 +123,7 @@ class Scope:
     @property
     def undo_interrupted(self) -> bool:
         """Whether a running undo must stop. A cancel is the one interruption that lets it go on."""
-        if self.tree.halt or (self._call and self._call.cancelled):
+        if self.tree.halt or (self.call and self.call.cancelled):
             return True
         if (turn := self.journal.state.turn) and turn.stopping and turn.stopping.reason != "cancelled":
             return True
@@ -111,3 +156,8 @@ class Scope:
             return job.future.done()
         finally:
             await job.stop()
+
+
+def _chain(own: Hook | None, above: tuple[Hook, ...]) -> tuple[Hook, ...]:
+    """An agent's own hook comes first, so that those above it have the last word. A shared one runs once."""
+    return above if own is None or own in above else (own, *above)

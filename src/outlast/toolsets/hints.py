@@ -65,6 +65,10 @@ class Signature:
             layers = list(_layers(function))
             names, declared = Names(layers[-1]), declared_parameters(layers[-1])
             unbound = list(_unbound(declared, layers, names))
+            self.bound: dict[str, Any] = {}
+            """The keywords that a `functools.partial` has set."""
+            for layer in layers:
+                self.bound = (layer.keywords if isinstance(layer, functools.partial) else {}) | self.bound
             description, described = split_docstring(_docstring(layers), {p.name for p in (*declared, *unbound)})
             self.description: str = scrub(description)
             for parameter in unbound:

@@ -23,7 +23,7 @@ class ToolOptions(TypedDict, total=False):
     if_interrupted: Policy
     verify: Callable[[ToolContext, dict[str, Any]], Any] | None
     identity: Sequence[str] | None
-    approval: bool | Callable[[dict[str, Any]], object]
+    approval: bool | Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], ToolContext], object]
     timeout: Duration | None
     unknown_on: ExceptionTypes
     fails_on: ExceptionTypes
@@ -34,6 +34,7 @@ class ToolOptions(TypedDict, total=False):
     resumable: bool
     undo: Callable[[ToolContext, dict[str, Any], Any], Any] | None
     background: bool
+    enabled: Callable[[ToolContext], object] | None
 
 
 def problem_with(options: ToolOptions) -> str | None:
@@ -60,6 +61,8 @@ def problem_with(options: ToolOptions) -> str | None:
         return "timeout, read_only and undo belong on the steps of a resumable tool"
     if (verify := options.get("verify")) is not None and not callable(verify):
         return "verify must be a function of (ctx, arguments)"
+    if (enabled := options.get("enabled")) is not None and not callable(enabled):
+        return "enabled must be a function of (ctx)"
     if inspect.iscoroutinefunction(options.get("approval")):
         return "approval must be True, False or a plain function, not an async one"
     return None
@@ -70,6 +73,17 @@ def _listed(given: Any) -> tuple[Any, ...] | None:
     if given is None:
         return None
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _requires_two(function: Callable[..., Any]) -> bool:
+    """A second parameter with a default, as in `lambda args, limit=100: ...`, is not meant for `ctx`."""
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # A built-in with no signature.
+        pass
+    return False
 
 
 class Parameters(Protocol):
@@ -95,8 +109,12 @@ class Tool(Generic[P, R]):
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.if_interrupted = options.get("if_interrupted", "report")
         self.verify, self.undo = options.get("verify"), options.get("undo")
-        self.approval = options.get("approval", False)
-        self.identity: tuple[str, ...] | None = _listed(options.get("identity"))
+        self.approval: bool | Callable[..., object] = options.get("approval", False)
+        self.enabled = options.get("enabled")
+        self.bound: dict[str, Any] = getattr(parameters, "bound", {})
+        """What a `functools.partial` has set. `approval`, `verify` and `undo` get it, but no model or journal does."""
+        identity = _listed(options.get("identity"))
+        self.identity: tuple[str, ...] | None = identity and tuple(each for each in identity if each not in self.bound)
         self.aliases: tuple[str, ...] = _listed(options.get("aliases")) or ()
         self.unknown_on: tuple[type[BaseException], ...] | None = _listed(options.get("unknown_on"))
         self.fails_on: tuple[type[BaseException], ...] | None = _listed(options.get("fails_on"))
@@ -112,6 +130,12 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Other frameworks make their schema from this, so it leaves out the `ToolContext` parameter."""
+        whole, hidden = inspect.signature(self.function), self.parameters.context_parameters
+        return whole.replace(parameters=[each for each in whole.parameters.values() if each.name not in hidden])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -133,9 +157,11 @@ class Tool(Generic[P, R]):
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.parameters.validate(arguments)
 
-    def needs_approval(self, validated: dict[str, Any]) -> bool:
-        # A copy, so that what runs is what was recorded.
-        return bool(self.approval(dict(validated)) if callable(self.approval) else self.approval)
+    def needs_approval(self, validated: dict[str, Any], context: ToolContext) -> bool:
+        if not callable(self.approval):
+            return bool(self.approval)
+        arguments = self.bound | validated  # A copy, so that what runs is what was recorded.
+        return bool(self.approval(arguments, context) if _requires_two(self.approval) else self.approval(arguments))
 
     def _problem(self, options: ToolOptions) -> str | None:
         if not NAME.fullmatch(self.name):
@@ -188,7 +214,8 @@ def tool(
             `None` if it cannot tell.
         identity: The arguments that make two calls the same action. Without it, an unknown outcome holds every new
             call of the tool.
-        approval: Whether a person must approve a call: a bool, or a function of the validated arguments.
+        approval: Whether a person must approve a call: a bool, or a function of the validated arguments. If
+            the function requires two parameters, the second is `ctx`.
         timeout: Seconds after which the outcome counts as unknown.
         unknown_on: The exception types that leave the outcome unknown, in place of timeouts and lost connections.
         fails_on: The only exception types that prove that nothing happened. Any other leaves the outcome unknown.
@@ -201,6 +228,7 @@ def tool(
             body runs again from the top, and finished steps give their recorded results.
         undo: `undo(ctx, arguments, output)` reverses a finished step, if its resumable call raises or is cancelled.
         background: The model gets a receipt at once and goes on. It is told of the outcome later.
+        enabled: `enabled(ctx)` says, once a turn, whether the tool is offered to the model and may run.
     """
 
     def make(function: Callable[..., Any]) -> AnyTool:
@@ -212,7 +240,8 @@ def tool(
             raise UsageError(f"A tool must be a function, not {function!r}.")
         called = name or str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
         made = Tool(function, called, Signature(function, called, ToolContext), options)
-        made.description = made.description if description is None else description
+        if description is not None:
+            made.description = made.__doc__ = description
         return made
 
     return make if function is None else make(function)

@@ -108,7 +108,9 @@ class Invocation:
                     facts.paused.add(decision.name)
                     facts.verified.pop(decision.name, None)
                 case actions.CheckApproval():
-                    facts.needs_approval = attempts.needs_approval(self._tool, self.decider.arguments)
+                    asking = self.decider.operation
+                    context = self._context(asking.id, asking.key, 1) if asking else self._context("", "", 1)
+                    facts.needs_approval = attempts.needs_approval(self._tool, self.decider.arguments, context)
 
     def _decide(self, owner: str, only_check: bool, tree: Tree) -> decisions.Decision | None:
         if tree.halt:  # The caller was cancelled while it waited for the writer.

@@ -85,10 +85,10 @@ def step_value(value: Any) -> Returned:
     return Returned(plain) if isinstance(plain, str) else Returned(as_json(plain), form="json")
 
 
-def needs_approval(tool: AnyTool, arguments: dict[str, Any]) -> bool | str:
+def needs_approval(tool: AnyTool, arguments: dict[str, Any], context: ToolContext) -> bool | str:
     """What the tool's `approval` says, or what it raised."""
     try:
-        return tool.needs_approval(arguments)
+        return tool.needs_approval(arguments, context)
     except Exception as error:
         return clip(describe(error), 300)
 
@@ -103,7 +103,7 @@ async def verify(
     if tool.verify is None:
         return None
     try:
-        lookup = partial(tool.verify, context, tool.validate(doubt.arguments))
+        lookup = partial(tool.verify, context, tool.bound | tool.validate(doubt.arguments))
         job = Job(lookup, inspect.iscoroutinefunction(tool.verify))
         in_time = await watch(job, VERIFY_SECONDS)
         found = job.future.result() if in_time and not job.future.cancelled() else None

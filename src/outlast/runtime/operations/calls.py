@@ -8,7 +8,9 @@ from outlast.core.actions import Action, Delegate, Returned
 from outlast.core.operation import Operation
 from outlast.core.steps import Ending, Endings
 from outlast.core.text import describe, scrub
+from outlast.messages import text_of
 from outlast.runtime import tracing
+from outlast.runtime.hooks import calls as hooks
 from outlast.runtime.operations import attempts
 from outlast.runtime.operations.driver import Driver
 from outlast.runtime.operations.relations import Relations
@@ -84,18 +86,20 @@ class CallDriver(Driver):
             await replay.run(self.tool, self.arguments)
             if scope.tree.failure:
                 raise scope.tree.failure
-            outcome = self._conclude_body(replay)
+            outcome = await self._conclude_body(replay)
             if span:
                 span.returned(call, outcome)
         self.validate()
 
-    def _conclude_body(self, replay: Replay) -> Returned | str | None:
+    async def _conclude_body(self, replay: Replay) -> Returned | str | None:
         scope, call, body = self.scope, self.operation, replay.job.future
         endings = Endings(call, scope.journal.id, scope.owner, scope.tree.root.state.shared)
         error = body.exception() if body.done() and not body.cancelled() else None
         if error and not isinstance(error, Exception):
             raise error
-        if problem := replay.problem or (None if self.must_stop() else _misfit(call, replay, error)):
+        if problem := replay.problem or (
+            None if self.must_stop() else _misfit(call, replay, error, bool(scope.result_hooks))
+        ):
             self.record(endings.stuck(problem))
             return problem
         if replay.suspended or (self.must_stop() and (error or body.cancelled())):
@@ -104,10 +108,13 @@ class CallDriver(Driver):
             self.record([ev.CallWaiting(call.id, call.tool, kind="operations", on=on)])
             return None
         if error:
-            self.record([failure := ev.BodyFailed(call.id, f"The call failed: {scrub(describe(error))}")])
-            return Returned(failure.error, is_error=True)
-        returned = attempts.returned(body.result())
-        self.record(endings.completed(returned.content))
+            returned = Returned(f"The call failed: {scrub(describe(error))}", is_error=True)
+        else:
+            returned = attempts.returned(body.result())
+        returned = await hooks.result(scope.result_hooks, self.context(), returned)
+        self.record(
+            [ev.BodyFailed(call.id, text_of(returned.content))] if error else endings.completed(returned.content)
+        )
         return returned
 
     async def _find_tools(self, *needed: Operation) -> StepTools:
@@ -147,7 +154,7 @@ class CallDriver(Driver):
             self.record([ev.CallWaiting(call.id, call.tool, kind="undo", on=tuple(blockers))])
 
 
-def _misfit(call: Operation, replay: Replay, error: BaseException | None) -> str | None:
+def _misfit(call: Operation, replay: Replay, error: BaseException | None, has_hooks: bool) -> str | None:
     """Why the way in which a body ended cannot be acted on."""
     body = replay.job.future
     if replay.suspended and not body.cancelled():
@@ -161,5 +168,6 @@ def _misfit(call: Operation, replay: Replay, error: BaseException | None) -> str
     if body.cancelled():
         return "its body raised CancelledError"
     if error and (missed := [name for name in call.steps if name not in replay.reached]):
-        return f"its body raised {describe(error)[:300]} before it reached the recorded step {missed[0]!r}"
+        what = type(error).__name__ if has_hooks else describe(error)[:300]  # No `result` hook has seen its message.
+        return f"its body raised {what} before it reached the recorded step {missed[0]!r}"
     return None

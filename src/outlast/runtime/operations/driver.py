@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,12 +19,15 @@ from outlast.core.values import Happened, NotHappened
 from outlast.errors import JournalWriteError
 from outlast.runtime import clock, tracing
 from outlast.runtime.builtin_tools import BuiltinCall
-from outlast.runtime.jobs import Bell
+from outlast.runtime.hooks import calls as hooks
+from outlast.runtime.hooks.asking import Asker
+from outlast.runtime.jobs import Bell, Interrupted
 from outlast.runtime.operations import attempts, late_results
 from outlast.runtime.operations.arguments import validated_arguments
 from outlast.runtime.operations.relations import Relations
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox
+from outlast.toolsets.tool import AnyTool, ToolContext
 
 
 class Driver:
@@ -53,6 +57,7 @@ class Driver:
         self.facts.is_open = family.is_open
         if relations:
             self.facts.verifier = relations.verifier
+            self.facts.has_checks = bool(scope.call_hooks) or hooks.is_private_switch(scope, relations.tool)
         self.validate()
 
     async def run(self) -> None:
@@ -90,8 +95,10 @@ class Driver:
         if operation.call and operation.call.fault:
             facts.problem = operation.call.fault
         elif tool is None:
-            known = ", ".join(self.scope.tools) or "none"
+            known = ", ".join(tool.name for tool in self.scope.offered) or "none"
             facts.problem = f"There is no tool named {operation.tool}, so it was not run. The tools are: {known}."
+        elif tool.enabled and not operation.started and hooks.is_disabled(self.scope, tool):
+            facts.problem = hooks.DISABLED
         else:
             self.arguments = validated_arguments(tool, operation, facts)
 
@@ -120,8 +127,10 @@ class Driver:
                     await self._attempt(action.events)
             case actions.Verify():
                 await self._verify(action.doubt)
+            case actions.CheckCall() if self.tool:
+                await self._check(self.tool)
             case actions.CheckApproval() if self.tool:
-                self.facts.needs_approval = attempts.needs_approval(self.tool, self.arguments)
+                self.facts.needs_approval = attempts.needs_approval(self.tool, self.arguments, self.context())
             case actions.Pause():
                 await self._pause(action)
             case actions.Builtin() if self.tool:
@@ -159,6 +168,17 @@ class Driver:
         self._slots = slots
         return at_once
 
+    def context(self) -> ToolContext:
+        operation, name = self.operation, self.tool.name if self.tool else self.operation.tool
+        return self.scope.context(operation.id, operation.key, operation.attempt or 1, tool=name)
+
+    async def _check(self, tool: AnyTool) -> None:
+        await self.scope.journal.sync()
+        with suppress(Interrupted):
+            asker = Asker("call", self.context(), self.scope.called)
+            self.record([await hooks.check(self.scope, self.operation, tool, asker)])
+            self.validate()
+
     async def _pause(self, pause: actions.Pause) -> None:
         await self.scope.journal.sync()
         loop, bell = asyncio.get_running_loop(), Bell()
@@ -183,7 +203,10 @@ class Driver:
             return  # It was interrupted, and has not had its chance.
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
         if isinstance(found, Happened):
-            content, _, form = attempts.returned(found.output)
+            context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, doubt.tool)
+            content, _, form = await hooks.result(
+                scope.result_hooks_for(doubt), context, attempts.returned(found.output)
+            )
             scope.tree.admit(ev.Resolved(doubt.call, True, "verify", content, form=form))
 
     async def _attempt(self, events: list[ev.Event]) -> None:
@@ -194,14 +217,16 @@ class Driver:
         if len(scope.state.open) > 1:
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await scope.journal.sync()
-        context = scope.context(operation.id, operation.key, start.attempt, tool=tool.name)
+        context = self.context()
         watched = attempts.watcher.get()(scope, tool)
         with tracing.tool_call(scope, operation) as span:
             attempt = attempts.Attempt(watched, self.arguments, context, operation.kind == "step")
             outcome = await attempt.wait(scope, self.must_stop)
+            left_running = not attempt.job.ending.done()
+            if scope.result_hooks:
+                outcome = await hooks.outcome(scope.result_hooks, self.context(), outcome)
             if span:
                 span.returned(operation, outcome)
-        left_running = not attempt.job.ending.done()
         try:
             self._conclude(outcome, left_running)
             await scope.journal.sync()
@@ -211,7 +236,8 @@ class Driver:
             raise
         finally:
             if left_running and not start.read_only:
-                late_results.post_when_done(scope.tree.root, start, attempt.job, attempt.outcome)
+                check = partial(hooks.result, scope.result_hooks, context)
+                late_results.post_when_done(scope.tree.root, start, attempt.job, attempt.outcome, check)
         if not operation.result:
             self.validate()  # The tool may have changed the objects that it was given.
 

@@ -1,6 +1,6 @@
 """Results that their own run could not record: the tool outlived its timeout, or its writer lost the session."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from outlast import events as ev
 from outlast.core.actions import Returned
@@ -12,13 +12,20 @@ from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.locking import deliver_mail
 
 
-def post_when_done(root: Journal, start: ev.CallStarted, job: Job, outcome: Callable[[], Returned | str]) -> None:
+def post_when_done(
+    root: Journal,
+    start: ev.CallStarted,
+    job: Job,
+    outcome: Callable[[], Returned | str],
+    check: Callable[[Returned], Awaitable[Returned]] | None = None,
+) -> None:
     """Send the job's result to the session's inbox once it has one. Until then, recovery knows that it still runs."""
     store, root_id = root.store, root.id
 
     async def post_and_forget() -> None:
         try:
-            await post(store, root_id, start, outcome())
+            ended = outcome()
+            await post(store, root_id, start, await check(ended) if check and isinstance(ended, Returned) else ended)
         finally:
             left_running.pop((start.call, start.attempt), None)
 

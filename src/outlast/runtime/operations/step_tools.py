@@ -57,7 +57,7 @@ class StepTools:
         def undo(ctx: ToolContext) -> Any:
             if made_by is None or made_by.undo is None:
                 raise LookupError(f"the step {step.name!r} no longer has an undo")
-            return made_by.undo(ctx, made_by.validate(step.arguments), value_of(step))
+            return made_by.undo(ctx, made_by.bound | made_by.validate(step.arguments), value_of(step))
 
         async def undo_async(ctx: ToolContext) -> Any:
             return await undo(ctx)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import mail, pending, tokens
 from outlast.core.pending import Question
-from outlast.core.state import State
+from outlast.core.state import ANY_TEXT, State, fingerprint
 from outlast.core.text import digest
 from outlast.errors import NotPending, RequestConflict
 from outlast.journal import Store, codec
@@ -21,6 +21,7 @@ from outlast.runtime.sessions.moved_mail import check_in_time
 from outlast.runtime.sessions.tree import Tree, View
 
 _ANSWER_TRIES = 100
+Input = ev.MessageQueued | ev.InputRefused
 
 
 def sealed(item: ev.Posted) -> ev.Posted:
@@ -42,7 +43,7 @@ async def post(store: Store, root_id: str, item: ev.Posted, claim: str | None = 
 def seen_before(state: State, request_id: str | None, content: Content) -> bool:
     if request_id not in state.requests:
         return False
-    if state.requests[request_id][0] != digest(content):
+    if state.requests[request_id][0] not in (ANY_TEXT, digest(content)):
         raise _conflict(request_id, "prompt")
     return True
 
@@ -51,39 +52,50 @@ def _conflict(request_id: str | None, what: str) -> RequestConflict:
     return RequestConflict(f"The request id {request_id!r} was already used with another {what}.")
 
 
-async def queue(tree: Tree, content: Content, request_id: str | None) -> None:
+async def queue(tree: Tree, item: Input) -> None:
     """Add a message as the writer. A session's first message takes this way, since its sender makes the session."""
-    if not seen_before(tree.root.state, request_id, content):
+    if not _is_recorded(tree.root.state, item):
         check_open(tree.root.state)
         async with tree.editing(tree.root, "taking a message"):
-            tree.admit(ev.MessageQueued(content, request_id))
+            tree.admit(item)
 
 
-async def send(root: Journal, item: ev.MessageQueued | ev.Signalled) -> None:
+def _fingerprint(item: ev.Posted) -> str:
+    if isinstance(item, ev.Signalled):
+        return digest(item.name, item.value)
+    return fingerprint(item.content, item.hook) if isinstance(item, ev.MessageQueued) else ANY_TEXT
+
+
+def _check_same(item: Input | ev.Signalled, known: str) -> None:
+    if known != (own := _fingerprint(item)) and ANY_TEXT not in (known, own):
+        raise _conflict(item.request_id, "signal" if isinstance(item, ev.Signalled) else "prompt")
+
+
+def _is_recorded(state: State, item: Input | ev.Signalled) -> bool:
+    if item.request_id is None:
+        return False
+    if isinstance(item, ev.Signalled):
+        known = state.shared.signal_requests.get(item.request_id)
+    else:
+        known = state.requests.get(item.request_id, (None,))[0]
+    if known is not None:
+        _check_same(item, known)
+    return known is not None
+
+
+async def send(root: Journal, item: Input | ev.Signalled) -> None:
     """Deliver a message or a signal once for each request id."""
-    what, request_id = ("prompt" if isinstance(item, ev.MessageQueued) else "signal"), item.request_id
-
-    def fingerprint(sent: ev.Posted) -> str:
-        return digest(sent.name, sent.value) if isinstance(sent, ev.Signalled) else digest(getattr(sent, "content", 0))
-
-    def recorded() -> bool:
-        if isinstance(item, ev.MessageQueued):
-            return seen_before(root.state, request_id, item.content)
-        known = None if request_id is None else root.state.shared.signal_requests.get(request_id)
-        if known not in (None, fingerprint(item)):
-            raise _conflict(request_id, what)
-        return known is not None
-
-    if recorded():
+    what, request_id = ("signal" if isinstance(item, ev.Signalled) else "request"), item.request_id
+    if _is_recorded(root.state, item):
         return
     check_open(root.state)
     posted = sealed(item)
-    claim = None if request_id is None else f"{'request' if what == 'prompt' else what} {digest(request_id)}"
-    if (rival := await post(root.store, root.id, posted, claim)) and fingerprint(rival) != fingerprint(item):
-        raise _conflict(request_id, what)
+    claim = None if request_id is None else f"{what} {digest(request_id)}"
+    if rival := await post(root.store, root.id, posted, claim):
+        _check_same(item, _fingerprint(rival))
     await deliver_mail(root)
     await root.refresh()
-    if not recorded() and root.state.has_ended and posted.item not in root.state.items:
+    if not _is_recorded(root.state, item) and root.state.has_ended and posted.item not in root.state.items:
         check_open(root.state)
 
 

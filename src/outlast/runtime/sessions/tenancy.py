@@ -7,6 +7,7 @@ from outlast.core.state import State
 from outlast.core.text import as_json
 from outlast.errors import SessionExists, SessionNotFound, UsageError
 from outlast.runtime import clock
+from outlast.runtime.schedules import check_not_a_firing
 from outlast.toolsets.values import checked_name, json_value
 
 MAX_CONTEXT_BYTES = 16 * 1024
@@ -19,6 +20,7 @@ class Tenant(NamedTuple):
     created_by: str | None = None
 
     def first_line(self, session_id: str, agent: str, format: int = 1) -> ev.SessionStart:
+        check_not_a_firing(session_id)
         # The context shares the first line, so no crash can leave a session without it.
         format, context = max(format, 2 if self.context else 1), self.context or None
         return ev.SessionStart(format, session_id, agent, clock.token(), context=context, created_by=self.created_by)

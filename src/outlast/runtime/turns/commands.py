@@ -11,6 +11,7 @@ from outlast.core.values import Result
 from outlast.errors import OutlastError
 from outlast.messages import Content
 from outlast.runtime import clock
+from outlast.runtime.hooks import inputs
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.closing import answer_of
@@ -26,16 +27,21 @@ async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[A
         record = state.requests[request_id][1]
         return await (result(scope, record) if record and record.end else resume(scope))
     check_open(state)
-    entry = entry_for_prompt(tree.family, prompt, request_id, clock.now())
+    first = await inputs.checked(scope, prompt, request_id)
+    if isinstance(first, ev.InputRefused):
+        await inputs.record_refusal(scope, first)
+        return await result(scope, TurnRecord.refused(first))
+    entry = entry_for_prompt(tree.family, first.content, request_id, clock.now())
     if entry is Entry.TALK:
-        await inbox.queue(tree, prompt, request_id)
+        await inbox.queue(tree, first)
     if entry not in (Entry.START, Entry.SUPERSEDE):
         outcome = await resume(scope)
         # The turn that was being undone has ended, and the prompt starts the next one.
         return await resume(scope) if entry is Entry.TALK and not state.turn and state.queue else outcome
     async with tree.watching_mail():
         if entry is Entry.START or await loop.supersede(scope):
-            await loop.start_turn(scope, prompt, request_id)
+            await inputs.check_before_turn(scope)
+            await loop.start_turn(scope, first)
     return await result(scope)
 
 
@@ -48,6 +54,8 @@ async def resume(scope: Scope) -> Result[Any]:
             case Entry.RESUME:
                 await loop.resume_turn(scope)
             case Entry.START:
+                if (refusal := await inputs.check_before_turn(scope)) and not tree.family.runnable(state):
+                    return await result(scope, TurnRecord.refused(refusal))
                 await loop.start_turn(scope, None)
             case Entry.END_RUN:
                 tree.end_run(scope.journal, "idle")

@@ -4,7 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from outlast.runtime.builtin_tools import READ_RESULT, builtin, read_result
-from outlast.runtime.jobs import Bell
+from outlast.runtime.hooks import turns
+from outlast.runtime.jobs import Bell, Interrupted
 from outlast.runtime.scope import Scope
 
 
@@ -14,7 +15,7 @@ class Connection:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._task: asyncio.Task[None] | None = None
-        self._open = False
+        self._open = self._prepared = False
         self._changed, self._release = Bell(), asyncio.Event()
 
     async def open(self) -> bool:
@@ -33,6 +34,12 @@ class Connection:
             if self._task.done():
                 task, self._task = self._task, None
                 task.result()
+        if self._open and not self._prepared:
+            try:
+                await turns.prepare(scope)
+            except Interrupted:
+                return False
+            self._prepared = True
         if self._open and scope.state.has_cut_results:
             scope.tools.setdefault(READ_RESULT, builtin(read_result))  # Offered once there is something to read.
         return self._open

@@ -9,8 +9,10 @@ from outlast.core.decide import Step, next_for_turn, stop
 from outlast.core.delegation import ChildStep, next_for_child
 from outlast.core.text import clip, describe
 from outlast.errors import JournalWriteError, ModelError, OutlastError
-from outlast.messages import Content, text_of
+from outlast.messages import text_of
 from outlast.runtime import clock, tracing
+from outlast.runtime.hooks import inputs
+from outlast.runtime.jobs import Interrupted
 from outlast.runtime.operations.calls import CallDriver
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import closing
@@ -21,13 +23,15 @@ from outlast.runtime.turns.model_calls import ModelCaller
 from outlast.runtime.turns.scheduler import Scheduler
 
 
-async def start_turn(scope: Scope, prompt: Content | None, request_id: str | None = None) -> None:
+async def start_turn(scope: Scope, first: ev.MessageQueued | None) -> None:
+    """`first` holds the prompt, as the `input` hook has left it."""
     journal = scope.journal
+    prompt, request_id, hook = (first.content, first.request_id, first.hook) if first else (None, None, None)
     with tracing.turn(scope) as span:
         journal.record(ev.Checkpoint())
         context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
         journal.record(ev.InFlightStart(context, span.reference if span else None))
-        journal.record(ev.TurnStart(prompt, request_id, scope.agent.talk_while_waiting and not scope.parent))
+        journal.record(ev.TurnStart(prompt, request_id, scope.agent.talk_while_waiting and not scope.parent, hook))
         await _Run(scope).run(span)
 
 
@@ -130,12 +134,13 @@ class _Run:
 
     async def _loop(self) -> None:
         scope, tree, state, scheduler = self._scope, self._tree, self._scope.state, self._scheduler
+        has_input_hook = scope.agent.hooks.input is not None
         while turn := state.turn:
             if tree.writer.has_mail():
                 await tree.read_mail()
             if tree.failure:
                 raise tree.failure
-            step = next_for_turn(state, tree.family, scope.agent.limits, scope.overspent, clock.now())
+            step = next_for_turn(state, tree.family, scope.agent.limits, scope.overspent, clock.now(), has_input_hook)
             if isinstance(step, ev.Event):
                 self._journal.record(step)
                 if turn.stopping:
@@ -154,6 +159,9 @@ class _Run:
                 return
             elif not await self._connection.open():
                 continue
+            elif step is Step.CHECK_INPUT:
+                with suppress(Interrupted):
+                    await inputs.check_queue(scope, scope.called)
             elif step is Step.WORK:
                 await scheduler.work()
             else:
@@ -187,7 +195,11 @@ async def _delegate(driver: CallDriver) -> None:
         return
     match next_for_child(tree.family, call, below.state):
         case ChildStep.START:
-            await start_turn(below, str(call.arguments["message"]), request_id=call.key)
+            with suppress(Interrupted):
+                task = await inputs.checked(below, str(call.arguments["message"]), call.key, below.called)
+                await (
+                    inputs.record_refusal(below, task) if isinstance(task, ev.InputRefused) else start_turn(below, task)
+                )
         case ChildStep.RESUME:
             await resume_turn(below, scope.state.open_turn.stopping)
         case ChildStep.END_RUN:

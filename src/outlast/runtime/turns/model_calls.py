@@ -12,8 +12,10 @@ from outlast.core.compaction import Cut
 from outlast.core.replies import record_of
 from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
-from outlast.messages import UserMessage
+from outlast.messages import Reply, UserMessage
 from outlast.models.base import Memo, Model, Request, RequestTooLarge, ToolSpec
+from outlast.runtime.hooks import replies
+from outlast.runtime.jobs import Interrupted
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.turns.sending import Sender
@@ -27,7 +29,7 @@ class ModelCaller:
         self._name = ", ".join([model.name for model in scope.agent.models])
         self._specs: list[ToolSpec] = []
         self._prefix = ""
-        self._prefix_bytes = 0
+        self._prefix_bytes = self._tool_count = 0
         self._cache_key = digest(scope.state.start.nonce)
         self._compact_at = scope.agent.limits.context_tokens
 
@@ -46,17 +48,19 @@ class ModelCaller:
     def _request(self) -> Request:
         scope, state, agent = self._scope, self._scope.state, self._scope.agent
         schema = agent.output.schema if agent.output else None
-        if not self._prefix or len(self._specs) != len(scope.tools):
+        instructions = agent.instructions if isinstance(agent.instructions, str) else state.instructions
+        if not self._prefix or self._tool_count != len(scope.tools):
+            self._tool_count = len(scope.tools)
             self._specs = [
-                ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in scope.tools.values()
+                ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in scope.offered
             ]
-            self._prefix = digest(agent.instructions, self._specs, schema)
-            self._prefix_bytes = len(msgspec.json.encode((agent.instructions, self._specs, schema)))
+            self._prefix = digest(instructions, self._specs, schema)
+            self._prefix_bytes = len(msgspec.json.encode((instructions, self._specs, schema)))
         if (state.configured.model, state.configured.prefix) != (self._name, self._prefix):
             scope.journal.record(ev.Configured(self._name, self._prefix))
         return Request(
             messages=state.context.messages,
-            instructions=agent.instructions,
+            instructions=instructions,
             tools=self._specs,
             output_schema=schema,
             bound_from=state.context.bound_from,
@@ -86,11 +90,20 @@ class ModelCaller:
         except ModelError as error:
             await self._mend(error, model)
             return
+        if reply and scope.checks_replies:
+            reply = await self._checked(reply, model)
         if reply:
             event = record_of(
                 reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of
             )
             scope.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
+
+    async def _checked(self, reply: Reply, model: Model) -> Reply | None:
+        try:
+            return await replies.checked(self._scope, reply)
+        except Interrupted:
+            self._sender.bill(reply.usage, reply.model or model.name, "The turn stopped before its output hook ended.")
+            return None
 
     async def _mend(self, error: ModelError, model: Model) -> None:
         """Change the history so that the next request may pass, or raise the error with advice."""

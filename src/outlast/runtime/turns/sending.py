@@ -109,7 +109,7 @@ class Sender:
         journal, pricing = self._scope.journal, self._pricing
 
         def on_text(text: str) -> None:
-            if journal.listeners and text and request.purpose == "turn":
+            if journal.listeners and text and request.purpose == "turn" and not self._scope.checks_replies:
                 journal.emit(ev.TextDelta(scrub(text)))
 
         with tracing.model_call(self._scope, model, request) as span:

@@ -1,0 +1,1 @@
+"""Asking the application's own functions about inputs, calls, results, replies and turns."""

@@ -1,0 +1,103 @@
+"""The `call` and `result` hooks. Those of an agent also cover its steps and its sub-agents."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from outlast import events as ev
+from outlast.core.actions import Returned
+from outlast.core.doubts import refusal
+from outlast.core.operation import Operation
+from outlast.core.text import as_json
+from outlast.messages import ToolCall, text_of
+from outlast.runtime.hooks.asking import Asker, plain
+from outlast.runtime.jobs import called
+from outlast.runtime.scope import Scope
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.hooks import Hook, Refuse, Replace
+from outlast.toolsets.outcomes import content_of
+from outlast.toolsets.tool import AnyTool
+from outlast.toolsets.values import json_value
+
+DISABLED = "This tool is not available now, so the call was not run."
+
+
+def is_disabled(scope: Scope, tool: AnyTool) -> bool:
+    return scope.tools.get(tool.name) is tool and not scope.state.open_turn.enabled.get(tool.name, True)
+
+
+def is_private_switch(scope: Scope, tool: AnyTool) -> bool:
+    """Whether it has an `enabled` that was not asked when the turn began, since only a step knows of the tool."""
+    return tool.enabled is not None and scope.tools.get(tool.name) is not tool
+
+
+async def check(scope: Scope, operation: Operation, tool: AnyTool, asker: Asker) -> ev.Event:
+    """The answer of all the hooks about a call whose arguments are valid."""
+    from outlast.toolsets.hints import jsonable
+
+    def fitting(value: Any) -> dict[str, Any]:
+        if isinstance(value, ToolCall) and value.name != tool.name:
+            raise ValueError("A hook can replace the arguments of a call, but not its tool.")
+        replaced = json_value(value.arguments if isinstance(value, ToolCall) else value, "The replacement")
+        if not isinstance(replaced, dict):
+            raise TypeError("A call's replacement is a dict of all its arguments, or a ToolCall.")
+        tool.validate(replaced)
+        return replaced
+
+    if is_private_switch(scope, tool):
+        answer = await asker.ask(partial(_if_enabled, tool), None, fitting)
+        if isinstance(answer, Refuse):
+            return refusal(operation, DISABLED)
+    arguments = operation.arguments
+    for hook in scope.call_hooks:
+        # A hook judges the values that the tool would get: the number 500, even if the model wrote "500".
+        validated = jsonable(tool.validate(arguments))
+        shown = ToolCall(operation.id, tool.name, msgspec.json.decode(as_json(validated)))
+        answer = await asker.ask(hook, shown, fitting)
+        if isinstance(answer, Refuse):
+            return refusal(operation, f"This call was refused, so it was not run: {answer.reason}")
+        if answer and answer.value != validated:
+            arguments = answer.value
+    return ev.CallChecked(operation.id) if arguments == operation.arguments else ev.CallEdited(operation.id, arguments)
+
+
+async def _if_enabled(tool: AnyTool, context: ToolContext, _: None) -> Refuse | None:
+    return None if tool.enabled and await called(tool.enabled, context) else Refuse(DISABLED)
+
+
+async def result(hooks: tuple[Hook, ...], context: ToolContext, returned: Returned) -> Returned:
+    """The result as it may be stored. Nothing interrupts these hooks, since the result would be lost."""
+    for hook in hooks:
+        answer = await Asker("result", context).ask(hook, plain(returned.content), partial(_replacing, returned))
+        if isinstance(answer, Refuse):
+            # It does not become an error, since a model that reads an error would run the call again.
+            ending = "failed, and its error" if returned.is_error else "did run, but its result"
+            return Returned(f"The call {ending} was withheld: {answer.reason}", returned.is_error, "unusable")
+        if isinstance(answer, Replace):
+            returned = answer.value
+    return returned
+
+
+async def outcome(hooks: tuple[Hook, ...], context: ToolContext, ended: Returned | str) -> Returned | str:
+    """As `result`, for an attempt. If its outcome is unknown because it raised, the cause quotes the error."""
+    if isinstance(ended, Returned):
+        return await result(hooks, context, ended)
+    if not ended.startswith("it raised"):
+        return ended
+    cause = await result(hooks, context, Returned(ended))
+    return "it raised an error that was withheld" if cause.form == "unusable" else text_of(cause.content)
+
+
+def _replacing(original: Returned, value: Any) -> Returned:
+    """A step whose value was JSON goes on getting JSON, as long as the new text can be read as that."""
+    content, is_error = content_of(value), original.is_error
+    if not isinstance(content, str):
+        return Returned(content, is_error, "unusable")
+    if isinstance(value, str) and original.form != "json":
+        return Returned(content, is_error, original.form)
+    try:
+        msgspec.json.decode(content, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return Returned(content, is_error)
+    return Returned(content, is_error, "json")

@@ -1,0 +1,57 @@
+"""The `output` hook. It sees a reply before it is recorded, so no reader of the journal can get ahead of it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.actions import Returned
+from outlast.messages import Opaque, Reply, Text, ToolCall, text_of
+from outlast.runtime.hooks import calls
+from outlast.runtime.hooks.asking import Asker
+from outlast.runtime.scope import Scope
+from outlast.toolsets.hooks import Refuse
+from outlast.toolsets.outcomes import content_of
+
+Parts = tuple[Text | ToolCall | Opaque, ...]
+
+
+async def checked(scope: Scope, reply: Reply) -> Reply:
+    """The reply as it may be stored. Its text is streamed now, in one piece."""
+    parts = reply.parts
+    if reply.stop == "refused":
+        return reply
+    for commentary in (True, False):  # Remarks on its progress must stay apart from the answer.
+        if (hook := scope.agent.hooks.output) and (text := _text(parts, commentary)).strip():
+            answer = await Asker("output", scope.context(), scope.called).ask(hook, text, _as_text)
+            if isinstance(answer, Refuse):
+                return replace(reply, parts=(), stop="refused", detail=answer.reason)
+            parts = _rewritten(parts, commentary, answer.value) if answer else parts
+    is_answer = reply.stop == "end" and not any(isinstance(part, ToolCall) for part in parts)
+    if is_answer and (above := scope.parent) and above.result_hooks and (call := scope.call):
+        # A sub-agent's answer is the result of its parent's call. This is where it would first reach the disk.
+        context = above.context(call.id, call.key, 1, tool=call.tool)
+        result = await calls.result(above.result_hooks, context, Returned(_text(parts, False)))
+        parts = _rewritten(parts, False, text_of(result.content))
+    if (text := text_of(parts)) and not (scope.parent and scope.parent.hides_text_below):
+        scope.journal.emit(ev.TextDelta(text))
+    return replace(reply, parts=parts)
+
+
+def _text(parts: Parts, commentary: bool) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Text) and part.commentary == commentary)
+
+
+def _as_text(value: Any) -> str:
+    if not isinstance(content := content_of(value), str):
+        raise TypeError("A reply cannot hold an attachment.")
+    return content
+
+
+def _rewritten(parts: Parts, commentary: bool, text: str) -> Parts:
+    """The new text takes the place of the first piece of the old, and the other pieces go."""
+    if text == _text(parts, commentary):
+        return parts
+    old = [at for at, part in enumerate(parts) if isinstance(part, Text) and part.commentary == commentary]
+    first, new = old[0] if old else len(parts), [Text(text, commentary=commentary)] if text else []
+    return (*parts[:first], *new, *(part for at, part in enumerate(parts) if at > first and at not in old))
