@@ -5,16 +5,22 @@ import random
 import time
 from collections import Counter
 
-from outlast import Agent, ToolContext, tool
-from tests.support.ledger import Ledger, assert_sound, of_type, settle
+from outlast import Agent, Happened, NotHappened, ToolContext, complete, tool
+from tests.support.ledger import Ledger, assert_sound, of_type
 from tests.support.strict_server import MODELS, PROTOCOLS, Call
 
 # Each order names its tool. `child` is a delegation.
 PLANS = {
-    "root": [["report-1"], ["child", "ask-1", "retry-1"], ["verify-1", "report-2", "report-3"], ["approval-1"]],
-    "child": [["report-4", "verify-2"], ["retry-2"], ["ask-2"]],
+    "root": [
+        ["report-1"],
+        ["child", "ask-1", "retry-1"],
+        ["verify-1", "report-2", "report-3"],
+        ["approval-1", "abort-1"],
+    ],
+    "child": [["report-4", "verify-2"], ["retry-2", "ship-1"], ["ask-2"]],
 }
 ORDERS = [order for plan in PLANS.values() for batch in plan for order in batch if order != "child"]
+ORDERS += ["ship-1.book", "ship-1.bill", "abort-1.seat", "undo-abort-1.seat", "undo-abort-1"]
 
 
 def script(seen):
@@ -36,11 +42,44 @@ def pay(order: str, ctx: ToolContext) -> str:
     return f"paid {order}."
 
 
+def look_up(ctx, arguments):
+    return ctx.deps.verdict(arguments["order"])
+
+
+reserve = tool(pay, name="reserve", undo=lambda ctx, arguments, output: pay(f"undo-{arguments['order']}", ctx))
+
+
+@tool(if_interrupted="retry")
+async def call_back(order: str, token: str, ctx: ToolContext):
+    await complete(token, order, store=ctx.deps.path.parent)
+
+
+@tool(resumable=True)
+async def ship(order: str, ctx: ToolContext) -> str:
+    pickup = await ctx.callback("pickup")
+    await asyncio.gather(
+        ctx.step("book", tool(pay, name="book", verify=look_up), order=f"{order}.book"),
+        ctx.step("bill", reserve, order=f"{order}.bill"),
+    )
+    await ctx.step("notify", call_back, order=order, token=pickup.token)
+    await ctx.sleep("rest", 0.01)
+    return await ctx.step("load", reserve, order=await pickup.wait())
+
+
+@tool(resumable=True)
+async def abort(order: str, ctx: ToolContext) -> str:
+    await ctx.step("seat", reserve, order=f"{order}.seat")
+    await ctx.wait("go")
+    raise RuntimeError(await ctx.step("pay", reserve, order=order))  # Both steps are undone.
+
+
 TOOLS = [
+    ship,
+    abort,
     tool(pay, name="report"),
     tool(pay, name="ask", if_interrupted="ask"),
     tool(pay, name="retry", if_interrupted="retry"),
-    tool(pay, name="verify", verify=lambda ctx, arguments: ctx.deps.verdict(arguments["order"])),
+    tool(pay, name="verify", verify=look_up),
     tool(pay, name="approval", approval=True),
 ]
 
@@ -53,11 +92,27 @@ def _agent(model):
 AGENTS = {protocol: _agent(model) for protocol, model in MODELS.items()}
 
 
+async def settle(session, ledger):
+    """Run the turn to its end, as a person who answers truthfully would."""
+    while (result := await session.run("Pay all.", request_id="1")).status == "waiting":
+        if not result.pending:
+            await session.signal("go", request_id="1")
+            await asyncio.sleep(0.005)
+        elif (pending := result.pending[0]).kind == "approval":
+            await session.approve(pending.id)
+        elif pending.tool in ("reserve", "call_back", "ship", "abort"):  # Only its key tells an undo from its step.
+            done = [order for order, key in ledger.entries() if key == pending.idempotency_key]
+            await session.resolve(pending.id, Happened(f"paid {done[0]}.") if done else NotHappened())
+        else:
+            await session.resolve(pending.id, ledger.verdict(pending.arguments["order"]))
+    return result
+
+
 async def work(folder):
     async def finish(protocol):
         ledger = Ledger(folder / f"{protocol}.ledger")
         session = AGENTS[protocol].session(protocol, store=folder, deps=ledger)
-        return (await settle(session, ledger, await session.run("Pay all.", request_id="1"))).output
+        return (await settle(session, ledger)).output
 
     # In any order, or the last would seldom start before the kill.
     return await asyncio.gather(*map(finish, random.sample(PROTOCOLS, len(PROTOCOLS))))
@@ -77,6 +132,8 @@ def judge(folder, protocol):
         "sessions, each with a child": 1,
         "effects, each once": len(effects),
         "retries under the first key": len(entries) - len(effects),
+        "steps, waits and undos": len(of_type(root + child, "proposed")),
+        "steps and undos left in doubt": sum(each.get("kind") in ("step", "undo") for each in of_type(root, "doubt")),
         "calls left in doubt": len(of_type(root, "doubt")),
         "calls held or asked about": sum("doubt" in record for record in of_type(root + child, "call_waiting")),
     }
