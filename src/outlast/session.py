@@ -432,9 +432,9 @@ async def complete(token: str, value: Any = None, *, store: StoreLike = None, er
     await inbox.complete(View(Journal(open_store(store), root_id)), token, *plain)
 
 
-async def take_over(session: Session[OutputT], token: int | None) -> Result[OutputT]:
-    """`resume`, for a fleet's worker. In a store that can fence, a token displaces a writer that seems alive."""
-    return await session._advance(takeover=token, in_runner=True)
+async def take_over(session: Session[OutputT], token: int | None, listener: Listener | None = None) -> Result[OutputT]:
+    """`resume`, for a runner or a worker. In a store that can fence, a token displaces a writer that seems alive."""
+    return await session._advance(listener=listener, takeover=token, in_runner=True)
 
 
 def _checked(request_id: str | None) -> str | None:
