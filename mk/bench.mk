@@ -11,7 +11,7 @@ endif
 
 .venv-rivals/.ready: | $(BIN)/python
 
-.PHONY: bench bench-outlast bench-page
+.PHONY: bench bench-steps bench-outlast bench-page
 
 # ARGS picks sections and runtimes: see `benchmarks/bench.py --help`.
 bench: .venv/.dev .venv-rivals/.ready
@@ -19,6 +19,9 @@ bench: .venv/.dev .venv-rivals/.ready
 
 bench-outlast: .venv/.dev
 	$(BIN)/python benchmarks/bench.py step http concurrent --only outlast --only floor
+
+bench-steps: .venv/.dev .venv-rivals/.ready
+	$(BIN)/python benchmarks/steps.py $(ARGS)
 
 bench-page: .venv/.dev .venv-rivals/.ready
 	$(BIN)/python benchmarks/report.py
