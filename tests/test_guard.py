@@ -5,7 +5,9 @@ import gc
 import os
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -83,6 +85,19 @@ async def test_the_same_id_and_arguments_replay_and_anything_else_runs(any_store
     assert len(set(shop.keys)) == 5
     summary = await shop.guard.store.summary(shop.session.id)
     assert (summary.is_scope, summary.state, summary.settled) == (True, "idle", True)
+
+
+async def test_every_result_of_a_long_scope_replays(any_store):
+    guard, ledger = Guard(any_store), []
+
+    def export(size: int):
+        ledger.append(size)
+        return "é" * size
+
+    sizes = [1, 9_000, 2, 70_000, 3, 20_000, 4, 40_000, 5]
+    for size in sizes * 2:
+        assert await guard.call(export, {"size": size}, scope="s", call_id="c") == "é" * size
+    assert ledger == sizes
 
 
 async def test_any_string_is_a_scope_of_its_own(tmp_path):
@@ -277,6 +292,27 @@ async def test_a_thread_that_outlives_its_timeout_answers_the_repeat(tmp_path):
         await asyncio.sleep(0.01)
     assert await guard.call(slow, scope="s", call_id="c2") == "late"
     assert ledger == ["paid"]
+
+
+async def test_a_late_result_still_answers_after_the_retry_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr("outlast.core.actions.FIRST_BACKOFF", 0)
+    guard, ledger, retried = Guard(tmp_path), [], threading.Event()
+
+    @tool(timeout=0.3, if_interrupted="retry")
+    def slow(ctx: ToolContext):
+        if ctx.attempt == 1:
+            retried.wait()
+            ledger.append(ctx.idempotency_key)
+            return "late"
+        retried.set()
+        while asyncio.run(guard.session("s").pending()):
+            time.sleep(0.005)
+        raise ValueError("The key is in use.")
+
+    with suppress(ValueError):
+        await guard.call(slow, scope="s", call_id="c1")
+    assert await guard.call(slow, scope="s", call_id="c2") == "late"
+    assert len(ledger) == 1
 
 
 @pytest.mark.parametrize("passes", range(0, 60, 3))

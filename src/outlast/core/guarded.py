@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
 from outlast.core.operation import Inconsistent, Operation
+from outlast.core.packing import Archive
 from outlast.core.text import digest
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class GuardedCall:
 class GuardedCalls:
     calls: dict[str, GuardedCall] = field(default_factory=dict)
     """The calls that still matter, oldest first."""
-    replays: dict[str, int] = field(default_factory=dict)
+    replays: Archive[int] = field(default_factory=Archive)
     """By `replay_key`, the `seq` of the result that the same request gets again."""
 
     def apply(self, event: ev.Event, open: Mapping[str, Operation], doubts: Mapping[str, Operation]) -> None:
@@ -129,7 +130,8 @@ class GuardedCalls:
             call.awaited = {}  # Whatever the host shows for this call, it is not the output.
             if operation.answers and not operation.started:  # A denial stands when the same request is replayed.
                 self._remember(call, [claim for claim in call.claims if claim.shown is None or claim.reply], result)
-            if operation.doubt is None or operation.happened:
+            may_yet_act = operation.doubt and operation.doubt.left_running and not operation.happened
+            if not (operation.unresolved or success(operation) or may_yet_act):
                 del self.calls[operation.id]
             return
         if call.claims and (answered_from := self.calls.get(call.claims[-1].repeats or "")) and not operation.started:

@@ -103,8 +103,8 @@ class ScopeJournal:
                 yield event
 
     async def result(self, seq: int) -> ev.CallResult:
-        async for event in self.events():
-            if event.seq == seq and isinstance(event, ev.CallResult):
+        async with self._turn():
+            if isinstance(event := await self._journal.event(seq), ev.CallResult):
                 return event
         raise JournalDamaged(f"{self.store.locate(self.id)} has lost its event {seq}.")
 

@@ -1,0 +1,156 @@
+"""The guard across real processes, judged by a ledger file."""
+
+import asyncio
+import json
+import signal
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from outlast import Guard, Happened, Held, NotHappened
+from outlast.runtime.guarded import invocation
+from tests.support import forks, guarded
+from tests.support.command import ROOT, Outlast
+from tests.support.served import Served
+
+SCOPE = "thread 1"
+FIRST = ("7", {"call_id": "c1", "reply": "r1", "seen": []})
+REPEATS = {
+    "same id": ({"order": "7"}, FIRST[1]),
+    "new id": ({"order": "7"}, {"call_id": "c2", "reply": "r2", "seen": []}),
+    "reworded": ({"order": "7", "note": "again"}, {"call_id": "c2", "reply": "r2", "seen": []}),
+}
+
+
+class Shop:
+    def __init__(self, store, folder):
+        self.store, self.ledger = store, str(folder / "ledger")
+        self.guard = Guard(store)
+        self.session = self.guard.session(SCOPE)
+
+    @contextmanager
+    def process(self, calls=(FIRST,), **how):
+        orders = json.dumps({"store": self.store, "ledger": self.ledger, "calls": calls, **how})
+        command = [sys.executable, "-m", "tests.support.guarded", orders]
+        with forks.Popen(command, cwd=ROOT, preload=["outlast.toolsets.hints", "outlast.journal.postgres"]) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def kill(self, point):
+        with self.process(die=point) as process:
+            assert process.wait() == -signal.SIGKILL
+
+    async def repeat(self, kind, verify=False):
+        arguments, how = REPEATS[kind]
+        return await self.guard.call(guarded.payment(self.ledger, verify), arguments, scope=SCOPE, **how)
+
+    async def paying(self, process):
+        while not self.paid:
+            assert process.poll() is None
+            await asyncio.sleep(0.01)
+
+    @property
+    def paid(self):
+        return [order for order, _ in guarded.lines(self.ledger)]
+
+
+@pytest.fixture
+def shop(any_store, tmp_path):
+    return Shop(any_store, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", REPEATS)
+@pytest.mark.parametrize("point", ["before the effect", "after the effect", "after the return"])
+async def test_a_kill_at_any_point_leaves_one_payment(shop, point, kind):
+    shop.kill(point)
+    if point != "after the return":
+        with pytest.raises(Held) as held:
+            await shop.repeat(kind)
+        assert shop.paid == ([] if point == "before the effect" else ["7"])
+        await shop.session.resolve(held.value.pending.id, Happened("paid") if shop.paid else NotHappened())
+    if kind == "reworded" and shop.paid:
+        with pytest.raises(Held, match="may be a repeat"):
+            await shop.repeat(kind)
+    else:
+        assert await shop.repeat(kind) == "paid"
+    assert shop.paid == ["7"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("point", ["before the effect", "after the effect"])
+async def test_verify_needs_no_person(shop, point):
+    shop.kill(point)
+    assert await shop.repeat("new id", verify=True) == "paid"
+    assert shop.paid == ["7"]
+    assert (await shop.guard.store.summary(shop.session.id)).settled
+
+
+async def test_a_call_is_in_doubt_only_once_its_process_is_gone(shop, monkeypatch):
+    monkeypatch.setattr(invocation, "RUNNING_SECONDS", 600)
+    with shop.process(pause=True) as process:
+        await shop.paying(process)
+        await shop.session.signal("anything")  # An operator's session takes the writer, and recovers what it can.
+        assert await shop.session.pending() == []
+        assert "doubt" not in [event.type async for event in shop.session.events()]
+        repeat = asyncio.create_task(shop.repeat("new id"))
+        assert not (await asyncio.wait([repeat], timeout=0.1))[0]
+    with pytest.raises(Held) as held:
+        await repeat
+    assert not held.value.pending.still_running
+    assert shop.paid == ["7"]
+
+
+@pytest.mark.slow
+async def test_a_repeat_gets_the_result_of_a_call_that_another_process_is_running(shop):
+    with shop.process(pause=True) as process:
+        await shop.paying(process)
+        repeat = asyncio.create_task(shop.repeat("new id"))
+        assert not (await asyncio.wait([repeat], timeout=0.1))[0]
+        open(f"{shop.ledger}.go", "w").close()
+        assert await repeat == "paid"
+        assert process.wait() == 0
+    assert shop.paid == ["7"]
+
+
+@pytest.mark.slow
+async def test_two_processes_with_the_same_calls_make_each_once_and_are_never_held(shop):
+    calls = [(str(n), {"call_id": f"c{n}"}) for n in range(40)]
+    with shop.process(calls) as one, shop.process(calls[::-1] + calls) as other:
+        assert (one.wait(), other.wait()) == (0, 0)
+    assert sorted(shop.paid, key=int) == [order for order, _ in calls]
+    assert (await shop.guard.store.summary(shop.session.id)).settled
+
+
+async def test_an_operator_finds_and_resolves_a_killed_call_that_nobody_has_repeated(tmp_path):
+    shop = Shop(str(tmp_path / "store"), tmp_path)
+    shop.kill("after the effect")
+    [summary] = await shop.guard.store.summaries(unsettled=True)
+    assert (summary.is_scope, summary.runnable, summary.undecided) == (True, False, 1)
+    outlast = Outlast(tmp_path, OUTLAST_STORE=shop.store)
+    [pending] = await shop.session.pending()
+    assert pending.id in outlast("pending").stdout
+    outlast("resolve", summary.id, pending.id, "--happened", "--output", "paid")
+    assert "Resolved by a person" in outlast("show", summary.id).stdout
+    assert await shop.repeat("new id") == "paid"
+    assert shop.paid == ["7"]
+
+
+@pytest.mark.slow
+async def test_the_server_shows_and_decides_a_scope_and_never_runs_it(tmp_path):
+    shop = Shop(str(tmp_path / "store"), tmp_path)
+    shop.kill("after the effect")
+    with pytest.raises(Held) as held:
+        await shop.repeat("new id")
+    pending = held.value.pending
+    with Served(tmp_path) as served:
+        assert pending.id in served.client.get(f"sessions/{pending.session_id}").text
+        answer = {"happened": True, "output": "paid"}
+        served.client.post(
+            f"sessions/{pending.session_id}/pending/{pending.id}/resolve", json=answer
+        ).raise_for_status()
+    assert await shop.repeat("new id") == "paid"
+    assert shop.paid == ["7"]
