@@ -41,7 +41,7 @@ async def post(store: Store, root_id: str, item: ev.Posted, claim: str | None = 
 
 
 def seen_before(state: State, request_id: str | None, content: Content) -> bool:
-    if request_id not in state.requests:
+    if request_id is None or request_id not in state.requests:
         return False
     if state.requests[request_id][0] not in (ANY_TEXT, digest(content)):
         raise _conflict(request_id, "prompt")
