@@ -20,6 +20,7 @@ from tests.compat.conftest import released_source  # noqa: F401
 from tests.fleet import shop
 from tests.fleet.chaos import chaos
 from tests.fleet.rig import Rig, follow_the_plan, until
+from tests.support.hook import Hook
 from tests.support.postgres import PASSWORD, free_port, sql
 from tests.support.stores import head, pieces, rest
 from tests.support.strict_server import Fail
@@ -86,7 +87,7 @@ async def test_a_frozen_worker_is_taken_over_and_does_nothing_more_on_waking(rig
     assert await rig.busy_with("a", call=1) is not frozen
     rig.release("a")
     assert (await rig.fleet.result("s", request)).status == "completed"
-    journal = await rig.store.read("s")
+    before = [event async for event in rig.session("s").events()][-1].seq
 
     frozen.send_signal(signal.SIGCONT)
     workers.remove(frozen)
@@ -94,8 +95,46 @@ async def test_a_frozen_worker_is_taken_over_and_does_nothing_more_on_waking(rig
     assert (await rig.fleet.run("<charge c>", session="next")).status == "completed"  # It is of use again.
     frozen.terminate()
     assert await asyncio.to_thread(frozen.wait) == 0
-    assert await rig.store.read("s") == journal
+    since = {event.type async for event in rig.session("s").events(before)}
+    assert since <= {"in_flight_start", "format", "resolution", "in_flight_end"}  # At most its late result.
     assert rig.effects() == {"a": 1, "b": 1, "c": 1}
+
+
+@pytest.mark.parametrize("workers", [2, 1], ids=["another-took-over", "it-gets-its-own-retry"])
+async def test_a_thawed_workers_late_result_settles_the_doubt(rig, workers):
+    await rig.start(workers)
+    rig.hold("a")
+    await rig.fleet.submit("<charge a> <charge b>", session="s", request_id="r")
+    frozen = await rig.busy_with("a")
+    frozen.send_signal(signal.SIGSTOP)
+    if workers == 1:
+        await asyncio.sleep(2 * rig.heartbeat)
+        frozen.send_signal(signal.SIGCONT)
+    [doubt] = await until(lambda: rig.events("s", "doubt"))
+    rig.release("a")
+    frozen.send_signal(signal.SIGCONT)
+
+    [resolution] = await until(lambda: rig.events("s", "resolution"))
+    assert (resolution.call, resolution.by, resolution.happened) == (doubt.call, "late_result", True)
+    assert (await rig.fleet.result("s", "r")).status == "completed"
+    assert rig.effects() == {"a": 1, "b": 1}
+
+
+async def test_a_worker_tells_its_webhook_of_an_approval_and_of_giving_up(rig):
+    with Hook() as hook:
+        await rig.start(1, *PATIENT, "--webhook", hook.url, OUTLAST_WEBHOOK_SECRET=hook.secret)
+        result = await rig.fleet.run("<refund a>", session="asks", context={"user": "ann"})
+        [told] = await until(lambda: hook.received)
+        assert (told["pending"]["id"], told["context"]) == (result.pending[0].id, {"user": "ann"})
+        rig.model.script = lambda seen: Fail(401)
+        with pytest.raises(GivenUp):
+            await rig.fleet.run("<charge b>", session="fails")
+        await until(lambda: rig.events("fails", "notified"))
+        assert await closed(rig, "fails") == "FAILED"
+    assert [(told["session_id"], told["kind"]) for told in hook.received] == [
+        ("asks", "pending"),
+        ("fails", "given_up"),
+    ]
 
 
 async def test_a_slow_tool_on_a_healthy_worker_is_not_taken_over(rig):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import os
 import threading
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from outlast import (
     JournalDamaged,
     JournalTooNew,
     ModelError,
+    Runner,
     Session,
     SessionBusy,
     ToolContext,
@@ -19,7 +21,6 @@ from outlast import (
     tool,
 )
 from outlast.journal import open_store
-from outlast.runner import Runner
 from outlast.runtime.retry_rules import Failures
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import Crash, call, events_of
@@ -52,7 +53,7 @@ def napper(woke, name="agent", **options):
     return Agent(ScriptedModel([[call("nap")], "Done."]), name=name, tools=[nap], **options)
 
 
-def failing(*errors):
+def failing(*errors, **options):
     """An agent whose model raises these in turn for the prompt "Fail.", and the list of those requests."""
     asked = []
 
@@ -65,7 +66,7 @@ def failing(*errors):
 
     model = ScriptedModel([reply])
     model.retries = 0
-    return Agent(model), asked
+    return Agent(model, **options), asked
 
 
 @pytest.mark.parametrize("released", [False, True], ids=["indexed", "users-own-store"])
@@ -217,6 +218,56 @@ async def test_a_session_that_is_given_up_goes_on_after_a_message(tmp_path, capl
             assert len(asked) == 1
             await session.send("Never mind.")
             await reaches(tmp_path, "s", "completed")
+
+
+async def test_a_turn_that_is_given_up_is_reported_once_and_stays_paused(any_store):
+    told = []
+    agent, asked = failing(*[ModelError("The key was refused.")] * 9, on_waiting=told.append)
+    session = agent.session("s", store=any_store)
+    async with Runner(agent, store=any_store):
+        await session.send("Fail.")
+        await eventually(lambda: events_of(session, "notified"))
+        await a_look_passes(agent, any_store)
+    assert [(each.kind, each.reason) for each in told] == [("given_up", "The key was refused.")] and len(asked) == 1
+
+
+def asking(**options):
+    return Agent(ScriptedModel([[call("refund")]]), tools=[tool(lambda: "", name="refund", approval=True)], **options)
+
+
+async def test_what_another_process_left_undelivered_is_delivered_and_retried(any_store):
+    agent, told, tries = asking(), [], []
+
+    def flaky(notification):
+        tries.append(notification.id)
+        if tries.count(notification.id) == 1:
+            raise ConnectionError
+        told.append(notification.session_id)
+
+    await agent.run("Go", session="before", store=any_store)
+    async with Runner(agent, store=any_store, webhook=flaky):
+        await eventually(lambda: tries)
+        await agent.run("Go", session="meanwhile", store=any_store)
+        await eventually(lambda: events_of(Session("meanwhile", store=any_store), "notified"))
+    assert sorted(told) == ["before", "meanwhile"] and len(tries) == 4
+
+
+async def test_a_receiver_that_hangs_holds_up_no_turn(tmp_path):
+    release, told = asyncio.Event(), []
+
+    async def hang(notification):
+        await release.wait()
+        told.append(notification.session_id)
+
+    agent = asking(on_waiting=hang)
+    async with Runner(agent, store=tmp_path, turns=1):
+        for id in "abc":
+            await agent.session(id, store=tmp_path).send("Go")
+            await reaches(tmp_path, id, "waiting")
+        release.set()
+        for id in "abc":
+            await eventually(partial(events_of, Session(id, store=tmp_path), "notified"))
+    assert sorted(told) == ["a", "b", "c"]
 
 
 PASSING, REFUSED, BUG = ModelError("503", "transient"), ModelError("401"), KeyError("x")

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from outlast import Agent, Happened, OutcomeUnknown, Runner, Schedule, ToolContext, UsageError, tool
+from outlast import Agent, Happened, OutcomeUnknown, Runner, Schedule, Session, ToolContext, UsageError, tool
 from outlast.journal import open_store
 from outlast.runtime.firings import list_schedules
 from outlast.runtime.timetable import Timetable
@@ -190,6 +190,25 @@ async def test_a_damaged_firing_puts_every_tool_in_doubt_and_a_deleted_one_does_
     assert [(doubt.tool, doubt.held.name) for doubt in await office.session(4).pending()] == [("*", "report")]
 
 
+async def test_no_caller_can_make_a_firings_session(any_store, clock):
+    office = Office(any_store, clock)
+    await office.at(1, 8)
+    source = office.agent.session("mine", store=any_store)
+    await Agent(ScriptedModel(["Hello."])).run("Hi", session="mine", store=any_store)
+    for make in (
+        office.session(1).run("Mine."),
+        office.session(1).send("Mine."),
+        office.session(1).import_history([{"role": "user", "content": "Mine."}], format="anthropic"),
+        source.fork((await source.checkpoints())[0], id_on(1)),
+        office.agent.run("Mine.", session=id_on(1).upper(), store=any_store),
+    ):
+        with pytest.raises(UsageError, match="kept for a schedule"):
+            await make
+    await office.at(1)
+    await Session(id_on(1), store=any_store).send("Once it exists, it takes messages.")
+    assert len(office.ledger) == 1
+
+
 async def test_the_list_finds_the_newest_of_many_and_needs_no_agent(tmp_path, clock):
     schedules = [Schedule("often", "* * * * *", "Go."), Schedule("paris", "0 9 * * *", "Go.", "Europe/Paris")]
     agent = Agent(ScriptedModel([]), schedules=schedules)
@@ -240,3 +259,10 @@ def test_times_in_a_zone(cron, day, expected):
 def test_a_bad_schedule_is_refused_at_once(changes, words):
     with pytest.raises(UsageError, match=words):
         Schedule(**{"name": "s", "cron": "0 9 * * *", "prompt": "Go."} | changes)
+
+
+def test_an_agents_schedules_are_checked():
+    schedule = Schedule("s", "0 9 * * *", "Go.")
+    for given, words in ([schedule, schedule], "two schedules"), (schedule, "list of Schedule"), ("0 9", "list of"):
+        with pytest.raises(UsageError, match=words):
+            Agent(ScriptedModel([]), schedules=given)

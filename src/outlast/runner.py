@@ -21,9 +21,11 @@ from outlast.journal import StoreLike, Summary, codec, open_store
 from outlast.journal.data import Deletion
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
-from outlast.runtime.retry_rules import Failures, is_due
+from outlast.runtime.notifications import Receiver
+from outlast.runtime.notifier import Notifier
+from outlast.runtime.retry_rules import Failures, is_due, reason_of
 from outlast.runtime.timetable import Timetable
-from outlast.session import GRACE_SECONDS, Session
+from outlast.session import GRACE_SECONDS, Session, take_over
 
 log = logging.getLogger("outlast")
 
@@ -52,6 +54,7 @@ class Runner:
         turns: How many sessions run at once.
         queue: How many more it takes from the store to wait for a free place.
         grace: The seconds that running tools get when it stops.
+        webhook: A `Webhook`, which is told what each agent's `on_waiting` is.
         on_event: Called with a root session's id and each event of its tree, as `Session.stream` gives them.
     """
 
@@ -64,12 +67,14 @@ class Runner:
         turns: int = 64,
         queue: int = 500,
         grace: float = GRACE_SECONDS,
+        webhook: Receiver | None = None,
         on_event: Callable[[str, ev.Event], object] | None = None,
     ) -> None:
         if not (turns >= 1 and queue >= 0 and 0 <= grace < math.inf):
             raise UsageError("turns must be at least 1, and queue and grace at least 0.")
         self._agents, self.store = by_name(agent), open_store(store)
         self._turns, self._queue, self._grace, self._on_event = turns, queue, grace, on_event
+        self._webhook = webhook
         self._context: contextvars.Context | None = None
         """The context variables with which it was entered. None while it takes no work."""
         self._watchers: list[asyncio.Task[None]] = []
@@ -106,11 +111,13 @@ class Runner:
         if self._context is not None or (self._stopping and not self._stopping.done()):
             raise UsageError("This runner is already running.")
         await self.store.summaries(limit=1)  # A store that cannot be used fails the start.
+        self._notifier = Notifier(self.store, self._agents.values(), self._webhook)
         timetable = Timetable(self.store, self._agents.values())
         await timetable.fire_due()
         self._slots = asyncio.Semaphore(self._turns)
         self._context, self._stopping = contextvars.copy_context(), None
-        self._watchers = [self._spawn(duty()) for duty in (self._watch, timetable.keep) if self._agents]
+        duties = self._watch, timetable.keep, self._notifier.keep
+        self._watchers = [self._spawn(duty()) for duty in duties if self._agents]
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -169,7 +176,7 @@ class Runner:
         seq = 0
         with suppress(OutlastError):
             async for event in codec.scan(self.store, id):
-                if isinstance(event, ev.Mail) and event.item:
+                if isinstance(event, ev.Mail) and event.item and not isinstance(event, ev.Notified | ev.GaveUp):
                     seq = event.seq
         return seq
 
@@ -185,28 +192,34 @@ class Runner:
             del self._tasks[id]
 
     async def _try(self, id: str) -> None:
+        agent = ""
         try:
-            summary = await self.store.summary(id)
-            if summary and self._may_run(summary) and await self._run(self._session(id, summary.agent)):
-                self.wake(id)  # A message or an answer may have arrived just as the run ended.
+            if (summary := await self.store.summary(id)) and self._may_run(summary):
+                await self._run(id, agent := summary.agent)
         except SessionBusy:
             pass  # If that writer leaves work, the store will list it.
         except (Exception, BaseExceptionGroup) as error:
-            await self._pause(id, error)
+            await self._pause(id, agent, error)
 
-    async def _run(self, session: Session[Any]) -> bool:
-        """Returns whether anything was recorded."""
+    async def _run(self, id: str, agent: str) -> None:
         recorded = False
-        self._running[session.id] = session
+
+        def listen(event: ev.Event) -> None:
+            nonlocal recorded
+            recorded = recorded or bool(event.seq)
+            self._publish(id, event)
+
+        self._running[id] = self._session(id, agent)
         try:
-            async with aclosing(cast(Any, session.stream())) as events:
-                async for event in events:
-                    recorded = recorded or bool(event.seq)
-                    self._publish(session.id, event)
+            result = await take_over(self._running[id], None, listen)
         finally:
-            del self._running[session.id]
-        self._paused.pop(session.id, None)
-        return recorded
+            del self._running[id]
+        self._paused.pop(id, None)
+        self._publish(id, ev.Finished(result))
+        if result.pending or result.unknown:
+            self._notifier.check(id, agent)
+        if recorded:
+            self.wake(id)  # A message or an answer may have arrived just as the run ended.
 
     def _publish(self, id: str, event: ev.Event) -> None:
         try:
@@ -215,7 +228,7 @@ class Runner:
         except Exception:
             log.exception("on_event raised for %s", event.type)
 
-    async def _pause(self, id: str, error: BaseException) -> None:
+    async def _pause(self, id: str, agent: str, error: BaseException) -> None:
         failures = (self._paused[id].failures if id in self._paused else Failures()).after(error)
         mail = await self._newest_mail(id)
         self._paused[id] = _Pause(failures, clock.now() + timedelta(seconds=failures.pause), mail)
@@ -223,6 +236,8 @@ class Runner:
         how = "is left to a newer Outlast" if isinstance(error, JournalTooNew) else how
         bug = None if isinstance(error, OutlastError) else error
         log.warning("Session %s %s; next try in %d s. %s", id, how, failures.pause, describe(error), exc_info=bug)
+        if failures.given_up:
+            await self._notifier.give_up(id, agent, reason_of(error))
 
     async def _suspend_all(self) -> None:
         async def end(task: asyncio.Task[None], id: str = "") -> None:

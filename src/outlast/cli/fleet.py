@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import signal
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 import typer
 
 from outlast.cli import exits
-from outlast.cli.advice import Advice
+from outlast.cli.driver import Driver
 from outlast.cli.options import (
     AgentOption,
     JsonOption,
@@ -20,9 +18,16 @@ from outlast.cli.options import (
     load_object,
     text_or_stdin,
 )
-from outlast.cli.running import SessionOption
-from outlast.cli.terminal import complain, count, dump_json, err, out, plain_data
-from outlast.core.values import Result
+from outlast.cli.run_options import (
+    ContextOption,
+    DepsOption,
+    SessionOption,
+    WebhookOption,
+    context_of,
+    stop_on_signal,
+    webhook_of,
+)
+from outlast.cli.terminal import complain, count, dump_json, err, out
 from outlast.errors import MissingExtra, OutlastError, UsageError
 from outlast.journal import Store, open_store
 from outlast.runtime.maintenance.moving import move
@@ -46,37 +51,31 @@ def worker(
     max_concurrent_activities: Annotated[int, typer.Option(help="How many sessions run here at once.")] = 100,
     heartbeat_timeout: Annotated[float, typer.Option(help="Seconds until a silent worker is replaced.")] = 15,
     grace: Annotated[float, typer.Option(help="Seconds that running tools get after SIGTERM.")] = GRACE_SECONDS,
-    deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
+    deps: DepsOption = None,
+    webhook: WebhookOption = None,
 ) -> None:
     """Run an agent's sessions from PostgreSQL, as one worker of a fleet that Temporal coordinates."""
     if not find_spec("temporalio"):  # Check this first: the temporal extra includes the postgres one.
         raise MissingExtra("temporal")
     from outlast.fleet.worker import connect, run_worker
 
-    loaded, dependencies = load_agent(agent), load_object(deps) if deps else None
+    loaded, dependencies, receiver = load_agent(agent), load_object(deps) if deps else None, webhook_of(webhook)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("outlast.fleet").setLevel(logging.INFO)
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # Its warnings repeat ours, with a traceback.
 
     async def work() -> None:
-        client, stop = await connect(temporal, namespace, profile), asyncio.Event()
-
-        def stop_gently(number: signal.Signals) -> None:
-            signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
-            stop.set()
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop_gently, number)
         await run_worker(
             loaded,
-            client,
-            stop,
+            await connect(temporal, namespace, profile),
+            stop_on_signal(),
             store=store,
             deps=dependencies,
             task_queue=task_queue,
             max_concurrent_activities=max_concurrent_activities,
             heartbeat_timeout=heartbeat_timeout,
             grace=grace,
+            webhook=receiver,
         )
 
     asyncio.run(work())
@@ -90,6 +89,7 @@ def submit(
     ] = None,
     session: SessionOption = None,
     request_id: RequestIdOption = None,
+    context: ContextOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the turn ends, or waits for a person.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -99,35 +99,26 @@ def submit(
 
     if session is None and (prompt is None or request_id is not None):
         raise UsageError("Resuming, and --request-id, both need a --session.")
+    if context is not None and prompt is None:
+        raise UsageError("--context goes with a prompt.")
     fleet, text = Fleet(load_agent(agent), store=store), None if prompt is None else text_or_stdin(prompt)
-    id = fleet.agent.session(session, store=fleet.store).id
+    opened = fleet.agent.session(session, store=fleet.store)
+    id = opened.id
 
     async def hand_over() -> int:
         request = request_id
         if text is None:
             await fleet.resume(id)
         else:
-            request = await fleet.submit(text, session=id, request_id=request)
+            request = await fleet.submit(text, session=id, request_id=request, context=context_of(context))
         if wait:
             if session is None:
                 err.line(f"Session {id}")
-            return _report(await fleet.result(id, request), Advice(err, id, store, agent), as_json)
+            return Driver(opened, store, agent, as_json).report(await fleet.result(id, request), advise_resume=False)
         out.line(dump_json({"status": "submitted", "session_id": id, "request_id": request}) if as_json else id)
         return 0
 
     raise typer.Exit(asyncio.run(hand_over()))
-
-
-def _report(result: Result[Any], advice: Advice, as_json: bool) -> int:
-    if as_json:
-        out.json(plain_data(result) | {"usage": msgspec.structs.asdict(result.usage)})
-    elif result.status == "completed":
-        out.line(result.output if isinstance(result.output, str) else dump_json(plain_data(result.output)))
-    elif result.status == "waiting":
-        advice.ask(result.pending)
-    else:
-        err.line(f"The turn was {result.status}: {result.reason}.")
-    return exits.BY_STATUS[result.status]
 
 
 @app.command()

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from outlast.cli.options import AgentOption, StoreOption, load_agent, load_object
+from outlast.cli.options import StoreOption, load_agent, load_object
+from outlast.cli.run_options import DepsOption, WebhookOption, webhook_of
 from outlast.cli.terminal import out, prints_aside
 from outlast.errors import OutlastError
 
@@ -20,18 +21,26 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port
 
 @app.command()
 def serve(
-    agent: AgentOption,
+    agents: Annotated[
+        list[str],
+        typer.Option(
+            "--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="An agent to serve. May be repeated."
+        ),
+    ],
     store: StoreOption = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    deps: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="What tools get as ctx.deps.")] = None,
+    deps: DepsOption = None,
+    webhook: WebhookOption = None,
     turns: Annotated[int, typer.Option(min=1, help="How many sessions run at once.")] = 64,
     queue: Annotated[int, typer.Option(min=0, help="How many sessions may queue for a slot.")] = 1000,
     grace: Annotated[float, typer.Option(min=0, help="The seconds that running tools get at shutdown.")] = 10,
     fleet: Annotated[bool, typer.Option("--fleet", help="Leave the turns to a fleet's workers.")] = False,
 ) -> None:
-    """Serve an agent over HTTP, with the operator's page."""
-    loaded = {"agent": load_agent(agent), "deps": deps and load_object(deps)}
+    """Serve agents over HTTP, with the operator's page."""
+    loaded: dict[str, Any] = {"agent": [*map(load_agent, agents)], "deps": deps and load_object(deps)}
+    if webhook:
+        loaded["webhook"] = webhook_of(webhook)
     _listen(host, port, **loaded, store=store, turns=turns, queue=queue, grace=grace, fleet=fleet)
 
 

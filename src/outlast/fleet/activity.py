@@ -10,11 +10,11 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from outlast.core.text import describe
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, StoreError
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.retry_rules import Failures
+from outlast.runtime.notifier import Notifier
+from outlast.runtime.retry_rules import Failures, reason_of
 from outlast.session import Session, take_over
 
 BEATS = 5
@@ -23,7 +23,9 @@ _SHORTEST_TIMER, _LONGEST_TIMER = 0.05, timedelta(days=365).total_seconds()
 log = logging.getLogger("outlast.fleet")
 
 
-async def advance(session: Session[Any], store: PostgresStore, grace: float) -> float | None:
+async def advance(
+    session: Session[Any], agent: str, store: PostgresStore, notifier: Notifier, grace: float
+) -> float | None:
     """Returns the seconds for which the session sleeps, if it does.
 
     Other work that is left needs no word to Temporal: the journal's last line has put it in the outbox.
@@ -34,20 +36,24 @@ async def advance(session: Session[Any], store: PostgresStore, grace: float) -> 
     failures = Failures(*activity.info().heartbeat_details)
     helpers = [asyncio.create_task(_beat(failures)), asyncio.create_task(_suspend_on_shutdown(session, grace))]
     try:
-        wake_at = await _run_if_due(session, store)
+        wake_at = await _run_if_due(session, store, notifier)
     except (Exception, BaseExceptionGroup) as error:
         helpers[0].cancel()
         activity.heartbeat(*astuple(failures := failures.after(error)))
+        if failures.given_up:  # First, since the mail that records this would clear the store's own note.
+            await notifier.give_up(session.id, agent, reason_of(error))
         raise await _verdict(session, store, error, failures) from None
     finally:
         for helper in helpers:
             helper.cancel()
         await asyncio.gather(*helpers, return_exceptions=True)
+    if wake_at is None:
+        return None
     # A duration, and not an instant, since Temporal's clock may differ from this one.
-    return wake_at and min(max((wake_at - clock.now()).total_seconds(), _SHORTEST_TIMER), _LONGEST_TIMER)
+    return min(max((wake_at - clock.now()).total_seconds(), _SHORTEST_TIMER), _LONGEST_TIMER)
 
 
-async def _run_if_due(session: Session[Any], store: PostgresStore) -> datetime | None:
+async def _run_if_due(session: Session[Any], store: PostgresStore, notifier: Notifier) -> datetime | None:
     """Returns when the session is next due."""
     if (summary := await store.summary(session.id)) is None:
         return None
@@ -57,6 +63,8 @@ async def _run_if_due(session: Session[Any], store: PostgresStore) -> datetime |
     # A first attempt has no predecessor to displace, so it lets a sender who has the lock finish.
     result = await take_over(session, None if activity.info().attempt == 1 else _token())
     log.info("Session %s: %s", session.id, result.status)
+    if result.pending or result.unknown:
+        notifier.check(session.id, summary.agent)
     return result.wake_at
 
 
@@ -72,7 +80,7 @@ async def _verdict(
     session: Session[Any], store: PostgresStore, error: BaseException, failures: Failures
 ) -> ApplicationError:
     """What Temporal is told. It gets only the error's type, as the text may quote a prompt or a result."""
-    why, kind = str(error) if isinstance(error, OutlastError) else describe(error), type(error).__name__
+    why, kind = reason_of(error), type(error).__name__
     try:
         if failures.given_up and await store.give_up(session.id, why, isinstance(error, JournalDamaged), _token()):
             log.error("Session %s is given up: %r", session.id, why, exc_info=not isinstance(error, OutlastError))

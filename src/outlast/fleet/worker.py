@@ -14,6 +14,8 @@ from outlast.fleet.client import shared_store
 from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
+from outlast.runtime.notifications import Receiver
+from outlast.runtime.notifier import Notifier
 from outlast.runtime.timetable import Timetable
 from outlast.session import GRACE_SECONDS
 
@@ -58,17 +60,19 @@ async def run_worker(
     max_concurrent_activities: int = 100,
     heartbeat_timeout: float = 15,
     grace: float = GRACE_SECONDS,
+    webhook: Receiver | None = None,
 ) -> None:
     """Work until `stop` is set. Then suspend the running turns, whose tools get `grace` seconds, and return."""
     if not (max_concurrent_activities >= 1 and 1 <= heartbeat_timeout <= 3600 and 0 <= grace < math.inf):
         raise UsageError("A worker needs an activity, a heartbeat timeout of 1 to 3600 s, and a grace of 0 s or more.")
     shared = shared_store(store)
+    notifier, timetable = Notifier(shared, [agent], webhook), Timetable(shared, [agent])
     # On a task queue shared by mistake, this name keeps a session from workers that could not find or run it.
     name = f"outlast-{agent.name}-{await shared.identity()}"
 
     @activity.defn(name=name)
     async def advance_session(session_id: str) -> float | None:
-        return await advance(agent.session(session_id, store=shared, deps=deps), shared, grace)
+        return await advance(agent.session(session_id, store=shared, deps=deps), agent.name, shared, notifier, grace)
 
     worker = Worker(
         client,
@@ -96,11 +100,10 @@ async def run_worker(
             rpc_timeout=_PATIENCE,
         )
 
-    timetable = Timetable(shared, [agent])
     await timetable.fire_due()
     working = asyncio.create_task(worker.run())
     duties = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), timetable.keep()
-    others = [asyncio.create_task(duty) for duty in duties]
+    others = [asyncio.create_task(duty) for duty in (*duties, notifier.keep())]
     log.info("Working for the agent %s on the task queue %s", agent.name, worker.task_queue)
     try:
         done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)

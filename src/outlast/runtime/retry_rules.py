@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from outlast.core.text import describe
 from outlast.errors import (
     JournalDamaged,
     JournalTooNew,
@@ -51,6 +52,11 @@ class Failures:
             return Failures(count, bugs, 1)
         asked = error.retry_after if isinstance(error, ModelError) else None
         return Failures(count, bugs, max(min(2.0 ** min(self.count, 10), _LONGEST_PAUSE), asked or 0))
+
+
+def reason_of(error: BaseException) -> str:
+    """What a person is told. Outlast's own messages need no name of a type in front."""
+    return str(error) if isinstance(error, OutlastError) else describe(error)
 
 
 def _needs_mending(error: BaseException) -> bool:

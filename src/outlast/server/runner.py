@@ -13,6 +13,7 @@ from outlast.errors import SessionNotFound, UsageError
 from outlast.journal import Store, Summary
 from outlast.runner import Runner as LibraryRunner
 from outlast.runner import by_name
+from outlast.runtime.notifications import Receiver
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.session import Prompt, Session
@@ -34,14 +35,24 @@ class Runner:
         turns: int,
         queue: int,
         grace: float,
+        webhook: Receiver | None = None,
     ) -> None:
+        if fleet and webhook:
+            raise UsageError("A fleet's workers deliver its notifications: give the webhook to them.")
         self.agents = by_name(() if agent is None else agent)
         self.store, self.feed = store, Feed(store)
         self._deps, self._fleet, self._places = deps, fleet, turns + queue
         self._own = {} if fleet else self.agents
         # Half of the queue is kept for new messages.
         self._runner = LibraryRunner(
-            self._own.values(), store=store, deps=deps, turns=turns, queue=queue // 2, grace=grace, on_event=self._relay
+            self._own.values(),
+            store=store,
+            deps=deps,
+            turns=turns,
+            queue=queue // 2,
+            grace=grace,
+            webhook=webhook,
+            on_event=self._relay,
         )
         self._serving = self._stopping = False
         self._arriving: Counter[str] = Counter()
@@ -74,9 +85,11 @@ class Runner:
             raise Unavailable("This app's lifespan has not been entered. Its host must do so: lifespan=app.lifespan.")
 
     async def send(self, id: str, text: Prompt, key: str | None) -> None:
-        """Give a message to a session of the first agent."""
+        """A new session is made for the first agent."""
         with self.place_for(id):
-            await self._session(id, next(iter(self.agents), "")).send(text, key)
+            summary = await self.store.summary(id) if len(self.agents) > 1 else None
+            agent = summary.agent if summary and summary.agent in self.agents else next(iter(self.agents), "")
+            await self._session(id, agent).send(text, key)
 
     @contextmanager
     def place_for(self, id: str) -> Iterator[None]:
@@ -94,9 +107,9 @@ class Runner:
         finally:
             self._arriving -= Counter([id])
 
-    async def cancel(self, summary: Summary) -> bool:
+    async def cancel(self, summary: Summary, by: str | None = None) -> bool:
         """A session with an agent would undo its steps inside the request. This leaves that to whoever runs turns."""
-        cancelled = await self._session(summary.id, "").cancel()
+        cancelled = await self._session(summary.id, "").cancel(by=by)
         self.wake(summary.id)
         return cancelled
 

@@ -1,0 +1,119 @@
+"""`outlast chat`."""
+
+import asyncio
+import json
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+import typer
+
+from outlast.cli import exits
+from outlast.cli.driver import Driver, until
+from outlast.cli.options import AgentOption, StoreOption, load_agent
+from outlast.cli.run_options import ContextOption, SessionOption, context_of
+from outlast.cli.terminal import DIM, complain, err
+from outlast.core.values import Happened, NotHappened, Pending
+from outlast.errors import ModelError, NotPending, UsageError
+
+
+def chat(
+    agent: AgentOption, session: SessionOption = None, context: ContextOption = None, store: StoreOption = None
+) -> None:
+    """Talk to an agent, and answer its approvals and questions in place. Ctrl-C cancels a turn, and Ctrl-D leaves."""
+    loaded = load_agent(agent)
+    opened, talks = loaded.session(session, store=store, context=context_of(context)), loaded.talk_while_waiting
+    driver, code, line = Driver(opened, store, agent, wait=not talks), 0, ""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (It gives `input` line editing.)
+    err.line((f"Session {opened.id}. Ctrl-C cancels a turn, and Ctrl-D leaves.", DIM))
+    with asyncio.Runner() as runner:
+        while True:
+            summary = runner.run(opened.store.summary(opened.id))
+            if line or (summary and (summary.runnable or summary.state == "waiting")):
+                try:
+                    result = runner.run(driver.advance(line or None))
+                    while result and result.pending and _settle(runner, driver, result.pending[0]):
+                        result = runner.run(driver.advance())
+                except ModelError as error:
+                    complain(f"{error} An empty line tries again.")
+                    code = exits.ERROR
+                else:
+                    if talks and result and result.status == "waiting" and not driver.signal:
+                        code = 0
+                        err.line((f"Waiting{until(result.wake_at)}. Go on talking, or press Enter to look again.", DIM))
+                    else:
+                        code = driver.report(result)
+                        if not result or result.status in ("waiting", "suspended") or driver.signal == signal.SIGTERM:
+                            raise typer.Exit(code)
+            if (typed := _read("> ")) is None:
+                raise typer.Exit(code if code == exits.ERROR else 0)
+            line = typed
+
+
+def _read(prompt: str) -> str | None:
+    """Read a line, or return None on Ctrl-C or the end of input."""
+    try:
+        return input(prompt if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+    except (EOFError, KeyboardInterrupt):
+        err.line()
+        return None
+    except UnicodeDecodeError as error:
+        raise UsageError("Standard input is not UTF-8 text.") from error
+
+
+def _settle(runner: asyncio.Runner, driver: Driver, pending: Pending) -> bool:
+    """Ask one question and record the answer. Return False if the person leaves it for later."""
+    session = driver.session
+    if pending.kind == "question":
+        return _answer(runner, driver, pending)
+    choices = {"h": "it happened", "d": "it did not happen"} if pending.kind == "unknown_outcome" else {}
+    if pending.held:
+        choices |= {"y": "run the held call anyway", "n": "refuse it"}
+    choices = (choices or {"y": "approve", "n": "deny"}) | {"l": "later"}
+    driver.advice.question(pending)
+    choice: str | None = ""
+    while choice not in choices:
+        err.line("  ".join(f"[{key}] {meaning}" for key, meaning in choices.items()))
+        if (choice := _read("? ")) is None:
+            return False
+        choice = {"yes": "y", "no": "n"}.get(choice.lower(), choice.lower())
+    details = {"h": "Its output, if you know it: ", "n": "A reason for the model, if any: "}
+    if choice == "l" or (detail := _read(details[choice]) if choice in details else "") is None:
+        return False
+    try:
+        if choice in ("y", "n"):
+            runner.run(session.approve(pending.id) if choice == "y" else session.deny(pending.id, detail))
+        else:
+            outcome = NotHappened() if choice == "d" else Happened(detail) if detail else Happened()
+            runner.run(session.resolve(pending.id, outcome))
+    except NotPending as error:
+        complain(error)
+    return True
+
+
+def _answer(runner: asyncio.Runner, driver: Driver, question: Pending) -> bool:
+    """Ask a tool's question until the answer fits. Return False if the person leaves it for later."""
+    driver.advice.question(question)
+    kind = (question.schema or {}).get("type")
+    form = {"string": "Answer", "boolean": "Answer y or n"}.get(str(kind), "Answer in JSON")
+    while True:
+        err.line(f"{form}, or press Enter to leave it for later.")
+        if not (typed := _read("? ")):
+            return False
+        value: Any = typed
+        if kind == "boolean":
+            value = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}.get(typed.lower())
+        elif kind != "string":
+            with suppress(ValueError):  # Plain text may still fit, as one of several choices.
+                value = json.loads(typed)
+        try:
+            runner.run(driver.session.answer(question.id, value))
+        except UsageError as error:
+            complain(error)
+            continue
+        except NotPending as error:
+            complain(error)
+        return True
