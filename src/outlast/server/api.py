@@ -214,9 +214,7 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
     @router.post("/sessions/{id}/cancel", status_code=202)
     async def cancel(id: Id) -> Cancelled:
         """End the open turn for good."""
-        cancelled = await runner.session(await runner.find(id)).cancel()
-        runner.wake(id)  # For the messages that the turn had not read.
-        return Cancelled(cancelled=cancelled)
+        return Cancelled(cancelled=await runner.cancel(await runner.find(id)))
 
     @router.post("/sessions/{id}/resume", status_code=202)
     async def resume(id: Id) -> Accepted:

@@ -7,7 +7,7 @@ import secrets
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -18,6 +18,7 @@ from fastapi.security import HTTPBearer
 from outlast.agent import Agent
 from outlast.errors import UsageError
 from outlast.journal import StoreLike, open_store
+from outlast.runtime.notifications import Receiver
 from outlast.server import api, problems, views
 from outlast.server.guard import Guard
 from outlast.server.runner import Runner
@@ -41,7 +42,7 @@ class App(FastAPI):
 
 
 def create_app(
-    agent: Agent[Any] | None = None,
+    agent: Agent[Any] | Sequence[Agent[Any]] | None = None,
     *,
     store: StoreLike = None,
     deps: Any = None,
@@ -51,17 +52,20 @@ def create_app(
     turns: int = 64,
     queue: int = 1000,
     grace: float = GRACE_SECONDS,
+    webhook: Receiver | None = None,
 ) -> App:
     """An ASGI app, to serve or to mount.
 
     Args:
-        agent: Without one, the app shows sessions and records decisions, and neither makes nor runs any.
+        agent: Without one, the app shows sessions and records decisions, and neither makes nor runs any. With a
+            list, it runs the sessions of each, and a message goes to its session's agent, or else to the first.
         token: The bearer token. Default: `$OUTLAST_TOKEN`, else a new one, which is printed.
         check: A FastAPI dependency that guards every route but health, in place of the token.
         fleet: Store messages and decisions, and leave the turns to a fleet's workers.
         turns: How many sessions run at once.
         queue: How many more may wait for a slot before a message gets 503.
         grace: The seconds that running tools get at shutdown.
+        webhook: A `Webhook`, which is told what each agent's `on_waiting` is.
     """
     if turns < 1 or queue < 0 or not grace >= 0:
         raise UsageError("turns must be at least 1, and queue and grace at least 0.")
@@ -75,7 +79,7 @@ def create_app(
         if not re.fullmatch("[!-~]+", token):
             raise UsageError("The token must be printable ASCII with no spaces, to fit in a header.")
 
-    runner = Runner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace)
+    runner = Runner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace, webhook=webhook)
     app = App(runner)
     # `Guard` checks the token before a body is read. The bearer dependency only describes it.
     guarded = APIRouter(dependencies=[Depends(check or HTTPBearer(auto_error=False))], responses=problems.DESCRIBED)
