@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import CallRefused, NotPending, UsageError
 from outlast.journal import StoreLike, open_store
+from outlast.journal.disk import may_block
 from outlast.runtime import event_loops
 from outlast.runtime.guarded import dangling
-from outlast.runtime.guarded.invocation import Handler, Invocation, running
+from outlast.runtime.guarded.invocation import Ending, Handler, Invocation, running
 from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded, checked_ids, guarded_tool
 from outlast.runtime.guarded.scopes import Scopes, calls_of, session_id
 from outlast.session import Session
@@ -165,7 +166,7 @@ class Host:
         if tool.timeout is not None:
             return blocking(_run(invocation, handler, is_async=False))
         try:
-            while (ending := blocking(invocation.advance())) is None:
+            while (ending := blocking(_advance_alone(invocation))) is None:
                 with invocation.attempt() as attempt:
                     value = handler(invocation.decider.arguments)
                     attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
@@ -222,6 +223,11 @@ async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
     finally:
         invocation.decider.leave()
     return ending.deliver()
+
+
+async def _advance_alone(invocation: Invocation) -> Ending | None:
+    may_block.set(True)  # `blocking` runs this in a copy of the caller's context.
+    return await invocation.advance()
 
 
 async def _awaited(value: Awaitable[T]) -> T:

@@ -184,6 +184,9 @@ class SimulatedDisk(Disk):
         file = self._file(descriptor)
         return SimpleNamespace(st_size=len(file.data), st_nlink=int(file in self.files.values()), st_mtime=0)
 
+    def version(self, descriptor):
+        """Simulated processes share one store, so it must remember nothing that a real process would forget."""
+
     def exists(self, path):
         return path in self.files or path == FOLDER
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from outlast.journal import locks
@@ -12,6 +13,8 @@ from outlast.journal.threads import Threads
 
 T = TypeVar("T")
 _threads = Threads("outlast-disk")
+may_block: ContextVar[bool] = ContextVar("may_block", default=False)
+"""Set by sync code whose event loop has nothing else to do, so that handing a call to a thread would only cost time."""
 
 
 class Watch(Protocol):
@@ -22,7 +25,7 @@ class Watch(Protocol):
 class Disk:
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Run something that blocks, off the event loop."""
-        return await _threads.run(function, *args)
+        return function(*args) if may_block.get() else await _threads.run(function, *args)
 
     def open(self, path: str, flags: int) -> int:
         return os.open(path, flags, 0o600)
@@ -55,6 +58,11 @@ class Disk:
 
     def stat(self, descriptor: int) -> os.stat_result:
         return os.fstat(descriptor)
+
+    def version(self, descriptor: int) -> tuple[int, ...] | None:
+        """Changes whenever the file is written, renamed or replaced. None if there is no telling."""
+        stat = os.fstat(descriptor)
+        return stat.st_size, stat.st_dev, stat.st_ino, stat.st_ctime_ns
 
     def exists(self, path: str) -> bool:
         return os.access(path, os.F_OK)

@@ -39,6 +39,8 @@ class FileStore:
     def __init__(self, folder: str | os.PathLike[str], disk: Disk | None = None) -> None:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.disk = disk or Disk()
+        self.durable: dict[str, object] = {}
+        """See `LineFile`."""
         self._index = FolderIndex(self.disk, self.folder)
         self._data = FolderData(self.disk, self.folder)
         self._owners = f"{self.folder}/.owners"
@@ -260,7 +262,8 @@ class _Writer:
     async def open(self, session_id: str, size: int) -> Log:
         if earlier := self._logs.get(session_id):
             await earlier.close()
-        log = self._logs[session_id] = LineFile(self._store.disk, self._store.locate(session_id), size)
+        store = self._store
+        log = self._logs[session_id] = LineFile(store.disk, store.locate(session_id), size, store.durable)
         await log.adopt()
         return log
 

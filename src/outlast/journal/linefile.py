@@ -15,6 +15,7 @@ CHUNK = 2**16
 WRITE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5)
 """How long a failed write is waited out, in seconds."""
 APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
+_REMEMBERED_FILES = 1024
 
 
 def read_lines(disk: Disk, descriptor: int, offset: int) -> bytes:
@@ -78,10 +79,15 @@ def is_held(disk: Disk, path: str) -> bool:
 
 
 class LineFile:
-    """The `Log` of the file store."""
+    """The `Log` of the file store.
 
-    def __init__(self, disk: Disk, path: str, size: int) -> None:
-        self._disk, self._path = disk, path
+    `durable` holds the versions of files as this process left them, fully synced. Opening such a file again needs no
+    sync, which matters to a guard: it opens its journal twice for each call.
+    """
+
+    def __init__(self, disk: Disk, path: str, size: int, durable: dict[str, object] | None = None) -> None:
+        self._disk, self._path, self._durable = disk, path, {} if durable is None else durable
+        self._adopted = False
         self._descriptor: int | None = None
         self._synced = self._written = size
         self._failure: str | None = None
@@ -92,7 +98,10 @@ class LineFile:
         """Make the first `size` bytes the whole file, durably."""
         try:
             self._descriptor = self._disk.open(self._path, APPEND)
-            await self._disk.offload(self._adopt)
+            version, known = self._disk.version(self._descriptor), self._durable.pop(self._path, None)
+            if version is None or version != known or version[0] != self._synced:
+                await self._disk.offload(self._adopt)
+            self._adopted = True
         except OSError as error:
             await self.close()
             raise self._fail(error.strerror) from error
@@ -120,8 +129,16 @@ class LineFile:
         with self._in_use:
             if self._descriptor is not None:
                 with suppress(OSError):
+                    self._remember(self._descriptor)
+                with suppress(OSError):
                     self._disk.close(self._descriptor)
             self._descriptor = None
+
+    def _remember(self, descriptor: int) -> None:
+        if self._adopted and not self._failure and (version := self._disk.version(descriptor)):
+            if len(self._durable) >= _REMEMBERED_FILES:
+                self._durable.clear()
+            self._durable[self._path] = version if version[0] == self._synced else None
 
     def _fail(self, cause: str | None) -> JournalWriteError:
         self._failure = cause or "the write failed"

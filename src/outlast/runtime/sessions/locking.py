@@ -58,7 +58,8 @@ async def write(
     """Do `work` as the writer. If the caller is cancelled, the tree is interrupted and released first."""
 
     async def hold_then_look_again() -> T:
-        await tree.root.refresh()
+        if not tree.root.state.guarded:  # A scope is written twice a call, and is read again under the lock anyway.
+            await tree.root.refresh()
         # Mail can outlive a first writer that died before it had made the session.
         creating = may_create or bool(agent and not tree.root.state.seq and await tree.root.store.inbox(tree.root.id))
         check_root(tree.root, agent, creating, tenant)
@@ -91,8 +92,9 @@ async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writ
         except SessionBusy:
             if not patience or waited >= (max(patience, 2) if root.state.run_end else patience):
                 raise
-        await asyncio.sleep(0.02)
-        waited += 0.02
+        pause = 0.002 if root.state.guarded else 0.02  # A busy scope's writer is free only for moments.
+        await asyncio.sleep(pause)
+        waited += pause
         await root.refresh()
 
 
