@@ -5,7 +5,7 @@ from outlast.errors import MissingExtra
 try:
     from outlast.toolsets.mcp import MCPServer
     from outlast.toolsets.mcp_config import load_servers
-    from outlast.toolsets.mcp_link import ErrorResult, NotSent
+    from outlast.toolsets.mcp_options import ErrorResult, NotSent
 except ImportError as error:
     raise MissingExtra("mcp") from error
 

@@ -17,6 +17,7 @@ from outlast.cli import (
     exits,
     fleet,
     histories,
+    proxy,
     reading,
     running,
     salvage,
@@ -31,7 +32,7 @@ _GROUPS = {
     "Decide and steer": (deciding,),
     "Change a session": (editing, salvage),
     "Test and mend": (crash_test, doctor, histories),
-    "Serve": (serve, fleet),
+    "Serve": (serve, fleet, proxy),
 }
 
 app = typer.Typer(

@@ -20,7 +20,8 @@ from outlast.core.ids import NAME
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.toolsets.json_text import decode_json_text
-from outlast.toolsets.mcp_link import Connection, ErrorResult, Link, NotSent
+from outlast.toolsets.mcp_link import Connection, Link
+from outlast.toolsets.mcp_options import ErrorResult, NotSent
 from outlast.toolsets.mcp_results import output_of
 from outlast.toolsets.mcp_transports import Command, Endpoint
 from outlast.toolsets.outcomes import content_of

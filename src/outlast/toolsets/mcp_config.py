@@ -1,10 +1,8 @@
 """The `mcpServers` JSON file that many MCP clients share."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -12,32 +10,15 @@ from msgspec import UNSET, UnsetType
 
 from outlast.errors import UsageError
 from outlast.toolsets.mcp import MCPServer, ServerOptions
-from outlast.toolsets.mcp_link import ErrorResult, NotSent
+from outlast.toolsets.mcp_options import JsonOptions, read_json, with_error_types
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-_ERRORS = {"ErrorResult": ErrorResult, "NotSent": NotSent}
 
 
-class _ToolOptions(msgspec.Struct, forbid_unknown_fields=True):
-    """The options of `@tool` that JSON can express."""
-
-    if_interrupted: str | UnsetType = UNSET
-    identity: list[str] | UnsetType = UNSET
-    approval: bool | UnsetType = UNSET
-    timeout: float | UnsetType | None = UNSET
-    unknown_on: list[Literal["ErrorResult", "NotSent"]] | UnsetType = UNSET
-    fails_on: list[Literal["ErrorResult", "NotSent"]] | UnsetType = UNSET
-    settle: float | UnsetType = UNSET
-    read_only: bool | UnsetType = UNSET
-    aliases: list[str] | UnsetType = UNSET
-    approval_timeout: float | UnsetType = UNSET
-    background: bool | UnsetType = UNSET
-
-
-class _ServerOptions(_ToolOptions):
+class _ServerOptions(JsonOptions):
     prefix: str | UnsetType = UNSET
     include: list[str] | UnsetType = UNSET
-    tools: dict[str, _ToolOptions] | UnsetType = UNSET
+    tools: dict[str, JsonOptions] | UnsetType = UNSET
     trust_hints: bool | UnsetType = UNSET
     connect_timeout: float | UnsetType = UNSET
     optional: bool | UnsetType = UNSET
@@ -63,12 +44,7 @@ def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptio
             the server's "outlast" key.
     """
     options = options or {}
-    try:
-        document = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_unique)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    document = read_json(path)
     entries = document.get("mcpServers") if isinstance(document, dict) else None
     if not isinstance(entries, dict):
         raise UsageError(f'{path} must hold an object with "mcpServers", which maps names to servers.')
@@ -84,15 +60,6 @@ def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptio
     return servers
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} appears twice")
-        found[key] = value
-    return found
-
-
 def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
     if isinstance(raw, dict) and raw.get("type") == "sse":
         raise ValueError("the old SSE transport is not supported. Use the server's streamable HTTP endpoint.")
@@ -103,7 +70,7 @@ def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
         raise ValueError(f'{min(ours)!r} has no effect here. Put it under the server\'s key "outlast".')
     in_file = msgspec.to_builtins(entry.outlast) or {}
     for each in (in_file, *in_file.get("tools", {}).values()):
-        each |= {key: [_ERRORS[error] for error in each[key]] for key in each.keys() & {"unknown_on", "fails_on"}}
+        each |= with_error_types(each)
     prefixed = {"prefix": re.sub(r"[^A-Za-z0-9_-]", "_", name)[:31] + "_"}
     return MCPServer(
         entry.command and _expanded(entry.command),

@@ -15,25 +15,14 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from outlast.core.text import clip, describe, scrub
 from outlast.errors import OutcomeUnknown, OutlastError
+from outlast.toolsets.mcp_options import KEY_FIELD, NO_REAL_ANSWER, ErrorResult, NotSent
 from outlast.toolsets.mcp_transports import Command, Endpoint, over_http, over_stdio
-from outlast.toolsets.outcomes import ToolFailed
 
-KEY_FIELD = "outlast/idempotency-key"
 CANCEL_SECONDS = 2
 """How long a connection stays open so that a cancellation can reach the server."""
 UNDECLARED_LIST_SECONDS = 5
-# The SDK makes these up for a reply that it lost or cannot read, and a proxy does for one that it gave up on.
-_NO_REAL_ANSWER = {types.PARSE_ERROR, types.INVALID_REQUEST, types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT}
 _statuses: ContextVar[list[int]] = ContextVar("statuses")
 """The HTTP statuses that this task's requests got. The SDK reports a 401 and a 504 as the same error."""
-
-
-class NotSent(ToolFailed, OutlastError):
-    """The MCP server was not reached, so nothing ran."""
-
-
-class ErrorResult(ToolFailed):
-    """The MCP server answered a call with an error."""
 
 
 class Link:
@@ -175,7 +164,7 @@ class Link:
             return self._unreachable(said)
         if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
             refused = len(statuses) == 1 and 400 <= status < 500 and status != 408
-            if refused or (status == 200 and error.code not in _NO_REAL_ANSWER):
+            if refused or (status == 200 and error.code not in NO_REAL_ANSWER):
                 return ErrorResult(f"The MCP server {self.name} answered with an error: {said}")
         return OutcomeUnknown(f"the MCP server {self.name} gave no answer: {said}")
 

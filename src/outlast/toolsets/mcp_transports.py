@@ -21,7 +21,8 @@ from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-MAX_MESSAGE_BYTES = 64 * 2**20
+from outlast.toolsets.mcp_options import MAX_MESSAGE_BYTES
+
 EXIT_SECONDS = 2
 """How long a process gets to exit after its input is closed, and again after SIGTERM."""
 # The first two alternatives step over an escaped backslash and a whole pair, so the third is a lone surrogate.

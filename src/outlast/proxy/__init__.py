@@ -1,0 +1,1 @@
+"""`outlast mcp-proxy`: a guard between an MCP client and an MCP server."""

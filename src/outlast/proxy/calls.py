@@ -1,0 +1,154 @@
+"""One `tools/call` of the client, through the guard."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from outlast.errors import OutcomeUnknown, OutlastError
+from outlast.guard import Guard, Held, Host, HostCall, Recorded
+from outlast.proxy import holds
+from outlast.proxy.upstream import Message, Upstream, field, log
+from outlast.toolsets.mcp_options import KEY_FIELD, NO_REAL_ANSWER, ErrorResult, NotSent
+from outlast.toolsets.tool import ToolOptions
+
+_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+_OWN = "outlast"
+"""Names the proxy's own input request, and marks its `requestState` and its stored results."""
+_INVALID_PARAMS = -32602
+_MAY_HAVE_RUN = (
+    "[unknown] This call may have taken effect ({}). Report it neither as done nor as failed, and do not simply "
+    "repeat it."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Mapping[str, ToolOptions]
+    """Options by tool name. Those under `*` apply to every tool."""
+    scope: str | None
+    default_scope: str
+    """For a call that names no conversation."""
+    trust_hints: bool
+    elicit: bool
+
+
+class _ServerAsks(Exception):
+    """The server wants input before it finishes the call. The client will send the call again with that input."""
+
+    def __init__(self, response: Message) -> None:
+        self.response = response
+
+
+def _error_of(response: Message) -> BaseException | None:
+    if "error" in response:
+        code = field(response, "error", "code")
+        said = f"The MCP server answered with an error: {field(response, 'error', 'message')}"
+        return OutcomeUnknown(said) if isinstance(code, int) and code in NO_REAL_ANSWER else ErrorResult(said)
+    if not isinstance(result := response.get("result"), dict):
+        return OutcomeUnknown("the MCP server's answer has no result")
+    texts = (field(part, "text") for part in result.get("content") or ())
+    return ErrorResult("\n".join(text for text in texts if isinstance(text, str))) if result.get("isError") else None
+
+
+class Calls:
+    """`ask` sends the client an elicitation request, in a session whose client has declared that it takes them."""
+
+    def __init__(self, guard: Guard, upstream: Upstream, settings: Settings) -> None:
+        self._upstream, self._settings = upstream, settings
+        self.ask: Callable[[Message], Awaitable[Any]] | None = None
+        self._host = Host(guard, passes=[_ServerAsks], encode=lambda r: {_OWN: r["result"]}, error_of=_error_of)
+        upstream.on_listed = self._check_policy
+
+    def _check_policy(self) -> None:
+        if missing := self._settings.policy.keys() - self._upstream.tools.keys() - {"*"}:
+            log.warning("The policy names %s, but the MCP server has no such tool.", ", ".join(sorted(missing)))
+
+    async def answer(self, params: Any) -> Message:
+        """The response, without its id."""
+        name, arguments = field(params, "name"), field(params, "arguments")
+        if not (isinstance(name, str) and name and isinstance(arguments, dict | None)):
+            return {"error": {"code": _INVALID_PARAMS, "message": "A call needs a name, and an object of arguments."}}
+        call = self._describe(name, arguments or {}, params.get("_meta"))
+        try:
+            return await self._run(call, params)
+        except _ServerAsks as asks:
+            return asks.response
+        except OutcomeUnknown as error:
+            return _text(params, _MAY_HAVE_RUN.format(str(error).rstrip(".")), is_error=True)
+        except (Held, NotSent) as error:
+            return _text(params, str(error), is_error=True)
+        except OutlastError as error:
+            log.error("The call to %s was not sent: %s", name, error)
+            return _text(params, f"This call was not run, because Outlast could not record it. {error}", is_error=True)
+
+    def _describe(self, name: str, arguments: Message, meta: Any) -> HostCall:
+        settings = self._settings
+
+        def first(*keys: str) -> str | None:
+            return next((value for key in keys if isinstance(value := field(meta, key), str) and value), None)
+
+        hints = field(self._upstream.tools.get(name), "annotations") if settings.trust_hints else None
+        options = settings.policy.get("*", {})
+        declared = options.keys() | settings.policy.get(name, {}).keys()
+        if not declared & {"if_interrupted", "verify"}:
+            if field(hints, "readOnlyHint") is True:
+                options = ToolOptions(read_only=True) | options
+            elif field(hints, "idempotentHint") is True:
+                options = options | {"if_interrupted": "retry"}
+        scope = settings.scope or first("threadId", "sessionId") or settings.default_scope
+        call_id = first("claudecode/toolUseId", "callId")
+        return HostCall(scope, name, arguments, call_id, definition=options)
+
+    async def _run(self, call: HostCall, params: Message) -> Message:
+        marker, _, pending_id = str(params.get("requestState")).partition(":")
+        may_ask = self._settings.elicit
+        if marker == _OWN:  # The client has come back with its user's answer, which is not for the server.
+            may_ask = may_ask and await self._give(call, pending_id, field(params, "inputResponses", _OWN))
+            params = {key: value for key, value in params.items() if key not in ("requestState", "inputResponses")}
+
+        async def send(arguments: Message) -> Message:
+            meta = params.get("_meta")
+            keyed = (meta if isinstance(meta, dict) else {}) | {KEY_FIELD: Host.context().idempotency_key}
+            edited = {} if arguments == call.arguments else {"arguments": arguments}
+            response = await self._upstream.call(params | edited | {"_meta": keyed})
+            if field(response, "result", "resultType") == "input_required":
+                raise _ServerAsks(response)
+            return response
+
+        while True:
+            try:
+                return _response(params, await self._host.run(call, send))
+            except Held as held:
+                if may_ask and field(params, "_meta", _CAPABILITIES, "elicitation") is not None:
+                    request = {"method": "elicitation/create", "params": holds.form(held.pending)}
+                    asking = {"inputRequests": {_OWN: request}, "requestState": f"{_OWN}:{held.pending.id}"}
+                    return {"result": {"resultType": "input_required"} | asking}
+                if not (may_ask and self.ask):
+                    raise
+                # Even with no answer here, the call is tried once more: it may have been decided through Outlast.
+                may_ask = await self._give(call, held.pending.id, await self.ask(holds.form(held.pending)))
+
+    async def _give(self, call: HostCall, pending_id: str, result: Any) -> bool:
+        """Record the user's answer, if there is one."""
+        if (answer := holds.answer_in(result)) is not None:
+            await self._host.answer(call.scope, pending_id, answer)
+        return answer is not None
+
+
+def _response(params: Message, outcome: Message | Recorded) -> Message:
+    if not isinstance(outcome, Recorded):
+        if isinstance(error := _error_of(outcome), OutcomeUnknown):
+            raise error
+        return outcome
+    if isinstance(result := field(outcome.value, _OWN), dict):
+        return {"result": _in_era_of(params, result)}
+    return _text(params, outcome.text, outcome.is_error)
+
+
+def _text(params: Message, text: str, is_error: bool) -> Message:
+    return {"result": _in_era_of(params, {"content": [{"type": "text", "text": text}], "isError": is_error})}
+
+
+def _in_era_of(params: Message, result: Message) -> Message:
+    """A client that has no session expects each result to give its type."""
+    return result if field(params, "_meta", _CAPABILITIES) is None else {"resultType": "complete"} | result
