@@ -99,3 +99,30 @@ async def test_every_verb_records_who_used_it(tmp_path):
     await session.answer(question.id, "That", by="ann")
     await session.cancel(by="bob")
     assert [event.by for event in await events_of(session) if hasattr(event, "by")] == ["mia", "ann", "bob"]
+
+
+async def test_a_partly_done_call_goes_on_from_its_edited_step(tmp_path):
+    paid, ends = [], iter([False, True])
+
+    @tool(approval=True)
+    def refund(cents: int):
+        paid.append(cents)
+
+    @tool(resumable=True)
+    async def settle(ctx: ToolContext):
+        await ctx.step("refund", refund, cents=999)
+        if not next(ends):
+            raise ValueError
+
+    session = Agent(Watched([call("settle")], [call("settle")], "Done."), tools=[settle]).session(store=tmp_path)
+    await session.approve((await session.run("Go")).pending[0].id, arguments={"cents": 5})
+    await session.approve((await session.resume()).pending[0].id)
+    assert (await session.resume()).output == "Done." and paid == [5]
+
+
+async def test_the_notice_of_a_background_call_tells_of_its_edit(tmp_path):
+    agent, model, paid = shop("call", "Waiting.", background=True)
+    session = agent.session(store=tmp_path)
+    await session.approve((await session.run("Go")).pending[0].id, arguments={"order": 7, "cents": 5})
+    assert (await session.resume()).output == "Done."
+    assert paid == [(7, 5, "none")] and "A person changed this call" in model.seen

@@ -385,6 +385,13 @@ class FinishedStep(Struct, frozen=True, omit_defaults=True):
     """The step's id if its outcome was unknown. It then has no content."""
     undo: str | None = None
     """The id of its undo, if that undo's outcome was unknown."""
+    asked: dict[str, Any] | None = None
+    """The arguments that the body gave, if it finished with edited ones."""
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The arguments by which a body finds it again."""
+        return self.arguments if self.asked is None else self.asked
 
 
 class CallStarted(Event, frozen=True, tag="call_started"):

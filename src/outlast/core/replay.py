@@ -60,7 +60,7 @@ class Recorded:
         if earlier := self._inherited.get(proposal.name):
             if earlier.doubt and earlier.arguments == proposal.arguments:
                 return replace(proposal, follows=earlier.doubt)
-            if (earlier.effect or earlier.doubt) and earlier.arguments != proposal.arguments:
+            if (earlier.effect or earlier.doubt) and earlier.given != proposal.arguments:
                 then = clip(call_text(earlier.tool, earlier.arguments), 300)
                 return replace(proposal, caution=f"A partly done call already ran this step as {then}.")
             return proposal
@@ -87,7 +87,7 @@ class Recorded:
         earlier = self._inherited.get(step.name)
         if earlier is None or earlier.doubt or earlier.kind != step.kind or step.started:
             return []
-        if step.kind in ("step", "callback") and earlier.arguments != step.arguments:
+        if step.kind in ("step", "callback") and earlier.given != step.arguments:
             return []
         undo = shared.doubts.get(earlier.undo or "")
         if undo and (undo.unresolved or (undo.happened and not undo.happened.is_error)):

@@ -164,7 +164,7 @@ class Endings:
             if step.unresolved or step.may_be_acting:
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
             elif result and not _undone(call, step):
-                yield _finished(call, step, result, earlier if not step.started else None)
+                yield _as_it_ran(_finished(call, step, result, earlier if not step.started else None), step, earlier)
             elif earlier and not step.started:
                 continue  # It never ran here, so what was inherited still stands.
             inherited.pop(step.name, None)
@@ -204,6 +204,15 @@ def _finished(
         effect=inherited.effect or bool(inherited.doubt) if inherited else effect,
         undo=undo.id if undo and (undo.unresolved or undo.may_be_acting) else None,
     )
+
+
+def _as_it_ran(finished: ev.FinishedStep, step: Operation, earlier: ev.FinishedStep | None) -> ev.FinishedStep:
+    """An edited step keeps both the arguments that it ran with and those that its body gives."""
+    if step.edit and step.proposal:
+        return replace(finished, asked=step.proposal.arguments)
+    if earlier and earlier.asked is not None and not step.started:
+        return replace(finished, arguments=earlier.arguments, asked=earlier.asked)
+    return finished
 
 
 def _settled(call: Operation, result: ev.CallResult) -> list[ev.Event]:

@@ -34,6 +34,10 @@ class Scope:
         self.call, self._has_deps = call, agent.deps_from is None
         self.call_hooks: tuple[Hook, ...] = _chain(agent.hooks.call, parent.call_hooks if parent else ())
         self.result_hooks: tuple[Hook, ...] = _chain(agent.hooks.result, parent.result_hooks if parent else ())
+        self.hides_text_below: bool = bool(agent.hooks.output or (parent and parent.hides_text_below))
+        """Whether this agent or one above it has an `output` hook, which a sub-agent's stream must not get round."""
+        self.checks_replies = self.hides_text_below or bool(parent and parent.result_hooks)
+        """Whether a hook must see a reply before anyone else does."""
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
         self.owner: str = tree.family.owner(journal.state) if parent else ""
@@ -96,16 +100,6 @@ class Scope:
                 raise Interrupted
 
         return await called(function, *arguments, timeout=timeout, watch=watch)
-
-    @property
-    def hides_text_below(self) -> bool:
-        """Whether this agent or one above it has an `output` hook, which a sub-agent's stream must not get round."""
-        return bool(self.agent.hooks.output or (self.parent and self.parent.hides_text_below))
-
-    @property
-    def checks_replies(self) -> bool:
-        """Whether a hook must see a reply before anyone else does."""
-        return self.hides_text_below or bool(self.parent and self.parent.result_hooks)
 
     @property
     def interrupted(self) -> bool:
