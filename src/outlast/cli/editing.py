@@ -1,6 +1,8 @@
-"""Commands that change a session. Each takes its lock and appends to its journal, and none erases anything."""
+"""Commands that change a session. Only `delete` and `prune` erase anything: the others append to its journal."""
 
 import asyncio
+import re
+from datetime import datetime, timedelta
 from typing import Annotated
 
 import typer
@@ -8,6 +10,9 @@ import typer
 from outlast.cli.options import SessionArgument, StoreOption, load_agent
 from outlast.cli.terminal import out
 from outlast.errors import UsageError
+from outlast.journal import Store, open_store
+from outlast.runtime import clock
+from outlast.runtime.maintenance import deletion
 from outlast.session import Session
 
 app = typer.Typer()
@@ -70,3 +75,35 @@ def end(session: SessionArgument, store: StoreOption = None) -> None:
     """End a session and its sub-agents. They can still be read and forked."""
     asyncio.run(Session(session, store=store).end())
     out.line("Ended.")
+
+
+@app.command()
+def delete(
+    session: SessionArgument,
+    force: Annotated[bool, typer.Option("--force", help="Also with an open turn or an unknown outcome.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Erase a session with its sub-agents, mail and attachments. This cannot be undone."""
+    asyncio.run(Session(session, store=store).delete(force=force))
+    out.line(f"Deleted {session}. Its id takes no more requests.")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="How long unused, such as 90d, 12h, 30m or 45s.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and delete nothing.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Delete old sessions, except guard scopes and those that are open, waiting or in doubt."""
+    if not (age := re.fullmatch(r"([0-9]{1,5})([dhms])", older_than)):
+        raise UsageError(f"An age is up to five digits and d, h, m or s, such as 90d, not {older_than!r}.")
+    seconds = int(age[1]) * {"d": 86_400, "h": 3_600, "m": 60, "s": 1}[age[2]]
+    asyncio.run(_prune(open_store(store), clock.now() - timedelta(seconds=seconds), dry_run))
+
+
+async def _prune(store: Store, before: datetime, dry_run: bool) -> None:
+    verb, deleted, kept = "Would delete" if dry_run else "Deleted", 0, 0
+    async for id, reason in deletion.prune(store, before, dry_run):
+        out.line(f"Kept {id}: {reason}." if reason else f"{verb} {id}.")
+        deleted, kept = deleted + (not reason), kept + bool(reason)
+    out.line(f"{verb} {deleted:,} of the {deleted + kept:,} sessions last used before {before:%Y-%m-%d %H:%M %Z}.")

@@ -3,18 +3,34 @@
 import codecs
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from outlast import events as ev
 from outlast.core.text import scrub
 from outlast.errors import JournalDamaged, JournalTooNew
+from outlast.journal.attachments import MARK, load, within
+from outlast.journal.data import Snapshots, read_line
 from outlast.journal.store import Store
+from outlast.journal.summary import parse, read_head
 
 E = TypeVar("E", bound=ev.Event)
 _encoder = msgspec.json.Encoder()
 decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
+
+
+class Place(NamedTuple):
+    """Where an event's line begins."""
+
+    seq: int
+    offset: int
+    lines_before: int
+
+
+FIRST_LINE = Place(1, 0, 0)
+_NEAR_BYTES, _NEAR_EVENTS = 2**16, 1000
+"""Reading this far costs less than a search would."""
 
 
 class _Versioned(msgspec.Struct):
@@ -114,18 +130,54 @@ async def chunks(store: Store, session_id: str, offset: int = 0) -> AsyncIterato
         yield chunk
 
 
-async def scan(store: Store, session_id: str, after: int = 0, follow: bool = False) -> AsyncIterator[ev.Event]:
-    """The events past `after`, in bounded memory. Following ends with the session."""
-    where, offset, lines, seq = store.locate(session_id), 0, 0, 0
+async def scan(
+    store: Store,
+    session_id: str,
+    after: int = 0,
+    follow: bool = False,
+    *,
+    attachments: bool = True,
+    start: Place | None = None,
+) -> AsyncIterator[ev.Event]:
+    """The events past `after`, in bounded memory. Following ends with the session.
+
+    Without `attachments`, those that are blobs stay references. `start` is a known line at or before the first wanted.
+    """
+    where, root_id = store.locate(session_id), None
+    seq, offset, lines = start or await _seek(store, session_id, after)
     while True:
         async for chunk in chunks(store, session_id, offset):
+            loading = attachments and MARK in chunk
             for number, event in decode(chunk, where, lines):
-                if event.seq != (seq := seq + 1):
+                if event.seq != seq:
                     raise damaged(where, number, f"seq is {event.seq} where {seq} belongs")
                 if seq > after:
+                    if loading and (found := within(event)):
+                        root_id = root_id or await _root_of(store, session_id)
+                        await load(store, root_id, found)
                     yield event
-                follow = follow and not isinstance(event, ev.SessionEnd)
+                follow, seq = follow and not isinstance(event, ev.SessionEnd), seq + 1
             offset, lines = offset + len(chunk), lines + chunk.count(b"\n")
         if not follow:
             return
         await store.wait(session_id, offset)
+
+
+async def _root_of(store: Store, session_id: str) -> str:
+    head = read_head((await store.read(session_id)).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0])
+    return (head and head.root) or session_id
+
+
+async def _seek(store: Store, session_id: str, seq: int) -> Place:
+    """A line not far before this event, by binary search. Its line number is taken to be its `seq`."""
+    place, step, growing = FIRST_LINE, _NEAR_BYTES, True
+    while seq > _NEAR_EVENTS and step >= _NEAR_BYTES and isinstance(store, Snapshots):
+        probe = place.offset + step
+        probe += len(await read_line(store, session_id, probe))  # The rest of the line that it fell into.
+        event = parse(await read_line(store, session_id, probe), decoder)
+        if event and place.seq < event.seq <= seq:
+            place = Place(event.seq, probe, event.seq - 1)
+        else:
+            growing = False
+        step = step * 2 if growing else step // 2
+    return place

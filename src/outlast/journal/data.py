@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import msgspec
 
-from outlast.errors import SessionBusy, SessionEnded, SessionNotFound, StoreError, UsageError
+from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, StoreError, UsageError
 from outlast.journal.store import Store
 from outlast.journal.summary import Summary
 
@@ -15,9 +15,16 @@ LARGEST_BYTES = 256 * 2**20
 """The most that one blob or snapshot may hold."""
 
 
+class BlobDamaged(JournalDamaged, StoreError):
+    """A blob's bytes no longer match its name. Trying again does not help."""
+
+
 @runtime_checkable
 class Snapshots(Protocol):
-    """One cached value beside each journal. The caller puts in it whatever ties it to a fold version and a line."""
+    """One cached value beside each journal. The caller puts in it whatever ties it to a fold version and a line.
+
+    Such a store's `read` must also take an offset inside a line, and then begin with the rest of that line.
+    """
 
     async def save_snapshot(self, root_id: str, session_id: str, snapshot: bytes) -> None:
         """Replace the snapshot of a session in this root's tree. It needs no writer, and a crash may undo it.
@@ -41,7 +48,7 @@ class Blobs(Protocol):
         """
 
     async def get_blob(self, root_id: str, name: str) -> bytes | None:
-        """None if this root has no such blob. Raises `StoreError` if its bytes no longer match its name."""
+        """None if this root has no such blob. Raises `BlobDamaged` if its bytes no longer match its name."""
 
     async def blob_names(self, root_id: str) -> list[str]:
         """The names of all this root's blobs, sorted."""
@@ -113,7 +120,10 @@ def name_blob(data: bytes) -> str:
 
 def checked_blob(root_id: str, name: str, data: bytes | None) -> bytes | None:
     if data is not None and hashlib.sha256(data).hexdigest() != name:
-        raise StoreError(f"The attachment {name} of session {root_id} is damaged. Restore it from a backup.")
+        raise BlobDamaged(
+            f"The attachment {name} of session {root_id} is damaged. Nothing was changed. "
+            "Restore it from a backup, or make a session without it with `outlast salvage`."
+        )
     return data
 
 

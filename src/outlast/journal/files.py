@@ -215,6 +215,8 @@ class FileStore:
         await self._blocking(self._data.save_snapshot, root_id, session_id, snapshot)
 
     async def load_snapshot(self, root_id: str, session_id: str) -> bytes | None:
+        if not self._data.has_snapshot(root_id, session_id):  # As for most sessions, which is not worth a thread.
+            return None
         return await self._blocking(self._data.load_snapshot, root_id, session_id)
 
     async def put_blob(self, root_id: str, blob: bytes) -> str:

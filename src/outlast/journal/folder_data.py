@@ -39,6 +39,9 @@ class FolderData:
         if len(snapshot) <= data.LARGEST_BYTES:
             self._keep(root_id, name, _checksum(snapshot) + snapshot, durable=False)
 
+    def has_snapshot(self, root_id: str, session_id: str) -> bool:
+        return self._disk.exists(f"{self._home(root_id)}/{check_session_id(session_id)}.snapshot")
+
     def load_snapshot(self, root_id: str, session_id: str) -> bytes | None:
         stored = self._read(f"{self._home(root_id)}/{check_session_id(session_id)}.snapshot") or b""
         return snapshot if stored[:4] == _checksum(snapshot := stored[4:]) else None

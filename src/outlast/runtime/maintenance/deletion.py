@@ -13,7 +13,6 @@ from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_root
 from outlast.runtime.sessions.tree import View
 
-_GUARD = "(guard)"
 _PAGE = 500
 
 
@@ -58,7 +57,7 @@ async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[
 
 
 async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None:
-    if listed.agent == _GUARD:  # Its host may come back at any time, and a tombstone would refuse all its calls.
+    if listed.is_scope:  # Its host may come back at any time, and a tombstone would refuse all its calls.
         return "it is a guard's scope"
     view = View(Journal(store, listed.id))
     await view.load()

@@ -1,6 +1,7 @@
 """Changing which history a session has: rewind, fork, import, and ending it."""
 
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,11 +10,12 @@ from outlast import events as ev
 from outlast.core import ids
 from outlast.core.context import to_show
 from outlast.errors import JournalDamaged, UsageError
-from outlast.journal import Store, codec
-from outlast.messages import AssistantMessage, Call, Message, ToolMessage
+from outlast.journal import Store, attachments, codec
+from outlast.messages import AssistantMessage, Call, Message, Text, ToolMessage
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.maintenance.rewind_notice import calls_since
+from outlast.runtime.sessions.blobs import JournalBlobs
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_open
@@ -65,7 +67,8 @@ async def set_context(tree: Tree, context: dict[str, Any]) -> None:
 
 async def check_checkpoint(journal: Journal, seq: int) -> None:
     if not isinstance(seq, int) or not isinstance(await journal.event(seq), ev.Checkpoint):
-        found = [event.seq async for event in codec.scan(journal.store, journal.id) if isinstance(event, ev.Checkpoint)]
+        events = codec.scan(journal.store, journal.id, attachments=False)
+        found = [event.seq async for event in events if isinstance(event, ev.Checkpoint)]
         raise UsageError(f"{seq!r} is not a checkpoint of session {journal.id}. Its latest are {found[-20:]}.")
 
 
@@ -84,14 +87,22 @@ async def rewind(tree: Tree, to: int) -> None:
         root.record(ev.Rewound(to, notice))
 
 
-async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event]) -> None:
-    """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat."""
+async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event], salvaged_from: str = "") -> None:
+    """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat.
+
+    Its attachments become its own blobs, if its first line's format allows that. Only a salvage gives references.
+    """
 
     async def batches() -> AsyncIterator[bytes]:
-        batch, seq = bytearray(), 0
-        async for event in events:
-            seq += 1
-            batch += codec.encode(event if event.seq else codec.scrubbed(replace(event, seq=seq, ts=clock.now())))
+        batch, seq, format, blobs = bytearray(), 0, 1, JournalBlobs(store)
+        async for given in events:
+            seq, format = seq + 1, given.format if isinstance(given, ev.SessionStart) else format
+            event = given if given.seq else codec.scrubbed(replace(given, seq=seq, ts=clock.now()))
+            if attachments.MARK in (line := codec.encode(event)):
+                event = await _with_what_is_left(store, salvaged_from, event) if salvaged_from else event
+                line = codec.encode(blobs.set_apart(event) if format >= attachments.FORMAT else event)
+                await blobs.store_all(session_id)
+            batch += line
             if len(batch) > 2**22:
                 yield bytes(batch)
                 batch.clear()
@@ -99,6 +110,15 @@ async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event])
             yield bytes(batch)
 
     await store.create(session_id, batches())
+
+
+async def _with_what_is_left(store: Store, root_id: str, event: ev.Event) -> ev.Event:
+    """The event with the bytes of its attachments, and a note in place of each that is missing or damaged."""
+    for attachment in attachments.within(event):
+        with suppress(JournalDamaged):
+            await attachments.load(store, root_id, [attachment])
+    note = Text("[Outlast] An attachment was lost here.")
+    return attachments.replaced(event, lambda attachment: note if attachment.blob else attachment)
 
 
 async def forked(source: View, at: int, new_id: str, live: bool) -> AsyncIterator[ev.Event]:
@@ -141,7 +161,9 @@ async def imported(
 ) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
-    yield (start := tenant.first_line(session_id, agent.name))
+    messages = list(messages)
+    format = attachments.FORMAT if any(map(attachments.within, messages)) else 1
+    yield (start := tenant.first_line(session_id, agent.name, format))
     nonce = start.nonce
     yield ev.InFlightStart("importing a history")
     calls: dict[str, Call] = {}

@@ -1,22 +1,32 @@
 """Moving a session, with its children, to another store.
 
-The children go first, since they cannot run without their root. Then the source is closed, and only then is the root
-made at the destination. Between those two steps neither side can run, and a second try finishes the move.
+The destination first gets a closed copy of the root, which holds the id against senders who come early, and then the
+children and the blobs. Next the source is closed, its late mail is carried over, and last the root's copy is replaced
+by one that can run. At no point can both sides run, and wherever the move is killed, a second try finishes it.
 """
 
+import asyncio
 import hashlib
-from collections.abc import AsyncIterator
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from outlast import events as ev
-from outlast.errors import SessionExists, StoreError
+from outlast.errors import SessionBusy, SessionExists, StoreError
 from outlast.journal import Store, codec
-from outlast.journal.summary import read_rest
+from outlast.journal.data import Deletion, copy_blobs
+from outlast.journal.summary import read_closing
+from outlast.runtime import clock
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.moved_mail import seal_inbox
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import Tree
+
+
+T = TypeVar("T")
+_TRIES = 100
 
 
 class Moved(NamedTuple):
@@ -29,6 +39,10 @@ class _Extent(NamedTuple):
     events: int
     """Without a last line that says it was moved."""
     moved: bool
+
+
+class _Raced(SessionExists):
+    """The id was locked or taken just after it had been seen to be free."""
 
 
 async def move(session_id: str, source: Store, destination: Store) -> Moved:
@@ -51,27 +65,61 @@ async def _move(tree: Tree, destination: Store) -> Moved:
     source, root_id, state = tree.root.store, tree.root.id, tree.root.state
     counts = []
     if state.end and state.end.reason == "moved":
-        if state.end.detail != destination.locate(root_id):
+        if state.end.arriving or state.end.detail != destination.locate(root_id):
             check_open(state)
-        replacing = None
-        if not await _agree(source, destination, root_id, state.seq - 1):
-            replacing = await _room(source, destination, root_id, is_root=True)
+        finished = await _agree(source, destination, root_id, state.seq - 1)
+    elif state.end and state.end.detail == "deleted":
+        return await _copy_tombstone(source, destination, root_id)
     else:
-        replacing = await _room(source, destination, root_id, is_root=True)
-        await (await destination.acquire(root_id)).release()  # One that cannot be written must fail now.
-        for child in await _descendants(source, root_id):
-            room = await _room(source, destination, child, is_root=False)
-            counts.append(await _copy(source, destination, child, room))
+        children, finished = await _descendants(source, root_id), False
+        for child in children:
+            await _room(source, destination, child, is_root=False)
+        await _hold_place(tree.root, destination)
+        await copy_blobs(source, root_id, destination, root_id)
+        counts = [await _copy(source, destination, child, is_root=False) for child in children]
         await _close(tree, destination.locate(root_id))
-    # A sender who posts after this look finds the session closed, and is told so.
-    late_mail = await source.inbox(root_id)
-    if replacing is not None:
-        counts.append(await _copy(source, destination, root_id, replacing))
-    for item in late_mail:
-        await destination.post(root_id, item)
-    if mail := await source.inbox(root_id):
-        await tree.writer.clear_mail(mail)
+    late_mail = await seal_inbox(source, root_id)
+    if not finished:
+        await _room(source, destination, root_id, is_root=True)
+        for item in late_mail:
+            await destination.post(root_id, item, f"moved {hashlib.sha256(item).hexdigest()}")
+        counts.append(await _copy(source, destination, root_id, is_root=True))
+    if late_mail:
+        await locking.deliver_mail(Journal(destination, root_id))
     return Moved(len(counts), sum(counts))
+
+
+async def _hold_place(root: Journal, destination: Store) -> None:
+    """Leave a copy that refuses every sender, and no mail that an earlier stay of the session there had refused."""
+    state, here = root.state, root.store.locate(root.id)
+    end = ev.SessionEnd("moved", here, state.format, arriving=True, seq=state.seq + 1, ts=clock.now())
+    await _copy(root.store, destination, root.id, is_root=True, last_line=codec.encode(end))
+    writer = await _patiently(lambda: destination.acquire(root.id))
+    try:
+        if refused := await destination.inbox(root.id):
+            await writer.clear_mail(refused)
+    finally:
+        await writer.release()
+
+
+async def _copy_tombstone(source: Store, destination: Store, root_id: str) -> Moved:
+    """A tombstone goes along and also stays, so that a retried request is refused at both ends."""
+    if (there := await destination.summary(root_id)) is None:
+        return Moved(1, await _copy(source, destination, root_id, is_root=True))
+    if there.state == "moved" and there.detail == source.locate(root_id) and isinstance(destination, Deletion):
+        await destination.delete(root_id)  # It is a closed copy of what was deleted.
+    elif there.state != "deleted":
+        raise _in_the_way(destination, root_id)
+    return Moved(0, 0)
+
+
+async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """A sender takes the lock of a closed copy for a moment before it is refused."""
+    for _ in range(_TRIES):
+        with suppress(SessionBusy, _Raced):
+            return await attempt()
+        await asyncio.sleep(0.05)
+    return await attempt()
 
 
 async def _close(tree: Tree, where: str) -> None:
@@ -90,7 +138,8 @@ async def _close(tree: Tree, where: str) -> None:
 
 
 async def _descendants(store: Store, parent: str) -> list[str]:
-    named = {event.agent_id async for event in codec.scan(store, parent) if isinstance(event, ev.ChildPrepared)}
+    events = codec.scan(store, parent, attachments=False)
+    named = {event.agent_id async for event in events if isinstance(event, ev.ChildPrepared)}
     found = []
     for child in sorted(named):
         summary = await store.summary(child)
@@ -105,13 +154,31 @@ async def _room(source: Store, destination: Store, session_id: str, is_root: boo
     if there.size and not (
         (there.moved or not is_root) and await _agree(source, destination, session_id, there.events)
     ):
-        raise SessionExists(f"Another session is in the way at {destination.locate(session_id)}.")
+        raise _in_the_way(destination, session_id)
     return there.size
 
 
-async def _copy(source: Store, destination: Store, session_id: str, replacing: int) -> int:
+def _in_the_way(destination: Store, session_id: str) -> SessionExists:
+    return SessionExists(f"Another session is in the way at {destination.locate(session_id)}.")
+
+
+async def _copy(source: Store, destination: Store, session_id: str, is_root: bool, last_line: bytes = b"") -> int:
     events = (await _extent(source, session_id)).events
-    await destination.create(session_id, _pages(source, session_id, events), replacing)
+
+    async def lines() -> AsyncIterator[bytes]:
+        async for page in _pages(source, session_id, events):
+            yield page
+        if last_line:
+            yield last_line
+
+    async def create() -> None:
+        replacing = await _room(source, destination, session_id, is_root)
+        try:
+            await destination.create(session_id, lines(), replacing)
+        except SessionExists as error:
+            raise _Raced(*error.args) from error
+
+    await _patiently(create)
     if not await _agree(source, destination, session_id, events):
         raise StoreError(f"The copy at {destination.locate(session_id)} differs from {source.locate(session_id)}.")
     return events
@@ -122,7 +189,7 @@ async def _extent(store: Store, session_id: str) -> _Extent:
     async for chunk in codec.chunks(store, session_id):
         lines = _lines(chunk)
         size, events, last = size + len(chunk), events + len(lines), lines[-1] if lines else last
-    moved = (rest := read_rest(last)) is not None and rest.reason == "moved"
+    moved = (closing := read_closing(last)) is not None and closing.reason == "moved"
     return _Extent(size, events - moved, moved)
 
 

@@ -47,7 +47,7 @@ async def _ran(
     ran: dict[str, _Ran] = {}
     first_requests: dict[str, str] = {}
     inherited: list[str] = []
-    async for event in codec.scan(store, session_id):
+    async for event in codec.scan(store, session_id, attachments=False):
         nonce = event.nonce if isinstance(event, ev.SessionStart) else nonce
         if not (begun := begun or begins(event)):
             continue

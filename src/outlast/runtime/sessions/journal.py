@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -12,9 +13,13 @@ from outlast import events as ev
 from outlast.core.operation import Inconsistent
 from outlast.core.state import MarkNeeded, State
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
-from outlast.journal import Log, Store, Writer, codec
+from outlast.journal import Log, Store, Writer, attachments, codec
 from outlast.journal.data import read_line
 from outlast.runtime import clock
+from outlast.runtime.sessions import snapshots
+from outlast.runtime.sessions.blobs import JournalBlobs
+from outlast.runtime.sessions.line_index import LineIndex
+from outlast.runtime.sessions.snapshots import Snapshot
 
 E = TypeVar("E", bound=ev.Event)
 Listener = Callable[[ev.Event], object]
@@ -34,6 +39,10 @@ class Journal:
         self.state = State(marks)
         self.size = self._lines = self._synced = 0
         self._last_line = b""
+        self._has_begun = False
+        self._index = LineIndex()
+        self._blobs = JournalBlobs(self.store)
+        self._snapshot_end = self._snapshot_size = 0
         self._unsynced: list[tuple[ev.Event, bytes]] = []
         self._waiting: list[asyncio.Future[None]] | None = None
         """Those who wait for the flush in progress. None if there is none."""
@@ -42,22 +51,27 @@ class Journal:
     # Reading
 
     async def refresh(self) -> None:
-        """Fold what others have appended."""
+        """Fold what others have appended, starting from a snapshot if nothing has been folded yet."""
+        if self._has_begun and await self._try_reading_on():
+            return
+        await self._restore()
+        if not await self._try_reading_on():
+            await self.reload()
+
+    async def _try_reading_on(self) -> bool:
         try:
-            if await self._read_on():
-                return
+            return await self._read_on()
         except (MarkNeeded, JournalDamaged):
-            pass  # What looks like damage may be a torn tail that a writer replaced between two reads.
+            return False  # What looks like damage may be a torn tail that a writer replaced between two reads.
         except BaseException:
             self._reset([])
             raise
-        await self.reload()
 
     async def reload(self, *marks: int) -> None:
         """Fold from the start, keeping the context at each checkpoint that is or will be rewound to."""
         try:
-            targets = [event.to async for event in codec.scan(self.store, self.id) if isinstance(event, ev.Rewound)]
-            self._reset([*targets, *marks])
+            events = codec.scan(self.store, self.id, attachments=False)
+            self._reset([*[event.to async for event in events if isinstance(event, ev.Rewound)], *marks])
             await self._read_on()
         except BaseException as error:
             self._reset([])
@@ -67,12 +81,14 @@ class Journal:
 
     async def _read_on(self) -> bool:
         """False if the line that was read last is gone, as after a failed sync."""
-        where, overlap = self.store.locate(self.id), self._last_line
+        where, overlap, self._has_begun = self.store.locate(self.id), self._last_line, True
         async for chunk in codec.chunks(self.store, self.id, self.size - len(overlap)):
             if not chunk.startswith(overlap):
                 return False
             new, overlap = chunk[len(overlap) :], b""
+            starts = list(accumulate((len(line) + 1 for line in new.split(b"\n")), initial=self.size))
             for number, event in codec.decode(new, where, self._lines):
+                self._index.note(event, starts[number - self._lines - 1], starts[number - self._lines], number - 1)
                 try:
                     self.state.apply(event)
                 except (Inconsistent, HandleError) as error:
@@ -82,6 +98,7 @@ class Journal:
             self.size, self._lines = self.size + len(new), self._lines + new.count(b"\n")
             self._last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 :]
             self._synced = self.state.seq
+            self._blobs.has_references |= attachments.MARK in new
             await asyncio.sleep(0)
         return not overlap
 
@@ -94,13 +111,50 @@ class Journal:
 
     async def event(self, seq: int) -> ev.Event | None:
         """One event that the state no longer holds."""
-        async for event in codec.scan(self.store, self.id, after=seq - 1):
+        place = self._index.before(seq)
+        if place.seq == seq:
+            line = await read_line(self.store, self.id, place.offset)
+            for _, event in codec.decode(line, self.store.locate(self.id), place.lines_before):
+                await attachments.load(self.store, self._root_id, attachments.within(event))
+                return event
+        async for event in codec.scan(self.store, self.id, seq - 1, start=place):
             return event if event.seq == seq else None
         return None
+
+    @property
+    def _root_id(self) -> str:
+        return self.root.id if self.root else self.state.start.root or self.id
+
+    # Snapshots
+
+    async def _restore(self) -> None:
+        """Start again from the snapshot, or from nothing. The next read shows whether it belongs to this journal."""
+        found = await snapshots.load(self.store, self._root_id, self.id)
+        self._reset([])
+        if found:
+            snapshot, self.state, self._snapshot_size = found
+            self.size = self._snapshot_end = snapshot.size
+            self._lines, self._last_line, self._synced = snapshot.lines, snapshot.last_line, self.state.seq
+            self._index, self._blobs.has_references = LineIndex(snapshot.index), snapshot.has_references
+
+    async def _save_if_due(self, running: bool) -> None:
+        state, tail = self.state, self.size - self._snapshot_end
+        if not snapshots.is_due(self.store, tail, self._snapshot_size, running) or self._synced < state.seq:
+            return
+        if self.root and (state.open or (state.turn and state.turn.tasks)):
+            return  # Its operations also hold events of the root, which the next reader would apply a second time.
+        self._snapshot_end = self.size
+        try:
+            packed = snapshots.pack_state(state, self._blobs.for_snapshot)
+            snapshot = Snapshot(self._last_line, self.size, self._lines, self._index.saved(), self._blobs.used, packed)
+            self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot)
+        except Exception as error:
+            log.warning("No snapshot of session %s was saved, so opening it takes longer: %r", self.id, error)
 
     # Writing
 
     async def open(self, writer: Writer) -> None:
+        await self._blobs.load_live(self._root_id, self.state)
         self._log = await writer.open(self.id, self.size)
 
     async def close(self) -> None:
@@ -108,6 +162,8 @@ class Journal:
             await self._flushed(self._waiting)
         if self._log:
             await self._log.close()
+            if not self._failure:
+                await self._save_if_due(running=False)
         self._log = None
         if self._failure or self._unsynced:
             self._reset([])  # The state ran ahead of the store.
@@ -125,6 +181,11 @@ class Journal:
         except UnicodeEncodeError:
             event = codec.scrubbed(event)
             line = codec.encode(event)
+        if attachments.MARK in line and (stored := self._blobs.set_apart(event)) is not event:
+            if self.state.format < attachments.FORMAT:
+                self._raise_format(attachments.FORMAT)
+                return self.record(event)
+            line = codec.encode(stored)
         try:
             self.state.apply(event)
         except BaseException as error:
@@ -163,6 +224,8 @@ class Journal:
                 await self.root.sync()  # A child's events rest on the root's doubts and decisions.
             if self._log is None:
                 raise JournalWriteError(f"Session {self.id} is not open for writing.")
+            if self._blobs.unstored:
+                await self._blobs.store_all(self._root_id)
             await self._log.append(data)
         except BaseException as error:
             self._failure = error
@@ -172,11 +235,15 @@ class Journal:
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
-        self.size, self._lines, self._last_line = self.size + len(data), self._lines + len(batch), batch[-1][1]
-        self._synced = batch[-1][0].seq
+        for event, line in batch:
+            self._index.note(event, self.size, self.size + len(line), self._lines)
+            self.size, self._lines = self.size + len(line), self._lines + 1
+        self._synced, self._last_line = batch[-1][0].seq, batch[-1][1]
         if self.listeners:
             for event, _ in batch:
                 self.emit(event)
+        if self.size - self._snapshot_end > snapshots.TAIL_BYTES:
+            await self._save_if_due(running=True)
 
     def emit(self, event: ev.Event) -> None:
         if self.root and self.listeners:

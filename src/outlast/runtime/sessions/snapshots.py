@@ -1,0 +1,99 @@
+"""Snapshots: a journal's fold up to one line, so that opening it costs no more as it grows. They are only a cache."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outlast.core import packing
+from outlast.core.state import State
+from outlast.journal import Store
+from outlast.journal.data import Snapshots, read_line
+
+log = logging.getLogger("outlast")
+
+TAIL_BYTES = 64 * 1024
+"""A writer that leaves more than this much of its journal beyond the snapshot saves a new one."""
+_RUNNING_FACTOR = 32
+"""While it runs, it lets the tail grow this many times longer, since only a crash would leave that to be folded."""
+_SHARE = 16
+"""A snapshot is also kept until the tail is one part in this many of its size, which bounds the cost of saving."""
+
+
+def _fold_version() -> bytes:
+    """A digest of all the code that decides what a snapshot holds. Empty if there is no source to read."""
+    package = Path(packing.__file__).parents[1]
+    named = "events", "messages", "handles", "journal/codec", "journal/attachments"
+    own = "blobs", "journal", "line_index", "snapshots"
+    paths = sorted(package.glob("core/**/*.py")) + [package / f"{name}.py" for name in named]
+    digest = hashlib.sha256(f"{sys.byteorder} {msgspec.__version__}".encode())
+    try:
+        for path in paths + [Path(__file__).with_name(f"{name}.py") for name in own]:
+            digest.update(path.read_bytes())
+    except OSError:
+        return b""
+    return digest.digest()
+
+
+_VERSION = _fold_version()  # At import, because an upgrade may replace the files under a running process.
+
+
+class Snapshot(msgspec.Struct, frozen=True, array_like=True):
+    last_line: bytes
+    size: int
+    lines: int
+    index: bytes
+    has_references: bool
+    state: packing.Packed
+    first_line: bytes = b""
+    """A digest. With `last_line`, which must end at `size`, it ties the snapshot to one journal."""
+
+
+def is_due(store: Store, tail: int, last_size: int, running: bool) -> bool:
+    """`tail` is how far the journal has grown beyond its snapshot, and `last_size` how large that was."""
+    limit = max(TAIL_BYTES, last_size // _SHARE) * (_RUNNING_FACTOR if running else 1)
+    return tail > limit and bool(_VERSION) and isinstance(store, Snapshots)
+
+
+def pack_state(state: State, prepare: Callable[[Any], Any]) -> packing.Packed:
+    """Without the adapters' cache of request bytes, which is the one part of a state that is not folded."""
+    memo, state.context.memo = state.context.memo, {}
+    try:
+        return packing.pack(state, prepare)
+    finally:
+        state.context.memo = memo
+
+
+async def first_line_digest(store: Store, session_id: str) -> bytes:
+    return hashlib.sha256(await read_line(store, session_id, 0)).digest()
+
+
+async def save(store: Store, root_id: str, session_id: str, snapshot: Snapshot) -> int:
+    """Returns its size."""
+    snapshot = msgspec.structs.replace(snapshot, first_line=await first_line_digest(store, session_id))
+    data = msgspec.msgpack.encode(snapshot)
+    if isinstance(store, Snapshots):
+        await store.save_snapshot(root_id, session_id, _VERSION + data)
+    return len(data)
+
+
+async def load(store: Store, root_id: str, session_id: str) -> tuple[Snapshot, State, int] | None:
+    """The snapshot, its state and its size. The caller must still find `last_line` in its place."""
+    if not (_VERSION and hasattr(store, "load_snapshot")):  # Many times cheaper than `isinstance`.
+        return None
+    try:
+        data = await store.load_snapshot(root_id, session_id)
+        if not data or not data.startswith(_VERSION):
+            return None
+        snapshot = msgspec.msgpack.decode(memoryview(data)[len(_VERSION) :], type=Snapshot)
+        if snapshot.first_line != await first_line_digest(store, session_id):
+            return None
+        state = packing.unpack(snapshot.state)
+        return (snapshot, state, len(data)) if isinstance(state, State) and state.id == session_id else None
+    except Exception as error:
+        log.info("The snapshot of session %s cannot be read, so its journal is folded: %r", session_id, error)
+        return None
