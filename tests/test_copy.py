@@ -1,11 +1,16 @@
 """Moving sessions between stores."""
 
+import asyncio
 import itertools
+import sys
+from collections import Counter
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
-from outlast import Agent, ToolContext, tool
+from outlast import Agent, Attachment, Happened, OutcomeUnknown, Session, ToolContext, complete, tool
 from outlast.core.ids import call_key
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionExists, StoreError, UsageError
 from outlast.journal import FileStore, open_store
@@ -13,9 +18,11 @@ from outlast.runtime.maintenance.moving import move
 from outlast.testing import ScriptedModel
 from tests.fleet.rig import OUTLAST
 from tests.support import forks
-from tests.support.agents import Crash, call, events_of
+from tests.support.agents import Crash, call, events_of, until
 from tests.support.postgres import PASSWORD, free_port
+from tests.support.stores import holds_text
 
+PICTURE = Attachment(b"pixels", "image/png")
 MAIL = b'{"type":"message","item":"i","content":"One more thing.","request_id":"mail"}'
 
 
@@ -149,19 +156,217 @@ async def test_a_move_that_dies_at_any_write_leaves_one_runner_at_most_and_can_b
     assert last > 10
 
 
-async def test_mail_that_lands_as_the_source_closes_is_carried_over(stores, monkeypatch):
+class Late:
+    """The store of a sender who has looked at the session, and whose mail arrives only once `go` is set."""
+
+    def __init__(self, store):
+        self._store, self.go, self.waiting = store, asyncio.Event(), 0
+        for name in "locate", "read", "wait", "create", "acquire", "inbox", "summary", "summaries":
+            setattr(self, name, getattr(store, name))
+
+    async def post(self, *arguments):
+        self.waiting += 1
+        await self.go.wait()
+        return await self._store.post(*arguments)
+
+
+async def test_an_approval_that_came_too_late_stays_void_when_the_session_returns(stores):
+    (home, away), shop = stores, Shop()
+    pending, _ = await shop.begin(home)
+    approving = asyncio.create_task(Session("s", store=(late := Late(home))).approve(pending.id))
+    await until(lambda: late.waiting)
+    await move("s", home, away)
+    late.go.set()
+    with pytest.raises(SessionEnded, match="was moved to"):
+        await approving
+    await move("s", home, away)
+    await move("s", away, home)
+    assert (await shop.agent.session("s", store=home).resume()).pending == [pending] and not shop.keys
+
+
+async def test_a_tombstone_is_carried_over_and_is_never_overwritten(stores):
     (source, destination), shop = stores, Shop()
-    pending, _ = await shop.begin(source)
-    inbox = source.inbox
+    await shop.begin(source)
+    await Session("s", store=source).delete(force=True)
+    assert [(await move("s", source, destination)).journals for _ in range(2)] == [1, 0]
+    assert [(await store.summary("s")).state for store in stores] == ["deleted"] * 2
 
-    async def after_a_late_sender(root_id):
-        if (await source.summary("s")).state == "moved" and not await destination.summary("s"):
-            await source.post("s", MAIL)
-        return await inbox(root_id)
+    await shop.begin(source, "t")
+    await move("t", source, destination)
+    await Session("t", store=destination).delete(force=True)
+    with pytest.raises(SessionExists):
+        await move("t", source, destination)
 
-    monkeypatch.setattr(source, "inbox", after_a_late_sender)
+
+class Desk:
+    """A session with a finished request, and an open turn that waits for every kind of answer at once."""
+
+    def __init__(self):
+        self.refunds, self.tokens = [], []
+
+        def refund() -> str:
+            self.refunds.append(1)
+            return "refunded"
+
+        @tool(approval=True)
+        def pay() -> str:
+            return "paid"
+
+        @tool(if_interrupted="ask")
+        def mail() -> str:
+            raise OutcomeUnknown("No reply.")
+
+        @tool(resumable=True)
+        async def ask(ctx: ToolContext) -> str:
+            return await ctx.ask("colour", "Which colour?")
+
+        @tool(resumable=True)
+        async def ship(ctx: ToolContext) -> str:
+            pickup = await ctx.callback("pickup")
+            self.tokens.append(pickup.token)
+            return await pickup.wait()
+
+        waits = [call(name, name) for name in ("pay", "mail", "ask", "ship")]
+        self.agent = Agent(ScriptedModel([[call("refund")], "Done.", waits]), tools=[refund, pay, mail, ask, ship])
+
+    async def begin(self, store, id):
+        await self.agent.run(["Refund.", PICTURE], session=id, request_id="first", store=store)
+        result = await self.agent.run("Do it all.", session=id, store=store)
+        self.id, self.pending = id, {each.kind: each.id for each in result.pending}
+
+    def verbs(self, store):
+        """Each under the type of the event that it leaves."""
+        session = Session(self.id, store=store)
+        return {
+            "message": lambda: session.send("Any news?", "second"),
+            "signal": lambda: session.signal("bell", 1, "third"),
+            "decision": lambda: session.approve(self.pending["approval"]),
+            "resolution": lambda: session.resolve(self.pending["unknown_outcome"], Happened("sent")),
+            "answer": lambda: session.answer(self.pending["question"], "red"),
+            "callback": lambda: complete(self.tokens[-1], "collected", store=store),
+            "turn_stopping": session.cancel,
+        }
+
+
+ANSWERS = ["message", "signal", "decision", "resolution", "answer", "callback"]
+PAUSED_COPY = """
+import itertools, sys
+from outlast.cli import main
+from outlast.journal import FileStore, files, linefile
+from outlast.journal.postgres import PostgresStore, writer
+
+last, points = int(sys.argv.pop(1)), itertools.count()
+
+def pausing(method):
+    async def write(*arguments):
+        result = await method(*arguments)
+        if next(points) == last:
+            print("paused", flush=True)
+            sys.stdin.read()
+        return result
+    return write
+
+for kind in FileStore, files._Writer, linefile.LineFile, PostgresStore, writer.PostgresWriter, writer.PostgresLog:
+    for name in {"create", "post", "put_blob", "append", "clear_mail", "acquire"} & vars(kind).keys():
+        setattr(kind, name, pausing(getattr(kind, name)))
+main()
+"""
+
+
+@contextmanager
+def paused_copy(id, source, destination, point):
+    """The real command, stopped after its nth write and killed when the block ends. Gives False if it finished."""
+    command = [sys.executable, "-c", PAUSED_COPY, str(point), "copy", id, "--store", source, "--to", destination]
+    with forks.Popen(command, stdin=PIPE, stdout=PIPE, preload=["outlast.journal.postgres"]) as process:
+        try:
+            yield process.stdout.readline() == b"paused\n"
+        finally:
+            process.kill()
+
+
+async def accepted(verb):
+    try:
+        assert await verb() is not False
+    except SessionEnded:
+        return False
+    return True
+
+
+async def recorded(id, store):
+    events = await events_of(Session(id, store=store))
+    return Counter("callback" if getattr(event, "value", None) == "collected" else event.type for event in events)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [ANSWERS, ["turn_stopping"]], ids=["answers", "cancel"])
+@pytest.mark.parametrize("route", ["between folders", "to postgres"])
+async def test_mail_that_races_a_killed_copy_counts_exactly_if_its_sender_was_told_so(tmp_path, request, route, names):
+    source = str(tmp_path / "a")
+    destination = request.getfixturevalue("postgres_url") if route == "to postgres" else str(tmp_path / "b")
+    outcomes = set()
+    for point in itertools.count():
+        await (desk := Desk()).begin(source, id := f"s{point}")
+        verbs = desk.verbs(late := Late(open_store(source)))
+        sending = asyncio.gather(*(accepted(verbs[name]) for name in names))
+        await until(lambda late=late: late.waiting == len(names))
+        with paused_copy(id, source, destination, point) as paused:
+            if point % 2:  # The copy is alive when the mail arrives, or else already dead.
+                late.go.set()
+                await asyncio.wait([sending], timeout=0.5)
+        late.go.set()
+        told = await sending
+        await move(id, open_store(source), open_store(destination))
+        found = await recorded(id, destination)
+        assert [found[name] for name in names] == told, point
+        outcomes.update(told)
+        if not paused:
+            break
+    assert point > 8 and outcomes == {True, False}
+
+
+@pytest.mark.slow
+async def test_a_sender_who_tries_both_ends_of_a_killed_copy_repeats_nothing_and_loses_nothing(tmp_path):
+    source, destination = str(tmp_path / "a"), str(tmp_path / "b")
+    for point in itertools.count():
+        await (desk := Desk()).begin(source, id := f"s{point}")
+        with paused_copy(id, source, destination, point) as paused:
+            pass
+        ends = [source, destination] if (await open_store(source).summary(id)).state == "moved" else [source]
+        told = []
+        for name in [*ANSWERS, "turn_stopping"]:
+            told.append(sum([await accepted(desk.verbs(store)[name]) for store in ends]))
+        for store in ends:
+            session = desk.agent.session(id, store=store)
+            with suppress(SessionEnded):
+                assert (await session.run(["Refund.", PICTURE], "first")).output == "Done."
+            with suppress(SessionEnded):
+                await session.send("Any news?", "second")
+            with pytest.raises(UsageError, match="not deleted"):
+                await session.delete()
+        await move(id, open_store(source), open_store(destination))
+        found = await recorded(id, destination)
+        assert [found[name] for name in [*ANSWERS, "turn_stopping"]] == told and desk.refunds == [1], point
+        assert (await events_of(Session(id, store=destination), "turn_start"))[0].prompt[1] == PICTURE
+        if not paused:
+            break
+    assert point > 8
+
+
+async def test_a_session_deleted_during_a_copy_leaves_nothing_at_the_destination(tmp_path):
+    source, destination = FileStore(tmp_path / "a"), FileStore(tmp_path / "b")
+    await Shop().begin(source)
+
+    def die_before_closing():
+        if len(list(Path(destination.folder).glob("*.jsonl"))) == 3:
+            raise StoreError("dead")
+
+    with pytest.raises(StoreError):
+        await move("s", Dying(source, die_before_closing), destination)
+    with pytest.raises(SessionEnded, match="not yet arrived"):
+        await Session("s", store=destination).send("Hello?")
+    await Session("s", store=source).delete(force=True)
     await move("s", source, destination)
-    assert len(await events_of(await shop.finish(destination, pending), "message")) == 1
+    assert not holds_text(destination.folder, "Pay.") and not holds_text(source.folder, "Pay.")
 
 
 async def test_a_crashed_call_stays_in_doubt_and_an_ended_session_stays_ended(stores):

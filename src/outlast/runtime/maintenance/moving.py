@@ -24,7 +24,6 @@ from outlast.runtime.sessions.moved_mail import seal_inbox
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import Tree
 
-
 T = TypeVar("T")
 _TRIES = 100
 
