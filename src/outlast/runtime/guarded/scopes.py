@@ -17,7 +17,7 @@ from outlast.core.family import Family
 from outlast.core.guarded import GuardedCalls
 from outlast.core.text import clip
 from outlast.errors import JournalDamaged, SessionBusy, UsageError
-from outlast.journal import Store, codec
+from outlast.journal import Store, attachments, codec
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.recovery import recover
@@ -100,6 +100,7 @@ class ScopeJournal:
         """The events from a byte offset on, for results that the folded state no longer holds."""
         async for chunk in codec.chunks(self.store, self.id, offset):
             for _, event in codec.decode(chunk, self.store.locate(self.id), 0):
+                await attachments.load(self.store, self.id, attachments.within(event))
                 yield event
 
     async def result(self, seq: int) -> ev.CallResult:

@@ -47,7 +47,7 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
         start = root.start or ev.SessionStart(1, "", "", "")  # Its other fields, such as the context, carry over.
         plan = Salvage(family, replace(start, id=new_id, agent=agent or root.agent, nonce=clock.token()))
         events = plan.events(await _mail(store, root))
-        await edits.create(store, new_id, _stamped(events))
+        await edits.create(store, new_id, _stamped(events), salvaged_from=session_id)
     finally:
         await writer.release()
     losses = [loss for remains in family for loss in remains.losses]
