@@ -47,6 +47,7 @@ KINDS = (
     Kind("refund", identity=("order",), approved_above=1),
     Kind("tip", approved_above=2, timeout=0.5, fails_on=True),
     Kind("bill", identity=("order", "cents"), verified=True, approved_above=1, settle=6, honours_keys=True),
+    Kind("gift", identity=("order", "cents")),
     Kind("look", read_only=True, timeout=0.5),
 )
 

@@ -29,6 +29,7 @@ class StepLedger(Ledger):
         self._queued, self._recorded_signals, self._acknowledged_signals = [], set(), {}
         self.deployed, self.interruptions = False, 0
         """Whether the code has ever changed, and how often a writer has died or failed."""
+        self._answers_by_question = {}
         self._taken, self._missed_deadlines = set(), []
 
     @property
@@ -101,26 +102,28 @@ class StepLedger(Ledger):
             self.require(self._taken >= set(older), rules.MAIL, event["value"], "jumped the queue of signals")
             self._queued = [value for value in self._queued if value != event["value"]]
             self._taken.add(event["value"])
+        self._answers_by_question[event["question"]] = event
         # The root's line may be durable before that of the child whose wait takes a signal that was queued.
         if (call := self.calls.get(event["call"])) and call.kind != "token":
             self.require(not call.answers, FIRST_ANSWER_STANDS, call, "was answered twice")
-            in_time = not call.until or time_of(event["posted"]) <= time_of(call.until)
-            self.require(in_time, FIRST_ANSWER_STANDS, call, "took an answer that was sent after its deadline")
             call.answers.append(event)
 
     def _wait_ended(self, call, event):
         inherited = any(step["name"] == call.step_name for step in call.parent.starts[-1].get("steps", ()))
-        if event.get("outcome") or inherited:
-            return  # It was withdrawn, or is carried over from a call that was partly done.
+        if event.get("outcome") or inherited or call.kind == "token":
+            return  # It was withdrawn, is carried over from a partly done call, or waits for nothing.
+        answer = self._answers_by_question.get(call.arguments.get("token", call.id))
         if call.kind == "timer" or event.get("form") == "unusable":
             self.count(f"wait: {call.kind} fell due")
-            due = not call.until or time_of(event["ts"]) >= time_of(call.until)
-            self.require(due and not call.answers, FIRST_ANSWER_STANDS, call, "ended before its time:", event)
+            due = call.until and time_of(event["ts"]) >= time_of(call.until)
+            self.require(due and not answer, FIRST_ANSWER_STANDS, call, "ended before its time:", event)
             if call.kind == "signal":
                 self._missed_deadlines.append(call)
-        elif call.answers:
+        else:
             self.count(f"wait: {call.kind} answered")
-            self.require(json.loads(event["content"]) == call.answers[0]["value"], rules.MAIL, call, "got", event)
+            self.require(answer and json.loads(event["content"]) == answer["value"], rules.MAIL, call, "got", event)
+            in_time = not call.until or time_of(answer["posted"]) <= time_of(call.until)
+            self.require(in_time, FIRST_ANSWER_STANDS, call, "took an answer that was sent after its deadline")
 
     def signalled(self, value, time):
         self._acknowledged_signals.setdefault(value, time)
