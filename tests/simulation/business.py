@@ -194,11 +194,13 @@ class Business:
     def _check_order(self, order):
         """An order may be paid once, once more for each permit, and by any request that is excused."""
         counted, excuses = [], []
-        standing = [paid for paid in self._payments[order] if not self._refunds[paid.receipt]]
+        payments = sorted(self._payments[order], key=self.requests.index)
+        standing = [paid for paid in payments if not self._refunds[paid.receipt]]
         permits = [*self._permits[order], *(self._permits[whole(order)] if order != whole(order) else ())]
-        for paid in sorted(standing, key=self.requests.index):
-            # Another attempt under one key is the same payment, whatever allowed the first attempt.
-            rivals = [other for other in counted if other.key == paid.key] or counted
+        for paid in standing:
+            # Another attempt under one key is judged against that key's first payment, even if that was taken back.
+            same_key = [other for other in payments[: payments.index(paid)] if other.key == paid.key]
+            rivals = [other for other in same_key if not other.written_off] or counted
             declared = [declared_repeat(other, paid) for other in rivals]
             if excuse := paid.written_off or (declared and all(declared) and declared[0]):
                 excuses.append(excuse)

@@ -277,13 +277,16 @@ class Ledger:
         call, doubt = self._open_call(journal, event, EVERY_CALL_ANSWERED), event.get("doubt")
         self.count(f"waits for: {event.get('kind', 'a person') if doubt != call.id else 'its own doubt'}")
         if question := event.get("question"):
-            call.questions[question] = self.questions[question] = event
+            call.questions[question] = self.questions[plain_name(question)] = event
 
     def _call_receipt(self, journal, event):
         call = self._open_call(journal, event, EVERY_CALL_ANSWERED)
         self.require(not call.receipt, EVERY_CALL_ANSWERED, call, "got two receipts")
         call.receipt = journal.results[event["seq"]] = event
         journal.settled_at = instant(event)
+
+    def _call_edited(self, journal, event):
+        self._open_call(journal, event, INTENT_FIRST).arguments = event["arguments"]
 
     def _task_cancelled(self, journal, event):
         self._open_call(journal, event, EVERY_CALL_ANSWERED).cancelled = True
@@ -316,7 +319,7 @@ class Ledger:
         call, question = self.calls[event["call"]], event["question"]
         self.require(question not in call.decisions, MAIL, call, "was decided twice")
         self.require(question in call.questions, MAIL, call, "was never asked", question)
-        seen = (question, call.questions[question].get("arguments", call.arguments)) in self.shown
+        seen = (plain_name(question), call.questions[question].get("arguments", call.arguments)) in self.shown
         self.require(seen, MAIL, call, "got a decision that was meant for another call")
         call.decisions[question] = event
 
@@ -354,6 +357,11 @@ class Ledger:
             self.require(child.id in self.confirmed, OWNED_CHILDREN, child.id, "exists, but was given up")
         if not event.get("is_error"):
             self.require(child.answers[-1] in event["content"], ONLY_WHAT_IS_PROVED, child.id, "never said", event)
+
+
+def plain_name(question):
+    """A hold is named after its doubt and its call. Its pending id and its line in the journal may add numbers."""
+    return re.sub(r"\.\d+", "", question) if "-" in question else question
 
 
 def time_of(text):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tests.simulation import ledger as rules
-from tests.simulation.ledger import ROOT, instant, time_of
+from tests.simulation.ledger import ROOT, instant, plain_name, time_of
 from tests.simulation.steps import StepLedger
 
 RESULT_SECONDS = 4
@@ -28,11 +28,6 @@ def _asks_for(call, arguments):
 
 def _before_a_token(result):
     return result["content"][: result.get("shown")].partition("~cb")[0]
-
-
-def _question_of(pending_id):
-    """A held call's pending id has the doubt's attempt in it, which the journal's name for the question lacks."""
-    return re.sub(r"\.\d+-", "-", pending_id)
 
 
 def _lends_its_key(earlier, call):
@@ -191,7 +186,7 @@ class Oracle(StepLedger):
                 legal(owed and owed.pop(0) == message["label"], "a result is out of place")
                 if index >= checked:
                     result = journal.results.get(message["seq"])
-                    shown = result and message["content"].startswith(_before_a_token(result))
+                    shown = result and _before_a_token(result) in message["content"]
                     self.require(shown, rules.ONLY_WHAT_IS_PROVED, "no synced result says", message)
                 continue
             legal(not owed, "a call has no result")
@@ -234,10 +229,10 @@ class Oracle(StepLedger):
         self._acknowledged.append(text)
 
     def asks_about_a_repeat(self, pending_id):
-        return self.questions.get(pending_id, {}).get("kind") == "repeat"
+        return self.questions.get(plain_name(pending_id), {}).get("kind") == "repeat"
 
     def deciding(self, pending_id, arguments):
-        self.shown.append((_question_of(pending_id), arguments))
+        self.shown.append((plain_name(pending_id), arguments))
 
     def answered(self, pending_id, event_type, **fields):
         """The journal must come to hold an event of this type, with these fields."""
@@ -266,7 +261,7 @@ class Oracle(StepLedger):
         self.check_signals()
 
     def _check_answer(self, pending_id, event_type, fields):
-        question = self.questions.get(_question_of(pending_id))
+        question = self.questions.get(plain_name(pending_id))
         if event_type != "decision":
             call = self.calls.get(re.split("[-.]", pending_id)[0])
         else:
@@ -275,7 +270,7 @@ class Oracle(StepLedger):
             return  # A reader can see a question that then never becomes durable.
         recorded = {"resolution": call.resolutions, "answer": call.answers}.get(event_type)
         if recorded is None:
-            recorded = [call.decisions[name] for name in call.decisions if name == question["question"]]
+            recorded = [call.decisions[name] for name in call.decisions if plain_name(name) == plain_name(pending_id)]
         if any(all(event.get(name) == value for name, value in fields.items()) for event in recorded):
             return
         # Until the writer takes an answer from the inbox, the question can be withdrawn under it.

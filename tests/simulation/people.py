@@ -30,21 +30,32 @@ async def answer_one(world, session, pending):
 
 async def _decide(world, session, pending, approved):
     in_time = pending.expires_at is None or world.time() <= pending.expires_at
+    edit = None
     if approved and pending.held:
         world.business.freed(pending.arguments, pending.held.arguments)
     elif approved and world.oracle.asks_about_a_repeat(pending.id):
         world.business.freed(pending.arguments, pending.arguments)
-    elif approved and in_time:
-        world.business.approved(pending.arguments)
+    elif approved:
+        edit = _perhaps_edit(world, pending)
+        if in_time:
+            world.business.approved(edit or pending.arguments)
     world.oracle.deciding(pending.id, (pending.held or pending).arguments)
     try:
-        await (session.approve(pending.id) if approved else session.deny(pending.id, "no"))
+        await (session.approve(pending.id, arguments=edit) if approved else session.deny(pending.id, "no"))
     except UsageError:
-        if pending.held or not world.oracle.calls[pending.id].decisions:
+        if pending.held or not world.oracle.calls[pending.id.partition(".")[0]].decisions:
             raise
-        return  # A colleague approved it, and the id now names its unknown outcome.
+        return  # A colleague approved it, so it can no longer be edited, or the id now names its unknown outcome.
     world.count(f"person: {'approves' if approved else 'denies'}")
     world.oracle.answered(pending.id, "decision", approved=approved)
+
+
+def _perhaps_edit(world, pending):
+    """Not in the background: there, a model's repeat of the original arguments would rightly be a new action."""
+    if world.scenario.background or world.scenario.talks or world.random.random() < 0.75:
+        return None
+    world.count("person: edits")
+    return pending.arguments | {"cents": pending.arguments["cents"] + 1}
 
 
 async def _try_again_or_give_up(world, session, pending):

@@ -61,6 +61,11 @@ def cancel_without_undoing(real, self, state):
     return False
 
 
+@mutant(UNDONE_ONCE, steps, "continuing")
+def go_on_from_an_undone_step(real, start, doubt):
+    return real(start, replace(doubt, steps=tuple(replace(step, undo=None) for step in doubt.steps)))
+
+
 @mutant(UNDONE_ONCE, actions, "_after_interruption")
 def retry_an_undo(real, operation, *rest):
     return None if operation.kind == "undo" else real(operation, *rest)

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, mail
+from outlast.core import actions, amendments, mail
 from outlast.runtime.operations.relations import Relations
 from outlast.toolsets import outcomes
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
@@ -39,6 +39,12 @@ def take_freeing_for_approval(real, operation, *rest):
 def run_a_new_default_unasked(real, operation, *rest):
     asked = actions.last_approval(operation)
     return None if asked and asked.question in operation.answers else real(operation, *rest)
+
+
+@mutant(APPROVED_AS_SHOWN, amendments, "unapplied")
+def run_the_original_of_an_edit(real, operation):
+    edit = real(operation)
+    return edit and replace(edit, arguments=operation.arguments)
 
 
 @mutant(PAID_ONCE, Relations, "matches")
