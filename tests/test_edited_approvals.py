@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast import Agent, NotHappened, OutcomeUnknown, Session, ToolContext, UsageError, tool
+from outlast import Agent, NotHappened, NotPending, OutcomeUnknown, Session, ToolContext, UsageError, tool
 from outlast.tools import ask_user
 from tests.support.agents import Watched, call, events_of
 
@@ -64,6 +64,7 @@ async def test_an_edit_is_gated_even_if_the_original_was_freed(tmp_path, identit
     session = agent.session(store=tmp_path)
     await session.approve((await session.run("Go")).pending[0].id, arguments={"order": 7, "cents": 13})
     [pending] = (await session.resume()).pending
+    first_id = pending.id
     if identity is None:
         with pytest.raises(UsageError, match="takes no arguments"):
             await session.approve(pending.id, arguments={"order": 8, "cents": 2})
@@ -72,6 +73,8 @@ async def test_an_edit_is_gated_even_if_the_original_was_freed(tmp_path, identit
     await session.approve(pending.id, arguments={"order": 7, "cents": 2})
     [held] = (await session.resume()).pending
     assert (held.arguments, held.held.arguments) == ({"order": 7, "cents": 13}, {"order": 7, "cents": 2})
+    with pytest.raises(NotPending):
+        await session.approve(first_id)
     assert len(paid) == 1
     await session.resolve(held.id, NotHappened(), by="mia")
     assert (await session.resume()).output == "Done." and paid[1:] == [(7, 2, "none")]
@@ -126,3 +129,32 @@ async def test_the_notice_of_a_background_call_tells_of_its_edit(tmp_path):
     await session.approve((await session.run("Go")).pending[0].id, arguments={"order": 7, "cents": 5})
     assert (await session.resume()).output == "Done."
     assert paid == [(7, 5, "none")] and "A person changed this call" in model.seen
+
+
+@pytest.mark.parametrize("deploy", ["nothing", "adds", "changes"])
+async def test_an_edit_does_not_cover_a_default_that_a_deploy_brings(tmp_path, deploy):
+    paid = []
+
+    def nothing(cents: int, speed: int = 1):
+        paid.append(cents)
+
+    def adds(cents: int, speed: int = 1, rush: bool = True):
+        paid.append(cents)
+
+    def changes(cents: int, speed: int = 2):
+        paid.append(cents)
+
+    def session(function):
+        refund = tool(function, name="refund", approval=True)
+        return Agent(Watched([call("refund", cents=999)], "Done."), tools=[refund]).session("s", store=tmp_path)
+
+    [first] = (await session(nothing).run("Go")).pending
+    await session(nothing).approve(first.id, arguments={"cents": 5})
+    later = session({"nothing": nothing, "adds": adds, "changes": changes}[deploy])
+    result = await later.resume()
+    if deploy != "nothing":
+        [again] = result.pending
+        assert again.id != first.id and again.arguments["cents"] == 5 and not paid
+        await later.approve(again.id)
+        result = await later.resume()
+    assert result.output == "Done." and paid == [5]

@@ -410,7 +410,8 @@ def _approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) ->
             return [asked]
         if amendments.approves(operation, asked, facts.shown):
             return None
-        changer = "a hook" if operation.edit and operation.edit.seq > asked.seq else "a deploy"
+        by_hook = operation.edit and not operation.edit.decision and operation.edit.seq > asked.seq
+        changer = "a hook" if by_hook else "a deploy"
         detail = f"This call was approved, but {changer} has changed the arguments that it would run with."
     elif not tool.may_need_approval or facts.needs_approval is False:
         return None

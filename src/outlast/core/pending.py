@@ -1,6 +1,7 @@
 """What a person can answer, and which answer each pending id takes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from outlast import events as ev
@@ -38,7 +39,10 @@ def holding_up(family: Family) -> Iterator[Question]:
                 yield Question(unknown(doubt), doubt=doubt)
             elif doubt:
                 held = ToolCall(operation.id, operation.tool, operation.arguments)
-                yield Question(unknown(doubt, held), operation, wait, doubt)
+                hold = unknown(doubt, held)
+                if operation.edit:  # A slow answer to a hold from before the edit must not free this one.
+                    hold = replace(hold, id=f"{hold.id}.{operation.edit.seq}")
+                yield Question(hold, operation, wait, doubt)
         elif wait.waits_for in ("approval", "repeat", "question"):
             yield Question(_request(state, operation, wait), operation, wait)
 
