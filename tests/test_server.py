@@ -1,4 +1,5 @@
 import asyncio
+import re
 import socket
 import subprocess
 import sys
@@ -283,11 +284,14 @@ def test_the_list_is_paged_by_state_and_survives_damage(tmp_path):
         assert server.client.get("sessions/none/events").status_code == 404
 
 
+PUBLIC = ("/health", "/callbacks/s")
+
+
 def every_route(server):
     paths = server.get("openapi.json")["paths"]
-    routes = [(method, path.format(id="s", pending_id="p")) for path in paths for method in paths[path]]
+    routes = [(method, re.sub("{.*?}", "s", path)) for path in paths for method in paths[path]]
     pages = ["/", "/openapi.json", "/view/", "/view/sessions", "/view/sessions/s", "/view/sessions/s/entries"]
-    return [(method, path) for method, path in routes + [("get", page) for page in pages] if path != "/health"]
+    return [(method, path) for method, path in routes + [("get", page) for page in pages] if path not in PUBLIC]
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xff"}])

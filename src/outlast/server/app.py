@@ -19,9 +19,11 @@ from outlast.agent import Agent
 from outlast.errors import UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.runtime.notifications import Receiver
-from outlast.server import api, problems, views
+from outlast.server import api, callbacks, callers, problems, verbs, views
 from outlast.server.guard import Guard
 from outlast.server.runner import Runner
+from outlast.server.schemas import Health
+from outlast.server.strict import StrictRoute, refuse_unknown_body, refuse_unknown_query
 from outlast.session import GRACE_SECONDS
 
 
@@ -30,7 +32,7 @@ class App(FastAPI):
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        # FastAPI's own pages would stand outside a host's check, and load scripts from another site.
+        # FastAPI's own documentation pages would skip the sign-in, and load scripts from another site.
         super().__init__(title="Outlast", version=version("outlast"), lifespan=self.lifespan, openapi_url=None)
 
     @asynccontextmanager
@@ -53,28 +55,32 @@ def create_app(
     queue: int = 1000,
     grace: float = GRACE_SECONDS,
     webhook: Receiver | None = None,
+    identify: Callable[..., Any] | None = None,
 ) -> App:
     """An ASGI app, to serve or to mount.
 
     Args:
         agent: Without one, the app shows sessions and records decisions, and neither makes nor runs any. With a
-            list, it runs the sessions of each, and a message goes to its session's agent, or else to the first.
+            list, it runs the sessions of each, and a new session is for the agent that its message names, or the first.
         token: The bearer token. Default: `$OUTLAST_TOKEN`, else a new one, which is printed.
-        check: A FastAPI dependency that guards every route but health, in place of the token.
+        check: A FastAPI dependency that guards every route but health and callbacks, in place of the token.
+            Whoever passes it is an operator, unless there is also an `identify`.
         fleet: Store messages and decisions, and leave the turns to a fleet's workers.
         turns: How many sessions run at once.
         queue: How many more may wait for a slot before a message gets 503.
         grace: The seconds that running tools get at shutdown.
         webhook: A `Webhook`, which is told what each agent's `on_waiting` is.
+        identify: A function of the request, or any FastAPI dependency, that gives its `Caller`, or None to refuse
+            it. It takes the place of the token. Each caller then reaches only the sessions that it made.
     """
     if turns < 1 or queue < 0 or not grace >= 0:
         raise UsageError("turns must be at least 1, and queue and grace at least 0.")
-    if check and token:
-        raise UsageError("Give a token or a check, not both.")
+    if token and (check or identify):
+        raise UsageError(f"Give a token or {'a check' if check else 'identify'}, not both.")
     opened = open_store(store)
     if fleet and not hasattr(opened, "outbox"):
         raise UsageError("A fleet needs a postgresql:// store.")
-    if not check:
+    if not (check or identify):
         token = token or os.environ.get("OUTLAST_TOKEN", "").strip() or new_token()
         if not re.fullmatch("[!-~]+", token):
             raise UsageError("The token must be printable ASCII with no spaces, to fit in a header.")
@@ -82,23 +88,31 @@ def create_app(
     runner = Runner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace, webhook=webhook)
     app = App(runner)
     # `Guard` checks the token before a body is read. The bearer dependency only describes it.
-    guarded = APIRouter(dependencies=[Depends(check or HTTPBearer(auto_error=False))], responses=problems.DESCRIBED)
-    api.add_routes(guarded, runner)
-    views.add_routes(guarded, runner)
+    sign_in = [check] if check else [HTTPBearer(auto_error=False)] if token else []
+    checks = [*sign_in, callers.admitting(opened, identify), refuse_unknown_query, refuse_unknown_body]
+    public, admitted, operators = (
+        APIRouter(route_class=StrictRoute, dependencies=[Depends(each) for each in needs], responses=problems.DESCRIBED)
+        for needs in ([refuse_unknown_query], checks, [*checks, callers.operators_only])
+    )
+    callbacks.add_routes(public, runner)
+    api.add_routes(admitted, runner)
+    verbs.add_routes(admitted, runner, deps)
+    views.add_routes(operators, runner)
 
-    @guarded.get("/openapi.json", include_in_schema=False)
+    @admitted.get("/openapi.json", include_in_schema=False)
     async def description() -> dict[str, Any]:
         return {**app.openapi(), "servers": [{"url": "."}]}
 
-    @app.head("/health", include_in_schema=False)
-    @app.get("/health", responses={503: {"model": problems.Problem}})
-    async def health() -> api.Health:
+    @public.head("/health", include_in_schema=False)
+    @public.get("/health", dependencies=[Depends(refuse_unknown_body)])
+    async def health() -> Health:
         """200 while the app takes messages."""
         runner.check_serving()
-        return api.Health(status="ok")
+        return Health(status="ok")
 
-    app.include_router(guarded)
-    app.add_middleware(Guard, token=None if check else token)
+    for router in (public, admitted, operators):
+        app.include_router(router)
+    app.add_middleware(Guard, token=token or None)
     problems.add_handlers(app)
     return app
 
@@ -111,7 +125,7 @@ def new_token() -> str:
 
 @contextmanager
 def _on_exit_signal(action: Callable[[], None]) -> Iterator[None]:
-    """An ASGI server ends the lifespan only once every response has ended, so event streams must hear sooner."""
+    """An ASGI server ends the lifespan only once every response has ended, so event streams must be ended sooner."""
     loop, main = asyncio.get_running_loop(), threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT) if main}
     theirs = {number: handler for number, handler in handlers.items() if callable(handler)}

@@ -27,9 +27,9 @@ DESCRIBED: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": description}
     for status, description in {
         400: "The body cannot be read.",
-        401: "The token is missing or wrong.",
-        403: "The request comes from another site.",
-        404: "There is no such session.",
+        401: "The token or the sign-in is missing or wrong.",
+        403: "The caller may not do this, or the request comes from another site.",
+        404: "There is no such session, or it is another caller's.",
         409: "The session's state forbids it.",
         413: "The body is too large.",
         422: "A parameter or the body is malformed.",

@@ -1,0 +1,184 @@
+"""The parameters, bodies and responses of the JSON routes."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import Header, Path, Query
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, model_validator
+
+from outlast.core.ids import check_session_id
+from outlast.journal import SessionState
+from outlast.toolsets.outcomes import prompt_of
+from outlast.toolsets.values import MAX_NAME_LENGTH
+
+ID_SCHEMA: dict[str, Any] = {"pattern": r"^[A-Za-z0-9](\.?[A-Za-z0-9_@-])*\.?$", "maxLength": 128}
+_NOT_BLANK = "[^\\s\x1c-\x1f\x85]"
+
+Id = Annotated[str, Path(json_schema_extra=ID_SCHEMA), AfterValidator(check_session_id)]
+PendingId = Annotated[str, Path(max_length=128)]
+After = Annotated[str, Query(pattern="^[A-Za-z0-9._@-]*$", description="The `next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+AgentName = Annotated[str | None, Field(description="Which agent a new session is for. Default: the first.")]
+Context = Annotated[dict[str, Any] | None, Field(description="Refused by a server that identifies its callers.")]
+
+
+# Bodies
+
+
+class Body(BaseModel, extra="forbid"):
+    pass
+
+
+class Message(Body):
+    text: Annotated[str, AfterValidator(prompt_of), Field(json_schema_extra={"pattern": _NOT_BLANK})]
+    agent: AgentName = None
+    context: Context = None
+
+
+class NewContext(Body):
+    context: Context = None
+
+
+class Signal(Body):
+    value: Any = None
+
+
+class Signed(Body):
+    by: str | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_NAME_LENGTH,
+        description="Who decides. A server that identifies its callers records the caller's name instead.",
+    )
+
+
+class Approval(Signed):
+    arguments: dict[str, Any] | None = Field(None, description="They replace all those of the call.")
+
+
+class Denial(Signed):
+    reason: str | None = Field(None, description="The model reads it.")
+
+
+class Answer(Signed):
+    value: Any
+
+
+_OUTPUT_IF_HAPPENED: dict[str, Any] = {
+    "anyOf": [{"properties": {"happened": {"const": True}}}, {"properties": {"output": {"type": "null"}}}]
+}
+
+
+class Resolution(Signed, json_schema_extra=_OUTPUT_IF_HAPPENED):
+    happened: StrictBool
+    output: Any = Field(None, description="The call's result, if it happened.")
+    follow_up: StrictBool = Field(False, description="Whether an idle session starts a turn to act on this.")
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if not self.happened and self.output is not None:
+            raise ValueError("A call that did not happen has no output.")
+        return self
+
+
+# Responses
+
+
+class Accepted(BaseModel):
+    session_id: str
+
+
+class Cancelled(BaseModel):
+    cancelled: bool = Field(description="Whether there was an open turn.")
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+class Held(BaseModel, from_attributes=True):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Question(BaseModel, from_attributes=True):
+    id: str
+    kind: Literal["approval", "unknown_outcome", "question"]
+    tool: str
+    arguments: dict[str, Any]
+    session_id: str = Field(description="The session that made the call, which may be a sub-agent's.")
+    held: Held | None
+    message: str
+    idempotency_key: str | None
+    still_running: bool = Field(description="Whether the unknown call may yet act.")
+    answer_schema: dict[str, Any] | None = Field(alias="schema", description="The JSON Schema of a question's answer.")
+    expires_at: datetime | None
+
+
+class Tokens(BaseModel, from_attributes=True):
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    dollars: float | None = None
+
+
+class SessionRow(BaseModel, from_attributes=True):
+    id: str
+    agent: str
+    state: SessionState
+    updated: datetime
+    runnable: bool = Field(description="Whether it holds work that has yet to be run.")
+    undecided: int
+    detail: str | None
+    wake_at: datetime | None = Field(description="When its waiting turn can next move by itself.")
+    created_by: str | None
+
+
+class SessionDetail(SessionRow):
+    parent: str | None
+    seq: int = Field(description="Of its newest event.")
+    output: str | None = Field(description="The newest turn's answer, once it has completed and no message waits.")
+    reply: str | None = Field(description="What the model said last in a turn that is still waiting.")
+    usage: Tokens
+    pending: list[Question]
+    unknown: list[Question] = Field(description="The unknown outcomes among `pending`.")
+    context: dict[str, Any]
+
+
+class SessionPage(BaseModel):
+    sessions: list[SessionRow]
+    next: str | None
+
+
+class Questions(BaseModel):
+    pending: list[Question]
+
+
+class SessionQuestions(Questions):
+    id: str
+
+
+class QuestionPage(BaseModel):
+    sessions: list[SessionQuestions]
+    next: str | None
+
+
+class FiringRow(BaseModel, from_attributes=True):
+    at: datetime
+    session: SessionRow = Field(validation_alias="summary")
+    skipped: str | None = Field(description="Why it did not run, if it did not.")
+
+
+class ScheduleRow(BaseModel, from_attributes=True):
+    agent: str
+    name: str
+    cron: str
+    zone: str
+    next: datetime | None
+    recent: list[FiringRow] = Field(description="The newest first.")
+
+
+class Schedules(BaseModel):
+    schedules: list[ScheduleRow]
