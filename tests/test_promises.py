@@ -26,7 +26,7 @@ PUBLIC = {
     "outlast.models": """AnthropicModel Model OpenAIChatModel OpenAIResponsesModel Request ToolSpec
         BilledError GoogleModel Prices RequestTooLarge SizeLimits""",
     "outlast.otel": "configure",
-    "outlast.server": "App create_app",
+    "outlast.server": "App Caller create_app",
     "outlast.testing": "Clock CrashTestFailed ScriptedModel ToolCall Trial crash_test crash_test_async replay",
     "outlast.tools": "ask_user sleep",
 }

@@ -8,6 +8,6 @@ if not all(map(find_spec, ("fastapi", "jinja2", "uvicorn"))):
     raise MissingExtra("server")
 
 from outlast.server.app import App, create_app
-from outlast.server.callers import Caller as Caller
+from outlast.server.callers import Caller
 
-__all__ = ["App", "create_app"]
+__all__ = ["App", "Caller", "create_app"]
