@@ -14,7 +14,6 @@ from outlast.runtime import clock
 from outlast.runtime.operations.relations import Relations
 from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import Tree
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import ModelCaller
 from tests.simulation import ledger as rules
@@ -151,12 +150,10 @@ async def make_the_child_first(real, self):
         await real(self)
 
 
-@mutant(rules.OWNED_CHILDREN, Tree, "open")
-async def deliver_again_on_resume(real, self, writer):
-    await real(self, writer)
-    for child in self.children.values():
-        if not child.state.turn:
-            child.state.requests.clear()
+@mutant(rules.OWNED_CHILDREN, Family, "delivery")
+def deliver_again(real, self, operation):
+    delivered = real(self, operation)
+    return delivered if delivered and delivered[0].turn else None
 
 
 @mutant(rules.JOURNAL_IS_DATA, ModelCaller, "_request")
