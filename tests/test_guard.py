@@ -475,12 +475,31 @@ async def test_a_tool_may_make_a_guarded_call_like_its_own(tmp_path):
 
 
 class FailingDisk(Disk):
-    failing = False
+    failing, syncs = False, 0
+
+    def sync_folder(self, path):
+        self.syncs += 1
+        super().sync_folder(path)
 
     def sync(self, descriptor):
+        self.syncs += 1
         if self.failing:
             raise OSError(5, "Input/output error")
         super().sync(descriptor)
+
+
+async def test_a_call_takes_two_syncs_unless_another_writer_has_touched_the_journal(tmp_path):
+    shop = Shop(FileStore(tmp_path, disk := FailingDisk()))
+
+    async def syncs_of_a_call():
+        disk.syncs = 0
+        await shop.call(None)
+        return disk.syncs
+
+    await shop.call(None)
+    assert await syncs_of_a_call() == 2
+    await Shop(tmp_path).call(None)
+    assert await syncs_of_a_call() == 4  # The other writer's lines might not have been durable.
 
 
 async def test_a_store_that_cannot_be_written_runs_nothing_and_loses_no_result(tmp_path):
@@ -584,3 +603,17 @@ async def test_a_dangling_call_gets_only_what_the_journal_proves(tmp_path):
     assert await host.recorded("s", "c1", "refund") == Recorded("paid")
     await shop.call("c3", "8", reply="r3", seen=["c1"])
     assert await host.recorded("s", "c1", "refund") == Recorded("paid")
+
+
+async def test_a_long_scope_gets_a_snapshot_that_keeps_its_doubts_and_results(tmp_path):
+    shop = Shop(tmp_path, TimeoutError(), identity=["order"])
+    await shop.doubt()
+    await shop.call("c2", "8", reply="r2", seen=[])
+    await shop.call("c3", "9")
+    for _ in range(6):
+        await shop.guard.call(tool(lambda: "x" * 100_000, name="export"), scope="s")
+    assert await shop.guard.store.load_snapshot(shop.session.id, shop.session.id)
+    shop.guard = Guard(tmp_path)
+    await shop.held("c4")
+    assert await shop.call("c5", "8", reply="r5", seen=[]) == {"refund": 2}
+    assert await shop.call("c3", "9") == {"refund": 3}
