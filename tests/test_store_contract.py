@@ -526,7 +526,7 @@ async def test_a_deletion_leaves_only_a_tombstone_and_spares_a_fork(any_store, s
     await store.delete("twin")
     assert await store.read("c") and holds_text(any_store, SECRET)
     for _ in range(2):
-        await store.delete("s", len(await read_all(store)))
+        await store.delete("s")
     assert not holds_text(any_store, SECRET)
     assert [await other.summary(id) for id in ("c", "g")] == [None, None]
     assert (await other.summary("s")).state == "deleted" and await other.get_blob("fork", kept) == b"kept"

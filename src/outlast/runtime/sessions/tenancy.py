@@ -34,6 +34,8 @@ class Tenant(NamedTuple):
         raise SessionNotFound(f"There is no session {start.id} at {where}.")
 
     def check_context(self, state: State) -> None:
+        if state.end and state.end.detail == "deleted":
+            return  # Its context is gone, and the caller is to learn that it was deleted.
         if self.context is not None and self.context != state.session_context:
             raise UsageError(
                 f"Session {state.id} has another context. Leave the context out to use the recorded one, "

@@ -29,7 +29,7 @@ create trigger not_deleted before insert on outlast.inbox for each row execute f
 create trigger not_deleted before insert on outlast.blobs for each row execute function outlast.refuse_if_deleted();
 create trigger not_deleted before insert on outlast.snapshots for each row execute function outlast.refuse_if_deleted();
 
--- Returns false if the journal no longer has `size` bytes, or null if the writer was displaced.
+-- Returns false if the journal no longer has `size` bytes or has mail, or null if the writer was displaced.
 create function outlast.delete_tree(
     root text, writer uuid, size bigint, tombstone bytea, new_head bytea, new_rest bytea
 ) returns boolean language plpgsql as $$
@@ -43,6 +43,10 @@ begin
             return false;
         end if;
         perform outlast.wake(root);  -- For the locks that a sender takes first, which must come in the same order.
+        if size is not null and outlast.has_mail(root)
+            and not exists (select from outlast.sessions where id = root and reason = 'ended') then
+            return false;
+        end if;
         perform pg_advisory_xact_lock(hashtext('outlast deletion'), hashtext(root));
         delete from outlast.chunks where session_id = root;
         delete from outlast.sessions where id = root;
