@@ -1,0 +1,251 @@
+"""`GuardMiddleware`: the guard around each tool call, and a mended history for each model request."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
+
+from outlast.errors import OutcomeUnknown
+from outlast.guard import Guard, Held, Host, HostCall, Recorded, blocking
+from outlast.integrations.langchain import results
+from outlast.integrations.langchain.pause import Pause
+from outlast.integrations.shared import Call, Entry, Results, dangling, missing_scope, not_run, reply_id, with_context
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+
+
+class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Keeps an agent from repeating a tool call blindly. Its scope is the `thread_id`, and a hold is an interrupt.
+
+    List it last, so that the retries of other middleware pass through it.
+
+    Args:
+        guard: The default is a `Guard` on the default store.
+        tools: `@tool` options by tool name.
+    """
+
+    def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
+        self._host = Host(guard, tools, passes=[GraphBubbleUp], encode=_Attempt.encode, error_of=_Attempt.failure)
+        self.guard = self._host.guard
+        self._running: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
+
+    def tool_node(self, tools: Sequence[BaseTool | Callable[..., Any]], **options: Any) -> ToolNode:
+        """A guarded `ToolNode`, for a graph of your own. It takes the same options."""
+        return ToolNode(tools, wrap_tool_call=self.wrap_tool_call, awrap_tool_call=self.awrap_tool_call, **options)
+
+    def mend(self, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+        """The history for a model node of your own to send. Each dangling call gets its result, or an honest note."""
+        return blocking(self._mend(_scope(ensure_config()), messages))
+
+    async def amend(self, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+        """`mend`, for an async node."""
+        return await self._mend(_scope(ensure_config()), messages)
+
+    async def _mend(self, scope: str, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+        missing, seen = dangling(map(_entry, messages)), _successes(messages)
+        mended: list[AnyMessage] = []
+        for index, message in enumerate(messages):
+            mended.append(message)
+            for call in missing.get(index, ()):
+                mended.append(results.message_for(await self._host.recorded(scope, call.id, call.tool, seen), call))
+        await self._host.mark_seen(scope, _by_turn(mended).saved)
+        return mended
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        response = handler(request := request.override(messages=self.mend(request.messages)))
+        blocking(self._replied(ensure_config(), request, response))
+        return response
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+    ) -> ModelResponse[Any]:
+        response = await handler(request := request.override(messages=await self.amend(request.messages)))
+        await self._replied(ensure_config(), request, response)
+        return response
+
+    async def _replied(self, config: RunnableConfig, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
+        """This comes after the request, to give a checkpoint that is written in the background time to land."""
+        if _saves_each_step(config) or not dangling(map(_entry, response.result)):
+            await self._host.mark_seen(_scope(config), _successes(request.state["messages"]))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        guarded = _GuardedCall(request)
+        if (place := guarded.pause.checkpoint) and (checkpointer := guarded.pause.checkpointer):
+            blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
+
+        def run(arguments: dict[str, Any]) -> _Attempt:
+            errors = _Errors()
+            return _Attempt(handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
+
+        try:
+            return guarded.result(self._host.run_sync(guarded.host_call, run))
+        except (Held, OutcomeUnknown) as error:
+            return guarded.pause_or_tell(error)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        guarded = _GuardedCall(request)
+
+        async def run(arguments: dict[str, Any]) -> _Attempt:
+            errors = _Errors()
+            return _Attempt(await handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
+
+        try:
+            with self._side_by_side(guarded.node) as siblings:
+                if (place := guarded.pause.checkpoint) and (checkpointer := guarded.pause.checkpointer):
+                    await guarded.pause.pass_on_answer(self._host, await checkpointer.aget_tuple(place))
+                try:
+                    return guarded.result(await self._host.run(guarded.host_call, run))
+                except (Held, OutcomeUnknown) as error:
+                    return guarded.pause_or_tell(error)
+        except GraphInterrupt:
+            if siblings:  # A ToolNode would abandon them in mid-call, which leaves their outcomes unknown.
+                await asyncio.wait(siblings)
+            raise
+
+    @contextmanager
+    def _side_by_side(self, node: tuple[str, str]) -> Iterator[set[asyncio.Future[None]]]:
+        """The calls of this run of a node that have not ended yet."""
+        calls, mine = self._running.setdefault(node, set()), asyncio.get_running_loop().create_future()
+        calls.add(mine)
+        try:
+            yield calls
+        finally:
+            mine.set_result(None)
+            calls.remove(mine)
+            if not calls:
+                self._running.pop(node, None)
+
+
+@dataclass(eq=False)
+class _Errors(BaseCallbackHandler):
+    """Sees a tool's exception before a `ToolNode` turns it into a message, in which a timeout would look harmless."""
+
+    run_inline = True
+    last: BaseException | None = None
+
+    def on_tool_error(self, error: BaseException, **kwargs: Any) -> None:
+        self.last = error
+
+
+class _Attempt(NamedTuple):
+    result: Any
+    call_id: str
+    errors: _Errors
+
+    def encode(self) -> Any:
+        return results.encode(self.result, self.call_id)
+
+    def failure(self) -> BaseException | None:
+        if isinstance(self.result, ToolMessage) and self.result.status == "error":
+            return self.errors.last or RuntimeError(self.result.text)
+        return None
+
+
+class _GuardedCall:
+    """A `ToolCallRequest`, in the guard's terms."""
+
+    def __init__(self, request: ToolCallRequest) -> None:
+        config, asked = request.runtime.config, request.tool_call
+        self._request, scope = request, _scope(config)
+        self.call = call = Call(asked["id"] or "", asked["name"], asked["args"])
+        self.node = scope, str(id(config.get("configurable", {}).get("__pregel_scratchpad", request)))
+        self.pause = Pause(config, scope, call)
+        function = getattr(request.tool, "func", None)
+        self._definition = function if isinstance(function, Tool) else None
+        self.host_call = HostCall(scope, call.tool, call.arguments, call.id, definition=self._definition)
+        if history := _history_up_to(call, request.state):
+            *earlier, reply = history
+            shown = Results(_successes(earlier)) if _saves_each_step(config) else _by_turn(earlier)
+            asked_in = reply_id(len(earlier), _entry(reply).calls)
+            self.host_call = replace(self.host_call, reply=asked_in, seen=shown.saved, unsaved=shown.unsaved)
+
+    def request_with(self, arguments: dict[str, Any], errors: _Errors) -> ToolCallRequest:
+        request, tool = self._request, self._request.tool
+        if self._definition:
+            tool = _bound(self._definition, with_context(self._definition, arguments))
+        else:
+            request = request.override(tool_call={**request.tool_call, "args": arguments})
+        if tool is None:
+            return request
+        if isinstance(callbacks := tool.callbacks, BaseCallbackManager):
+            callbacks = callbacks.copy()
+            callbacks.add_handler(errors, inherit=False)
+        else:
+            callbacks = [*(callbacks or ()), errors]
+        return request.override(tool=tool.model_copy(update={"callbacks": callbacks}))
+
+    def result(self, answer: _Attempt | Recorded) -> Any:
+        return results.decode(answer, self.call) if isinstance(answer, Recorded) else answer.result
+
+    def pause_or_tell(self, error: Held | OutcomeUnknown) -> Any:
+        if isinstance(error, Held) and self.pause.checkpointer:
+            raise self.pause.interrupt(error.pending) from None
+        return self.result(not_run(error))
+
+
+def _bound(tool: AnyTool, arguments: dict[str, Any]) -> BaseTool:
+    """A `@tool` function with the arguments that Outlast has validated. LangChain's callbacks still see the call."""
+    function = partial(tool.function, **arguments)
+
+    async def run_async(**_: Any) -> Any:
+        value = function() if tool.is_async else await asyncio.to_thread(function)
+        return await value if inspect.isawaitable(value) else value
+
+    def run(**_: Any) -> Any:
+        return blocking(value) if inspect.iscoroutine(value := function()) else value
+
+    schema = tool.parameters.schema
+    return StructuredTool(
+        name=tool.name, description=tool.description, args_schema=schema, func=run, coroutine=run_async
+    )
+
+
+def _scope(config: RunnableConfig) -> str:
+    if (thread := config.get("configurable", {}).get("thread_id")) in (None, ""):
+        raise missing_scope("thread_id", 'agent.invoke(input, {"configurable": {"thread_id": "ticket-7"}})')
+    return str(thread)
+
+
+def _saves_each_step(config: RunnableConfig) -> bool:
+    settings = config.get("configurable", {})
+    return bool(settings.get("__pregel_checkpointer")) and settings.get("__pregel_durability") != "exit"
+
+
+def _entry(message: object) -> Entry:
+    if isinstance(message, AIMessage):
+        return Entry([Call(call["id"] or "", call["name"], call["args"]) for call in message.tool_calls])
+    return Entry(answers=[message.tool_call_id] if isinstance(message, ToolMessage) else ())
+
+
+def _successes(messages: Iterable[object]) -> list[str]:
+    return [each.tool_call_id for each in messages if isinstance(each, ToolMessage) and each.status != "error"]
+
+
+def _by_turn(messages: Sequence[object]) -> Results:
+    """Whatever came before the user's last message was loaded from storage."""
+    turn = max((index for index, each in enumerate(messages) if isinstance(each, HumanMessage)), default=0)
+    return Results(_successes(messages[:turn]), _successes(messages[turn:]))
+
+
+def _history_up_to(call: Call, state: Any) -> list[Any]:
+    """The messages up to the reply that made this call. A graph may keep them under any key, or not at all."""
+    fields = state if isinstance(state, Mapping) else getattr(state, "__dict__", {"messages": state})
+    for messages in (each for each in (fields.get("messages"), *fields.values()) if isinstance(each, list)):
+        for index in reversed(range(len(messages))):
+            if any(each.id == call.id for each in _entry(messages[index]).calls):
+                return messages[: index + 1]
+    return []

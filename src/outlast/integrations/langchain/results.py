@@ -1,0 +1,65 @@
+"""Storing what a LangChain tool returns, and rebuilding it for the call that it answers."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Command
+
+from outlast.guard import Recorded
+from outlast.integrations.shared import Call
+
+_TAG = "langgraph_serialized"
+_SERIALIZER = JsonPlusSerializer()
+
+
+def encode(result: Any, call_id: str) -> Any:
+    """Plain text is stored as it is. Anything else is also stored as LangGraph's checkpointers would store it."""
+    own = next((message for message in _messages(result) if _id_of(message) == call_id), None)
+    text = own.text if isinstance(own, ToolMessage) else str(own["content"]) if own else "The call did run."
+    if isinstance(result, ToolMessage) and isinstance(result.content, str) and result.artifact is None:
+        return result.content
+    try:
+        kind, data = _SERIALIZER.dumps_typed(result)
+    except TypeError:  # An artifact may be any object. The model never sees it.
+        return text
+    return {"text": text, _TAG: [call_id, kind, base64.b64encode(data).decode()]}
+
+
+def decode(recorded: Recorded, call: Call) -> Any:
+    if not (isinstance(recorded.value, dict) and _TAG in recorded.value):
+        status = "error" if recorded.is_error else "success"
+        return ToolMessage(recorded.text, tool_call_id=call.id, name=call.tool, status=status)
+    earlier_id, kind, data = recorded.value[_TAG]
+    result = _SERIALIZER.loads_typed((kind, base64.b64decode(data)))
+    for message in _messages(result):
+        if _id_of(message) == earlier_id:
+            (message if isinstance(message, dict) else vars(message)).update(tool_call_id=call.id, id=None)
+    return result
+
+
+def message_for(recorded: Recorded, call: Call) -> ToolMessage:
+    """Only the part of a recorded result that the model sees."""
+    messages = (each for each in _messages(decode(recorded, call)) if isinstance(each, ToolMessage))
+    own = next((message for message in messages if message.tool_call_id == call.id), None)
+    return own or ToolMessage(recorded.value["text"], tool_call_id=call.id, name=call.tool)
+
+
+def _id_of(message: Any) -> Any:
+    return message["tool_call_id"] if isinstance(message, dict) else message.tool_call_id
+
+
+def _messages(value: Any) -> Iterator[Any]:
+    """The tool messages in a result. A `Command` may hold them as objects or as dicts."""
+    match value:
+        case ToolMessage() | {"tool_call_id": _, "content": _}:
+            yield value
+        case Command():
+            yield from _messages(value.update)
+        case dict():
+            yield from _messages(list(value.values()))
+        case list() | tuple():
+            for part in value:
+                yield from _messages(part)

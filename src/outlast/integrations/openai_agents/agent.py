@@ -1,0 +1,124 @@
+"""`guard_agent`. The SDK has no middleware, so the guard goes into the agent's tools and hooks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from agents import Agent, AgentHooks, FunctionTool, ItemHelpers, ModelResponse, RunContextWrapper
+
+from outlast.errors import UsageError
+from outlast.guard import Guard, Host
+from outlast.integrations.openai_agents import runs
+from outlast.integrations.openai_agents.tools import NO_RESULT, Attempt, OutlastTool, SubAgentPaused, decode, guarded
+from outlast.integrations.shared import Call, Entry, dangling, pass_on, reply_id
+from outlast.toolsets.tool import Tool, ToolOptions
+
+AgentT = TypeVar("AgentT", bound=Agent[Any])
+
+
+def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> AgentT:
+    """Keep an agent from repeating a tool call blindly. Its scope is `RunConfig.group_id`.
+
+    This changes the agent, and returns it. It covers the function tools and MCP servers of the agent, of its clones,
+    and of the agents that it hands off to or uses as tools. A hold is an interruption.
+
+    Args:
+        guard: The default is a `Guard` on the default store.
+        tools: `@tool` options by tool name.
+    """
+    if not isinstance(agent, Agent):
+        raise UsageError(f"guard_agent takes an agents.Agent, not {type(agent).__name__}.")
+    _guard(agent, Host(guard, tools, passes=[SubAgentPaused], encode=Attempt.encode, error_of=Attempt.failure))
+    return agent
+
+
+def _guard(agent: Agent[Any], host: Host) -> None:
+    """The agent gets a subclass of its own. `clone` keeps that, and it sees the tools of MCP servers too."""
+    kind: Any = getattr(agent, "outlast_base", type(agent))
+
+    async def get_all_tools(self: Agent[Any], run_context: RunContextWrapper[Any]) -> list[Any]:
+        _prepare(self, host)  # Tools, hooks and handoffs may have been added since.
+        runs.begin(run_context)
+        tools = await kind.get_all_tools(self, run_context)
+        return [guarded(tool, self, host) if isinstance(tool, FunctionTool) else tool for tool in tools]
+
+    agent.__class__ = type(kind.__name__, (kind,), {"outlast_base": kind, "get_all_tools": get_all_tools})
+    _prepare(agent, host)
+
+
+def _prepare(agent: Any, host: Host) -> None:
+    if any(isinstance(tool, Tool) for tool in agent.tools):
+        agent.tools = [OutlastTool.of(tool) if isinstance(tool, Tool) else tool for tool in agent.tools]
+    if not (isinstance(agent.hooks, _Hooks) and agent.hooks.host is host):
+        agent.hooks = _Hooks(host, agent.hooks.own if isinstance(agent.hooks, _Hooks) else agent.hooks or AgentHooks())
+    targets = [reference() if (reference := getattr(each, "_agent_ref", None)) else each for each in agent.handoffs]
+    for other in (*targets, *(getattr(tool, "_agent_instance", None) for tool in agent.tools)):
+        if isinstance(other, Agent) and not hasattr(other, "outlast_base"):
+            _guard(other, host)
+
+
+class _Hooks(AgentHooks[Any]):
+    """Follows the run's history, and passes each event on to the agent's own hooks."""
+
+    def __init__(self, host: Host, own: Any) -> None:
+        self.host, self.own = host, own
+        for name in ("on_start", "on_handoff", "on_tool_start", "on_tool_end"):
+            setattr(self, name, getattr(own, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "own"), name)
+
+    async def on_llm_start(
+        self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
+    ) -> None:
+        run = runs.run_of(context)
+        if run.position is None:
+            run.results.saved = list((Counter(_successes(input_items)) - Counter(run.results.unsaved)).elements())
+            await self.host.mark_seen(run.scope, run.results.saved)
+            await self._record_rejections(run.scope, context, input_items)
+        await self._mend(run.scope, input_items)
+        run.results.show(_successes(input_items))
+        run.position = len(input_items)
+        await self.own.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
+        run = runs.run_of(context)
+        calls = [item for item in response.output if item.type == "function_call"]
+        run.reply = reply_id(run.position or 0, [Call(call.call_id, call.name, call.arguments) for call in calls])
+        await self.own.on_llm_end(context, agent, response)
+
+    async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
+        await self.own.on_end(context, agent, output)
+        run = runs.run_of(context)
+        await self.host.mark_seen(run.scope, run.results.all)
+
+    async def _record_rejections(self, scope: str, context: RunContextWrapper[Any], items: list[Any]) -> None:
+        """The SDK answers a rejected call itself. The question of an approved call has been answered by now."""
+        for item in filter(_is_output, items):
+            if (note := runs.read_note(context, item["call_id"])) and note.pending_id:
+                await pass_on(self.host, scope, note.pending_id, False, str(item["output"]))
+
+    async def _mend(self, scope: str, items: list[Any]) -> None:
+        """Give each dangling call an output. This list is the one that the SDK is about to send."""
+        seen = _successes(items)
+        for index, [call] in reversed(dangling(map(_entry, items)).items()):
+            output = decode(await self.host.recorded(scope, call.id, call.tool, seen))
+            while index < len(items) and _entry(items[index]).calls:  # The calls of one reply stay together.
+                index += 1
+            asked: Any = SimpleNamespace(call_id=call.id)
+            items.insert(index, ItemHelpers.tool_call_output_item(asked, output))
+
+
+def _is_output(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") == "function_call_output"
+
+
+def _entry(item: Any) -> Entry:
+    if isinstance(item, dict) and item.get("type") == "function_call":
+        return Entry([Call(item["call_id"], ".".join(filter(None, (item.get("namespace"), item["name"]))))])
+    return Entry(answers=[item["call_id"]] if _is_output(item) else ())
+
+
+def _successes(items: list[Any]) -> list[str]:
+    return [item["call_id"] for item in filter(_is_output, items) if not str(item["output"]).startswith(NO_RESULT)]

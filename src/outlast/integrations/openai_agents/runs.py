@@ -1,0 +1,76 @@
+"""What the guard knows about a run of the SDK, and what it keeps in a `RunState` while the run is paused."""
+
+import inspect
+import json
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agents import AgentBase, RunConfig, RunContextWrapper, ToolApprovalItem
+
+from outlast.integrations.shared import Results, missing_scope
+
+_NOTES = "outlast_note"
+
+
+@dataclass
+class Run:
+    scope: str
+    results: Results = field(default_factory=Results)
+    position: int | None = None
+    """The length of the last request's history. None until the run makes a request."""
+    reply: str | None = None
+
+
+# The SDK gives each hook and tool a context object of its own. All those of one run share its approvals.
+_runs: dict[int, Run] = {}
+
+
+def begin(context: RunContextWrapper[Any]) -> None:
+    """Take note of the run that is calling, if it is new."""
+    if (key := id(context._approvals)) not in _runs and (config := _callers_config()):
+        _runs[key] = Run(scope_of(config))
+        weakref.finalize(context, _runs.pop, key, None)
+
+
+def run_of(context: RunContextWrapper[Any]) -> Run:
+    return _runs.get(id(context._approvals)) or Run(scope_of(getattr(context, "run_config", None)))
+
+
+def scope_of(config: RunConfig | None) -> str:
+    if not (config and config.group_id):
+        raise missing_scope("group_id", 'Runner.run(agent, input, run_config=RunConfig(group_id="ticket-7"))')
+    return config.group_id
+
+
+def _callers_config() -> RunConfig | None:
+    """The SDK shows the `RunConfig` only to a tool that is already running, when it is too late to pause the run."""
+    frame = inspect.currentframe()
+    while frame:
+        in_sdk = frame.f_globals.get("__name__", "").startswith("agents.")
+        if in_sdk and isinstance(config := frame.f_locals.get("run_config"), RunConfig):
+            return config
+        frame = frame.f_back
+    return None
+
+
+class Note(NamedTuple):
+    """What a paused call needs when it is resumed, perhaps by another process and before any hook has run."""
+
+    reply: str | None
+    saved: list[str]
+    unsaved: list[str]
+    pending_id: str | None
+    """The guard's question, if the pause was for one. Approving the call answers that question and no other."""
+
+
+def keep_note(context: RunContextWrapper[Any], agent: AgentBase[Any], call_id: str, note: Note) -> None:
+    """A `RunState` has no room for a plug-in's data. It does keep why a call was rejected, so this is such a reason."""
+    call = {"type": "function_call", "name": _NOTES, "call_id": f"{_NOTES}:{call_id}", "arguments": "{}"}
+    owner: Any = agent
+    context.reject_tool(ToolApprovalItem(owner, call, tool_name=_NOTES), rejection_message=json.dumps(note))
+
+
+def read_note(context: RunContextWrapper[Any], call_id: str) -> Note | None:
+    text = context.get_rejection_message(_NOTES, f"{_NOTES}:{call_id}")
+    return Note(*json.loads(text)) if text else None

@@ -1,0 +1,253 @@
+"""The guard for Pydantic AI."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from outlast.errors import MissingExtra, OutcomeUnknown
+from outlast.guard import Guard, Held, Host, HostCall, Recorded
+from outlast.integrations import shared
+from outlast.integrations.shared import Call, Entry, Results
+from outlast.toolsets.hints import jsonable
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+
+try:
+    from pydantic import TypeAdapter
+    from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
+    from pydantic_ai.messages import (
+        SYNTHESIZED_TOOL_RETURN_METADATA_KEY,
+        ModelMessage,
+        ModelRequest,
+        ModelResponse,
+        ToolCallPart,
+        ToolReturn,
+        ToolReturnPart,
+    )
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+except ImportError as error:
+    raise MissingExtra("pydantic-ai") from error
+
+__all__ = ["GuardCapability"]
+
+_MADE_UP = "outlast:no-conversation-id"
+_ASKED = "outlast_asked"
+"""A key of a response's metadata. For each of its held calls, it has the id of the question that the pause showed."""
+_TAG = "pydantic_ai_tool_return"
+_TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
+_executing: ContextVar[ToolCallPart] = ContextVar("executing")
+
+
+class GuardCapability(AbstractCapability[Any]):
+    """Keeps an agent from repeating a tool call blindly. Its scope is the `conversation_id`.
+
+    A hold is a deferred approval. If the run cannot end with `DeferredToolRequests`, the model is told instead.
+
+    Args:
+        guard: The default is a `Guard` on the default store.
+        tools: `@tool` options by tool name.
+    """
+
+    def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
+        self._host = Host(guard, tools, passes=[ApprovalRequired, CallDeferred], encode=_encode)
+        self.guard, self._results = self._host.guard, Results()
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")  # The retries of other capabilities pass through the guard.
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        return _MADE_UP  # Pydantic AI asks for this only when it would otherwise make an id up.
+
+    async def for_run(self, ctx: RunContext[Any]) -> "GuardCapability":
+        fresh = copy.copy(self)
+        fresh._results = Results()
+        return fresh
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _GuardedToolset(toolset, self._host, self._results)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        self._results.saved = _successes(ctx.messages)
+        await self._host.mark_seen(_scope(ctx), self._results.saved)
+        if ctx.prompt is not None and _unanswered(ctx.messages) and ctx.messages[-1].state == "complete":
+            # Pydantic AI refuses a new prompt after unanswered calls, unless they are marked as interrupted.
+            ctx.messages[-1] = replace(ctx.messages[-1], state="interrupted")
+
+    async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
+        if not isinstance(result.output, DeferredToolRequests):
+            self._results.show(_successes(result.all_messages()))
+            await self._host.mark_seen(_scope(ctx), self._results.all)
+        return result
+
+    async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
+        """Record denials, and give each call that has no result of its own what the journal knows."""
+        scope, seen, missing = _scope(ctx), _successes(messages), _unanswered(messages)
+        await self._record_denials(scope, messages)
+
+        async def known(part: Any) -> Any:
+            if not (isinstance(part, ToolReturnPart) and _is_placeholder(part)):
+                return part
+            recorded = await self._host.recorded(scope, part.tool_call_id, part.tool_name, seen)
+            result = _decode(recorded)
+            outcome: Any = "interrupted" if recorded.is_error else "success"
+            return replace(part, content=result.return_value, metadata=result.metadata, outcome=outcome)
+
+        mended: list[ModelMessage] = []
+        for index, message in enumerate(messages):
+            if isinstance(message, ModelRequest):
+                added = [_placeholder(call) for call in missing.get(index - 1, ())]
+                if added or any(map(_is_placeholder, message.parts)):
+                    message = replace(message, parts=[await known(part) for part in (*added, *message.parts)])
+            mended.append(message)
+        self._results.show(_successes(mended))
+        return mended
+
+    async def _record_denials(self, scope: str, messages: list[ModelMessage]) -> None:
+        """Pydantic AI answers a denied call itself, so only the history shows that its question has been answered."""
+        index, response = _last_response(messages)
+        asked = _asked(response)
+        for part in _returns(messages[index:]):
+            if part.outcome == "denied" and part.tool_call_id in asked:
+                await shared.pass_on(self._host, scope, asked[part.tool_call_id], False, str(part.content))
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        token = _executing.set(call)  # A toolset gets only the validated arguments, and the guard wants the model's.
+        try:
+            return await handler(args)
+        finally:
+            _executing.reset(token)
+
+
+@dataclass
+class _GuardedToolset(WrapperToolset[Any]):
+    """It sits below the tool hooks. So no hook can hide a timeout from the guard, or make a success look failed."""
+
+    host: Host
+    results: Results
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        scope, definition, part = _scope(ctx), _definition(tool), _executing.get(None)
+        from_model = part and part.tool_name == name and not definition
+        call = Call(ctx.tool_call_id or "", name, part.args_as_dict() if part and from_model else jsonable(tool_args))
+        index, response = _last_response(ctx.messages)
+        self.results.show(_successes(ctx.messages[:index]))
+        reply = shared.reply_id(index, _entry(response).calls if response else [call])
+        saved, unsaved = self.results.saved, self.results.unsaved
+
+        async def run(arguments: dict[str, Any]) -> Any:
+            if definition:
+                arguments = shared.with_context(definition, arguments)
+            elif arguments == call.arguments:
+                arguments = tool_args
+            else:  # A person has edited them.
+                arguments = tool.args_validator.validate_python(arguments, context=ctx.validation_context)
+            return await self.wrapped.call_tool(name, arguments, ctx, tool)
+
+        await self._pass_on_answer(scope, ctx, response)
+        try:
+            request = HostCall(scope, name, call.arguments, call.id, reply, saved, definition, unsaved=unsaved)
+            answer = await self.host.run(request, run)
+        except (Held, OutcomeUnknown) as error:
+            if isinstance(error, Held) and response and _can_pause(ctx):
+                asked = _asked(response) | {call.id: error.pending.id}
+                response.metadata = (response.metadata or {}) | {_ASKED: asked}
+                raise ApprovalRequired(shared.question(error.pending, call)) from None
+            answer = shared.not_run(error)
+        if isinstance(answer, Recorded) and answer.is_error:
+            raise ToolFailed(answer.text)
+        return _decode(answer) if isinstance(answer, Recorded) else answer
+
+    async def _pass_on_answer(self, scope: str, ctx: RunContext[Any], response: ModelResponse | None) -> None:
+        """An approval answers only the question that was shown. It may be for the tool's own, or be a replay."""
+        if not ctx.tool_call_approved:
+            return
+        given = ctx.tool_call_metadata if isinstance(ctx.tool_call_metadata, Mapping) else {}
+        if pending_id := given.get("id") if "outlast" in given else _asked(response).get(ctx.tool_call_id or ""):
+            await shared.pass_on(
+                self.host, scope, pending_id, *shared.read_answer(given if "decision" in given else True)
+            )
+
+
+def _asked(response: ModelResponse | None) -> dict[str, str]:
+    return dict((response.metadata or {}).get(_ASKED, {})) if response else {}
+
+
+def _scope(ctx: RunContext[Any]) -> str:
+    if not ctx.conversation_id or ctx.conversation_id == _MADE_UP:
+        raise shared.missing_scope("conversation_id", 'agent.run(prompt, conversation_id="ticket-7")')
+    return ctx.conversation_id
+
+
+def _can_pause(ctx: RunContext[Any]) -> bool:
+    """A run may have other output types than its agent, and no public attribute has them."""
+    submitter: Any = ctx._output_submitter
+    if submitter and submitter.ctx.deps.output_schema.allows_deferred_tools:
+        return True
+    return bool(ctx.root_capability and ctx.root_capability._handles_deferred_tool_calls(ctx))
+
+
+def _definition(tool: Any) -> AnyTool | None:
+    """The `@tool` function behind a toolset's tool, if it is one."""
+    while hasattr(tool, "source_tool"):
+        tool = tool.source_tool
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    found = getattr(schema, "function", None)
+    return found if isinstance(found, Tool) else None
+
+
+def _encode(result: Any) -> Any:
+    if isinstance(result, str):
+        return result
+    return {_TAG: _TOOL_RETURN.dump_json(result if isinstance(result, ToolReturn) else ToolReturn(result)).decode()}
+
+
+def _decode(recorded: Recorded) -> ToolReturn[Any]:
+    if isinstance(recorded.value, dict) and _TAG in recorded.value:
+        return _TOOL_RETURN.validate_json(recorded.value[_TAG])
+    return ToolReturn(recorded.value)
+
+
+def _entry(message: ModelMessage) -> Entry:
+    if isinstance(message, ModelResponse):
+        return Entry([Call(call.tool_call_id, call.tool_name, call.args) for call in message.tool_calls])
+    return Entry(answers=[id for part in message.parts if (id := getattr(part, "tool_call_id", None))])
+
+
+def _unanswered(messages: list[ModelMessage]) -> dict[int, list[Call]]:
+    return shared.dangling(map(_entry, messages))
+
+
+def _last_response(messages: list[ModelMessage]) -> tuple[int, ModelResponse | None]:
+    responses = (
+        (index, each) for index, each in reversed(list(enumerate(messages))) if isinstance(each, ModelResponse)
+    )
+    return next(responses, (len(messages), None))
+
+
+def _returns(messages: Iterable[ModelMessage]) -> list[ToolReturnPart]:
+    return [part for message in messages for part in message.parts if isinstance(part, ToolReturnPart)]
+
+
+def _successes(messages: Iterable[ModelMessage]) -> list[str]:
+    return [part.tool_call_id for part in _returns(messages) if part.outcome == "success"]
+
+
+def _placeholder(call: Call) -> ToolReturnPart:
+    return ToolReturnPart(call.tool, "", call.id, metadata={SYNTHESIZED_TOOL_RETURN_METADATA_KEY: True})
+
+
+def _is_placeholder(part: object) -> bool:
+    """Pydantic AI puts these in the place of missing results. They do not say what became of the call."""
+    metadata = getattr(part, "metadata", None)
+    return isinstance(metadata, dict) and SYNTHESIZED_TOOL_RETURN_METADATA_KEY in metadata
