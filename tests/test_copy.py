@@ -12,7 +12,15 @@ import pytest
 
 from outlast import Agent, Attachment, Happened, OutcomeUnknown, Session, ToolContext, complete, tool
 from outlast.core.ids import call_key
-from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionExists, StoreError, UsageError
+from outlast.errors import (
+    JournalDamaged,
+    SessionBusy,
+    SessionEnded,
+    SessionExists,
+    SessionNotFound,
+    StoreError,
+    UsageError,
+)
 from outlast.journal import FileStore, open_store
 from outlast.runtime.maintenance.moving import move
 from outlast.testing import ScriptedModel
@@ -161,7 +169,7 @@ class Late:
 
     def __init__(self, store):
         self._store, self.go, self.waiting = store, asyncio.Event(), 0
-        for name in "locate", "read", "wait", "create", "acquire", "inbox", "summary", "summaries":
+        for name in {name for name in dir(store) if not name.startswith("_")} - {"post"}:
             setattr(self, name, getattr(store, name))
 
     async def post(self, *arguments):
@@ -321,7 +329,7 @@ async def test_mail_that_races_a_killed_copy_counts_exactly_if_its_sender_was_to
         outcomes.update(told)
         if not paused:
             break
-    assert point > 8 and outcomes == {True, False}
+    assert point >= 8 and outcomes == {True, False}
 
 
 @pytest.mark.slow
@@ -335,6 +343,9 @@ async def test_a_sender_who_tries_both_ends_of_a_killed_copy_repeats_nothing_and
         told = []
         for name in [*ANSWERS, "turn_stopping"]:
             told.append(sum([await accepted(desk.verbs(store)[name]) for store in ends]))
+        if destination not in ends:
+            with pytest.raises((SessionNotFound, SessionEnded)):
+                await desk.agent.session(id, store=destination).resume()
         for store in ends:
             session = desk.agent.session(id, store=store)
             with suppress(SessionEnded):

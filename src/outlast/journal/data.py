@@ -67,8 +67,9 @@ class Deletion(Protocol):
 
         This takes the tree's lock itself, so release it first. The store does not judge whether a turn or a doubt is
         open: give as `size` the bytes of the root's journal on which you judged that. Raises `SessionBusy` if the
-        journal has changed since or has a writer, `SessionNotFound` if there is none, and `UsageError` for a child or
-        a newer format. Deleting a tombstone again succeeds.
+        journal has changed since, or has unread mail or a writer. Without a `size`, only a writer counts. Raises
+        `SessionNotFound` if there is none, and `UsageError` for a child or a newer format. Deleting a tombstone again
+        succeeds.
 
         A crash leaves either the whole session or its tombstone, perhaps with files that `finish_deletions` removes.
         """
@@ -93,13 +94,17 @@ async def read_line(store: Store, session_id: str, offset: int) -> bytes:
     return lines[: lines.find(b"\n") + 1]
 
 
+async def check_blobs_fit(source: Store, root_id: str, destination: Store) -> None:
+    if isinstance(source, Blobs) and not isinstance(destination, Blobs) and await source.blob_names(root_id):
+        raise UsageError(f"Session {root_id} has attachments, which a {type(destination).__name__} cannot keep.")
+
+
 async def copy_blobs(source: Store, root_id: str, destination: Store, new_root_id: str) -> None:
-    """Give another root, in the same store or another, all of a root's blobs. Do so before making its journal."""
-    if not isinstance(source, Blobs):
+    """Give another root, in the same store or another, all of a root's blobs. Do so before its journal can run."""
+    await check_blobs_fit(source, root_id, destination)
+    if not (isinstance(source, Blobs) and isinstance(destination, Blobs)):
         return
     for name in await source.blob_names(root_id):
-        if not isinstance(destination, Blobs):
-            raise UsageError(f"Session {root_id} has attachments, which a {type(destination).__name__} cannot keep.")
         if (data := await source.get_blob(root_id, name)) is None:
             raise StoreError(f"Session {root_id} was deleted while its attachments were being copied.")
         await destination.put_blob(new_root_id, data)

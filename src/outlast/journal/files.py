@@ -239,7 +239,10 @@ class FileStore:
             if (summary := data.check_deletable(root_id, await self.summary(root_id))).state != "deleted":
                 if size is not None and await self.read(root_id, size):
                     raise data.changed_meanwhile(root_id)
-                await self._blocking(self._data.begin_deletion, root_id, data.tombstone(summary))
+                async with self._inbox_lock(root_id):  # So that no sender is told yes between the look and the end.
+                    if size is not None and summary.state != "ended" and self._envelopes(root_id)[0]:
+                        raise data.changed_meanwhile(root_id)
+                    await self._blocking(self._data.begin_deletion, root_id, data.tombstone(summary))
         finally:
             await writer.release()
         await self._finish_deletion(root_id)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from outlast import events as ev
 from outlast.errors import SessionBusy, SessionExists, StoreError
 from outlast.journal import Store, codec
-from outlast.journal.data import Deletion, copy_blobs
+from outlast.journal.data import Deletion, check_blobs_fit, copy_blobs
 from outlast.journal.summary import read_closing
 from outlast.runtime import clock
 from outlast.runtime.sessions import locking
@@ -73,6 +73,7 @@ async def _move(tree: Tree, destination: Store) -> Moved:
         children, finished = await _descendants(source, root_id), False
         for child in children:
             await _room(source, destination, child, is_root=False)
+        await check_blobs_fit(source, root_id, destination)
         await _hold_place(tree.root, destination)
         await copy_blobs(source, root_id, destination, root_id)
         counts = [await _copy(source, destination, child, is_root=False) for child in children]

@@ -40,7 +40,7 @@ class JournalBlobs:
 
     async def load_live(self, root_id: str, state: State) -> None:
         """Load the attachments that the state still holds. Those that compaction has dropped are never read."""
-        if not self.has_references:
+        if not self.has_references or state.end:
             return
         live: list[Attachment] = []
         pack_state(state, lambda struct: live.extend(attachments.within(struct)))  # Only to visit every object.
