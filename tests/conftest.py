@@ -9,6 +9,15 @@ from tests.support.postgres import Cluster, sql
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+# No agent framework may send traces or look for updates, here or in a process that a test starts.
+os.environ.update(
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    PYDANTIC_AI_NO_VERSION_CHECK="1",
+    PYDANTIC_AI_NO_BANNER="1",
+)
+
 
 def _fail_if_skipped(report):
     """In CI nothing may be missing, so a skip would only hide a test that never runs."""

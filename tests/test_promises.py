@@ -21,6 +21,9 @@ PUBLIC = {
         Hooks Notification Refuse Replace Webhook""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
+    "outlast.integrations.langchain": "GuardMiddleware",
+    "outlast.integrations.openai_agents": "guard_agent",
+    "outlast.integrations.pydantic_ai": "GuardCapability",
     "outlast.journal": "FileStore Log SessionState Store StoreLike Summary Writer open_store",
     "outlast.mcp": "ErrorResult MCPServer NotSent load_servers",
     "outlast.models": """AnthropicModel Model OpenAIChatModel OpenAIResponsesModel Request ToolSpec
