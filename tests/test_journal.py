@@ -332,3 +332,20 @@ async def test_the_store_works_during_and_after_a_limit_on_threads(tmp_path, mon
             await FileStore(tmp_path).summaries()
         assert (await agent.run("Hi", store=tmp_path)).status == "completed"
     assert await Disk().offload(threading.get_ident) != threading.get_ident()
+
+
+async def test_appends_stay_on_the_event_loop_only_while_they_are_quick_and_alone(monkeypatch):
+    seconds, costs = [0], {"quick": 0, "slow": 1}
+    monkeypatch.setattr("outlast.journal.disk.perf_counter", lambda: seconds[0])
+
+    def append(speed):
+        seconds[0] += costs[speed]
+        return threading.current_thread() is threading.main_thread()
+
+    async def on_the_loop(*speeds):
+        return [await Disk().offload(append, speed) for speed in speeds]
+
+    assert await on_the_loop(*["quick"] * 17, "slow", "quick") == [False] * 16 + [True, True, False]
+    assert (await on_the_loop(*["quick"] * 17))[-1]
+    await Disk().offload(len, "another journal")
+    assert await on_the_loop("quick") == [False]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from outlast.journal import locks
@@ -17,6 +18,34 @@ may_block: ContextVar[bool] = ContextVar("may_block", default=False)
 """Set by sync code whose event loop has nothing else to do, so that handing a call to a thread would only cost time."""
 
 
+class _Streak:
+    """Notices that one journal is being appended to alone, on a disk that syncs quickly.
+
+    Handing such an append to a thread costs more CPU than the append does, and there is no other sync to overlap it
+    with. So it is made on the event loop, until one append is slow or anything else uses the disk.
+    """
+
+    LENGTH, QUICK_SECONDS = 16, 0.001
+
+    def __init__(self) -> None:
+        self._function: object = None
+        self._count = 0
+
+    def allows(self, function: object) -> bool:
+        if function != self._function:
+            self._function, self._count = function, 0
+        return self._count >= self.LENGTH
+
+    def timed(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        began = perf_counter()
+        result = function(*args)
+        self._count = self._count + 1 if perf_counter() - began < self.QUICK_SECONDS else 0
+        return result
+
+
+_streak = _Streak()
+
+
 class Watch(Protocol):
     def changed(self) -> set[str] | None:
         """The names in the folder that changed since the last call, or None if that is no longer known."""
@@ -24,8 +53,12 @@ class Watch(Protocol):
 
 class Disk:
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
-        """Run something that blocks, off the event loop."""
-        return function(*args) if may_block.get() else await _threads.run(function, *args)
+        """Run something that blocks: in a thread, unless it is known to be quick."""
+        if may_block.get():
+            return function(*args)
+        if _streak.allows(function):
+            return _streak.timed(function, args)
+        return await _threads.run(_streak.timed, function, args)
 
     def open(self, path: str, flags: int) -> int:
         return os.open(path, flags, 0o600)
