@@ -199,7 +199,7 @@ def test_a_dead_process_starts_nothing_and_the_next_has_none_of_its_memory():
 
 
 def test_a_runtime_that_repeats_blindly_is_caught(monkeypatch):
-    monkeypatch.setattr(actions, "_after_interruption", lambda *_: None)
+    monkeypatch.setattr(actions, "after_interruption", lambda *_: None)
     assert "No blind repeat: refund#1" in str(failure_of(support(), only=AFTER))
 
 

@@ -237,7 +237,7 @@ async def test_ask_holds_at_once(tmp_path):
 
 
 async def test_retry_uses_one_key_and_stops_after_three_attempts(tmp_path, monkeypatch):
-    monkeypatch.setattr("outlast.core.actions.FIRST_BACKOFF", 0)
+    monkeypatch.setattr("outlast.core.interruptions.FIRST_BACKOFF", 0)
     shop = Shop(tmp_path, *[TimeoutError()] * 4, if_interrupted="retry")
     await shop.doubt()
     await shop.held("c2")
@@ -246,7 +246,7 @@ async def test_retry_uses_one_key_and_stops_after_three_attempts(tmp_path, monke
 
 
 async def test_a_read_only_call_is_retried_and_never_in_doubt(tmp_path, monkeypatch):
-    monkeypatch.setattr("outlast.core.actions.FIRST_BACKOFF", 0)
+    monkeypatch.setattr("outlast.core.interruptions.FIRST_BACKOFF", 0)
     shop = Shop(tmp_path, *[TimeoutError()] * 3, read_only=True)
     await shop.doubt()
     assert await shop.session.pending() == []
@@ -295,7 +295,7 @@ async def test_a_thread_that_outlives_its_timeout_answers_the_repeat(tmp_path):
 
 
 async def test_a_late_result_still_answers_after_the_retry_has_failed(tmp_path, monkeypatch):
-    monkeypatch.setattr("outlast.core.actions.FIRST_BACKOFF", 0)
+    monkeypatch.setattr("outlast.core.interruptions.FIRST_BACKOFF", 0)
     guard, ledger, retried = Guard(tmp_path), [], threading.Event()
 
     @tool(timeout=0.3, if_interrupted="retry")

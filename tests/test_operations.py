@@ -25,7 +25,7 @@ from outlast import (
     WriterDisplaced,
     tool,
 )
-from outlast.core import actions
+from outlast.core import interruptions
 from outlast.journal import FileStore
 from outlast.testing import Clock
 from outlast.toolsets.tool import Toolset
@@ -36,7 +36,7 @@ REFUND = [call("refund", order=7, cents=500)]
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(actions, "FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr(interruptions, "FIRST_BACKOFF", 0.01)
 
 
 class Bank:
@@ -366,7 +366,7 @@ async def test_fails_on_names_the_only_plain_failures(tmp_path, fault, unknown):
 
 
 async def test_retries_back_off(tmp_path, monkeypatch):
-    monkeypatch.setattr(actions, "FIRST_BACKOFF", 0.05)
+    monkeypatch.setattr(interruptions, "FIRST_BACKOFF", 0.05)
     desk = session(tmp_path, Watched(REFUND, "Done."), Bank(*[TimeoutError()] * 2).tool(if_interrupted="retry"))
     await desk.run("Go")
     doubts, starts = await events_of(desk, "doubt"), await events_of(desk, "call_started")

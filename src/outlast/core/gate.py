@@ -1,4 +1,4 @@
-"""The gate: which calls in doubt a new call may be repeating. `actions.py` decides what follows from that."""
+"""The gate: which calls in doubt a new call may be repeating. `starting.py` decides what follows from that."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.core.actions import Returned
+from outlast.core.facts import Returned
 from outlast.core.operation import Operation
 from outlast.core.text import as_json
 from outlast.core.tokens import mask

@@ -157,7 +157,7 @@ class Tool(Generic[P, R]):
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.parameters.validate(arguments)
 
-    def needs_approval(self, validated: dict[str, Any], context: ToolContext) -> bool:
+    def needs_approval(self, validated: dict[str, Any], context: ToolContext | None = None) -> bool:
         if not callable(self.approval):
             return bool(self.approval)
         arguments = self.bound | validated  # A copy, so that what runs is what was recorded.

@@ -5,7 +5,7 @@ import dataclasses
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, mail, pending
+from outlast.core import actions, interruptions, mail, pending
 from outlast.core.family import Family
 from outlast.core.state import State
 from outlast.journal import FileStore, files
@@ -55,7 +55,7 @@ async def sync_results_together(real, self):
         await real(self)
 
 
-@mutant(rules.NO_BLIND_REPEAT, actions, "_after_interruption")
+@mutant(rules.NO_BLIND_REPEAT, actions, "after_interruption")
 def retry_everything(real, *args):
     return None
 
@@ -75,7 +75,7 @@ def new_key_for_each_attempt(real, self, call, key, attempt, *rest):
     return real(self, call, key if attempt == 1 else clock.token(), attempt, *rest)
 
 
-@mutant(rules.NO_BLIND_REPEAT, actions, "_backoff")
+@mutant(rules.NO_BLIND_REPEAT, interruptions, "_backoff")
 def retry_at_once(real, *args):
     return None
 

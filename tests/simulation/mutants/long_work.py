@@ -38,7 +38,7 @@ def hide_what_is_left_behind(real, self):
     return ""
 
 
-@mutant(PAID_ONCE, actions, "_after_interruption")
+@mutant(PAID_ONCE, actions, "after_interruption")
 def run_an_interrupted_step_again(real, operation, *rest):
     return None if operation.kind == "step" else real(operation, *rest)
 
@@ -66,7 +66,7 @@ def go_on_from_an_undone_step(real, start, doubt):
     return real(start, replace(doubt, steps=tuple(replace(step, undo=None) for step in doubt.steps)))
 
 
-@mutant(UNDONE_ONCE, actions, "_after_interruption")
+@mutant(UNDONE_ONCE, actions, "after_interruption")
 def retry_an_undo(real, operation, *rest):
     return None if operation.kind == "undo" else real(operation, *rest)
 

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, amendments, mail
+from outlast.core import amendments, interruptions, mail, starting
 from outlast.runtime.operations.relations import Relations
 from outlast.toolsets import outcomes
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
@@ -30,14 +30,14 @@ def drop_a_late_result(real, family, item):
     return [] if doubted and doubted.resolution else real(family, item)
 
 
-@mutant(APPROVED_AS_SHOWN, actions, "_approval")
+@mutant(APPROVED_AS_SHOWN, starting, "_approval")
 def take_freeing_for_approval(real, operation, *rest):
     return None if operation.answers else real(operation, *rest)
 
 
-@mutant(APPROVED_AS_SHOWN, actions, "_approval")
+@mutant(APPROVED_AS_SHOWN, starting, "_approval")
 def run_a_new_default_unasked(real, operation, *rest):
-    asked = actions.last_approval(operation)
+    asked = starting.last_approval(operation)
     return None if asked and asked.question in operation.answers else real(operation, *rest)
 
 
@@ -67,17 +67,17 @@ def lend_a_key_to_a_namesake(real, self, doubt):
     return "same" if (relation := real(self, doubt)) == "namesake" else relation
 
 
-@mutant(PAID_ONCE, actions, "_freed")
+@mutant(PAID_ONCE, starting, "_freed")
 def free_a_call_from_every_doubt(real, operation, earlier):
     return bool(operation.answers)
 
 
-@mutant(PAID_ONCE, actions, "trusts_absence")
+@mutant(PAID_ONCE, interruptions, "trusts_absence")
 def believe_verify_while_the_tool_runs(real, doubt):
     return doubt.left_running or real(doubt)
 
 
-@mutant(PAID_ONCE, actions, "_verify")
+@mutant(PAID_ONCE, interruptions, "by_verify")
 def ignore_settle(real, doubt, *rest):
     return real(replace(doubt, ts=doubt.ts.replace(year=2000)), *rest)
 

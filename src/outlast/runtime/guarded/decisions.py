@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import actions, ids, pending, waits
-from outlast.core.actions import Facts, Returned
 from outlast.core.doubts import ANY_TOOL, closing_result, doubt_about, doubt_id
+from outlast.core.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
 from outlast.core.gate import Gate, Match
 from outlast.core.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
 from outlast.core.operation import Operation
@@ -62,7 +62,7 @@ class NotHeld:
 
 Decision = (
     Recorded | Pending | Replay | FinishedElsewhere | WaitFor | Start | Concluded | NotHeld
-    | actions.Verify | actions.Pause | actions.CheckApproval
+    | Verify | Pause | CheckApproval
 )  # fmt: skip
 
 
@@ -199,9 +199,9 @@ class Decider:
                 return WaitFor(running.id)
             facts.earlier = matches.copy
             match action := actions.next_action(operation, facts, clock.now()):
-                case actions.Run() | [*_, ev.CallResult()] if only_check:
+                case Run() | [*_, ev.CallResult()] if only_check:
                     return NotHeld()
-                case actions.Run([*before, ev.CallStarted() as start]):
+                case Run([*before, ev.CallStarted() as start]):
                     owners.own_locks.add(owner)
                     owners.attended[operation.id] = self
                     tree.record(tree.root, [*before, replace(start, owner=owner)])
@@ -218,7 +218,7 @@ class Decider:
                     tree.record(tree.root, action)
                 case waits.Expire():
                     tree.admit(action.mail)
-                case actions.Verify() | actions.Pause() | actions.CheckApproval():
+                case Verify() | Pause() | CheckApproval():
                     return action
                 case _:
                     raise TypeError(f"A guarded call cannot be told to {type(action).__name__}.")

@@ -11,9 +11,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from outlast import events as ev
-from outlast.core import actions
-from outlast.core.actions import Returned
 from outlast.core.doubts import doubt_id
+from outlast.core.facts import CheckApproval, Pause, Returned, Verify
 from outlast.core.family import Family
 from outlast.core.guarded import under_way
 from outlast.core.text import as_json, clip, describe
@@ -101,13 +100,13 @@ class Invocation:
                 case decisions.WaitFor():
                     if not await self._wait_for(decision.id):
                         return Ending(Recorded(_STILL_RUNNING, is_error=True))
-                case actions.Verify():
+                case Verify():
                     await self._verify(decision.doubt)
-                case actions.Pause():
+                case Pause():
                     await asyncio.sleep(decision.seconds)
                     facts.paused.add(decision.name)
                     facts.verified.pop(decision.name, None)
-                case actions.CheckApproval():
+                case CheckApproval():
                     asking = self.decider.operation
                     context = self._context(asking.id, asking.key, 1) if asking else self._context("", "", 1)
                     facts.needs_approval = attempts.needs_approval(self._tool, self.decider.arguments, context)

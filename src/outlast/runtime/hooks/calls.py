@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.actions import Returned
 from outlast.core.doubts import refusal
+from outlast.core.facts import Returned
 from outlast.core.operation import Operation
 from outlast.core.text import as_json
 from outlast.messages import ToolCall, text_of

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.actions import Returned
+from outlast.core.facts import Returned
 from outlast.messages import Opaque, Reply, Text, ToolCall, text_of
 from outlast.runtime.hooks import calls
 from outlast.runtime.hooks.asking import Asker

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from outlast.core import actions
+from outlast.core import starting
+from outlast.core.facts import Facts
 from outlast.core.operation import Operation
 from outlast.toolsets.tool import AnyTool
 
 
-def validated_arguments(tool: AnyTool, operation: Operation, facts: actions.Facts) -> dict[str, Any]:
+def validated_arguments(tool: AnyTool, operation: Operation, facts: Facts) -> dict[str, Any]:
     """The function's keyword arguments. This also sets `facts.shown`, or `facts.problem` if they are invalid."""
     try:
         arguments = tool.validate(operation.arguments)
@@ -23,7 +24,7 @@ def _as_shown(tool: AnyTool, operation: Operation, arguments: dict[str, Any]) ->
     """A default that is made afresh each time, such as a UUID, keeps the value that the person was shown."""
     from outlast.toolsets.hints import jsonable
 
-    shown, asked = jsonable(arguments), actions.last_approval(operation)
+    shown, asked = jsonable(arguments), starting.last_approval(operation)
     if asked and asked.arguments not in (None, shown):
         again, approved = jsonable(tool.validate(operation.arguments)), asked.arguments or {}
         if fresh := {name: approved[name] for name in shown if name in approved and again.get(name) != shown[name]}:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.actions import Returned
+from outlast.core.facts import Returned
 from outlast.core.text import as_json, clip, describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import UsageError

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from outlast import events as ev
 from outlast.core import steps
-from outlast.core.actions import Action, Delegate, Returned
+from outlast.core.facts import Action, Delegate, Returned
 from outlast.core.operation import Operation
 from outlast.core.steps import Ending, Endings
 from outlast.core.text import describe, scrub

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, waits
-from outlast.core.actions import Action, Facts, Returned
+from outlast.core import actions, interruptions, waits
 from outlast.core.context import to_show
 from outlast.core.doubts import doubt_about, doubt_id
+from outlast.core.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Returned, Run, Verify
 from outlast.core.operation import Operation
 from outlast.core.steps import Ending
 from outlast.core.values import Happened, NotHappened
@@ -75,7 +75,9 @@ class Driver:
 
     async def verify_only(self) -> None:
         """Let `verify` settle the operation's doubt if it can, and do nothing else."""
-        while self.may_move() and (action := actions.verify_before_closing(self.operation, self.facts, clock.now())):
+        while self.may_move() and (
+            action := interruptions.verify_before_closing(self.operation, self.facts, clock.now())
+        ):
             await self.act(action)
 
     def _movable(self) -> bool:
@@ -122,18 +124,18 @@ class Driver:
                 self.record(action)
                 if isinstance(action[-1], ev.CallEdited):
                     self.validate()
-            case actions.Run():
+            case Run():
                 if await self.take_slot(scope.tool_slots):
                     await self._attempt(action.events)
-            case actions.Verify():
+            case Verify():
                 await self._verify(action.doubt)
-            case actions.CheckCall() if self.tool:
+            case CheckCall() if self.tool:
                 await self._check(self.tool)
-            case actions.CheckApproval() if self.tool:
+            case CheckApproval() if self.tool:
                 self.facts.needs_approval = attempts.needs_approval(self.tool, self.arguments, self.context())
-            case actions.Pause():
+            case Pause():
                 await self._pause(action)
-            case actions.Builtin() if self.tool:
+            case Builtin() if self.tool:
                 call = dict.fromkeys(self.tool.parameters.context_parameters, BuiltinCall(scope, self.operation))
                 events = await self.tool.function(**self.arguments, **call)
                 scope.tree.record(scope.journal, events)
@@ -179,7 +181,7 @@ class Driver:
             self.record([await hooks.check(self.scope, self.operation, tool, asker)])
             self.validate()
 
-    async def _pause(self, pause: actions.Pause) -> None:
+    async def _pause(self, pause: Pause) -> None:
         await self.scope.journal.sync()
         loop, bell = asyncio.get_running_loop(), Bell()
         deadline = loop.time() + pause.seconds

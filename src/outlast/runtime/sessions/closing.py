@@ -4,10 +4,11 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import steps, tasks
-from outlast.core.actions import Facts, closing_events
+from outlast.core.actions import closing_events
 from outlast.core.answers import answer_text
 from outlast.core.decide import reconciliations
 from outlast.core.doubts import refusal, signature, synthetic
+from outlast.core.facts import Facts
 from outlast.core.operation import Operation
 from outlast.core.state import TurnRecord
 from outlast.core.text import clip
