@@ -16,10 +16,12 @@ from outlast.runner import by_name
 from outlast.runtime.notifications import Receiver
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
-from outlast.session import Prompt, Session
+from outlast.session import Session
 
 if TYPE_CHECKING:
     from outlast.journal.postgres import PostgresStore
+
+_ENDS_DRAFT = (ev.Replied, ev.Retrying, ev.Billed, ev.InFlightStart, ev.InFlightEnd, ev.TurnEnd, ev.Finished)
 
 
 class Runner:
@@ -58,6 +60,7 @@ class Runner:
         self._arriving: Counter[str] = Counter()
         self._seqs: dict[str, dict[str, int]] = {}
         """By running root: the newest `seq` of each session in its tree."""
+        self._drafts: dict[str, tuple[int, list[str]]] = {}
         # A `Session` keeps its folded state, so that the next use reads only what is new.
         self._session = lru_cache(256)(self._open)
 
@@ -83,13 +86,6 @@ class Runner:
             raise Unavailable("The server is shutting down.")
         if not self._serving:
             raise Unavailable("This app's lifespan has not been entered. Its host must do so: lifespan=app.lifespan.")
-
-    async def send(self, id: str, text: Prompt, key: str | None) -> None:
-        """A new session is made for the first agent."""
-        with self.place_for(id):
-            summary = await self.store.summary(id) if len(self.agents) > 1 else None
-            agent = summary.agent if summary and summary.agent in self.agents else next(iter(self.agents), "")
-            await self._session(id, agent).send(text, key)
 
     @contextmanager
     def place_for(self, id: str) -> Iterator[None]:
@@ -128,12 +124,21 @@ class Runner:
     def _relay(self, root_id: str, event: ev.Event) -> None:
         """Streams read stored events from the store. A live one is passed on with the `seq` that it follows."""
         source, seqs = event.origin or root_id, self._seqs.setdefault(root_id, {})
+        if isinstance(event, ev.TextDelta) and source == root_id:
+            self._drafts.setdefault(root_id, (seqs.get(root_id, 0), []))[1].append(event.text)
+        elif isinstance(event, _ENDS_DRAFT) and source == root_id:
+            self._drafts.pop(root_id, None)
         if isinstance(event, ev.Finished) or (isinstance(event, ev.InFlightEnd) and source == root_id):
             del self._seqs[root_id]
         elif event.seq:
             seqs[source] = event.seq
         else:
             self.feed.publish(source, seqs.get(source, 0), event)
+
+    def draft(self, root_id: str) -> tuple[int, str]:
+        """The `seq` that the reply being written follows, and its text so far, for a reader that came late."""
+        after, pieces = self._drafts.get(root_id, (0, []))
+        return after, "".join(pieces)
 
     # Starting and stopping
 
