@@ -19,7 +19,7 @@ from pathlib import Path
 
 import crash
 import report
-from processes import HERE, NAMES, RESULTS, RIVALS, Failed, command, figures_from, mock_server, scratch
+from processes import GUARDED, HERE, NAMES, RESULTS, RIVALS, Failed, command, figures_from, mock_server, scratch
 
 FULL = {"step": 1000, "http": 500, "sessions": 200, "long": 10_000, "many": 10_000, "children": 100, "cancel": 20}
 FULL |= {"compaction": 20_000, "repeats": 9}
@@ -187,9 +187,10 @@ def measure(sections, peers, size, keep):
         if "syncs" in sections:
             jobs += [("syncs", peer, pool.submit(attempt, syncs, peer, size)) for peer in runtimes]
         if "crash" in sections:
-            cases = [
-                (peer, case) for case in crash.CASES for peer in runtimes if (peer, case) not in crash.NOT_MEASURED
-            ]
+            guarded = [peer for peer in GUARDED if peer in peers]
+            jobs += [("holds", peer, pool.submit(attempt, crash.count_needless_holds, peer)) for peer in guarded]
+            killed = [*runtimes, *guarded]
+            cases = [(peer, case) for case in crash.CASES for peer in killed if (peer, case) not in crash.NOT_MEASURED]
             jobs += [(f"crash/{case}", peer, pool.submit(attempt, crash.run_case, peer, case)) for peer, case in cases]
         for section, peer, job in jobs:
             keep(section, peer, job.result())
@@ -198,7 +199,9 @@ def measure(sections, peers, size, keep):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
-    parser.add_argument("--only", action="append", choices=NAMES, help="measure this runtime; may be repeated")
+    parser.add_argument(
+        "--only", action="append", choices=NAMES | GUARDED, help="measure this runtime; may be repeated"
+    )
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that the benchmarks work")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
@@ -216,7 +219,7 @@ def main():
             results.setdefault(section, {})[peer] = row | run
         path.write_text(json.dumps(results, indent=1))
 
-    measure(args.sections or SECTIONS, args.only or NAMES, size, keep)
+    measure(args.sections or SECTIONS, args.only or NAMES | GUARDED, size, keep)
     print("\n\n".join(filter(None, report.blocks(results).values())))
     if args.quick:
         print("\nThese are quick sizes, not those that the tables name. The figures mean nothing.")

@@ -17,6 +17,12 @@ RIVALS = {
     "dbos": "Pydantic AI + DBOS",
     "pi": "pi-durable",
 }
+GUARDED = {
+    "langgraph:guard": "LangGraph + guard",
+    "agents:guard": "OpenAI Agents + guard",
+    "pydantic:guard": "Pydantic AI + guard",
+}
+"""The frameworks with Outlast's plug-in. They take part only in the crash cases."""
 NAMES = {"outlast": "Outlast", **RIVALS, "floor": "Floor"}
 
 
@@ -25,7 +31,7 @@ class Failed(Exception):
 
 
 def command(peer, script, *args):
-    return [str(part) for part in (RIVALS_PYTHON if peer in RIVALS else sys.executable, HERE / script, *args)]
+    return [str(part) for part in (RIVALS_PYTHON if peer in RIVALS | GUARDED else sys.executable, HERE / script, *args)]
 
 
 def figures_from(command):

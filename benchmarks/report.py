@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from crash import CASES
-from processes import HERE, NAMES, RESULTS, RIVALS, RIVALS_PYTHON
+from processes import GUARDED, HERE, NAMES, RESULTS, RIVALS, RIVALS_PYTHON
 
 PLOT = "../images/step-cost.png"
 UNMEASURED = "not measured"
@@ -67,25 +67,37 @@ def alone(results):
 
 
 def crashes(results):
+    return crash_table(results, {peer: NAMES[peer] for peer in ("outlast", *RIVALS)})
+
+
+def guarded(results):
+    holds = results.get("holds", {})
+    counts = [
+        f"{holds[peer]['holds']} (ledger {holds[peer]['ledger']})" if peer in holds else UNMEASURED for peer in GUARDED
+    ]
+    return crash_table(results, GUARDED, [["Needless holds, with no kill", *counts]] if holds else [])
+
+
+def crash_table(results, peers, more_rows=()):
     def cell(row):
         causes = [cause for cause in ("runtime", "model") if row[f"by_{cause}"]]
         notes = [row["ledger"] + (f" ({' and '.join(causes)})" if causes else "")]
-        if any(outcome.get("answer") == "waiting" for outcome in row["outcomes"]):
+        if waits := any(outcome.get("answer") == "waiting" for outcome in row["outcomes"]):
             notes.append("asks a person")
         if row["refused"]:
             notes.append("history refused (400)")
         else:
             notes += sorted({f"`{outcome['error']}`" for outcome in row["outcomes"] if "error" in outcome})
-        if row["forgotten"] and not causes:
+        if row["forgotten"] and not (causes or waits):  # A run that waits may have sent no request at all.
             notes.append("call forgotten")
         return ", ".join(notes)
 
-    peers, cases = ["outlast", *RIVALS], {case: results[key] for case in CASES if (key := f"crash/{case}") in results}
+    cases = {case: found for case in CASES if peers.keys() & (found := results.get(f"crash/{case}", {}))}
     rows = [[case, *(cell(found[p]) if p in found else UNMEASURED for p in peers)] for case, found in cases.items()]
-    if found := cases.get("Resume"):
+    if "outlast" in peers and (found := cases.get("Resume")):
         told = [("yes" if found[peer]["warned"] else "no") if peer in found else UNMEASURED for peer in peers]
         rows.append(["The model is told of the doubt", *told])
-    return table(["Case", *(NAMES[peer] for peer in peers)], rows)
+    return table(["Case", *peers.values()], [*rows, *more_rows])
 
 
 def provenance(results):
@@ -102,7 +114,7 @@ def versions():
 
 
 def blocks(results):
-    return {block.__name__: block(results) for block in (provenance, speed, alone, crashes)}
+    return {block.__name__: block(results) for block in (provenance, speed, alone, crashes, guarded)}
 
 
 def publish(source, page):
