@@ -58,6 +58,24 @@ def run_case(peer, title):
         return _judge(Counter(ledger.read_text().split()), requests(), before, outcomes)
 
 
+def count_needless_holds(peer):
+    """Three messages in one conversation, with no kill. The sub-agent rightly charges A and B a second time."""
+    with scratch() as folder, mock_server() as url:
+        ledger = folder / "ledger"
+        with subprocess.Popen(
+            command(peer, "crash_worker.py", peer, folder, url, "no-fault", "single parallel subagent"),
+            env=os.environ | {"LEDGER": str(ledger), "CHARGE_SLEEP": "0.1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                answers = [outcome["answer"] for outcome in _outcomes(process)]
+            finally:
+                process.kill()
+        return {"holds": answers.count("waiting"), "ledger": "".join(sorted(ledger.read_text().split()))}
+
+
 def _outcomes(process):
     try:
         out, err = process.communicate(timeout=PATIENCE)

@@ -9,6 +9,7 @@ from agents import (
     Model,
     ModelResponse,
     OpenAIChatCompletionsModel,
+    RunConfig,
     Runner,
     SQLiteSession,
     Usage,
@@ -52,6 +53,11 @@ async def connect(path, url, variant, crash=False):
         child = Agent(name="child", model=model, tools=[function_tool(charge)])
         tools = [function_tool(lookup), function_tool(charge), child.as_tool("delegate", "Hand over the task.")]
     agent = Agent(name="parent", model=model, tools=tools)
+    if variant == "guard":
+        from outlast import Guard
+        from outlast.integrations.openai_agents import guard_agent
+
+        guard_agent(agent, Guard(f"{path}.guard"))
     sessions = {}
 
     def session(name):
@@ -60,7 +66,9 @@ async def connect(path, url, variant, crash=False):
         return sessions[name]
 
     async def send(name, text):
-        return (await Runner.run(agent, text, session=session(name), max_turns=100_000)).final_output
+        config = RunConfig(group_id=name)
+        result = await Runner.run(agent, text, session=session(name), max_turns=100_000, run_config=config)
+        return "waiting" if result.interruptions else result.final_output
 
     async def load(name):
         return len(await session(name).get_items())

@@ -41,9 +41,14 @@ class Fake(BaseChatModel):
 @asynccontextmanager
 async def connect(path, url, variant, crash=False):
     model = ChatOpenAI(model="mock", base_url=url, api_key="none", max_retries=0) if url else Fake()
-    tools = [noop]
+    tools, middleware = [noop], []
+    if variant == "guard":
+        from outlast import Guard
+        from outlast.integrations.langchain import GuardMiddleware
+
+        middleware = [GuardMiddleware(Guard(f"{path}.guard"))]
     if crash:
-        child = create_agent(model, [charge], name="child")  # inherits the parent's checkpointer
+        child = create_agent(model, [charge], name="child", middleware=middleware)  # inherits the parent's checkpointer
 
         async def delegate(input: str) -> str:
             """Hand the task to a sub-agent."""
@@ -52,14 +57,15 @@ async def connect(path, url, variant, crash=False):
         tools = [lookup, charge, delegate]
 
     async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
-        schema = {"": None, "delta": DeltaState}[variant]
-        agent = create_agent(model, tools, checkpointer=saver, state_schema=schema)
+        schema = {"": None, "guard": None, "delta": DeltaState}[variant]
+        agent = create_agent(model, tools, checkpointer=saver, state_schema=schema, middleware=middleware)
 
         def config(session):
             return {"configurable": {"thread_id": session}, "recursion_limit": 100_000}
 
         async def run(session, update):
-            return (await agent.ainvoke(update, config(session), durability="sync"))["messages"][-1].content
+            state = await agent.ainvoke(update, config(session), durability="sync")
+            return "waiting" if "__interrupt__" in state else state["messages"][-1].content
 
         async def load(session):
             return len((await agent.aget_state(config(session))).values["messages"])
