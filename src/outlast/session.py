@@ -8,11 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
-from outlast.core import pending, tokens
+from outlast.core import pending, tokens, waits
 from outlast.core.compaction import plan_cut
 from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
+from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.hooks import inputs
 from outlast.runtime.maintenance import deletion, edits
@@ -127,6 +128,8 @@ class Session(SessionBase[OutputT]):
             only_mail = summary is not None and not summary.agent  # It has no first line yet.
             view = await self._view(journal, may_create=only_mail)
             questions = pending.undecided(view.family, live=bool(summary and summary.state == "running"))
+            if journal.state.guarded:  # No runner records the expiry of a scope's approvals.
+                questions = [each for each in questions if not (each.wait and waits.is_due(each.wait, clock.now()))]
             return [] if journal.state.end else [question.pending for question in questions]
 
     async def checkpoints(self) -> list[int]:

@@ -94,7 +94,7 @@ def turn(scope: Scope, earlier: str | None = None) -> AbstractContextManager[Spa
     if not _provider():
         return _NO_SPAN
     attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope.agent.model)}
-    return _span(scope, "invoke_agent", scope.agent.name, attributes, earlier)
+    return _span(scope.journal.id, "invoke_agent", scope.agent.name, attributes, earlier)
 
 
 def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextManager[Span | None]:
@@ -102,21 +102,22 @@ def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextM
         return _NO_SPAN
     attributes = _model(model) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
     attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
-    return _span(scope, "chat", str(attributes["gen_ai.request.model"]), attributes)
+    return _span(scope.journal.id, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
 
 def tool_call(scope: Scope, operation: Operation) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    attributes = {
-        "gen_ai.tool.name": operation.tool,
-        "gen_ai.tool.type": "function",
-        "gen_ai.tool.call.id": operation.call.label if operation.call else operation.id,
-        "outlast.attempt": operation.attempt,
-    }
+    attributes = _tool(operation, operation.call.label if operation.call else None)
     if operation.parent:
         attributes |= {"outlast.operation": operation.kind, "outlast.step": operation.name}
-    return _span(scope, "execute_tool", operation.tool, attributes)
+    return _span(scope.journal.id, "execute_tool", operation.tool, attributes)
+
+
+def guarded_call(session_id: str, operation: Operation, call_id: str | None) -> AbstractContextManager[Span | None]:
+    if not _provider():
+        return _NO_SPAN
+    return _span(session_id, "execute_tool", operation.tool, _tool(operation, call_id))
 
 
 def wait_ended(scope: Scope, wait: Operation) -> None:
@@ -128,14 +129,14 @@ def wait_ended(scope: Scope, wait: Operation) -> None:
         "outlast.step": wait.name,
         "outlast.waited_seconds": (wait.result.ts - wait.proposal.ts).total_seconds(),
     }
-    with _span(scope, "wait", wait.name.partition("#")[0], attributes) as span:
+    with _span(scope.journal.id, "wait", wait.name.partition("#")[0], attributes) as span:
         if wait.result.is_error:
             span.fail("expired" if expired(wait.result) else "callback_error")
 
 
 @contextmanager
 def _span(
-    scope: Scope, operation: str, subject: str, attributes: dict[str, Any], earlier: str | None = None
+    session_id: str, operation: str, subject: str, attributes: dict[str, Any], earlier: str | None = None
 ) -> Iterator[Span]:
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -144,7 +145,7 @@ def _span(
     with trace.get_tracer("outlast", tracer_provider=_provider()).start_as_current_span(
         f"{operation} {subject}",
         kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
-        attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": scope.journal.id, **attributes},
+        attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": session_id, **attributes},
         links=[trace.Link(trace.get_current_span(before).get_span_context())] if before else [],
         record_exception=False,
         set_status_on_exception=False,
@@ -155,6 +156,15 @@ def _span(
         except Exception as error:
             span.fail(type(error).__name__)
             raise
+
+
+def _tool(operation: Operation, call_id: str | None) -> dict[str, Any]:
+    return {
+        "gen_ai.tool.name": operation.tool,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call_id or operation.id,
+        "outlast.attempt": operation.attempt,
+    }
 
 
 def _model(model: Model) -> dict[str, Any]:

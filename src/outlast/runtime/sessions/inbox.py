@@ -11,7 +11,7 @@ from outlast.core import mail, pending, tokens
 from outlast.core.pending import Question
 from outlast.core.state import ANY_TEXT, State, fingerprint
 from outlast.core.text import digest
-from outlast.errors import NotPending, RequestConflict
+from outlast.errors import NotPending, RequestConflict, UsageError
 from outlast.journal import Store, codec
 from outlast.messages import Content
 from outlast.runtime import clock
@@ -86,6 +86,8 @@ def _is_recorded(state: State, item: Input | ev.Signalled) -> bool:
 async def send(root: Journal, item: Input | ev.Signalled) -> None:
     """Deliver a message or a signal once for each request id."""
     what, request_id = ("signal" if isinstance(item, ev.Signalled) else "request"), item.request_id
+    if root.state.guarded:
+        raise UsageError(f"Session {root.id} is a guard's scope. It has no turns, so nothing would read this.")
     if _is_recorded(root.state, item):
         return
     check_open(root.state)
