@@ -39,7 +39,7 @@ class Archive(Mapping[str, V]):
     def __init__(self) -> None:
         self._recent: dict[str, V] = {}
         self._buckets: list[bytes] = []
-        """Lines of a key, a tab and a value, spread by the key's checksum. The last line for a key counts."""
+        """Compressed lines of a key, a tab and a value, spread by the key's checksum. A key's last line counts."""
 
     def __setitem__(self, key: str, value: V) -> None:
         self._recent[key] = value
@@ -58,7 +58,7 @@ class Archive(Mapping[str, V]):
         return bool(self._recent or self._buckets)
 
     def __iter__(self) -> Iterator[str]:
-        lines = b"".join(self._buckets).split(b"\n")[1:]
+        lines = b"".join(map(zlib.decompress, self._buckets)).split(b"\n")[1:]
         return iter({*self._recent, *(msgspec.json.decode(line.partition(b"\t")[0]) for line in lines)})
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Archive(Mapping[str, V]):
         if not self._buckets or not isinstance(key, str):
             return None
         index, prefix = _place(key)
-        if (at := (bucket := self._buckets[index]).rfind(prefix)) < 0:
+        if (at := (bucket := zlib.decompress(self._buckets[index])).rfind(prefix)) < 0:
             return None
         end = bucket.find(b"\n", at + 1)
         return bucket[at + len(prefix) : end if end > 0 else None]
@@ -86,8 +86,8 @@ class Archive(Mapping[str, V]):
                 index, prefix = _place(key)
                 added.setdefault(index, []).append(prefix + line)
         for index, lines in added.items():
-            self._buckets = self._buckets or [b""] * _BUCKETS
-            self._buckets[index] += b"".join(lines)
+            self._buckets = self._buckets or [zlib.compress(b"")] * _BUCKETS
+            self._buckets[index] = zlib.compress(b"".join([zlib.decompress(self._buckets[index]), *lines]), 1)
         self._recent = kept
 
 

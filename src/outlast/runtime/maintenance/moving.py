@@ -1,8 +1,8 @@
 """Moving a session, with its children, to another store.
 
-The destination first gets a closed copy of the root, which holds the id against senders who come early, and then the
-children and the blobs. Next the source is closed, its late mail is carried over, and last the root's copy is replaced
-by one that can run. At no point can both sides run, and wherever the move is killed, a second try finishes it.
+The id is first reserved at the destination by a closed journal, which refuses senders who come early. The journals and
+blobs follow, with the root still closed. Next the source is closed, its late mail is carried over, and last the root's
+copy is replaced by one that can run. At no point can both sides run, and a second try finishes a move that was killed.
 """
 
 import asyncio
@@ -74,7 +74,10 @@ async def _move(tree: Tree, destination: Store) -> Moved:
         for child in children:
             await _room(source, destination, child, is_root=False)
         await check_blobs_fit(source, root_id, destination)
-        await _hold_place(tree.root, destination)
+        await _room(source, destination, root_id, is_root=True)  # Before waiting for the lock of another session.
+        await _reserve(tree.root, destination)
+        # The whole root comes next, because a deletion finds the children only through it.
+        await _copy(source, destination, root_id, is_root=True, last_line=_arriving(tree.root, state.seq + 1))
         await copy_blobs(source, root_id, destination, root_id)
         counts = [await _copy(source, destination, child, is_root=False) for child in children]
         await _close(tree, destination.locate(root_id))
@@ -89,17 +92,27 @@ async def _move(tree: Tree, destination: Store) -> Moved:
     return Moved(len(counts), sum(counts))
 
 
-async def _hold_place(root: Journal, destination: Store) -> None:
-    """Leave a copy that refuses every sender, and no mail that an earlier stay of the session there had refused."""
-    state, here = root.state, root.store.locate(root.id)
-    end = ev.SessionEnd("moved", here, state.format, arriving=True, seq=state.seq + 1, ts=clock.now())
-    await _copy(root.store, destination, root.id, is_root=True, last_line=codec.encode(end))
+async def _reserve(root: Journal, destination: Store) -> None:
+    """Make sure that the id refuses senders at the destination, and has no mail that an earlier stay there refused."""
     writer = await _patiently(lambda: destination.acquire(root.id))
     try:
-        if refused := await destination.inbox(root.id):
-            await writer.clear_mail(refused)
+        size, mail = await _room(root.store, destination, root.id, is_root=True), await destination.inbox(root.id)
+        if mail and not size:
+            raise _in_the_way(destination, root.id)
+        if mail:
+            await writer.clear_mail(mail)
+        if not size:
+            first_line = b"".join([page async for page in _pages(root.store, root.id, 1)])
+            log = await writer.open(root.id, 0)
+            await log.append(first_line + _arriving(root, seq=2))
+            await log.close()
     finally:
         await writer.release()
+
+
+def _arriving(root: Journal, seq: int) -> bytes:
+    here = root.store.locate(root.id)
+    return codec.encode(ev.SessionEnd("moved", here, root.state.format, arriving=True, seq=seq, ts=clock.now()))
 
 
 async def _copy_tombstone(source: Store, destination: Store, root_id: str) -> Moved:
@@ -151,9 +164,8 @@ async def _descendants(store: Store, parent: str) -> list[str]:
 async def _room(source: Store, destination: Store, session_id: str, is_root: bool) -> int:
     """The size of what the destination has under this id, which must be an earlier state that cannot run."""
     there = await _extent(destination, session_id)
-    if there.size and not (
-        (there.moved or not is_root) and await _agree(source, destination, session_id, there.events)
-    ):
+    cannot_run = there.moved or not is_root or there.events == 1  # A power cut may tear a reservation in two.
+    if there.size and not (cannot_run and await _agree(source, destination, session_id, there.events)):
         raise _in_the_way(destination, session_id)
     return there.size
 
