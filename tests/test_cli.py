@@ -410,3 +410,9 @@ def test_an_approval_can_edit_the_arguments_and_name_its_giver(outlast):
     outlast("approve", "t", asked["id"], "--arguments", '{"to": "b"}', "--by", "ann")
     outlast("resume", "t", *A)
     assert ledger(outlast) == ["b"] and "Approved by ann" in outlast("show", "t").stdout
+
+
+def test_schedules_are_listed_with_their_next_firing(outlast):
+    nightly = ("-A", f"{AGENTS}:nightly")
+    assert re.search(r"nightly/report .* next at .* 03:00:00 UTC", outlast("schedules", *nightly).stdout)
+    assert [each["cron"] for each in outlast.json("schedules", *nightly)] == ["0 3 * * *"]

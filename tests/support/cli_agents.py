@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from outlast import Agent, Limits, ModelError, ToolCall, ToolContext, tool
+from outlast import Agent, Limits, ModelError, Schedule, ToolCall, ToolContext, tool
 from outlast.messages import ToolMessage, text_of
 from outlast.testing import ScriptedModel
 
@@ -67,5 +67,6 @@ tools = [
 helper = Agent(Obedient(), name="helper", tools=tools, subagents=[Agent(Obedient(), name="inner", tools=tools)])
 agent = Agent(Obedient(), name="clerk", tools=tools, subagents=[helper])
 shipper = Agent(Obedient(), name="shipper", tools=[ship])
+nightly = Agent(Obedient(), name="nightly", schedules=[Schedule("report", "0 3 * * *", "Report.")])
 limited = Agent(Obedient(), name="limited", tools=tools, limits=Limits(steps=1))
 typed = Agent(ScriptedModel(['{"cents": 5}']), name="typed", output_type=Total)

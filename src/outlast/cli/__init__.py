@@ -21,6 +21,7 @@ from outlast.cli import (
     reading,
     running,
     salvage,
+    schedules,
     serve,
 )
 from outlast.cli.terminal import complain, out, safe
@@ -28,7 +29,7 @@ from outlast.errors import OutlastError
 
 _GROUPS = {
     "Run": (running, demo),
-    "Look": (reading,),
+    "Look": (reading, schedules),
     "Decide and steer": (deciding,),
     "Change a session": (editing, salvage),
     "Test and mend": (crash_test, doctor, histories),

@@ -15,10 +15,8 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import doubts, ids
 from outlast.core.aftermath import LOST, Aftermath
-from outlast.core.operation import Inconsistent
 from outlast.core.reconciliation import synthetic_result
 from outlast.core.remains import Remains, calls_in
-from outlast.core.shared import ROOT_EVENTS
 from outlast.core.state import State
 from outlast.core.text import clip
 from outlast.core.tokens import mask
@@ -42,7 +40,7 @@ class Salvage:
     def events(self, mail: Iterable[ev.Posted] = ()) -> list[ev.Event]:
         """`mail` is the original's inbox."""
         draft, root = _Draft(self._start, f"salvaging {self._root.id}"), self._root
-        carried, standalone = list(self._aftermath.events()), self._standalone()
+        carried = list(self._aftermath.events())
         if not root.forked_at:
             draft.events += carried
         for index, event in enumerate(root.events):
@@ -50,8 +48,6 @@ class Salvage:
                 draft.add_imported(root.events, index)
             elif isinstance(event, ev.Answered):
                 draft.take_signal(event, event.call in self._ended)
-            elif event.seq in standalone:
-                draft.keep_together(standalone[event.seq])
             else:
                 draft.add(event, [self._aftermath.results[call.id] for call in calls_in(event)])
             if event.seq == root.forked_at:  # A fork forgets the doubts before it.
@@ -74,23 +70,6 @@ class Salvage:
         reason: ev.RestReason = "suspended" if state.turn else "idle"
         runnable = bool(state.turn or state.queue)
         return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), format=format, seq=state.seq + 1)]
-
-    def _standalone(self) -> dict[int, list[ev.Event]]:
-        """The events of each finished operation that belongs to no reply or parent, by the `seq` of its proposal.
-
-        Its caller may ask for it again, and must then get the recorded result.
-        """
-        about: defaultdict[str, list[ev.Event]] = defaultdict(list)
-        for event in self._root.events:
-            if not isinstance(event, (*ROOT_EVENTS, ev.CallWaiting)):
-                about[getattr(event, "call", "")].append(event)
-        found = {}
-        for id, operation in self._root.operations.items():
-            result = self._root.results.get(id)
-            if (proposal := operation.proposal) and not proposal.parent and result and not result.outcome:
-                later = [event for event in about[id] if event.seq > proposal.seq]
-                found[proposal.seq] = [replace(proposal, as_of=0), *later]
-        return found
 
     def _notice(self) -> str:
         lines = ["[Outlast] This conversation was restored from a damaged record, so parts of it may be missing."]
@@ -157,17 +136,6 @@ class _Draft:
         queue = self._signals.get(event.signal or "")
         if wait_ended and queue and queue[0] == event.value:
             queue.popleft()
-            self._keep(event)
-
-    def keep_together(self, events: Sequence[ev.Event]) -> None:
-        """Keep all of these, if they make sense by themselves."""
-        state = State()
-        try:
-            for seq, event in enumerate([self.events[0], *events], 1):
-                state.apply(replace(event, seq=seq))
-        except Inconsistent:
-            events = [events[0], next(event for event in events if isinstance(event, ev.CallResult))]
-        for event in events:
             self._keep(event)
 
     def add_imported(self, events: Sequence[Any], index: int) -> None:

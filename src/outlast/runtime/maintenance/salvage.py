@@ -14,6 +14,7 @@ from outlast.errors import JournalDamaged, JournalTooNew, SessionNotFound, Usage
 from outlast.journal import FileStore, Store, codec
 from outlast.runtime import clock
 from outlast.runtime.maintenance import edits
+from outlast.runtime.schedules import check_not_a_firing
 
 _SUFFIX = "-salvaged"
 
@@ -34,6 +35,7 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
     """Raises `SessionBusy` while a writer is live. `agent` stands in for a name that was lost with the first line."""
     ids.check_session_id(session_id)
     new_id = ids.check_session_id(new_id or session_id[: 128 - len(_SUFFIX)] + _SUFFIX)
+    check_not_a_firing(new_id)
     if not await _lines(store, session_id, most=1):
         raise SessionNotFound(f"There is no session {session_id} at {store.locate(session_id)}.")
     writer = await store.acquire(session_id)
@@ -41,7 +43,12 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
         root = Remains(session_id, await _lines(store, session_id))
         if root.start and root.start.root:
             raise UsageError(f"Session {session_id} belongs to a sub-agent. Salvage its root, {root.start.root}.")
-        if (agent or not root.start) and not ids.NAME.fullmatch(agent or root.agent):
+        if root.agent == ev.GUARD or any(each.kind == "guarded" for each in root.operations.values()):
+            raise UsageError(
+                f"Session {session_id} is a guard's scope, which cannot be salvaged. "
+                "Check its last calls at the service, and go on under another scope."
+            )
+        if not ids.NAME.fullmatch(agent or root.agent):
             raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
         family = await _family(store, root)
         start = root.start or ev.SessionStart(1, "", "", "")  # Its other fields, such as the context, carry over.
