@@ -25,7 +25,7 @@ from outlast import (
     current_key,
     tool,
 )
-from outlast.guard import Host, HostCall, Recorded
+from outlast.guard.host import Host, HostCall, Recorded
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
 from outlast.runtime.guarded import invocation, scopes
@@ -324,6 +324,24 @@ async def test_cancelling_at_any_point_repeats_nothing_and_invents_no_doubt(tmp_
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
     assert await shop.call("c1") == {"refund": 1}
+
+
+@pytest.mark.parametrize("id", ["c1", "c2", None])
+async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_the_repeat(tmp_path, id):
+    class CancellingDisk(Disk):
+        async def offload(self, function, *args):
+            if shop.ledger and tasks:
+                tasks.pop().cancel()
+                await asyncio.sleep(0)
+            return function(*args)
+
+    shop = Shop(FileStore(tmp_path, CancellingDisk()), identity=["order"])
+    tasks = [asyncio.create_task(shop.call("c1"))]
+    with pytest.raises(asyncio.CancelledError):
+        await tasks[0]
+    await shop.held("c3", note="again")
+    assert await shop.call(id) == {"refund": 1}
+    assert await shop.call("c4") == {"refund": 2}
 
 
 async def test_cancelling_a_running_tool_leaves_a_doubt(tmp_path):

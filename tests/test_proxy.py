@@ -12,7 +12,7 @@ import mcp_types as types
 import pytest
 from mcp import Client, StdioServerParameters
 
-from outlast import Guard, NotHappened
+from outlast import Guard, NotHappened, Session
 from tests.support import forks
 from tests.support.agents import until
 
@@ -157,9 +157,10 @@ async def test_an_interrupted_call_holds_its_reworded_repeat_in_the_next_process
     (rig.folder / "replies").write_text(json.dumps({"tools/call hang": '{"content":[{"type":"text","text":"ok"}]}'}))
     with rig.raw():
         assert "held" in text_of(rig.ask(request(name, meta=thread, order="7"))) and len(rig.calls(name)) == 1
-        [pending] = await rig.guard.session("t1").pending()
+        [summary] = await rig.guard.store.summaries()
+        [pending] = await (session := Session(summary.id, store=rig.guard.store)).pending()
         assert pending.idempotency_key == rig.calls(name)[0]["key"]
-        await rig.guard.session("t1").resolve(pending.id, NotHappened())
+        await session.resolve(pending.id, NotHappened())
         assert not rig.ask(request(name, 2, thread, order="7"))["result"].get("isError")
     assert len(rig.calls(name)) == 2
 
@@ -171,6 +172,18 @@ def test_the_same_call_id_gets_the_recorded_result_after_a_restart(rig):
             responses.append(rig.ask(request("refund", id, {"claudecode/toolUseId": "toolu_1"}, order="7")))
     assert [response["id"] for response in responses] == [1, "b"] and len(rig.calls("refund")) == 1
     assert responses[0]["result"] == responses[1]["result"]
+
+
+async def test_an_approval_for_one_server_does_not_cover_another_in_the_same_conversation(rig):
+    asked, policy = request("refund", meta={"threadId": "t1"}, order="7"), {"refund": {"approval": True}}
+    with rig.raw(policy=policy):
+        assert str(rig.folder / "store") in text_of(rig.ask(asked))
+    [summary] = await rig.guard.store.summaries()
+    session = Session(summary.id, store=rig.guard.store)
+    await session.approve((await session.pending())[0].id)
+    rig.upstream[-2] += "/"  # Another command is another server.
+    with rig.raw(policy=policy):
+        assert "held" in text_of(rig.ask(asked)) and rig.calls("refund") == []
 
 
 def test_all_but_tool_calls_passes_unchanged_and_no_call_slips_past(rig):

@@ -60,8 +60,8 @@ def mcp_proxy(
     if scope == "":
         raise UsageError("--scope is empty. Give it a name, or leave it out.")
     # Arguments and URLs may hold secrets, so the journal gets only a digest of them.
-    default_scope = os.environ.get("CLAUDE_CODE_SESSION_ID") or f"mcp-{name}-{digest(url, command)[:8]}"
-    settings = Settings(_read_policy(policy) if policy else {}, scope, default_scope, trust_hints, elicit)
+    server, conversation = f"mcp-{name}-{digest(url, command)[:8]}", os.environ.get("CLAUDE_CODE_SESSION_ID")
+    settings = Settings(_read_policy(policy) if policy else {}, scope, server, conversation, trust_hints, elicit)
     guard = Guard(store, tools=settings.policy)
 
     async def serve() -> bool:

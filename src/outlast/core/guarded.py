@@ -4,8 +4,11 @@ A call matters while it is open or in doubt, and once it has a result until its 
 no more than a digest of it is kept, so the state stays small however long the journal grows.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
@@ -31,6 +34,23 @@ def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, 
     return digest(call_id, reply, tool, arguments)[:20]
 
 
+def may_be_equal(first: Any, second: Any) -> bool:
+    """Whether a host's validation could make one value of these two, as it does of 7 and "7".
+
+    None also stands for a value that was left out. The host may put any default in its place.
+    """
+    if first is None or second is None:
+        return True
+    if isinstance(first, dict) and isinstance(second, dict):
+        return all(may_be_equal(first[key], second[key]) for key in first.keys() & second.keys())
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(may_be_equal, first, second))
+    with suppress(ValueError, TypeError, ArithmeticError):
+        if Decimal(str(first)) == Decimal(str(second)):
+            return True
+    return bool(first == second) or str(first).strip().casefold() == str(second).strip().casefold()
+
+
 @dataclass(slots=True, eq=False)
 class GuardedCall:
     operation: Operation
@@ -47,9 +67,14 @@ class GuardedCall:
         """The arguments as the host gave them, before any edit by a person."""
         return (self.operation.proposal or self.operation).arguments
 
-    def shows_in(self, history: Sequence[str]) -> bool:
+    @property
+    def is_undelivered(self) -> bool:
+        """Whether it only keeps a result whose caller was cancelled. No history can show it, since it has no id."""
+        return bool(self.claims) and self.claims[-1].call_id is None and self.claims[-1].shown is not None
+
+    def shows_in(self, history: Counter[str]) -> bool:
         """Whether its result is among those that have these call ids."""
-        return bool(self.operation.result) and any(history.count(id) > before for id, before in self.awaited.items())
+        return bool(self.operation.result) and any(history[id] > before for id, before in self.awaited.items())
 
     def is_sibling(self, call_id: str | None, reply: str | None, arguments: dict[str, Any]) -> bool:
         """Whether a model asked for this call and that one side by side, and so meant both."""
@@ -137,7 +162,7 @@ class GuardedCalls:
         if call.claims and (answered_from := self.calls.get(call.claims[-1].repeats or "")) and not operation.started:
             self._replace(answered_from, call)
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
-        tracked = any(claim.shown is not None for claim in call.claims)
+        tracked = call.awaited or (call.claims and call.claims[-1].shown is not None)
         if not tracked or (operation.started and operation.started.read_only):
             del self.calls[operation.id]
 
@@ -160,7 +185,18 @@ class GuardedCalls:
 
     def newly_seen(self, seen: Sequence[str]) -> list[ev.Seen]:
         """`seen` has the call id of each result in the host's history."""
-        return [ev.Seen(id) for id, call in self.calls.items() if call.shows_in(seen)]
+        history = Counter(seen)
+        return [ev.Seen(id) for id, call in self.calls.items() if call.shows_in(history)]
+
+    def denied(self, call_id: str) -> list[Operation]:
+        """The open calls, last asked for under this id, that a person has denied."""
+        asked = (call.operation for call in self.calls.values() if call.claims and call.claims[-1].call_id == call_id)
+        return [
+            operation
+            for operation in asked
+            if operation.result is None
+            and any(isinstance(answer, ev.Decided) and not answer.approved for answer in operation.answers.values())
+        ]
 
     def closing_line(self, questions: "Sequence[Question]", format: int) -> ev.InFlightEnd:
         """A running call counts as undecided. If its process is killed, nothing else would put the scope on a list."""

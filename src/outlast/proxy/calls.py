@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlast.errors import OutcomeUnknown, OutlastError
-from outlast.guard import Guard, Held, Host, HostCall, Recorded
+from outlast.guard import Guard, Held
+from outlast.guard.host import Host, HostCall, Recorded
+from outlast.journal import FileStore
 from outlast.proxy import holds
 from outlast.proxy.upstream import Message, Upstream, field, log
 from outlast.toolsets.mcp_options import KEY_FIELD, NO_REAL_ANSWER, ErrorResult, NotSent
@@ -26,8 +28,10 @@ class Settings:
     policy: Mapping[str, ToolOptions]
     """Options by tool name. Those under `*` apply to every tool."""
     scope: str | None
-    default_scope: str
-    """For a call that names no conversation."""
+    server: str
+    """Names the server. Two servers may have a tool of the same name, so they never share a scope by default."""
+    conversation: str | None
+    """For a call that names none."""
     trust_hints: bool
     elicit: bool
 
@@ -75,7 +79,11 @@ class Calls:
             return asks.response
         except OutcomeUnknown as error:
             return _text(params, _MAY_HAVE_RUN.format(str(error).rstrip(".")), is_error=True)
-        except (Held, NotSent) as error:
+        except Held as held:
+            store = self._host.guard.store  # A database's address may hold a password.
+            where = f" Its --store is {store.folder}." if isinstance(store, FileStore) else ""
+            return _text(params, f"{held}{where}", is_error=True)
+        except NotSent as error:
             return _text(params, str(error), is_error=True)
         except OutlastError as error:
             log.error("The call to %s was not sent: %s", name, error)
@@ -95,7 +103,8 @@ class Calls:
                 options = ToolOptions(read_only=True) | options
             elif field(hints, "idempotentHint") is True:
                 options = options | {"if_interrupted": "retry"}
-        scope = settings.scope or first("threadId", "sessionId") or settings.default_scope
+        conversation = first("threadId", "sessionId") or settings.conversation
+        scope = settings.scope or "/".join(filter(None, (conversation, settings.server)))
         call_id = first("claudecode/toolUseId", "callId")
         return HostCall(scope, name, arguments, call_id, definition=options)
 

@@ -1,6 +1,7 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,13 +12,13 @@ from outlast.core import actions, ids, pending, waits
 from outlast.core.doubts import ANY_TOOL, closing_result, doubt_about, doubt_id
 from outlast.core.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
 from outlast.core.gate import Gate, Match
-from outlast.core.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
+from outlast.core.guarded import GuardedCall, GuardedCalls, may_be_equal, replay_key, success, under_way
 from outlast.core.operation import Operation
 from outlast.core.shared import Shared
 from outlast.core.values import Pending
 from outlast.messages import text_of
 from outlast.runtime import clock
-from outlast.runtime.guarded.requests import HostCall, Recorded
+from outlast.runtime.guarded.requests import HostCall, Recorded, is_validated_by_host
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations import late_results
 from outlast.runtime.operations.arguments import validated_arguments
@@ -71,13 +72,15 @@ class Decider:
 
     def __init__(self, request: HostCall, tool: AnyTool, session_id: str, around: tuple[str, ...]) -> None:
         self._request, self._tool, self._around = request, tool, around
-        self._given, self._shown = dict(request.arguments), [*(request.seen or ()), *request.unsaved]
+        self._given, self._shown = dict(request.arguments), Counter([*(request.seen or ()), *request.unsaved])
         self.facts = Facts(session_id, "", Shared(), tool, verifier=self._verifier)
         if tool.approval is True:
             self.facts.needs_approval = True
         self.operation: Operation | None = None
         self.arguments: dict[str, Any] = {}
         """Validated."""
+        self.result: ev.CallResult | None = None
+        """The last one that this caller has recorded."""
         self._offset = 0
 
     def _verifier(self, doubt: ev.Doubted) -> AnyTool | None:
@@ -106,6 +109,8 @@ class Decider:
         if request.call_id and request.call_id not in self._shown:
             for name in self._tool.names:
                 if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
+                    kept = (id for id, each in calls.calls.items() if each.is_undelivered and self._is_equal(each))
+                    tree.record(tree.root, [ev.Seen(id) for id in kept])
                     return Replay(seq)
         call = self._same_call(calls) or self._propose(tree)
         claim = self._claim(call)
@@ -121,12 +126,14 @@ class Decider:
             for call in calls.calls.values()
             if call.operation.proposal
             and call.operation.result is None
-            and call.operation.tool in self._tool.names
-            and call.asked == self._given
+            and self._is_equal(call)
             and not (self._is_unrelated(call) or (self._tool.read_only and under_way(call.operation)))
         ]
         named = (call for call in equal if any(claim.call_id == self._request.call_id for claim in call.claims))
         return next(named, equal[0] if equal else None)
+
+    def _is_equal(self, call: GuardedCall) -> bool:
+        return call.operation.tool in self._tool.names and call.asked == self._given
 
     def _is_unrelated(self, call: GuardedCall) -> bool:
         request = self._request
@@ -141,7 +148,7 @@ class Decider:
 
     def _claim(self, call: GuardedCall, repeats: str | None = None) -> ev.Claimed:
         request = self._request
-        shown = None if request.seen is None or request.call_id is None else self._shown.count(request.call_id)
+        shown = None if request.seen is None or request.call_id is None else self._shown[request.call_id]
         return ev.Claimed(call.operation.id, request.call_id, request.reply, shown, repeats)
 
     # The gate
@@ -150,10 +157,12 @@ class Decider:
         """A running call and an unseen result pass through the gate as a doubt does: the host knows neither outcome."""
         others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
         others += (each for each in call.behind if each.id not in calls.calls and success(each))
-        gate = Gate(self._tool)
+        gate, alike = Gate(self._tool), {}
         for other in others:
             if other.tool in (*self._tool.names, ANY_TOOL) and (earlier := self._as_doubt(other)) and earlier.doubt:
                 gate.add(earlier, earlier.doubt, "same", self._validated(earlier.arguments))
+                if self._may_share_identity(earlier):
+                    alike[earlier.id] = Match(earlier, earlier.doubt, "same", "identity")
         for match in gate.matches(call.operation.arguments, self.arguments) if others else ():
             other_call = calls.calls.get(match.operation.id)
             if match.by == "name" and other_call:
@@ -161,7 +170,15 @@ class Decider:
                 side_by_side = under_way(match.operation) and not (other_call.awaited and call.awaited)
                 if side_by_side or other_call.reviewed:
                     continue
+            alike.pop(match.operation.id, None)
             yield match
+        yield from alike.values()
+
+    def _may_share_identity(self, other: Operation) -> bool:
+        """The gate compares validated arguments. Of a host's own tool, it has only those that the model wrote."""
+        if not (self._tool.identity and is_validated_by_host(self._tool)):
+            return False
+        return all(may_be_equal(other.arguments.get(name), self.arguments.get(name)) for name in self._tool.identity)
 
     def _as_doubt(self, other: Operation) -> Operation | None:
         if other.started and other.started.read_only:
@@ -239,6 +256,7 @@ class Decider:
         elif result.is_error and operation.wait and operation.wait.kind == "repeat":
             result = replace(result, content=f"{text_of(result.content)} {operation.wait.detail}")
         tree.root.record(result)
+        self.result = result
         self.leave()
         self.operation = None
         if not (attempted and result.is_error):
@@ -262,12 +280,18 @@ class Decider:
             tree.record(tree.root, [doubt_about(operation, tree.root.id, "", outcome, left_running)])
         else:
             self.facts.interruption = outcome
+        self.result = operation.result
         return operation.result is not None
 
     def give_up(self, tree: Tree) -> None:
         """End an operation whose caller will neither verify nor retry it."""
         if self.operation and self._attending and (operation := tree.root.state.open.get(self.operation.id)):
             tree.root.record(closing_result(operation, "exception-before-results"))
+
+    def keep_undelivered(self, tree: Tree, result: ev.CallResult) -> None:
+        """The caller was cancelled before it got this result, which must therefore still answer or hold a repeat."""
+        id = self._propose(tree).operation.id
+        tree.record(tree.root, [ev.Claimed(id, None, shown=0), replace(result, call=id)])
 
     def hand_back(self, tree: Tree, start: ev.CallStarted) -> None:
         """The attempt neither failed nor finished. The host may make the call again, under its key and its approval."""

@@ -27,6 +27,7 @@ from outlast.runtime.jobs import Job
 from outlast.runtime.operations import attempts, late_results
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.tree import Tree
+from outlast.toolsets import uncertainty
 from outlast.toolsets.tool import AnyTool, ToolContext
 
 T = TypeVar("T")
@@ -67,6 +68,8 @@ class Invocation:
         self._ambient = sys.exception()
         self._stopped: tuple[str, Job] | None = None
         """Why the attempt was stopped before it had ended, and its job."""
+        self._may_outlive = False
+        """Whether the work may go on after its handler has been cancelled."""
         self._waiting_until: float | None = None
 
     async def advance(self, only_check: bool = False) -> Ending | None:
@@ -120,7 +123,10 @@ class Invocation:
 
     async def _withdraw(self) -> None:
         """The caller was cancelled, and its handler is not running."""
-        if self._start and self._ending is None:
+        result, is_tracked = self.decider.result, self._request.seen is not None and self._request.call_id
+        if result and not (result.is_error or is_tracked or self._tool.read_only):
+            await self._scope.write(partial(self.decider.keep_undelivered, result=result))
+        elif self._start and self._ending is None:
             await self._scope.write(partial(self.decider.hand_back, start=self._start.event))
         elif self._ending:
             await self._scope.write(self.decider.give_up)
@@ -180,6 +186,7 @@ class Invocation:
     async def call(self, handler: Handler, is_async: bool) -> Any:
         """An async handler runs in the caller's own task, unless it has a timeout."""
         call, timeout = partial(handler, self.decider.arguments), self._tool.timeout
+        self._may_outlive = is_async and self._conventions.hands_work_on and not self._tool.is_async
         if is_async and timeout is None:
             return await value if inspect.isawaitable(value := call()) else value
         job = Job(call, is_async)
@@ -215,6 +222,15 @@ class Invocation:
             return "it was interrupted"
         return self._outcome(Ending(error=error) if error else Ending(job.ending.result()))
 
+    def _left_running(self, ending: Ending, job: Job | None) -> bool:
+        """If so, `verify` cannot rule the call out, since its effect may be yet to come."""
+        if job:
+            return self._may_outlive or not job.ending.done()
+        error_of = self._conventions.error_of
+        error = ending.error or (error_of(ending.value) if error_of and self._may_outlive else None)
+        links = uncertainty.chain(error, self._ambient) if error and self._may_outlive else ()
+        return any(isinstance(link, asyncio.CancelledError) for link in links)  # A host's own timeout cancels too.
+
     async def _conclude(self, start: ev.CallStarted) -> bool:
         """Record how the attempt ended. True if its own result or exception is the answer."""
         ending, scope, decider = self._ending or Ending(), self._scope, self.decider
@@ -222,10 +238,12 @@ class Invocation:
         paused = isinstance(ending.error, self._conventions.passes)
         outcome = "it was paused" if paused else stopped or self._outcome(ending)
 
+        left_running = isinstance(outcome, str) and self._left_running(ending, job)
+
         def record(tree: Tree) -> bool:
             if paused:
                 decider.hand_back(tree, start)
-            elif not decider.conclude(tree, start, outcome, left_running=bool(job and not job.ending.done())):
+            elif not decider.conclude(tree, start, outcome, left_running):
                 if isinstance(ending.error, Exception | None):
                     return False
                 decider.give_up(tree)  # The task or the process is ending.

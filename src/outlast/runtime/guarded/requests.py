@@ -28,7 +28,8 @@ class Held(OutlastError):
         pending = self.pending
         return (
             f"This call was not run: it is held until a person decides. {pending.message} "
-            f"It is pending as {pending.id}, and `outlast pending {pending.session_id}` shows how to answer."
+            "Tell the user. Do not decide it yourself, or reach the same effect in another way. "
+            f"It is pending as {pending.id}, and `outlast pending {pending.session_id}` shows a person how to answer."
         )
 
 
@@ -65,6 +66,14 @@ class HostCall:
         )
 
 
+def checked_options(tools: Mapping[str, ToolOptions] | None) -> dict[str, ToolOptions]:
+    if not isinstance(tools, Mapping | None):
+        raise UsageError('tools maps a name to @tool options, as in {"refund": {"identity": ["order"]}}.')
+    for name, options in (tools or {}).items():
+        guarded_tool(name, None, options)
+    return dict(tools or {})
+
+
 def checked_ids(seen: Sequence[str]) -> list[str]:
     if isinstance(seen, str):
         raise UsageError("seen is a list of call ids, not one string.")
@@ -97,6 +106,8 @@ class Conventions:
     """Makes a result into the value that is stored."""
     error_of: Callable[[Any], BaseException | None] | None = None
     """The error that a result stands for, if the host turns errors into results."""
+    hands_work_on: bool = False
+    """Whether an async handler may pass the call to a thread or a server, where it goes on after a cancellation."""
 
 
 class _Unchecked:
@@ -112,6 +123,10 @@ class _Unchecked:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         copy: dict[str, Any] = msgspec.json.decode(as_json(arguments))  # A handler must not change the record.
         return copy
+
+
+def is_validated_by_host(tool: AnyTool) -> bool:
+    return isinstance(tool.parameters, _Unchecked)
 
 
 def _handled_by_host() -> None:

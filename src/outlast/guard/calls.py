@@ -1,0 +1,101 @@
+"""`Guard`, as a loop of your own calls it."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from outlast.errors import CallRefused, UsageError
+from outlast.journal import StoreLike, open_store
+from outlast.runtime.guarded.caller import KEPT_TOOLS, Caller, blocking
+from outlast.runtime.guarded.requests import Conventions, HostCall, Recorded, checked_options
+from outlast.runtime.guarded.scopes import Scopes, session_id
+from outlast.session import Session
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+from outlast.toolsets.tool import tool as make_tool
+
+
+class Guard:
+    """Runs tool calls so that a crash repeats none of them blindly. Any threads and processes may share a store.
+
+    Args:
+        store: A folder, a `postgresql://` URL or a `Store`. The default is `$OUTLAST_STORE`, else `./.outlast`.
+        tools: `@tool` options by tool name. Each takes the place of the same option on the tool itself.
+        deps: What tools and their `verify` get as `ctx.deps`.
+    """
+
+    def __init__(
+        self, store: StoreLike = None, *, tools: Mapping[str, ToolOptions] | None = None, deps: Any = None
+    ) -> None:
+        self.store = open_store(store)
+        self._caller = Caller(Scopes(self.store), checked_options(tools), deps, Conventions())
+        self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
+
+    def session(self, scope: str) -> Session[str]:
+        """The session that holds this scope's journal. Use it to read the scope and to answer what is pending."""
+        return Session(session_id(scope), store=self.store)
+
+    async def call(
+        self,
+        tool: Callable[..., Any],
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        scope: str,
+        call_id: str | None = None,
+        reply: str | None = None,
+        seen: Sequence[str] | None = None,
+    ) -> Any:
+        """Call a tool or a plain function, sync or async, unless that might repeat an earlier call of the scope.
+
+        A call that runs gives its own result or exception. One that is answered from the journal gives the JSON form
+        of the earlier result. Raises `Held` if a person must decide, and `CallRefused` if it may not run.
+
+        Args:
+            scope: Any string that names the conversation or job. Calls are compared only within one scope.
+            call_id: Your id for the call. The same id with the same arguments returns the recorded result.
+            reply: An id for the model's reply that asked for the call. Calls of one reply never hold each other.
+            seen: The call ids of the successful results that your saved history holds. With it, a result that you
+                have lost answers or holds a repeat under any id.
+        """
+        made, call = self._request(tool, arguments, scope, call_id, reply, seen)
+        return _value(await self._caller.run(call, partial(_call_function, made), is_async=made.is_async))
+
+    def call_sync(
+        self,
+        tool: Callable[..., Any],
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        scope: str,
+        call_id: str | None = None,
+        reply: str | None = None,
+        seen: Sequence[str] | None = None,
+    ) -> Any:
+        """`call`, for code that is not async. A plain function runs in this thread, unless it has a `timeout`."""
+        made, call = self._request(tool, arguments, scope, call_id, reply, seen)
+        if made.is_async:
+            return _value(blocking(self._caller.run(call, partial(_call_function, made))))
+        return _value(self._caller.run_sync(call, partial(_call_function, made)))
+
+    def _request(
+        self, tool: Callable[..., Any], arguments: Mapping[str, Any] | None, scope: str, *ids: Any
+    ) -> tuple[AnyTool, HostCall]:
+        if not isinstance(tool, Tool):
+            tool = self._tool_of(tool) if isinstance(tool, Hashable) else make_tool(tool)
+        call_id, reply, seen = ids
+        if seen is not None and not (call_id and reply):
+            raise UsageError("With seen, also give call_id and reply. Without them a result could never be seen.")
+        return tool, HostCall(scope, tool.name, {} if arguments is None else arguments, call_id, reply, seen, tool)
+
+
+def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:
+    return tool.function(**arguments, **dict.fromkeys(tool.parameters.context_parameters, Caller.context()))
+
+
+def _value(answer: Any) -> Any:
+    if isinstance(answer, Recorded) and answer.is_error:
+        raise CallRefused(answer.text)
+    return answer.value if isinstance(answer, Recorded) else answer
+
+
+def current_key() -> str:
+    """The idempotency key of the guarded call that is running. Each attempt at one call has the same key."""
+    return Caller.context().idempotency_key

@@ -1,0 +1,84 @@
+"""A guard as Outlast's own plug-ins and proxy use it. Nothing here is part of the public API."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from outlast.core.doubts import refusal
+from outlast.core.values import Happened, NotHappened, Pending
+from outlast.errors import NotPending, UsageError
+from outlast.guard.calls import Guard
+from outlast.runtime.guarded import dangling
+from outlast.runtime.guarded.caller import Caller, blocking
+from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded, checked_ids, checked_options
+from outlast.runtime.guarded.scopes import calls_of
+from outlast.runtime.sessions.tree import Tree
+from outlast.toolsets.tool import ToolOptions
+
+__all__ = ["Host", "HostCall", "Recorded", "blocking"]
+
+
+class Host(Caller):
+    """`Conventions` explains the last three parameters."""
+
+    def __init__(
+        self,
+        guard: Guard | None = None,
+        tools: Mapping[str, ToolOptions] | None = None,
+        *,
+        passes: Sequence[type[BaseException]] = (),
+        encode: Callable[[Any], Any] | None = None,
+        error_of: Callable[[Any], BaseException | None] | None = None,
+    ) -> None:
+        if not isinstance(guard, Guard | None):
+            raise UsageError(f"guard is a Guard, or None for the default store, not {type(guard).__name__}.")
+        self.guard = guard or Guard()
+        own = self.guard._caller
+        merged = {name: own.options.get(name, {}) | options for name, options in checked_options(tools).items()}
+        conventions = Conventions(tuple(passes), encode, error_of, hands_work_on=True)
+        super().__init__(own.scopes, {**own.options, **merged}, own.deps, conventions)
+
+    async def check(self, call: HostCall) -> Pending | None:
+        """What `run` would be held for now. The hold is recorded, so that it can be answered."""
+        invocation, _ = self._invocation(call)
+        try:
+            await invocation.advance(only_check=True)
+        except Held as held:
+            return held.pending
+        return None
+
+    async def answer(
+        self, scope: str, pending_id: str, answer: bool | Happened | NotHappened, reason: str | None = None
+    ) -> bool:
+        """Approve, deny or resolve. False if it is no longer pending, as when it was answered through Outlast."""
+        session = self.guard.session(scope)
+        try:
+            if isinstance(answer, bool):
+                await (session.approve(pending_id) if answer else session.deny(pending_id, reason))
+            else:
+                await session.resolve(pending_id, answer)
+        except NotPending:
+            return False
+        return True
+
+    async def reject(self, scope: str, call_id: str, pending_id: str, reason: str) -> None:
+        """Deny a call that the host has itself answered, and end it, so that the denial refuses no later call."""
+
+        def end(tree: Tree) -> None:
+            for operation in calls_of(tree.family).denied(call_id):
+                tree.root.record(refusal(operation, f"A person denied this call, so it was not run. {reason}"))
+
+        with suppress(UsageError):  # The call was approved, and its id now stands for its unknown outcome.
+            await self.answer(scope, pending_id, False, reason)
+        if await self.scopes[scope].read(lambda family: bool(calls_of(family).denied(call_id))):
+            await self.scopes[scope].write(end)
+
+    async def mark_seen(self, scope: str, seen: Sequence[str]) -> None:
+        """Record which results the host's history shows, before it can be trimmed."""
+        journal, ids = self.scopes[scope], checked_ids(seen)
+        if await journal.read(lambda family: bool(calls_of(family).newly_seen(ids))):
+            await journal.write(lambda tree: tree.record(tree.root, calls_of(tree.family).newly_seen(ids)))
+
+    async def recorded(self, scope: str, call_id: str, tool: str, seen: Sequence[str] = ()) -> Recorded:
+        """For a call that has no result in the host's history: the recorded one, or an honest synthetic one."""
+        return await dangling.recorded(self.scopes[scope], call_id, tool, checked_ids(seen))

@@ -1,0 +1,88 @@
+"""Running a host's call under the guard, from async code or from sync code."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+from collections.abc import Awaitable, Coroutine, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from outlast.errors import UsageError
+from outlast.journal.disk import may_block
+from outlast.runtime import event_loops
+from outlast.runtime.guarded.invocation import Ending, Handler, Invocation, running
+from outlast.runtime.guarded.requests import Conventions, HostCall, guarded_tool
+from outlast.runtime.guarded.scopes import Scopes
+from outlast.toolsets.tool import AnyTool, ToolContext, ToolOptions
+
+T = TypeVar("T")
+KEPT_TOOLS = 512
+
+
+class Caller:
+    """A handler is a function of the arguments to run with."""
+
+    def __init__(self, scopes: Scopes, options: Mapping[str, ToolOptions], deps: Any, conventions: Conventions) -> None:
+        self.scopes, self.options, self.deps, self._conventions = scopes, options, deps, conventions
+        self._tool = lru_cache(KEPT_TOOLS)(self._make_tool)
+
+    def _make_tool(self, name: str, definition: AnyTool | ToolOptions | None) -> AnyTool:
+        return guarded_tool(name, definition, self.options.get(name))
+
+    def _invocation(self, call: HostCall) -> tuple[Invocation, AnyTool]:
+        tool = (self._make_tool if isinstance(call.definition, dict) else self._tool)(call.tool, call.definition)
+        return Invocation(self.scopes[call.scope], call.checked(), tool, self._conventions, self.deps), tool
+
+    async def run(self, call: HostCall, handler: Handler, *, is_async: bool = True) -> Any:
+        """The handler's own result or exception, or a `Recorded` if it is not to run. Raises `Held`."""
+        invocation, _ = self._invocation(call)
+        return await _run(invocation, handler, is_async)
+
+    def run_sync(self, call: HostCall, handler: Handler) -> Any:
+        """`run` for a plain handler. It runs in this thread and outside any event loop, unless it has a timeout."""
+        invocation, tool = self._invocation(call)
+        if tool.timeout is not None:
+            return blocking(_run(invocation, handler, is_async=False))
+        try:
+            while (ending := blocking(_advance_alone(invocation))) is None:
+                with invocation.attempt() as attempt:
+                    value = handler(invocation.decider.arguments)
+                    attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
+        finally:
+            invocation.decider.leave()
+        return ending.deliver()
+
+    @staticmethod
+    def context() -> ToolContext:
+        """The context of the guarded call whose handler is running."""
+        if not (calls := running.get()):
+            raise UsageError("No guarded call is running here, so there is no key. A new thread does not inherit it.")
+        return calls[-1]
+
+
+async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
+    try:
+        while (ending := await invocation.advance()) is None:
+            with invocation.attempt() as attempt:
+                attempt.value = await invocation.call(handler, is_async)
+    finally:
+        invocation.decider.leave()
+    return ending.deliver()
+
+
+async def _advance_alone(invocation: Invocation) -> Ending | None:
+    may_block.set(True)  # `blocking` runs this in a copy of the caller's context.
+    return await invocation.advance()
+
+
+async def _awaited(value: Awaitable[T]) -> T:
+    return await value
+
+
+def blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for async work from sync code. If this thread is running an event loop, another thread does the work."""
+    if asyncio._get_running_loop() is None:
+        return event_loops.run(work)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, event_loops.run, work).result()
