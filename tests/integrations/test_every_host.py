@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from outlast import Happened, NotHappened, OutcomeUnknown, ToolContext, UsageError, current_key, tool
+from outlast import Guard, Happened, NotHappened, OutcomeUnknown, ToolContext, UsageError, current_key, tool
+from tests.integrations import apps
 from tests.integrations.apps import APPS, replies
 
 HOSTS = ["langchain", "langchain-ainvoke", "graph", "graph-ainvoke", "pydantic-ai", "openai-agents"]
@@ -151,3 +152,12 @@ import outlast.integrations.openai_agents
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingExtra: This needs the 'openai-agents' extra" in done.stderr
+
+
+@pytest.mark.parametrize("host", ["langchain", "pydantic-ai", "openai-agents"])
+def test_on_postgresql(tmp_path, monkeypatch, postgres_url, host, flaky, ledger):
+    monkeypatch.setattr(apps, "Guard", lambda folder: Guard(postgres_url))
+    app = APPS[host](tmp_path, replies([A], [A]), [flaky])
+    assert app.send("Go.") is None
+    app.decide("resolve", app.decide("pending")[0].id, Happened("found"))
+    assert app.resume() == "Done." and ledger == ["A"] and app.results[-1] == "found"

@@ -89,3 +89,19 @@ def test_a_made_up_conversation_id_is_refused_also_for_one_run_s_capability(tmp_
     for options in ({}, {"conversation_id": "new"}):
         with pytest.raises(UsageError, match="conversation_id"):
             agent.run_sync("Go.", capabilities=[GuardCapability(app.guard)], **options)
+
+
+def test_an_approval_may_come_with_a_new_prompt(tmp_path, charge, ledger):
+    app = PydanticAI(tmp_path, replies([A]), [charge], options={"charge": {"approval": True}}, call_id="a")
+    app.send("Go.")
+    assert (
+        app.send("And thanks.", deferred_tool_results=pydantic_ai.DeferredToolResults(approvals={"a": True})) == "Done."
+    )
+    assert ledger == ["A"] and {message.state for message in app.result.all_messages()} == {"complete"}
+
+
+def test_a_new_prompt_after_one_of_two_calls_was_held(tmp_path, charge, ledger):
+    options = {"charge": {"approval": lambda given: given["order"] == "B"}}
+    app = PydanticAI(tmp_path, replies([A, ("charge", {"order": "B"})]), [charge], options=options)
+    assert app.send("Go.") is None and app.send("Never mind.") == "Done."
+    assert ledger == ["A"] and len(app.results) == 2 and "charged A" in app.results

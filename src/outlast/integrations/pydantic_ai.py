@@ -15,7 +15,7 @@ from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
 try:
     from pydantic import TypeAdapter
-    from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition
+    from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
     from pydantic_ai.messages import (
@@ -26,6 +26,7 @@ try:
         ToolCallPart,
         ToolReturn,
         ToolReturnPart,
+        repair_messages,
     )
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 except ImportError as error:
@@ -76,9 +77,13 @@ class GuardCapability(AbstractCapability[Any]):
     async def before_run(self, ctx: RunContext[Any]) -> None:
         self._results.saved = _successes(ctx.messages)
         await self._host.mark_seen(_scope(ctx), self._results.saved)
-        if ctx.prompt is not None and _unanswered(ctx.messages) and ctx.messages[-1].state == "complete":
-            # Pydantic AI refuses a new prompt after unanswered calls, unless they are marked as interrupted.
-            ctx.messages[-1] = replace(ctx.messages[-1], state="interrupted")
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        """Pydantic AI refuses a new prompt after unanswered calls. `process_history` fills in what this adds."""
+        is_new_prompt = isinstance(node, UserPromptNode) and node.user_prompt and not node.deferred_tool_results
+        if is_new_prompt and _unanswered(ctx.messages):
+            ctx.messages[:] = repair_messages(ctx.messages)
+        return node
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
         if not isinstance(result.output, DeferredToolRequests):

@@ -95,11 +95,9 @@ class _Calls:
         self._definition = tool.definition if isinstance(tool, OutlastTool) else None
 
     def _request(self, scope: str, call_id: str, arguments: dict[str, Any], note: runs.Note) -> HostCall:
-        hints = self._tool.mcp_annotations
-        definition: Any = self._definition or ({"read_only": True} if hints and hints.read_only_hint else None)
         seen = None if note.reply is None else note.saved
         name = self._tool.qualified_name
-        return HostCall(scope, name, arguments, call_id, note.reply, seen, definition, unsaved=note.unsaved)
+        return HostCall(scope, name, arguments, call_id, note.reply, seen, self._definition, unsaved=note.unsaved)
 
     async def needs_approval(self, context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
         run = runs.run_of(context)
