@@ -15,7 +15,8 @@ import threading
 import types
 from contextlib import redirect_stdout
 
-import outlast.cli
+import outlast
+from outlast.cli import app  # noqa: F401  (This loads every command, in any version.)
 
 
 def serve(connection):

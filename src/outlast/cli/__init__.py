@@ -1,86 +1,26 @@
-"""The `outlast` command."""
+"""The `outlast` command. `commands.py` has all of it, and is loaded only when it is needed."""
 
-import io
-import logging
-import os
 import sys
-from typing import Annotated
-
-import typer
-
-from outlast.cli import (
-    crash_test,
-    deciding,
-    demo,
-    doctor,
-    editing,
-    exits,
-    fleet,
-    histories,
-    proxy,
-    reading,
-    running,
-    salvage,
-    schedules,
-    serve,
-)
-from outlast.cli.terminal import complain, out, safe
-from outlast.errors import OutlastError
-
-_GROUPS = {
-    "Run": (running, demo),
-    "Look": (reading, schedules),
-    "Decide and steer": (deciding,),
-    "Change a session": (editing, salvage),
-    "Test and mend": (crash_test, doctor, histories),
-    "Serve": (serve, fleet, proxy),
-}
-
-app = typer.Typer(
-    help="Run LLM agents that outlive their process. To see how, try: outlast demo",
-    epilog=exits.HELP,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for title, modules in _GROUPS.items():
-    for module in modules:
-        for command in (*module.app.registered_commands, *module.app.registered_groups):
-            command.rich_help_panel = title
-        app.add_typer(module.app)
+from typing import Any
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+def print_version() -> None:
+    from importlib.metadata import version
 
-        out.line(f"outlast {version('outlast')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
-
-
-class _SafeFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return safe(super().format(record))
+    print(f"outlast {version('outlast')}")
 
 
 def main() -> None:
-    for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:  # Fill a closed stream's descriptor, or a journal would be opened on it.
-            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if logging.lastResort:
-        logging.lastResort.setFormatter(_SafeFormatter())
-    try:
-        app(prog_name="outlast")
-    except OutlastError as error:
-        complain(error)
-        sys.exit(exits.for_error(error))
+    if sys.argv[1:] == ["--version"]:
+        return print_version()
+    from outlast.cli.commands import run
+
+    run()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module 'outlast.cli' has no attribute {name!r}")
+    from outlast.cli.commands import app
+
+    return app

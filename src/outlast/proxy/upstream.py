@@ -72,7 +72,8 @@ class Upstream(ABC):
     async def call(self, params: Message) -> Message:
         """Send one `tools/call`, once, and return the server's response."""
         id = f"{OWN_ID}{next(self._ids)}"
-        answer = self._answers[id] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self._answers[id] = answer
         try:
             await self._send({"id": id, "method": "tools/call", "params": params})
             return await answer
