@@ -103,6 +103,20 @@ async def test_unfinished_work_needs_force(any_store):
         assert (await session.store.summary(id)).state == "deleted" and await session.pending() == []
 
 
+async def test_a_deleted_guard_scope_refuses_a_retried_call(tmp_path):
+    refunds = []
+
+    def refund() -> str:
+        refunds.append(1)
+        return SECRET
+
+    await (guard := Guard(tmp_path)).call(refund, {}, scope="thread", call_id="c")
+    await guard.session("thread").delete()
+    with pytest.raises(SessionEnded, match="was deleted"):
+        await guard.call(refund, {}, scope="thread", call_id="c")
+    assert refunds == [1] and not holds_text(str(tmp_path), SECRET)
+
+
 async def test_what_cannot_be_deleted_is_refused_clearly(tmp_path):
     await Shop().run(store := FileStore(tmp_path))
     [child] = await events_of(Session("s", store=store), "child_prepared")

@@ -125,7 +125,7 @@ class _Packer:
         self.archives: list[Archive[Any]] = []
 
     def node(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if kind in _PLAIN:
             return value
         if kind in (tuple, frozenset):
