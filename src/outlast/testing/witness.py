@@ -178,7 +178,7 @@ class Witness:
 
     def _doubt_kind(self, pending: Pending) -> str | None:
         doubt = self._doubts.get(pending.idempotency_key or "")
-        return doubt and doubt.kind
+        return doubt.kind if doubt else None
 
     def truth(self, pending: Pending) -> Answer:
         """Approve, or say what became of a call. None if the tool itself could not tell."""
