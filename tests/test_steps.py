@@ -169,6 +169,18 @@ async def test_new_code_may_add_and_drop_steps(tmp_path):
     assert depot.ledger == ["book", "check", "mail"]
 
 
+async def test_the_approval_of_a_step_that_new_code_has_dropped_is_no_longer_pending(tmp_path):
+    depot = Depot(tmp_path)
+
+    async def before(ctx):
+        await asyncio.gather(ctx.step("book", depot.effect("book", approval=True)), ctx.wait("go"))
+
+    assert len((await depot.deploy(before).run("Go")).pending) == 1
+    session = depot.deploy(sleep)
+    await session.signal("go")
+    assert ((await session.resume()).status, await session.pending()) == ("waiting", [])
+
+
 async def swallow(ctx):
     try:
         await ctx.wait("never")

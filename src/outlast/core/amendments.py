@@ -26,16 +26,19 @@ def approves(operation: Operation, asked: ev.CallWaiting, shown: dict[str, Any] 
     answer, edit = operation.answers[asked.question], operation.edit
     if isinstance(answer, ev.Decided) and answer.arguments is not None:
         applied = edit is not None and edit.decision == answer.seq
-        return applied and (asked.arguments is None or _knew_defaults(operation, answer.arguments, shown or {}))
+        return applied and (asked.arguments is None or _knew_defaults(operation, asked, answer.arguments, shown or {}))
     return asked.arguments in (None, shown)
 
 
-def _knew_defaults(operation: Operation, edit: dict[str, Any], shown: dict[str, Any]) -> bool:
+def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, Any], shown: dict[str, Any]) -> bool:
     """Whether each argument that an edit leaves out was shown with this default, or was dropped from the call.
 
     Any other is a default that a deploy has added or changed, and which nobody has approved.
     """
-    seen = {name: value for wait in operation.questions.values() for name, value in (wait.arguments or {}).items()}
+    # A request that follows an edit which did not fit shows no defaults, so then the earlier requests count too.
+    edits = sum(getattr(answer, "arguments", None) is not None for answer in operation.answers.values())
+    requests = operation.questions.values() if edits > 1 else [asked]
+    seen = {name: value for wait in requests for name, value in (wait.arguments or {}).items()}
     original = (operation.call or operation.proposal or operation).arguments
     defaults = (name for name in shown if name not in edit and name not in original)
     return all(name in seen and seen[name] == shown[name] for name in defaults)

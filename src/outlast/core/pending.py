@@ -56,6 +56,8 @@ def _asking(family: Family, state: State, stopping: bool = False) -> Iterator[tu
             yield from _asking(family, delivered[0], stopping or operation.cancelled)
         elif above.cancelled or not family.blocked(state, operation):
             continue
+        elif operation.parent and above.wait and above.wait.on and operation.id not in above.wait.on:
+            continue  # The body no longer reaches this step, so an answer would free nothing.
         elif not stopping or (above.wait and above.wait.kind == "undo" and operation.id in above.wait.on):
             yield state, operation
 
