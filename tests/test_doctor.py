@@ -111,3 +111,13 @@ def test_an_agents_model_is_checked_without_its_tools(monkeypatch, tmp_path):
 def test_one_model_must_be_named(arguments):
     with pytest.raises(UsageError, match="model"):
         doctor(*arguments)
+
+
+def test_each_fallback_model_is_checked_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "pair.py").write_text(f"from outlast import Agent\nagent = Agent([{CHAT!r}, 'openai-chat:gone'])\n")
+    with StrictServer(lambda seen: Fail(404) if seen.body["model"] == "gone" else healthy(seen)) as server:
+        server.patch(monkeypatch)
+        code, printed = doctor("-A", f"{tmp_path}/pair.py:agent")
+    assert code == 1
+    assert f"{CHAT}: no check failed." in printed and "openai-chat:gone: failed: text." in printed

@@ -149,3 +149,8 @@ def test_files_that_cannot_be_used(tmp_path):
         code, _, err = outlast(*arguments, input=lines(BROKEN))
         assert code == 2
         assert cause in err
+
+
+def test_a_journal_is_named_as_one():
+    code, _, error = outlast("check", "-", input=lines([{"type": "session_start"}, {"type": "checkpoint"}]))
+    assert code == 2 and "is an Outlast journal" in error

@@ -9,7 +9,7 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -172,7 +172,7 @@ def doctor(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Such as anthropic:NAME or google:NAME.")] = None,
     agent: Annotated[
         str | None,
-        typer.Option("--agent", "-A", metavar="MODULE:NAME", help="Check this agent's model. Its tools are not used."),
+        typer.Option("--agent", "-A", metavar="MODULE:NAME", help="Check this agent's models, without its tools."),
     ] = None,
     timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The longest wait for each check.")] = 120,
     as_json: JsonOption = False,
@@ -181,19 +181,29 @@ def doctor(
     if (model is None) == (agent is None):
         raise UsageError("Name either a model, as in `outlast doctor anthropic:NAME`, or an agent with --agent.")
     if agent is not None:
-        subject = load_agent(agent).model
+        subjects = load_agent(agent).models
     else:
-        subject = resolve_model(model or "")
-        subject.retries = 1  # A dead endpoint should be named in a second, not after half a minute of retries.
-    findings = asyncio.run(_examine(subject, timeout, (lambda finding: None) if as_json else _show))
-    failed = [finding.check for finding in findings if finding.status == "failed"]
+        subjects = (resolve_model(model or ""),)
+        subjects[0].retries = 1  # A dead endpoint should be named in a second, not after half a minute of retries.
+    # Each model is checked alone, since a broken fallback would otherwise show only on the day that it is needed.
+    checks = asyncio.run(_examine_each(subjects, timeout, quiet=as_json))
+    ok = all(check["status"] != "failed" for check in checks)
     if as_json:
-        out.json({"model": subject.name, "ok": not failed, "checks": [asdict(finding) for finding in findings]})
-    else:
-        verdict = f"failed: {', '.join(failed)}" if failed else "no check failed"
-        out.line(f"{subject.name}: {verdict}. Used {count(sum(finding.tokens for finding in findings), 'token')}.")
-    if failed:
+        out.json({"model": ", ".join(subject.name for subject in subjects), "ok": ok, "checks": checks})
+    if not ok:
         raise typer.Exit(1)
+
+
+async def _examine_each(models: Sequence[Model], timeout: float, quiet: bool) -> list[Json]:
+    checks: list[Json] = []
+    for model in models:
+        findings = await _examine(model, timeout, (lambda finding: None) if quiet else _show)
+        checks += [asdict(finding) | {"model": model.name} for finding in findings]
+        if not quiet:
+            failed = [finding.check for finding in findings if finding.status == "failed"]
+            verdict = f"failed: {', '.join(failed)}" if failed else "no check failed"
+            out.line(f"{model.name}: {verdict}. Used {count(sum(finding.tokens for finding in findings), 'token')}.")
+    return checks
 
 
 async def _examine(model: Model, timeout: float, report: Callable[[_Finding], None]) -> list[_Finding]:

@@ -116,6 +116,8 @@ def _read(file: str, format: str | None) -> _Source:
     except UnicodeDecodeError as error:
         raise UsageError(f"{name} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
 
+    if re.match(r'\{"type": ?"session_start"', text):
+        raise UsageError(f"{name} is an Outlast journal, not a provider's message list. Read it with `outlast show`.")
     values = _values(name, text)
     if len(values) > 1 and any(isinstance(value, list) or _body_key(value) for value in values):
         raise UsageError(
