@@ -329,3 +329,20 @@ def server_parts(parts):
 def test_the_strict_rules_pass_what_google_accepted():
     accepted = [record for record in records("gemini") if record["status"] == 200]
     assert {history_refusal(record["request"]["contents"]) for record in accepted} == {None}
+
+
+async def test_sources_are_kept_with_the_answer_and_not_sent_back(server, tmp_path):
+    first, second = ({"web": {"uri": f"https://example.com/{page}"}} for page in "ab")
+    opening = chunk({"text": "It "}, groundingMetadata={"groundingChunks": [first]})
+    server.inject(Raw(opening + chunk({"text": "is."}, finish="STOP", groundingMetadata={"groundingChunks": [second]})))
+    session = Agent(GoogleModel(NAME)).session(store=tmp_path)
+    await session.run("Is it?")
+    [reply] = [event async for event in session.events() if event.type == "reply"]
+    assert reply.parts == (Text("It is.", {"groundingMetadata": {"groundingChunks": [first, second]}}),)
+    await session.run("Sure?")
+    assert b"example.com" not in server.requests[-1].raw
+
+
+def test_arguments_in_pieces_are_refused_since_a_call_would_run_without_them():
+    with pytest.raises(UsageError, match="in one piece"):
+        GoogleModel(NAME, settings={"tool_config": {"functionCallingConfig": {"streamFunctionCallArguments": True}}})

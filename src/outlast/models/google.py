@@ -12,7 +12,7 @@ from outlast.models.adapter import Adapter
 from outlast.models.base import Request
 from outlast.models.codec import Encoder, Endpoint
 from outlast.models.dialects import Dialect
-from outlast.models.google_replies import NAME_ESCAPE, GoogleDecoder
+from outlast.models.google_replies import NAME_ESCAPE, SOURCES, GoogleDecoder
 from outlast.models.google_transport import GoogleTransport
 from outlast.models.wire import Json
 
@@ -86,8 +86,9 @@ class _Encoder(Encoder):
                 parts.append({"functionCall": call, **placeholder, **((own and part.extra) or {})})
                 placeholder = {}
             elif isinstance(part, Text):
-                if part.text.strip() or (own and part.extra):
-                    parts.append({"text": part.text, **((own and part.extra) or {})})
+                extra = {key: value for key, value in (part.extra or {}).items() if own and key not in SOURCES}
+                if part.text.strip() or extra:
+                    parts.append({"text": part.text, **extra})
             elif own:
                 parts.append(part.data)
         return [{"role": "model", "parts": parts or [{"text": wire.EMPTY}]}]
@@ -147,6 +148,8 @@ class GoogleModel(Adapter):
         checked = _camel_cased(super()._checked(settings))
         if misplaced := sorted(checked.keys() & {"temperature", "topP", "topK", "maxOutputTokens", "thinkingConfig"}):
             raise UsageError(f"Gemini takes {misplaced[0]!r} inside the setting 'generationConfig', not beside it.")
+        if re.search(r'"stream_?function_?call_?arguments":true', wire.dumps(checked.get("toolConfig")), re.IGNORECASE):
+            raise UsageError("Outlast needs each call's arguments in one piece: leave out streamFunctionCallArguments.")
         if isinstance(config := checked.get("generationConfig"), dict):
             checked["generationConfig"] = _camel_cased(config)
         return checked

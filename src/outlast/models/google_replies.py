@@ -20,6 +20,8 @@ _STOPS: dict[str, Stop] = {
     "TOO_MANY_TOOL_CALLS": "pause",
 }
 _WORTH_ANOTHER_TRY = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "NO_IMAGE")
+SOURCES = ("groundingMetadata", "citationMetadata", "urlContextMetadata")
+"""Fields that name a reply's sources. They are kept with its last text, but Gemini would refuse them in a history."""
 _SERVER_CALLS = frozenset({"toolCall", "executableCode"})
 
 
@@ -31,6 +33,7 @@ class GoogleDecoder(Decoder):
         """The parts so far. Each `text` is a list of its pieces."""
         self._reason = self._explanation = ""
         self._counts: Json = {}
+        self._sources: Json = {}
         self._earlier = Usage()
 
     def take(self, event: Json) -> str:
@@ -44,6 +47,8 @@ class GoogleDecoder(Decoder):
             if not candidate.get("index"):
                 self._reason = candidate.get("finishReason", self._reason)
                 self._explanation = candidate.get("finishMessage", self._explanation)
+                for field in candidate.keys() & SOURCES:
+                    _gather(self._sources.setdefault(field, {}), candidate[field])
                 text += "".join(map(self._add, candidate.get("content", {}).get("parts", ())))
         return text
 
@@ -101,4 +106,15 @@ class GoogleDecoder(Decoder):
                 parts.append(Text(text, extra))
             else:
                 parts.append(Opaque(part | {"text": text} if "text" in part else part))
+        for place, written in reversed(list(enumerate(parts))):
+            if isinstance(written, Text) and (sources := {key: value for key, value in self._sources.items() if value}):
+                parts[place] = replace(written, extra=(written.extra or {}) | sources)
+                break
         return parts
+
+
+def _gather(gathered: Json, fields: Json) -> None:
+    """Add one event's sources. A list may repeat the entries of earlier events, or hold only new ones."""
+    for key, value in fields.items():
+        old = gathered.get(key)
+        gathered[key] = old + value if isinstance(old, list) and value[: len(old)] != old else value
