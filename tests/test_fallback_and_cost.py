@@ -1,6 +1,7 @@
 """Fallback models, wrapped models, and what requests cost."""
 
 import asyncio
+import copy
 
 import pytest
 from msgspec.structs import replace
@@ -10,9 +11,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from outlast import Agent, Limits, Model, ModelError, Usage, UsageError, otel, tool
 from outlast.messages import Reply, Text, UserMessage, text_of
-from outlast.models import AnthropicModel, BilledError, Prices
+from outlast.models import AnthropicModel, BilledError, Prices, ToolSpec
 from tests.support.agents import Watched, call, events_of, until
-from tests.support.strict_server import Fail, StrictServer, Think
+from tests.support.strict_server import Call, Fail, StrictServer, Think
 
 
 class Named(Watched):
@@ -136,6 +137,23 @@ def redact_later(request):
     return replace(request, messages=[UserMessage("***"), *request.messages[1:]]) if request.replies else request
 
 
+def add_note_in_place(request):
+    request.messages.append(UserMessage("note"))
+    return request
+
+
+def redact_once_in_place(request):
+    if not request.replies:
+        request.messages[0] = UserMessage("***")
+    return request
+
+
+def redact_later_in_place(request):
+    if request.replies:
+        request.messages[0] = UserMessage("***")
+    return request
+
+
 def instruct(request):
     return replace(request, instructions=f"Step {request.replies}")
 
@@ -145,6 +163,9 @@ def instruct(request):
     [
         (add_note, ["", "one", "Ok.", "two", "note"]),
         (redact_later, ["", "***", "Ok.", "two"]),
+        (add_note_in_place, ["", "one", "Ok.", "two", "note"]),
+        (redact_once_in_place, ["", "one", "Ok.", "two"]),
+        (redact_later_in_place, ["", "***", "Ok.", "two"]),
         (instruct, ["Step 1", "one", "Ok.", "two"]),
     ],
 )
@@ -157,6 +178,18 @@ async def test_a_wrapped_model_sends_what_the_wrapper_gave_it(tmp_path, monkeypa
             await session.run("two")
     last = server.requests[-1]
     assert own.sent == expected == [last.system, *(item.text for item in last.items)]
+
+
+async def test_a_change_in_place_reaches_neither_a_retry_nor_the_next_step(tmp_path, monkeypatch):
+    def add_tool(request):
+        request.tools.append(ToolSpec("extra", "", {}))
+        assert copy.deepcopy(request.messages) == request.messages
+        return add_note_in_place(request)
+
+    with StrictServer([Call("extra"), "Ok."]) as server:
+        server.patch(monkeypatch).inject(Fail(429, headers={"retry-after": "0"}))
+        await Agent(Changing(AnthropicModel("a"), add_tool)).run("one", store=tmp_path)
+    assert [(seen.tools, seen.raw.count(b'"note"')) for seen in server.requests] == [(["extra"], 1)] * 3
 
 
 async def test_an_unchanged_history_is_encoded_once_and_models_share_no_memo(tmp_path):

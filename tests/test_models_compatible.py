@@ -74,9 +74,10 @@ MON, TUE = '{"day": "Mon"}', '{"day": "Tue"}'
         ([(MON, "book", "a"), (MON, "book")], "Mon"),
         ([("", "book", "a"), (MON,), (MON,)], "Mon"),
         ([("{}", "book", "a"), (MON, "book", "a")], "Mon"),
+        ([("", "book", "a"), (MON[:5], None, None, 1), (MON[5:], None, "a", 2)], "Mon"),
     ],
 )
-def test_each_call_runs_once_though_all_have_index_zero(server, tmp_path, fragments, days):
+def test_each_call_runs_once_whatever_its_fragments_are_numbered(server, tmp_path, fragments, days):
     booked = []
 
     def book(day: str = "any") -> str:
@@ -86,6 +87,94 @@ def test_each_call_runs_once_though_all_have_index_zero(server, tmp_path, fragme
     server.inject(stream(*(fragment(*fields) for fields in fragments)))
     Agent(CHAT, tools=[book]).run_sync("Go", store=tmp_path)
     assert sorted(booked) == days.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "ran", "results"), [("clock", ["clock"], ["12:00"]), ("wipe", [], ["write {}"]), ("book", [], [])]
+)
+def test_a_last_call_with_no_arguments_and_no_finish_reason_runs_only_if_it_takes_none(
+    server, tmp_path, name, ran, results
+):
+    ledger = []
+
+    def clock() -> str:
+        ledger.append("clock")
+        return "12:00"
+
+    def wipe(folder: str = "/"):
+        ledger.append("wipe")
+
+    def book(day: str):
+        ledger.append("book")
+
+    server.inject(stream(fragment("", name, "a"), finish=None))
+    assert Agent(CHAT, tools=[clock, wipe, book]).run_sync("Go", store=tmp_path).output == "Done."
+    assert ledger == ran
+    assert all(words in result.text for words, result in zip(results, server.requests[-1].results, strict=True))
+
+
+def unstreamed(protocol):
+    days = list(zip("ab", (MON, TUE), strict=True))
+    if protocol == "anthropic":
+        calls = [{"type": "tool_use", "id": id, "name": "book", "input": json.loads(day)} for id, day in days]
+        return {"type": "message", "content": calls, "stop_reason": "tool_use", "usage": {"output_tokens": 1000}}
+    if protocol == "openai-responses":
+        calls = [{"type": "function_call", "call_id": id, "name": "book", "arguments": day} for id, day in days]
+        return {"status": "completed", "error": None, "output": calls, "usage": {"output_tokens": 1000}}
+    calls = [{"id": id, "function": {"name": "book", "arguments": day}} for id, day in days]
+    return {"choices": [{"message": {"content": None, "tool_calls": calls}}], "usage": {"completion_tokens": 1000}}
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_a_server_may_ignore_the_request_to_stream(server, tmp_path, protocol):
+    booked, text = [], json.dumps(unstreamed(protocol), indent=2)
+
+    def book(day: str) -> None:
+        booked.append(day)
+
+    server.inject(Raw(text, chunk=50))
+    result = await Agent(MODELS[protocol], tools=[book]).run("Go", store=tmp_path)
+    assert (result.output, sorted(booked), server.refusals) == ("Done.", ["Mon", "Tue"], [])
+    assert result.usage.output_tokens > 1000
+    for body, kind in ((text[:-9], "transient"), ('{"error": {"code": "insufficient_quota"}}', "fatal")):
+        server.inject(Raw(body))
+        assert (await outcome(MODELS[protocol])).kind == kind
+
+
+async def test_a_stream_may_open_with_a_byte_order_mark_or_hold_an_error_field(server):
+    server.inject(Raw("\ufeff" + stream({"content": "Do not "}, {"content": "pay."}).text))
+    assert text_of((await outcome()).parts) == "Do not pay."
+    server.inject(Raw('error: {"code": 400, "type": "exceed_context_size_error"}\n\ndata: [DONE]\n\n'))
+    assert (await outcome()).kind == "overflow"
+
+
+async def test_learning_from_a_refusal_needs_no_retries(server, tmp_path):
+    def respond(seen):
+        if "stream_options" in seen.body:
+            return Fail(400, "Unknown parameter: 'stream_options'.")
+        return Fail(400, "Invalid schema for function 'billing_check'") if b'"default"' in seen.raw else "Done."
+
+    def billing_check(month: int = 1): ...
+
+    server.script = respond
+    agent = Agent(OpenAIChatModel("strict", retries=0), tools=[billing_check])
+    assert (await agent.run("Go", store=tmp_path)).output == "Done."
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fail(400, "No tool output found for custom tool call call_1."),
+        Fail(400, "The following MCP approval requests do not have an approval: mcpr_1"),
+        Fail(404, "Item with id 'ig_1' not found. Items are not persisted when `store` is set to false."),
+        Fail(400, "Tool reference 'lookup' not found in available tools"),
+    ],
+)
+async def test_a_session_goes_on_without_a_providers_own_item_that_it_refuses(server, tmp_path, fault):
+    server.script = lambda seen: fault if any(item.thoughts for item in seen.items) else [Think(), "Done."]
+    session = Agent(MODELS["openai-responses"]).session(store=tmp_path)
+    assert [(await session.run(prompt)).output for prompt in "12"] == ["Done."] * 2
+    assert len(server.requests) == 3
 
 
 @pytest.mark.parametrize(("name", "refusals"), [("deepseek", 0), ("echoless", 1)])

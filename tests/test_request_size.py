@@ -1,5 +1,7 @@
 """Requests stay within a provider's limits on bytes and images, whether or not the model declares them."""
 
+import base64
+
 import msgspec
 import pytest
 
@@ -107,3 +109,39 @@ async def test_a_413_from_a_server_leaves_a_legal_history(tmp_path, monkeypatch,
         server.patch(monkeypatch)
         assert (await Agent(MODELS[protocol], tools=[look]).run("Go", store=tmp_path)).output == "Done."
     assert server.refusals == [] and len(server.requests) > 11
+
+
+@pytest.mark.parametrize("by_user", [False, True])
+async def test_an_image_with_too_many_pixels_goes_alone(tmp_path, monkeypatch, by_user):
+    tall = Attachment(PNG + b"tall", "image/png")
+
+    def page(full: bool):
+        return ["Text. " * 500, tall if full else Attachment(PNG, "image/png")]
+
+    def respond(seen):
+        if base64.b64encode(tall.data) in seen.raw:
+            return Fail(400, "At least one of the image dimensions exceed max allowed size: 8000 pixels")
+        return [Call("page", {"full": False}), "Seen.", "Done." if by_user else Call("page", {"full": True}), "Done."][
+            seen.replies
+        ]
+
+    with StrictServer(respond) as server:
+        server.patch(monkeypatch)
+        session = Agent(MODELS["anthropic"], tools=[page]).session(store=tmp_path)
+        await session.run("Look.")
+        if by_user:
+            with pytest.raises(ModelError, match="8000 pixels"):
+                await session.run(["And this?", tall])
+        assert (await session.run("Go on.")).output == "Done."
+    assert server.requests[-1].results[0].attachments == 1
+    assert "compaction" not in [event.type async for event in session.events()]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_an_attachment_is_sent_as_what_its_bytes_are(tmp_path, monkeypatch, protocol):
+    mislabelled = Attachment(PNG, "image/jpeg")
+    with StrictServer([Call("photo"), "Done."]) as server:
+        server.patch(monkeypatch)
+        agent = Agent(MODELS[protocol], tools=[tool(lambda: mislabelled, name="photo")])
+        await agent.run(["Compare.", mislabelled], store=tmp_path)
+    assert (server.requests[-1].raw.count(b"image/png"), b"image/jpeg" in server.requests[-1].raw) == (2, False)

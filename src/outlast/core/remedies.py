@@ -82,6 +82,14 @@ def for_too_large(state: State, root: State, limits: SizeLimits | None) -> Itera
         yield _dropped(recent[: (len(recent) + 1) // 2])
 
 
+def for_one_attachment(state: State) -> Iterator[Remedy]:
+    """What may help after a provider refused one attachment. Those that it has taken before are the least likely."""
+    old, recent, unsent = _attachments(state)
+    new = [item for item in recent if not item.is_seen]
+    if suspects := new if unsent else new or old or recent:
+        yield _dropped(suspects[: (len(suspects) + 1) // 2])
+
+
 def _attachments(state: State) -> tuple[list[_Attached], list[_Attached], list[_Attached]]:
     """The history's attachments in three groups, each in the order in which to drop them.
 

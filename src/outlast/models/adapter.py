@@ -13,10 +13,10 @@ import msgspec
 from outlast.errors import ModelError, UsageError
 from outlast.messages import Reply
 from outlast.models import failures
-from outlast.models.base import BilledError, Model, Request, RequestTooLarge
+from outlast.models.base import BilledError, Model, RefusalUnderstood, Request, RequestTooLarge
 from outlast.models.codec import Decoder, Encoder, Endpoint
 from outlast.models.prices import PricesArgument, checked_prices
-from outlast.models.transport import Connection, Transport
+from outlast.models.transport import UNSTREAMED, Connection, Transport
 from outlast.models.wire import Json
 
 _MAX_ERROR_CHARS = 1000
@@ -71,6 +71,7 @@ class Adapter(Model):
         except ModelError as error:
             raise ModelError(f"{self.name} {error}", error.kind) from None
         encoder, decoder = self._encoder_for(request, connection), self._decoder()
+        decoder.tools = encoder.tools
         body = encoder.encode(request)
         if encoder.reusable:
             request.keep(self.name, encoder)
@@ -93,7 +94,7 @@ class Adapter(Model):
         text = error.body if isinstance(error, failures.Refusal) else str(error)
         if quirks := encoder.quirks_in(text) - encoder.endpoint.quirks:
             self._endpoint = dataclasses.replace(self._endpoint, quirks=self._endpoint.quirks | quirks)
-            return ModelError(f"{error}; requests go {' and '.join(sorted(quirks))} from now on.", "transient", 0)
+            return RefusalUnderstood(f"{error}; requests go {' and '.join(sorted(quirks))} from now on.")
         if advice := failures.tool_advice(text, [tool.name for tool in encoder.tools]):
             return ModelError(f"{error}. {advice}")
         return error
@@ -105,8 +106,8 @@ class Adapter(Model):
             if isinstance(secret, str) and len(secret) >= 8:  # Anything shorter is a local server's dummy.
                 text = text.replace(secret, "[key]")
         text = f"{self.name}: {text[:_MAX_ERROR_CHARS].encode(errors='replace').decode()}"
-        if isinstance(error, RequestTooLarge):
-            return RequestTooLarge(text)
+        if isinstance(error, RequestTooLarge | RefusalUnderstood):
+            return type(error)(text)
         if (usage := decoder.usage()).total_tokens:
             return BilledError(text, error.kind, error.retry_after, usage)
         return ModelError(text, error.kind, error.retry_after)
@@ -141,7 +142,9 @@ def _take(decoder: Decoder, events: list[Json]) -> list[str]:
             break
         if event.get("error") or event.get("type") == "error" or event.get("object") == "error":
             raise failures.stream_error(event.get("error") or event)
-        if text := decoder.take(event):
+        if event.get("type") == UNSTREAMED:
+            texts += _take(decoder, decoder.events_of(event["body"]))
+        elif text := decoder.take(event):
             texts.append(text)
     return texts
 

@@ -37,6 +37,13 @@ class AnthropicDecoder(Decoder):
         self._reason: str | None = None
         self._container: Json | None = None
 
+    def events_of(self, body: Json) -> list[Json]:
+        blocks = [
+            {"type": "content_block_start", "index": index, "content_block": block}
+            for index, block in enumerate(body["content"])
+        ]
+        return [{"type": "message_start", "message": body | {"content": []}}, *blocks, {"type": "message_stop"}]
+
     def take(self, event: Json) -> str:
         match event.get("type"):
             case "content_block_delta":
@@ -51,6 +58,7 @@ class AnthropicDecoder(Decoder):
                 # A call that running code makes comes whole, in this event.
                 whole = event["message"].get("content") or ()
                 self._blocks = dict(enumerate(whole, -len(whole)))
+                self._deltas.clear()  # A gateway that retries may start again in the same stream.
             case "message_delta":
                 self._usage |= {key: count for key, count in (event.get("usage") or {}).items() if count is not None}
                 self._reason = event["delta"].get("stop_reason") or self._reason

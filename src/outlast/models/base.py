@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from outlast.errors import ModelError, ModelErrorKind
 from outlast.messages import NO_USAGE, Message, Reply, SizeLimits, Usage
@@ -28,10 +28,48 @@ class Memo(dict[str, Any]):
         self.prefix: tuple[Any, ...] = ()
         self.kept = {} if kept is None else kept
         """What `Request.keep` stored. Changed copies share it, since `recall` checks each entry."""
+        self._is_spoiled = False
+
+    def lend(self, request: "Request") -> "Request":
+        """The request for one attempt, with this memo, and with lists that the model may change in place."""
+        if self._is_spoiled:
+            self.clear()
+        self.messages, self._is_spoiled = None, False
+        messages, tools = _WatchedList(request.messages), _WatchedList(request.tools)
+        messages.on_change = tools.on_change = self._spoil
+        return replace(request, messages=messages, tools=tools, memo=self)
+
+    def _spoil(self) -> None:
+        """What is stored now does not fit the changed request, and what is stored next will not fit the next one."""
+        self.clear()
+        self._is_spoiled = True
+
+
+def _reporting(change: Callable[..., Any]) -> Any:
+    def method(self: "_WatchedList", *arguments: Any, **options: Any) -> Any:
+        self.on_change()
+        return change(self, *arguments, **options)
+
+    return method
+
+
+class _WatchedList(list[Any]):
+    """A list that reports each change in place."""
+
+    on_change: Callable[[], None]
+
+    __setitem__, __delitem__ = _reporting(list.__setitem__), _reporting(list.__delitem__)
+    __iadd__, __imul__ = _reporting(list.__iadd__), _reporting(list.__imul__)
+    append, extend, insert = _reporting(list.append), _reporting(list.extend), _reporting(list.insert)
+    pop, remove, clear = _reporting(list.pop), _reporting(list.remove), _reporting(list.clear)
+    sort, reverse = _reporting(list.sort), _reporting(list.reverse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # A copy or a pickle is a plain list.
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One request. `messages` is the live history: copy it to keep it.
+    """One request. `messages` is a copy of the session's history.
 
     It starts with a user message. Each assistant message is directly followed by one tool message for each of its
     calls, in order. Labels are distinct and match `[A-Za-z0-9_-]{1,40}`, names match `[A-Za-z0-9_-]{1,64}`, and no
@@ -95,6 +133,17 @@ class RequestTooLarge(ModelError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "overflow")
+
+
+class AttachmentTooLarge(RequestTooLarge):
+    """One attachment is too large by itself, as in pixels, so a shorter history would not help."""
+
+
+class RefusalUnderstood(ModelError):
+    """The model has learned how to avoid this refusal, so the next attempt does not count as a retry."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "transient", 0)
 
 
 class Model(ABC):

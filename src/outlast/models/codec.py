@@ -6,7 +6,7 @@ Neither does any input or output. That is the job of a `Transport`.
 import dataclasses
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -211,6 +211,12 @@ class Decoder(ABC):
 
     done = False
     """Set when the stream's last event has come. Later events are ignored."""
+    tools: Sequence[ToolSpec] = ()
+    """The tools that the request offered."""
+
+    def events_of(self, body: Json) -> list[Json]:
+        """The events that stand for a reply in one piece, from a server that ignored the request to stream."""
+        return [body]
 
     @abstractmethod
     def take(self, event: Json) -> str:

@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from outlast.errors import ModelError, ModelErrorKind
-from outlast.models.base import RequestTooLarge
+from outlast.models.base import AttachmentTooLarge, RequestTooLarge
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -45,17 +45,22 @@ _TOO_LARGE = _any_of(
     r"request_too_large|(payload|entity|request|body)( size)? (is )?too (large|big)|request exceeds the maximum size",
     r"(payload|request|body) size exceeds|too many total text bytes|many-image requests|too (many|much) (images|media)",
     r"(max(imum)?( of)?|at most|up to|more than) \d+ (image|PDF page|document)|number of images|total image size",
-    r"image (size )?exceeds \d+ ?MB|image_file_too_large|image_too_large",
+)
+_ATTACHMENT_TOO_LARGE = _any_of(
+    r"image (size )?exceeds \d+ ?MB|image_file_too_large|image_too_large|dimensions exceed max allowed size: ",
+    r"\b(image|pdf)( dimensions?| resolution| size)? (is |are )?too (large|big)|image is below \d+ ?MB",
 )
 # A block or an item that a model wrote was refused when it came back. The history works without any of them.
 _REASONING = _any_of(
     r"signature.{0,40}thinking|thinking.{0,200}(signature|cannot be modified|prefix)|redacted_thinking",
     r"thought.signature|encrypted.(content|index)|required .reasoning. item|type .reasoning. was provided|id .rs_",
-    r"container.{0,80}(expired|not found|is required)|srvtoolu_|\.citations\.|for citation",
+    r"container.{0,80}(expired|not found|is required)|(srv|mcp)toolu_|\.citations\.|for citation",
+    r"Items are not persisted|No tool output found for (?!function)|MCP approval request",
+    r"Tool reference .{0,80}not found",
 )
 _FUTILE = _any_of(
-    r"insufficient_quota|spend_limit|credit balance|billing_|model_not_found|api.key.(not.valid|invalid)|PerDay",
-    r"API usage limits|insufficient (balance|credits)",
+    r"insufficient_quota|spend_limit|credit balance|model_not_found|api.key.(not.valid|invalid)|PerDay",
+    r"API usage limits|insufficient (balance|credits)|billing_(error|hard_limit|not_active|disabled)",
 )
 _MALFORMED_CALL = _any_of("tool_use_failed|output_parse_failed")
 _TOOL_DEFINITION = _any_of(
@@ -126,6 +131,8 @@ def _error(status: int, body: Any, headers: Mapping[str, str], place: str) -> Mo
         return ModelError("the provider refused the API key (HTTP 401).")
     text, message = json.dumps(body, default=str, ensure_ascii=False)[:_MAX_BODY_CHARS], f"{_message(body)} ({place})"
     kind = _kind(status, text)
+    if kind == "rejected" and _ATTACHMENT_TOO_LARGE.search(text):
+        return AttachmentTooLarge(message)
     if kind == "rejected" and (status == 413 or _TOO_LARGE.search(text)):
         return RequestTooLarge(message)
     match headers.get("x-should-retry"), kind:

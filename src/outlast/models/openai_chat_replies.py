@@ -50,6 +50,16 @@ class ChatDecoder(Decoder):
         self._usage = NO_USAGE
         self._reason = ""
 
+    def events_of(self, body: Json) -> list[Json]:
+        choice = body["choices"][0]
+        # These calls are whole, so none continues another, and one without arguments has none.
+        calls = [
+            call
+            | {"index": index, "function": call["function"] | {"arguments": call["function"].get("arguments") or "{}"}}
+            for index, call in enumerate(choice["message"].get("tool_calls") or ())
+        ]
+        return [body | {"choices": [choice | {"delta": choice["message"] | {"tool_calls": calls}}]}, {"type": DONE}]
+
     def is_ping(self, event: Json) -> bool:
         return not any(
             _finish_reason(choice) or any(value for key, value in _delta(choice).items() if key != "role")
@@ -131,6 +141,9 @@ class ChatDecoder(Decoder):
         Servers may give every call the index 0 or none, leave ids out, or repeat the id and name in every fragment.
         """
         call = self._by_index.get(index or 0)
+        if call is None and self._calls and not name and id in ("", self._calls[-1].id):
+            # Some gateways number the fragments. Without its arguments, the call before would run with its defaults.
+            return None if self._calls[-1].has_whole_arguments() else self._calls[-1]
         if call and id and id != call.id:
             if earlier := next((other for other in reversed(self._calls) if other.id == id), None):
                 call = earlier
@@ -152,8 +165,8 @@ class ChatDecoder(Decoder):
         reasoning: Json = {key: text for key, texts in self._texts.items() if (text := "".join(texts))}
         content, refusal = reasoning.pop("content", ""), reasoning.pop("refusal", "")
         # With no finish reason, only the reply itself can show that it is whole.
-        is_whole = self._calls[-1].has_whole_arguments() if self._calls else content or refusal
-        if _FAILED.search(self._reason) or not (self._reason or is_whole):
+        is_whole = self._reason or (self._settle(self._calls[-1]) if self._calls else content or refusal)
+        if _FAILED.search(self._reason) or not is_whole:
             raise ModelError(f"the reply failed ({self._reason or 'no finish reason'}).", "transient")
         if self._details:
             reasoning = {"reasoning_details": _joined(self._details)}
@@ -162,6 +175,19 @@ class ChatDecoder(Decoder):
             parts.append(Text(content + refusal, {"annotations": self._annotations} if self._annotations else None))
         parts += [ToolCall(call.id, call.name, "".join(call.arguments), call.extra) for call in self._calls]
         return finish(parts, "refusal" if refusal else self._reason or "stop", _STOPS, self._usage)
+
+    def _settle(self, call: _PartialCall) -> bool:
+        """Whether the call that ends a stream with no finish reason can be kept.
+
+        If no arguments came, the model gave none or the stream was cut before them. Only the tool's schema can tell.
+        """
+        schema = next((tool.schema for tool in self.tools if tool.name == call.name), None)
+        if call.arguments or schema is None or schema.get("required"):
+            return call.has_whole_arguments()
+        if schema["properties"] or schema.get("additionalProperties"):
+            # Running it with its defaults would be a guess. As invalid JSON, it goes back to the model instead.
+            call.arguments.append("no arguments; if you mean none, write {}")
+        return True
 
 
 def _finish_reason(choice: Json) -> str:

@@ -45,6 +45,9 @@ class _Decoder(Decoder):
         self._items: list[Json] = []
         self._response: Json = {}
 
+    def events_of(self, body: Json) -> list[Json]:
+        return [{"type": f"response.{body.get('status') or 'completed'}", "response": body}]
+
     def take(self, event: Json) -> str:
         kind = event.get("type", "")
         if kind == "response.output_text.delta":
@@ -73,8 +76,8 @@ class _Decoder(Decoder):
             raise failures.stream_error(error, default_status=400 if error else 500)
         items, output = self._items, response.get("output", [])
         if len(output) > len(items):  # An item that was cut short may have had no event for its end.
-            ended = {item.get("id") for item in items}
-            items += [item for item in output if item.get("id") not in ended]
+            ended = {item["id"]: item for item in items if item.get("id")}
+            items = [ended.get(item.get("id"), item) for item in output]
         parts = [_reply_part(item, before) for before, item in pairwise([{}, *items])]
         reason = response.get("incomplete_details", {}).get("reason") or response["status"]
         reply = finish(with_remarks_marked(parts, _is_server_call), _reason(reason, items), _STOPS, self.usage())

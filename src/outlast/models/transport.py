@@ -1,6 +1,7 @@
 """How an adapter reaches its provider: a `Transport` opens one `Connection` in each event loop."""
 
 import asyncio
+import codecs
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -15,6 +16,8 @@ from outlast.models.wire import Json
 
 DONE = "[DONE]"
 """The `type` of the event that stands for Chat Completions' end marker, which is not JSON."""
+UNSTREAMED = "unstreamed"
+"""The `type` of the event whose `body` is a reply that came as one JSON object, and not as a stream."""
 
 _DRAIN_SECONDS = 1.0
 
@@ -116,6 +119,9 @@ async def server_sent_events(response: Any, decoder: Decoder) -> AsyncGenerator[
                 raise broken_stream(error) from None
             yield [_event(data) for data in splitter.feed(b"\n\n" if chunk is None else chunk) if data]
             if chunk is None:
+                if splitter.unframed.lstrip().startswith(b"{"):
+                    body = _event(bytes(splitter.unframed))
+                    yield [body if body.get("error") else {"type": UNSTREAMED, "body": body}]
                 return
         with suppress(Exception):  # Only a body that was read to its end leaves the connection usable.
             async with asyncio.timeout(_DRAIN_SECONDS):
@@ -145,6 +151,9 @@ class _EventSplitter:
     def __init__(self) -> None:
         self._rest = bytearray()
         self._data: list[bytearray] = []
+        self._is_stream = False
+        self.unframed = bytearray()
+        """All that has come, for as long as none of it was an event."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
         self._rest += chunk
@@ -153,9 +162,15 @@ class _EventSplitter:
         *lines, self._rest = self._rest.split(b"\n")
         events = []
         for line in lines:
+            if not self._is_stream:
+                line = line.removeprefix(codecs.BOM_UTF8)
+                self.unframed += line
             if line.startswith(b"data:"):
                 self._data.append(line[5:].strip())
+            elif line.startswith(b"error:"):  # Some versions of llama.cpp use a field of their own.
+                self._data.append(bytearray(b'{"error":%b}' % line[6:]))
             elif not line.strip() and self._data:
                 events.append(b"\n".join(self._data))
-                self._data = []
+                self._data, self._is_stream = [], True
+                self.unframed.clear()
         return events

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from outlast.core.media import media_type_of
 from outlast.messages import Attachment, Content, SizeLimits, Text, ToolMessage, text_of
 from outlast.models.base import Request
 
@@ -30,12 +31,16 @@ def dumps(value: Any) -> str:
 def pieces(content: Content) -> list[str | Attachment]:
     """Text that is not blank, and attachments, in order. Never none."""
     parts = (Text(content),) if isinstance(content, str) else content
-    found = [part.text if isinstance(part, Text) else part for part in parts]
+    found = [part.text if isinstance(part, Text) else _relabelled(part) for part in parts]
     return [piece for piece in found if not isinstance(piece, str) or piece.strip()] or [EMPTY]
 
 
 def attachments(content: Content) -> list[Attachment]:
-    return [] if isinstance(content, str) else [part for part in content if isinstance(part, Attachment)]
+    return [] if isinstance(content, str) else [_relabelled(part) for part in content if isinstance(part, Attachment)]
+
+
+def _relabelled(attachment: Attachment) -> Attachment:
+    return msgspec.structs.replace(attachment, media_type=media_type_of(attachment.data) or attachment.media_type)
 
 
 def result_text(result: ToolMessage) -> str:

@@ -9,16 +9,10 @@ from typing import Any
 
 import msgspec
 
+from outlast.core.media import media_type_of
 from outlast.core.text import as_json, clip
 from outlast.messages import Attachment
 
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"RIFF....WEBP",
-    "application/pdf": rb"(\xef\xbb\xbf)?\s*%PDF-",
-}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
@@ -60,13 +54,12 @@ def _part(block: Any) -> str | Attachment:
 
 
 def _from_bytes(encoded: str, label: object) -> str | Attachment:
-    """The bytes decide the type. A provider refuses every later request once an image has the wrong label."""
+    """The bytes decide the type, whatever the label says."""
     try:
         # Some servers send a data URL, the URL-safe alphabet, or no padding.
         data = base64.urlsafe_b64decode(encoded.rpartition("base64,")[2] + "==")
-        for media_type, signature in _SIGNATURES.items():
-            if re.match(signature, data, re.DOTALL):
-                return Attachment(data, media_type)
+        if media_type := media_type_of(data):
+            return Attachment(data, media_type)
         if (text := data.decode("utf-8-sig")) and not _CONTROL_CHARACTERS.search(text):
             return text
     except ValueError:  # It is not base64, is too large, or is not text.

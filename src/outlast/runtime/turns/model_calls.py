@@ -13,7 +13,7 @@ from outlast.core.replies import record_of
 from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import Reply, UserMessage
-from outlast.models.base import Memo, Model, Request, RequestTooLarge, ToolSpec
+from outlast.models.base import AttachmentTooLarge, Memo, Model, Request, RequestTooLarge, ToolSpec
 from outlast.runtime.hooks import replies
 from outlast.runtime.jobs import Interrupted
 from outlast.runtime.scope import Scope
@@ -64,7 +64,6 @@ class ModelCaller:
             tools=self._specs,
             output_schema=schema,
             bound_from=state.context.bound_from,
-            memo=self._memo(agent.models[0]),
             cache_key=self._cache_key,
             replies=state.replies,
         )
@@ -83,10 +82,8 @@ class ModelCaller:
         too_large = limits is not None and remedies.exceeds(state.context.load, limits, self._prefix_bytes)
         if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
             return
-        if model is not scope.agent.models[0]:
-            request = replace(request, memo=self._memo(model))
         try:
-            reply = await self._sender.send(model, request)
+            reply = await self._sender.send(model, request, self._memo(model))
         except ModelError as error:
             await self._mend(error, model)
             return
@@ -110,7 +107,9 @@ class ModelCaller:
         if error.kind in ("transient", "fatal"):
             raise error
         state, root, id = self._scope.state, self._scope.tree.root.state, self._scope.journal.id
-        if isinstance(error, RequestTooLarge):
+        if isinstance(error, AttachmentTooLarge):
+            options = remedies.for_one_attachment(state)
+        elif isinstance(error, RequestTooLarge):
             options = remedies.for_too_large(state, root, model.size_limits)
         else:
             options = remedies.for_error(state, root, error.kind)
@@ -164,7 +163,7 @@ async def summarise(sender: Sender, cut: Cut, must_shrink: bool = False) -> ev.C
 
     async def ask(model: Model) -> ev.Compacted | None:
         request = Request(messages=messages, instructions=compaction.INSTRUCTIONS, purpose="summary")
-        if (reply := await sender.send(model, request)) is None:
+        if (reply := await sender.send(model, request, Memo())) is None:
             return None
         event = cut.summarised(reply)
         if event and (cut.shrinks(event) or not must_shrink):

@@ -12,7 +12,7 @@ from outlast.core import replies
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Reply, Usage
-from outlast.models.base import BilledError, Model, Request
+from outlast.models.base import BilledError, Memo, Model, RefusalUnderstood, Request
 from outlast.runtime import tracing
 from outlast.runtime.jobs import Job
 from outlast.runtime.scope import Scope
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 LONGEST_PAUSE = 120
 LONGEST_PAUSE_WITH_FALLBACK = 10
+MAX_UNDERSTOOD_REFUSALS = 10
+"""A bound for a wrapper that builds a new model for each request, which then never remembers what it learned."""
 
 
 class Sender:
@@ -54,13 +56,16 @@ class Sender:
         causes = " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
         raise ModelError(f"All {len(errors)} models failed. {causes}", hopeful.kind, hopeful.retry_after) from hopeful
 
-    async def send(self, model: Model, request: Request) -> Reply | None:
+    async def send(self, model: Model, request: Request, memo: Memo) -> Reply | None:
         """The model's reply, checked and priced. None if the turn was paused first, or failures used up its budget."""
-        scope, failures = self._scope, 0
+        scope, failures, understood = self._scope, 0, 0
         while not scope.paused:
             try:
-                return await self._attempt(model, request)
+                return await self._attempt(model, memo.lend(request))
             except ModelError as error:
+                if isinstance(error, RefusalUnderstood) and (understood := understood + 1) <= MAX_UNDERSTOOD_REFUSALS:
+                    scope.journal.emit(ev.Retrying(str(error), 0))
+                    continue
                 if isinstance(error, BilledError) and self.bill(error.usage, model.name, str(error)):
                     await scope.journal.sync()
                     if scope.overspent:
