@@ -11,8 +11,12 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from outlast import (
+    Agent,
     CallRefused,
     Guard,
     Happened,
@@ -23,13 +27,14 @@ from outlast import (
     ToolContext,
     UsageError,
     current_key,
+    otel,
     tool,
 )
 from outlast.guard.host import Host, HostCall, Recorded
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
 from outlast.runtime.guarded import invocation, scopes
-from outlast.testing import Clock
+from outlast.testing import Clock, ScriptedModel
 from tests.support.stores import ReleasedStore
 
 
@@ -136,6 +141,35 @@ async def test_what_a_guard_cannot_honour_is_refused(tmp_path):
         await Shop(tmp_path).call("c1", order=["7"])
     with pytest.raises(UsageError, match="No guarded call"):
         current_key()
+
+
+async def test_a_scope_takes_no_message_signal_or_turn(tmp_path):
+    shop = Shop(tmp_path)
+    await shop.call("c1")
+    as_an_agents = Agent(ScriptedModel(["Hello."])).session(shop.session.id, store=tmp_path)
+    for verb in shop.session.send, shop.session.signal, shop.session.run, as_an_agents.send, as_an_agents.run:
+        with pytest.raises(UsageError):
+            await verb("hello")
+    assert await shop.call("c2") == {"refund": 2}
+
+
+async def test_each_attempt_has_a_span_and_a_replay_has_none(tmp_path):
+    exporter, provider, shop = InMemorySpanExporter(), TracerProvider(), Shop(tmp_path)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    otel.configure(tracer_provider=provider)
+    try:
+        assert await shop.call("c1") == await shop.call("c1")
+        shop.faults.append(TimeoutError())
+        await shop.doubt("c2")
+    finally:
+        otel.configure()
+    spans = exporter.get_finished_spans()
+    assert [
+        (each.name, each.attributes["gen_ai.tool.call.id"], each.attributes.get("error.type")) for each in spans
+    ] == [
+        ("execute_tool refund", "c1", None),
+        ("execute_tool refund", "c2", "outcome_unknown"),
+    ]
 
 
 def test_a_sync_caller_keeps_its_thread_its_result_and_its_exception(tmp_path):
@@ -386,6 +420,7 @@ async def test_an_approval_expires(tmp_path):
     with Clock() as clock:
         await shop.held("c1")
         clock.advance(timedelta(seconds=61))
+        assert await shop.session.pending() == []
         with pytest.raises(CallRefused, match="expired"):
             await shop.call("c1")
 

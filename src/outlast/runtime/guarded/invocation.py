@@ -19,7 +19,7 @@ from outlast.core.text import as_json, clip, describe
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import OutcomeUnknown, OutlastError, UsageError
 from outlast.journal.owners import OwnerLocks
-from outlast.runtime import clock
+from outlast.runtime import clock, tracing
 from outlast.runtime.guarded import decisions
 from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded
 from outlast.runtime.guarded.scopes import ScopeJournal
@@ -170,18 +170,21 @@ class Invocation:
     @contextmanager
     def attempt(self) -> Iterator[Ending]:
         """Call the handler inside this, and put its value in the `Ending`. Whatever it raises is kept there."""
-        if self._start is None:
+        if self._start is None or (operation := self.decider.operation) is None:
             raise TypeError("An attempt needs a start.")
         start, self._ending = self._start.event, Ending()
         token = running.set((*self._around, self._context(start.call, self._start.key, start.attempt)))
-        try:
-            yield self._ending
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._ending.error = error
-        finally:
-            running.reset(token)
+        with tracing.guarded_call(self._scope.id, operation, self._request.call_id) as span:
+            try:
+                yield self._ending
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._ending.error = error
+            finally:
+                running.reset(token)
+            if span and not isinstance(self._ending.error, self._conventions.passes):
+                span.returned(operation, self._stopped[0] if self._stopped else self._outcome(self._ending))
 
     async def call(self, handler: Handler, is_async: bool) -> Any:
         """An async handler runs in the caller's own task, unless it has a timeout."""
