@@ -175,7 +175,7 @@ class Runner:
     async def _newest_mail(self, id: str) -> int:
         seq = 0
         with suppress(OutlastError):
-            async for event in codec.scan(self.store, id):
+            async for event in codec.scan(self.store, id, attachments=False):
                 if isinstance(event, ev.Mail) and event.item and not isinstance(event, ev.Notified | ev.GaveUp):
                     seq = event.seq
         return seq

@@ -110,11 +110,15 @@ class Session(SessionBase[OutputT]):
         """The journal's events past `after`. With `follow`, also those to come, until the session ends."""
         if not follow and not await self.store.read(self.id):
             raise SessionNotFound(f"There is no session {self.id} at {self.store.locate(self.id)}.")
-        async for event in codec.scan(self.store, self.id, 0 if self._tenant.created_by else after, follow):
-            if isinstance(event, ev.SessionStart):
-                self._tenant.check_creator(event, self.store.locate(self.id))
-            if event.seq > after:
-                yield event
+        if self._tenant.created_by:
+            async for first in codec.scan(self.store, self.id, follow=follow):
+                if isinstance(first, ev.SessionStart):
+                    self._tenant.check_creator(first, self.store.locate(self.id))
+                break
+            else:
+                return
+        async for event in codec.scan(self.store, self.id, after, follow):
+            yield event
 
     async def context(self) -> dict[str, Any]:
         """The context that is recorded with the session. It is empty if none was given."""
@@ -134,7 +138,9 @@ class Session(SessionBase[OutputT]):
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
-        return [event.seq async for event in self.events() if isinstance(event, ev.Checkpoint)]
+        await anext(self.events(), None)  # It raises if this is no session of the caller's.
+        events = codec.scan(self.store, self.id, attachments=False)
+        return [event.seq async for event in events if isinstance(event, ev.Checkpoint)]
 
     # Deciding and steering, whoever the writer is
 

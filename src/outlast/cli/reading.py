@@ -138,7 +138,7 @@ def _print_json(value: Any, tokens: bool) -> None:
 async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None], tokens: bool = False) -> list[_Child]:
     """Read a journal and those of its descendants."""
     timeline, children = Timeline(tokens), []
-    async for event in codec.scan(store, id):
+    async for event in codec.scan(store, id, attachments=False):
         for entry in timeline.feed(event):
             on_entry(entry)
         if isinstance(event, ev.ChildPrepared) and not event.follow_up:

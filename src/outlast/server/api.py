@@ -38,7 +38,7 @@ async def questions(runner: Runner, summary: Summary) -> list[Question]:
 async def _detail(runner: Runner, summary: Summary) -> schemas.SessionDetail:
     tally, pending, reply, context = Tally(), [], "", None
     try:
-        async for event in codec.scan(runner.store, summary.id):
+        async for event in codec.scan(runner.store, summary.id, attachments=False):
             tally.add(event)
             if isinstance(event, ev.Replied | ev.TurnStart):
                 reply = answer_text(event.parts) if isinstance(event, ev.Replied) else ""
