@@ -20,6 +20,7 @@ from outlast.errors import UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.runtime.notifications import Receiver
 from outlast.server import api, callbacks, callers, problems, verbs, views
+from outlast.server.chat import routes as chat
 from outlast.server.guard import Guard
 from outlast.server.runner import Runner
 from outlast.server.schemas import Health
@@ -97,6 +98,7 @@ def create_app(
     callbacks.add_routes(public, runner)
     api.add_routes(admitted, runner)
     verbs.add_routes(admitted, runner, deps)
+    chat.add_routes(admitted, runner, deps)
     views.add_routes(operators, runner)
 
     @admitted.get("/openapi.json", include_in_schema=False)

@@ -46,7 +46,7 @@ class Signal(Body):
 
 class Signed(Body):
     by: str | None = Field(
-        None,
+        default=None,
         min_length=1,
         max_length=MAX_NAME_LENGTH,
         description="Who decides. A server that identifies its callers records the caller's name instead.",
@@ -54,11 +54,11 @@ class Signed(Body):
 
 
 class Approval(Signed):
-    arguments: dict[str, Any] | None = Field(None, description="They replace all those of the call.")
+    arguments: dict[str, Any] | None = Field(default=None, description="They replace all those of the call.")
 
 
 class Denial(Signed):
-    reason: str | None = Field(None, description="The model reads it.")
+    reason: str | None = Field(default=None, description="The model reads it.")
 
 
 class Answer(Signed):
@@ -72,8 +72,8 @@ _OUTPUT_IF_HAPPENED: dict[str, Any] = {
 
 class Resolution(Signed, json_schema_extra=_OUTPUT_IF_HAPPENED):
     happened: StrictBool
-    output: Any = Field(None, description="The call's result, if it happened.")
-    follow_up: StrictBool = Field(False, description="Whether an idle session starts a turn to act on this.")
+    output: Any = Field(default=None, description="The call's result, if it happened.")
+    follow_up: StrictBool = Field(default=False, description="Whether an idle session starts a turn to act on this.")
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:

@@ -1,0 +1,206 @@
+"""The routes that the AI SDK's `DefaultChatTransport` calls, and the history that a page loads first."""
+
+import asyncio
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import AfterValidator, BaseModel, Field, StrictBool
+
+from outlast.core.ids import check_session_id
+from outlast.core.text import clip, scrub
+from outlast.errors import RequestConflict, UsageError
+from outlast.journal import Summary, codec
+from outlast.messages import Attachment
+from outlast.server import schemas, verbs
+from outlast.server.api import EVENT_STREAM, questions
+from outlast.server.callers import Access, Admitted
+from outlast.server.chat.conversation import QUESTION, RELAYED, Conversation, Message, Part
+from outlast.server.chat.stream import Until, Wanted, frames, relay_pending, with_data
+from outlast.server.feed import Stream
+from outlast.server.runner import Runner
+from outlast.server.schemas import Id
+from outlast.toolsets.outcomes import prompt_of
+
+UntilQuery = Annotated[
+    Until,
+    Query(description="Ends the stream at any `wait`, at one for a `person`, or only at one that this caller can end."),
+]
+
+
+class UIApproval(BaseModel):
+    id: str
+    approved: StrictBool | None = None
+    reason: str | None = None
+
+
+class UIPart(BaseModel):
+    """The fields of a part that the server reads. A client's history is never taken as the truth."""
+
+    type: str
+    text: str | None = None
+    url: str | None = None
+    mediaType: str | None = None
+    filename: str | None = None
+    toolCallId: str | None = None
+    state: str | None = None
+    input: Any = None
+    output: Any = None
+    providerExecuted: bool | None = None
+    approval: UIApproval | None = None
+
+
+class UIMessage(schemas.Body):
+    id: str = Field(min_length=1, max_length=255)
+    role: Literal["system", "user", "assistant"]
+    parts: list[UIPart]
+    metadata: Any = None
+
+
+class ChatRequest(schemas.Body):
+    id: Annotated[str, AfterValidator(check_session_id), Field(json_schema_extra=schemas.ID_SCHEMA)]
+    messages: list[UIMessage] = Field(min_length=1, description="Only the last, or the one `messageId` names, is read.")
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    messageId: str | None = None
+    agent: schemas.AgentName = None
+    context: schemas.Context = None
+
+
+class History(BaseModel):
+    messages: list[dict[str, Any]] = Field(description="The AI SDK's `UIMessage`s.")
+
+
+def add_routes(router: APIRouter, runner: Runner, deps: Any) -> None:
+    def respond(summary: Summary, wanted: Wanted) -> Response:
+        response = Stream(runner.feed, frames(runner, summary, wanted), "text/event-stream")
+        response.headers["x-vercel-ai-ui-message-stream"] = "v1"
+        return response
+
+    @router.post("/chat", response_class=Response, responses=EVENT_STREAM)
+    async def chat(access: Admitted, request: ChatRequest, until: UntilQuery = "person") -> Response:
+        """Take a new message, or approvals and answers, and stream the reply. The chat's id is the session's."""
+        named = (each for each in request.messages if each.id == request.messageId and each.role == "assistant")
+        message = next(named, request.messages[-1])
+        if message.role == "assistant":
+            summary = await access.find(request.id)
+            await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
+            sent = await _decide(runner, access, summary, message.parts)
+            has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
+            return respond(summary, Wanted(until, access.operator, message.id, has, sent))
+        prompt, id = _prompt(message), scrub(message.id)
+        session = await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
+        may_be_old = request.trigger == "regenerate-message" or request.messageId is not None
+        if may_be_old and (found := await access.look_up(request.id)):
+            conversation = await _read(runner, found)
+            if recorded := next((each for each in _shown(conversation) if each.id == id), None):
+                # Running the turn again would repeat its effects, so the recorded answer is sent.
+                _check_not_edited(request, message, recorded)
+                if found.state == "failed":
+                    await runner.retry(found)
+                return respond(found, Wanted(until, access.operator, id, failed_seq=conversation.failed_seq))
+        await verbs.send(runner, session, prompt, id)
+        return respond(await access.find(request.id), Wanted(until, access.operator, id, sent=[id]))
+
+    @router.get("/chat/{id}")
+    async def chat_history(access: Admitted, id: Id) -> History:
+        """The whole conversation. A chat that has not begun has no messages."""
+        if (summary := await access.look_up(id)) is None:
+            return History(messages=[])
+        conversation, messages = await _read(runner, summary), []
+        await relay_pending(runner, summary, conversation)
+        for message in _shown(conversation):
+            parts = [await with_data(runner, summary, _valid(part)) for part in message.parts]
+            metadata = {"metadata": message.metadata} if message.metadata else {}
+            messages.append({"id": message.id, "role": message.role, "parts": parts, **metadata})
+        return History(messages=messages)
+
+    @router.get("/chat/{id}/stream", response_class=Response, responses=EVENT_STREAM | {204: {}})
+    async def resume_chat(access: Admitted, id: Id, until: UntilQuery = "person") -> Response:
+        """Replay the newest turn and follow it. One that has ended is replayed too: the client may lack its end."""
+        if (summary := await access.look_up(id)) is None or summary.state == "deleted":
+            return Response(status_code=204)
+        return respond(summary, Wanted(until, access.operator))
+
+
+async def _read(runner: Runner, summary: Summary) -> Conversation:
+    conversation = Conversation()
+    async for event in codec.scan(runner.store, summary.id, attachments=False):
+        conversation.add(event)
+        if event.seq % 1000 == 0:
+            await asyncio.sleep(0)
+    return conversation
+
+
+def _shown(conversation: Conversation) -> list[Message]:
+    return [*conversation.messages, *conversation.queued.values()]
+
+
+def _valid(part: Part) -> Part:
+    """The SDK's schema allows no approval on a call that is still running."""
+    if part.get("state") != "input-available":
+        return part
+    return {name: value for name, value in part.items() if name != "approval"}
+
+
+def _check_not_edited(request: ChatRequest, message: UIMessage, recorded: Message) -> None:
+    texts = [part.get("text") for part in recorded.parts]
+    if request.trigger == "submit-message" and texts != [part.text for part in message.parts]:
+        raise RequestConflict("A message cannot be edited, since its turn may have had effects. Send a new one.")
+
+
+async def _decide(runner: Runner, access: Access, summary: Summary, parts: Sequence[UIPart]) -> list[str]:
+    """Record the approvals and answers in a client's message, and return their ids.
+
+    Only what is pending now counts. The rest is the client's copy of the past, which the stream corrects.
+    """
+    kinds = {question.id: question.kind for question in await questions(runner, summary)}
+    approvals, answers = {}, {}
+    for part in parts:
+        id = (part.toolCallId or "").removeprefix(RELAYED)
+        if part.state == "approval-responded" and part.approval and kinds.get(part.approval.id) == "approval":
+            access.require_operator()
+            if part.approval.approved is None:
+                raise HTTPException(422, f"The response to the approval {part.approval.id} has no `approved`.")
+            approvals[part.approval.id] = part.approval
+        elif part.type == QUESTION and kinds.get(id) == "question" and part.state != "input-available":
+            if part.state != "output-available":
+                raise HTTPException(422, "A question takes an `output`. To drop it, send a message or cancel the turn.")
+            answers[id] = part.output
+    session = runner.session(summary)
+    try:
+        for id, value in answers.items():
+            await session.answer(id, value, by=access.by())
+        for id, approval in approvals.items():
+            if approval.approved:
+                await session.approve(id, by=access.by())
+            else:
+                await session.deny(id, approval.reason, by=access.by())
+    finally:
+        runner.wake(summary.id)
+    return [*answers, *approvals]
+
+
+def _prompt(message: UIMessage) -> list[str | Attachment] | str:
+    try:
+        if message.role != "user":
+            raise UsageError("The last message must be the user's. Instructions belong to the agent.")
+        if message.metadata is not None:
+            raise UsageError("A message's metadata would not be stored. Leave it out.")
+        parts = [_prompt_part(part) for part in message.parts if part.type != "text" or part.text]
+        prompt = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+        prompt_of(prompt)
+    except ValueError as error:
+        raise HTTPException(422, f"messages: {error}") from error
+    return prompt
+
+
+def _prompt_part(part: UIPart) -> str | Attachment:
+    if part.type == "text":
+        return part.text or ""
+    if part.type != "file":
+        raise UsageError(f"A message takes text and file parts, not {clip(part.type, 80)!r}.")
+    head, _, data = (part.url or "").partition(",")
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise UsageError("A file's url must be a data: URL in base64. The server fetches nothing.")
+    return Attachment(base64.b64decode(data, validate=True), part.mediaType or "", part.filename)

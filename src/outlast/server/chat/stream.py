@@ -1,0 +1,186 @@
+"""Following a session for a chat client, until it is the person's turn to speak."""
+
+import base64
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from outlast import events as ev
+from outlast.core.values import Pending
+from outlast.errors import OutlastError
+from outlast.journal import Summary, attachments
+from outlast.server.api import KEEP_ALIVE_SECONDS, on_one_line
+from outlast.server.chat.chunks import Chunk, ClientCopy
+from outlast.server.chat.conversation import FINAL_STATES, RELAYED, Conversation, Message, Part
+from outlast.server.runner import Runner
+
+Until = Literal["wait", "person", "end"]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a request asks to be streamed."""
+
+    until: Until
+    operator: bool
+    message_id: str | None = None
+    """The user's message to answer, or the assistant's to continue. None replays the newest turn."""
+    has: Sequence[Part] = ()
+    """The parts that the client keeps of a message that is continued."""
+    sent: Sequence[str] = ()
+    """The request ids and pending ids that the request has stored. They may still be in the inbox."""
+    failed_seq: int = 0
+    """A failure up to this `seq` is being retried, and does not end the stream."""
+
+
+async def relay_pending(runner: Runner, summary: Summary, conversation: Conversation) -> list[Pending]:
+    """What a person can decide now. The sub-agents' part of it is added to the conversation."""
+    may_ask = conversation.in_turn and not summary.parent
+    pending = await runner.session(summary).pending() if may_ask else []
+    conversation.relay(each for each in pending if each.session_id != summary.id)
+    return pending
+
+
+async def with_data(runner: Runner, summary: Summary, part: Part) -> Part:
+    """A file's bytes go in its URL, since an `<img>` could not send the caller's bearer token to fetch them."""
+    if part["type"] != "file":
+        return part
+    while summary.parent:
+        summary = await runner.find(summary.parent)
+    data = base64.b64encode(await attachments.fetch(runner.store, summary.id, part["url"])).decode()
+    return part | {"url": f"data:{part['mediaType']};base64,{data}"}
+
+
+async def frames(runner: Runner, summary: Summary, wanted: Wanted) -> AsyncGenerator[bytes]:
+    async def encoded(chunks: Iterable[Chunk]) -> bytes:
+        lines = [msgspec.json.encode(await with_data(runner, summary, chunk)) for chunk in chunks]
+        return on_one_line(b"".join(b"data: %b\n\n" % line for line in lines))
+
+    follower, caught_up = _Follower(wanted), False
+    conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
+    try:
+        async with aclosing(runner.feed.follow(summary.id, KEEP_ALIVE_SECONDS)) as batches:
+            async for batch in batches:
+                follower.add(batch)
+                if not (caught_up := caught_up or not batch):
+                    continue
+                data = await encoded(follower.update(*runner.draft(summary.id)))
+                if follower.is_at_rest():
+                    pending = await relay_pending(runner, summary, conversation)
+                    data += await encoded(follower.update())
+                    if not follower.stays(pending):
+                        last = list(follower.finish())
+                        yield data
+                        break
+                if data or not batch:
+                    yield data or b": keep-alive\n\n"
+    except OutlastError as error:
+        last = [_error(str(error))]
+    yield await encoded(last) + b"data: [DONE]\n\n"
+
+
+def _error(text: str) -> Chunk:
+    return {"type": "error", "errorText": text}
+
+
+class _Follower:
+    """Decides which message a stream shows, and when it ends. It does no I/O."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self.conversation, self._wanted = Conversation(), wanted
+        self._copy: ClientCopy | None = None
+        self._session_ended = False
+
+    def add(self, events: Iterable[ev.Event]) -> None:
+        for event in events:
+            if event.seq:
+                self.conversation.add(event)
+                self._session_ended = isinstance(event, ev.SessionEnd)
+
+    def update(self, draft_after: int = 0, draft: str = "") -> Iterator[Chunk]:
+        if self._copy:
+            yield from self._copy.update()
+        for message in self._next_messages():
+            if self._copy:
+                yield from self._copy.drop_draft()
+                yield {"type": "message-metadata", "messageMetadata": self._copy.message.metadata}
+            self._copy = ClientCopy(message, self._wanted.has)
+            self._keep_relayed(message)
+            yield from self._copy.start()
+            yield from self._copy.update()
+        is_next_reply = self.conversation.replied_seq <= draft_after <= self.conversation.seq
+        if self._copy and draft and is_next_reply and not self._is_superseded():
+            yield from self._copy.show_draft(draft)
+
+    def _next_messages(self) -> list[Message]:
+        """A client can take several messages from a resumed stream, but only one in answer to a POST."""
+        conversation = self.conversation
+        if self._wanted.message_id:
+            found = None if self._copy else conversation.answer_to(self._wanted.message_id)
+            return [found] if found else []
+        first = self._copy.message.seq + 1 if self._copy else conversation.turn_seq
+        if not conversation.messages or conversation.messages[-1].seq < first:
+            return []
+        return [message for message in conversation.messages if message.role == "assistant" and message.seq >= first]
+
+    def _keep_relayed(self, message: Message) -> None:
+        """The client may still show a sub-agent's request that is no longer pending, and so is not in the fold."""
+        for part in self._wanted.has:
+            is_settled = part.get("state") in FINAL_STATES and part.get("providerExecuted")
+            if part.get("toolCallId", "").startswith(RELAYED) and not is_settled:
+                kept = {name: part[name] for name in ("type", "toolCallId", "providerExecuted") if name in part}
+                self.conversation.keep_relayed(kept | {"state": "input-available", "input": part.get("input")}, message)
+
+    def _is_superseded(self) -> bool:
+        return self._copy is not None and self.conversation.messages[-1:] != [self._copy.message]
+
+    def _has_failed(self) -> bool:
+        conversation, end = self.conversation, self.conversation.run_end
+        since = max([self._wanted.failed_seq, *(conversation.received.get(id, 0) for id in self._wanted.sent)])
+        return end is not None and end.reason == "failed" and conversation.failed_seq > since
+
+    def _refusal(self) -> str | None:
+        return self.conversation.refusals.get(self._wanted.message_id) if self._wanted.message_id else None
+
+    def _is_complete(self) -> bool:
+        """Whether nothing more can come for the message that a POST asked for."""
+        if not self._wanted.message_id or not self._copy:
+            return self._refusal() is not None
+        has_open_calls = any(
+            "toolCallId" in part and part["state"] not in FINAL_STATES for part in self._copy.message.parts
+        )
+        in_this_turn = self._copy.message.seq >= self.conversation.turn_seq
+        return self._is_superseded() and not (has_open_calls and in_this_turn)
+
+    def is_at_rest(self) -> bool:
+        if self._session_ended:
+            return True
+        if not all(id in self.conversation.received for id in self._wanted.sent):
+            return False
+        end = self.conversation.run_end
+        return (end is not None and not end.runnable) or self._has_failed() or self._is_complete()
+
+    def stays(self, pending: Sequence[Pending]) -> bool:
+        """Whether the stream stays open through the wait that the turn has come to."""
+        end, until = self.conversation.run_end, self._wanted.until
+        if end is None or end.reason != "waiting" or until == "wait" or self._is_complete():
+            return False
+        kinds = {each.kind for each in pending}
+        if until == "end":
+            return not ("question" in kinds or ("approval" in kinds and self._wanted.operator))
+        return not (kinds - {"unknown_outcome"} if end.wake_at else kinds)
+
+    def finish(self) -> Iterator[Chunk]:
+        metadata = (self._copy.message.metadata if self._copy else None) or {}
+        if self._copy:
+            yield from self._copy.drop_draft()
+        if (refusal := self._refusal()) is not None:
+            yield _error(f"The message was refused: {refusal}")
+        elif self._has_failed() and self.conversation.run_end:
+            yield _error(f"The turn failed, and can be resumed: {self.conversation.run_end.detail}")
+        else:
+            reason = {"completed": "stop", "waiting": "tool-calls"}.get(metadata.get("status", ""), "other")
+            yield {"type": "finish", "finishReason": reason} | ({"messageMetadata": metadata} if metadata else {})
