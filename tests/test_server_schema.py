@@ -12,6 +12,11 @@ CONFIG = """
 "query.follow" = false
 "path.id" = { dictionary = "sessions", probability = 0.5 }
 
+# The schema cannot say which messages of a chat make a prompt.
+[[operations]]
+include-path = "/chat"
+checks.positive_data_acceptance.enabled = false
+
 [dictionaries.sessions]
 values = ["approval", "unknown", "done"]
 """

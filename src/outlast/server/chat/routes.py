@@ -84,7 +84,8 @@ def add_routes(router: APIRouter, runner: Runner, deps: Any) -> None:
         message = next(named, request.messages[-1])
         if message.role == "assistant":
             summary = await access.find(request.id)
-            await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
+            if request.agent is not None or request.context is not None:  # They must agree with the session's.
+                await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
             sent = await _decide(runner, access, summary, message.parts)
             has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
             return respond(summary, Wanted(until, access.operator, message.id, has, sent))
