@@ -22,17 +22,17 @@ import report
 from processes import GUARDED, HERE, NAMES, RESULTS, RIVALS, Failed, command, figures_from, mock_server, scratch
 
 FULL = {"step": 1000, "http": 500, "sessions": 200, "long": 10_000, "many": 10_000, "children": 100, "cancel": 20}
-FULL |= {"compaction": 20_000, "repeats": 9}
+FULL |= {"compaction": 20_000, "repeats": 5, "short": 50, "turns": 100}
 QUICK = {"step": 100, "http": 20, "sessions": 5, "long": 1000, "many": 200, "children": 10, "cancel": 3}
-QUICK |= {"compaction": 2000, "repeats": 1}
+QUICK |= {"compaction": 2000, "repeats": 1, "short": 10, "turns": 5}
 STEPS_A_SESSION = 10
 CAP_SECONDS = {"step": 60, "http": 30, "concurrent": 25}
 CHEAP_SECONDS = 10
 """A rival repeats a measurement that takes less."""
 
 
-def speed(peer, folder, *args, prefix=()):
-    return figures_from([*prefix, *command(peer, "speed_worker.py", peer, folder / "store", *args)])
+def speed(peer, folder, *args, prefix=(), store=None):
+    return figures_from([*prefix, *command(peer, "speed_worker.py", peer, store or folder / "store", *args)])
 
 
 def cap(section, peer):
@@ -73,6 +73,21 @@ def step(peer, size):
     return one_session(peer, size["step"], size["repeats"])
 
 
+def short(peer, size):
+    with scratch() as folder:
+        return speed(peer, folder, "--steps", size["short"])
+
+
+def defaults(peer, size):
+    with scratch() as folder:
+        return speed("outlast:defaults", folder, "--steps", size["step"])
+
+
+def turns(peer, size):
+    with scratch() as folder:
+        return speed(peer, folder, "--steps", 1, "--turns", size["turns"])
+
+
 def long(peer, size):
     return one_session(peer, size["long"], size["repeats"])
 
@@ -82,9 +97,18 @@ def http(peer, size):
         return speed(peer, folder, "--steps", size["http"], "--url", url, *cap("http", peer))
 
 
-def concurrent(peer, size):
+def concurrent(peer, size, store=None):
     with scratch() as folder:
-        return speed(peer, folder, "--steps", STEPS_A_SESSION, "--sessions", size["sessions"], *cap("concurrent", peer))
+        sizes = ("--steps", STEPS_A_SESSION, "--sessions", size["sessions"])
+        return speed(peer, folder, *sizes, *cap("concurrent", peer), store=store)
+
+
+def postgres(peer, size):
+    sys.path.append(str(HERE.parent))
+    from tests.support.postgres import Cluster
+
+    with Cluster() as cluster:
+        return concurrent(peer, size, cluster.url())
 
 
 def syncs(peer, size):
@@ -133,8 +157,12 @@ def compaction(peer, size):
 RUNTIMES = ["outlast", *RIVALS]
 TIMED = {  # section -> who runs it, and whether it is repeated
     step: (["outlast", "floor", *RIVALS], True),
+    short: (["outlast", "floor", *RIVALS], True),
+    defaults: (["outlast"], True),
+    turns: (RUNTIMES, True),
     http: (RUNTIMES, True),
     concurrent: (["outlast", "floor", *RIVALS], True),
+    postgres: ([peer for peer in RUNTIMES if peer != "pi"], True),
     long: (["outlast"], True),
     many: (["outlast"], False),
     children: (["outlast"], True),

@@ -32,9 +32,13 @@ def speed(results):
 
     lines = [
         ("CPU ms a step, 1,000 steps", "step", lambda row: row["cpu_ms"]),
+        ("CPU ms a step, 1,000 steps, default limits", "defaults", lambda row: row["cpu_ms"]),
+        ("CPU ms a step, 50 steps", "short", lambda row: row["cpu_ms"]),
+        ("CPU ms a turn, 100 turns of one step", "turns", lambda row: row["cpu_ms"]),
         ("Wall ms a step, 1,000 steps", "step", lambda row: row["wall_ms"]),
         ("CPU ms a step over HTTP, 500 steps", "http", lambda row: row["cpu_ms"]),
         ("Steps a second, 200 sessions", "concurrent", lambda row: 1000 / row["wall_ms"]),
+        ("The same, on PostgreSQL", "postgres", lambda row: 1000 / row["wall_ms"]),
         ("Disk MB, 1,000 steps", "step", lambda row: row["disk_bytes"] / 1e6),
         ("Reopening 1,000 steps, wall ms", "step", lambda row: row["reopen_ms"]),
         ("Reopening 1,000 steps, CPU ms", "step", lambda row: row["reopen_cpu_ms"]),

@@ -15,9 +15,11 @@ async def run_steps(peer, args):
     await peer.send("warmup", "speed")
     Run.begin(args.steps, args.cap)
     began, wall, cpu = time.time(), time.perf_counter(), time.process_time()
-    answers = await asyncio.gather(*(peer.send(f"s{n}", "speed") for n in range(args.sessions)))
+    answers = []
+    for _ in range(args.turns):
+        answers += await asyncio.gather(*(peer.send(f"s{n}", "speed") for n in range(args.sessions)))
     wall, cpu, stamps = time.perf_counter() - wall, time.process_time() - cpu, Run.stamps
-    capped = len(stamps) < args.steps * args.sessions
+    capped = len(stamps) < args.steps * args.sessions * args.turns
     if not all(answer.startswith("done") for answer in answers) or (capped and wall < args.cap):
         raise SystemExit(f"The script did not run to its end: {answers[:3]}")
     ends = range(WINDOW - 1, len(stamps), WINDOW) if args.sessions == 1 else ()
@@ -52,6 +54,7 @@ if __name__ == "__main__":
     parser.add_argument("--url")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--sessions", type=int, default=1)
+    parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--cap", type=float, default=float("inf"), help="seconds after which the script ends early")
     parser.add_argument("--reopen", action="store_true")
     asyncio.run(main(parser.parse_args()))

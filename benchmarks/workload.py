@@ -58,6 +58,10 @@ async def charge(item: str, slow: bool) -> str:
     return f"charged {item}"
 
 
+def is_database(store):
+    return str(store).startswith("postgresql://")
+
+
 def adapter(peer):
     """'langgraph:delta' gives the module adapters.langgraph_ and 'delta'."""
     name, _, variant = peer.partition(":")

@@ -18,7 +18,7 @@ from agents import (
 )
 from openai import AsyncOpenAI
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
-from workload import charge, lookup, next_step, noop
+from workload import charge, is_database, lookup, next_step, noop
 
 set_tracing_disabled(True)
 
@@ -60,7 +60,16 @@ async def connect(path, url, variant, crash=False):
         guard_agent(agent, Guard(f"{path}.guard"))
     sessions = {}
 
+    if is_database(path):
+        from agents.extensions.memory import SQLAlchemySession
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        engine = create_async_engine(path.replace("postgresql://", "postgresql+psycopg://"), pool_size=20)
+        await SQLAlchemySession("first", engine=engine, create_tables=True).get_items()
+
     def session(name):
+        if is_database(path):
+            return SQLAlchemySession(name, engine=engine)
         if name not in sessions:
             sessions[name] = SQLiteSession(name, path)
         return sessions[name]
@@ -78,3 +87,5 @@ async def connect(path, url, variant, crash=False):
     finally:
         for opened in sessions.values():
             opened.close()
+        if is_database(path):
+            await engine.dispose()

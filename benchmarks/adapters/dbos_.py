@@ -16,7 +16,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
-from workload import charge, lookup, next_step, noop
+from workload import charge, is_database, lookup, next_step, noop
 
 UNLIMITED = UsageLimits(request_limit=None)
 
@@ -40,7 +40,7 @@ async def connect(path, url, variant, crash=False):
     DBOS(
         config={
             "name": "bench",
-            "system_database_url": f"sqlite:///{path}",
+            "system_database_url": path if is_database(path) else f"sqlite:///{path}",
             "application_version": "1",
             "enable_otlp": False,
             "log_level": "WARNING",
@@ -67,6 +67,8 @@ async def connect(path, url, variant, crash=False):
         )
         return result.output, result.all_messages_json()
 
+    latest = {}
+
     async def turns(session, **filters):
         return await DBOS.list_workflows_async(workflow_id_prefix=f"{session}/", **filters)
 
@@ -75,9 +77,10 @@ async def connect(path, url, variant, crash=False):
         return done[-1].output[1] if done else b"[]"
 
     async def send(session, text):
-        past = await history(session) if crash else b"[]"
+        past = await history(session) if crash else latest.get(session, b"[]")
         with SetWorkflowID(f"{session}/{uuid.uuid4().hex}"):
-            return (await turn(text, past))[0]
+            answer, latest[session] = await turn(text, past)
+        return answer
 
     async def resume(session):  # launch() has already begun recovery; wait for it
         handle = await DBOS.retrieve_workflow_async((await turns(session))[0].workflow_id)

@@ -1,4 +1,7 @@
-"""The floor: no runtime, only two synced appends a step, each through `asyncio.to_thread`."""
+"""The floor: no runtime, only two synced appends a step, made in the cheapest known way.
+
+That is on the event loop itself for one session. Many sessions use threads, so that their syncs overlap.
+"""
 
 import asyncio
 import fcntl
@@ -21,13 +24,23 @@ def append(descriptor, line):
 @asynccontextmanager
 async def connect(path, url, variant, crash=False):
     os.mkdir(path)
+    sessions = set()
+
+    async def synced(descriptor, line):
+        if len(sessions) > 1:
+            await asyncio.to_thread(append, descriptor, line)
+        else:
+            append(descriptor, line)
 
     async def send(session, text):
         descriptor, result = os.open(f"{path}/{session}", os.O_WRONLY | os.O_APPEND | os.O_CREAT), None
+        sessions.add(session)
+        await asyncio.sleep(0)  # So that sessions which start together see each other.
         while i := next_step(result):
-            await asyncio.to_thread(append, descriptor, b'{"name":"noop","arguments":{"i":%d}}\n' % i)
+            await synced(descriptor, b'{"name":"noop","arguments":{"i":%d}}\n' % i)
             result = await noop(i)
-            await asyncio.to_thread(append, descriptor, result.encode() + b"\n")
+            await synced(descriptor, result.encode() + b"\n")
+        sessions.remove(session)
         os.close(descriptor)
         return "done"
 

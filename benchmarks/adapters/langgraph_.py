@@ -12,7 +12,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph.message import _messages_delta_reducer
-from workload import charge, lookup, next_step, noop
+from workload import charge, is_database, lookup, next_step, noop
 
 
 class DeltaState(AgentState):
@@ -39,6 +39,21 @@ class Fake(BaseChatModel):
 
 
 @asynccontextmanager
+async def checkpointer(path):
+    if not is_database(path):
+        async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
+            yield saver
+        return
+    from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+    from psycopg_pool import AsyncConnectionPool
+
+    async with AsyncConnectionPool(path, max_size=20, kwargs={"autocommit": True}, open=False) as pool:
+        saver = AsyncPostgresSaver(pool)
+        await saver.setup()
+        yield saver
+
+
+@asynccontextmanager
 async def connect(path, url, variant, crash=False):
     model = ChatOpenAI(model="mock", base_url=url, api_key="none", max_retries=0) if url else Fake()
     tools, middleware = [noop], []
@@ -56,7 +71,7 @@ async def connect(path, url, variant, crash=False):
 
         tools = [lookup, charge, delegate]
 
-    async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
+    async with checkpointer(path) as saver:
         schema = {"": None, "guard": None, "delta": DeltaState}[variant]
         agent = create_agent(model, tools, checkpointer=saver, state_schema=schema, middleware=middleware)
 

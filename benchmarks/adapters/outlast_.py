@@ -20,6 +20,8 @@ class Fake(Model):
         self.usage = usage
 
     async def reply(self, request, on_text):
+        if request.purpose == "summary":
+            return Reply((Text("Many calls were made."),), "end", self.usage)
         last = request.messages[-1]
         if i := next_step(last.content if isinstance(last, ToolMessage) else None):
             return Reply((ToolCall(f"c{i}", "noop", {"i": i}),), "tool_use", self.usage)
@@ -39,7 +41,7 @@ async def connect(path, url, variant, crash=False):
         child = Agent(model, name="delegate", description="Hand over the task.", tools=[charge])
         agent = Agent(model, tools=[lookup, charge], subagents=[child], limits=WHOLE_HISTORY)
     else:
-        agent = Agent(model, tools=[noop], limits=WHOLE_HISTORY)
+        agent = Agent(model, tools=[noop], limits=None if variant == "defaults" else WHOLE_HISTORY)
 
     async def send(session, text):
         return outcome(await agent.run(text, session=session, store=path))
