@@ -38,6 +38,20 @@ def checked_name(name: object, what: str) -> str:
 
 def json_value(value: object, what: str) -> Any:
     """The JSON form of a value, which is the same in every process."""
+    # These are the usual arguments of a step, and a replay passes here once for each step.
+    plain = type(value) is dict and len(value) <= 100 and all(type(key) is str for key in value)
+    if plain and isinstance(value, dict) and all(map(_is_short_and_plain, (*value, *value.values()))):
+        return dict(sorted(value.items()))
+    return _converted(value, what)
+
+
+def _is_short_and_plain(value: object) -> bool:
+    if type(value) is str:
+        return len(value) <= 1_000 and value.isascii()
+    return value is None or (type(value) in (int, bool) and isinstance(value, int) and abs(value) < 2**63)
+
+
+def _converted(value: object, what: str) -> Any:
     import pydantic_core
 
     from outlast.toolsets.hints import jsonable
