@@ -161,3 +161,9 @@ def test_on_postgresql(tmp_path, monkeypatch, postgres_url, host, flaky, ledger)
     assert app.send("Go.") is None
     app.decide("resolve", app.decide("pending")[0].id, Happened("found"))
     assert app.resume() == "Done." and ledger == ["A"] and app.results[-1] == "found"
+
+
+def test_a_denial_covers_only_the_call_that_was_denied(make, charge, ledger):
+    app = make(replies([A], "No, then.", [A]), [charge], options={"charge": {"approval": True}})
+    assert app.send("Go.") is None and app.answer(False) == "No, then."
+    assert app.send("Now go.") is None and app.answer(True) == "Done." and ledger == ["A"]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from outlast.errors import MissingExtra, OutcomeUnknown
-from outlast.guard import Guard, Held, Host, HostCall, Recorded
+from outlast.guard import Guard, Held
+from outlast.guard.host import Host, HostCall, Recorded
 from outlast.integrations import shared
 from outlast.integrations.shared import Call, Entry, Results
 from outlast.toolsets.hints import jsonable
@@ -120,7 +121,7 @@ class GuardCapability(AbstractCapability[Any]):
         asked = _asked(response)
         for part in _returns(messages[index:]):
             if part.outcome == "denied" and part.tool_call_id in asked:
-                await shared.pass_on(self._host, scope, asked[part.tool_call_id], False, str(part.content))
+                await self._host.reject(scope, part.tool_call_id, asked[part.tool_call_id], str(part.content))
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any

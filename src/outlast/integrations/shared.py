@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from outlast.core.text import digest
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import OutcomeUnknown, UsageError
-from outlast.guard import Held, Host, Recorded
+from outlast.guard import Held
+from outlast.guard.host import Host, Recorded
 from outlast.toolsets.tool import AnyTool
 
 Answer = bool | Happened | NotHappened

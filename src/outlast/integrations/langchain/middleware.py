@@ -17,7 +17,8 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
 from outlast.errors import OutcomeUnknown
-from outlast.guard import Guard, Held, Host, HostCall, Recorded, blocking
+from outlast.guard import Guard, Held
+from outlast.guard.host import Host, HostCall, Recorded, blocking
 from outlast.integrations.langchain import results
 from outlast.integrations.langchain.pause import Pause
 from outlast.integrations.shared import Call, Entry, Results, dangling, missing_scope, not_run, reply_id, with_context

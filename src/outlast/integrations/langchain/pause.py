@@ -14,7 +14,7 @@ from langgraph.types import Interrupt
 
 from outlast.core.values import Pending
 from outlast.errors import UsageError
-from outlast.guard import Host
+from outlast.guard.host import Host
 from outlast.integrations.shared import Call, fingerprint, pass_on, question, read_answer
 
 _BY_ID = "This step has had that answer before. To give it again, use Command(resume={interrupt.id: answer})."

@@ -8,7 +8,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
-from outlast.guard import Recorded
+from outlast.guard.host import Recorded
 from outlast.integrations.shared import Call
 
 _TAG = "langgraph_serialized"

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from agents import Agent, AgentHooks, FunctionTool, ItemHelpers, ModelResponse, RunContextWrapper
 
 from outlast.errors import UsageError
-from outlast.guard import Guard, Host
+from outlast.guard import Guard
+from outlast.guard.host import Host
 from outlast.integrations.openai_agents import runs
 from outlast.integrations.openai_agents.tools import NO_RESULT, Attempt, OutlastTool, SubAgentPaused, decode, guarded
-from outlast.integrations.shared import Call, Entry, dangling, pass_on, reply_id
+from outlast.integrations.shared import Call, Entry, dangling, reply_id
 from outlast.toolsets.tool import Tool, ToolOptions
 
 AgentT = TypeVar("AgentT", bound=Agent[Any])
@@ -97,7 +98,7 @@ class _Hooks(AgentHooks[Any]):
         """The SDK answers a rejected call itself. The question of an approved call has been answered by now."""
         for item in filter(_is_output, items):
             if (note := runs.read_note(context, item["call_id"])) and note.pending_id:
-                await pass_on(self.host, scope, note.pending_id, False, str(item["output"]))
+                await self.host.reject(scope, item["call_id"], note.pending_id, str(item["output"]))
 
     async def _mend(self, scope: str, items: list[Any]) -> None:
         """Give each dangling call an output. This list is the one that the SDK is about to send."""

@@ -14,7 +14,8 @@ from agents.tool import ValidToolOutputPydanticModels, ValidToolOutputPydanticMo
 from agents.tool_context import ToolContext
 
 from outlast.errors import OutcomeUnknown, UsageError
-from outlast.guard import Held, Host, HostCall, Recorded
+from outlast.guard import Held
+from outlast.guard.host import Host, HostCall, Recorded
 from outlast.integrations.openai_agents import runs
 from outlast.integrations.shared import not_run, pass_on, with_context
 from outlast.toolsets.hints import to_json
