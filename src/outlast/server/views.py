@@ -1,217 +1,190 @@
-"""The operator's page: one static shell, and for each view a stream of JSON lines that hold escaped HTML."""
+"""The routes of the operator's page. Each view is one JSON object with its HTML, which the browser asks for again."""
 
-import asyncio
-import base64
-import hashlib
-import json
-import re
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing, suppress
-from functools import cache, partial
-from importlib.resources import files
-from time import monotonic
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any
+from urllib.parse import urlencode
 
-import jinja2
 import msgspec
-from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
 
 from outlast import events as ev
-from outlast.core.timeline import Entry, Timeline
-from outlast.core.values import Pending
-from outlast.errors import JournalDamaged, OutlastError
-from outlast.journal import SessionState, Summary
-from outlast.server.api import After, Id, may_ask
-from outlast.server.feed import Stream
+from outlast.core.ids import is_session_id
+from outlast.core.text import digest
+from outlast.journal import SessionState, attachments
+from outlast.journal.listing import PageQuery
+from outlast.journal.pages import read_page
+from outlast.runtime.firings import list_schedules
+from outlast.server.callers import Admitted
+from outlast.server.page import cards
+from outlast.server.page.attention import Attention
+from outlast.server.page.render import render, shell_and_policy, visible
+from outlast.server.page.story import Line, Stories, Story, damaged
+from outlast.server.page.window import ROWS, Window
 from outlast.server.runner import Runner
-from outlast.server.tally import Tally
+from outlast.server.schemas import Id
 
-_SESSIONS_SHOWN, _ENTRIES_SHOWN = 50, 200
-_TROUBLE = ("crashed", "failed", "damaged")
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069]")
-
-Update = dict[str, str]
-"""HTML or text, by the name of what the page does with it."""
-
-
-def _literal(value: Any) -> str:
-    """An argument as JSON, in which nothing is hidden or reordered: this is what a person approves."""
-    return _UNSEEN.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False, indent=2))
-
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("outlast.server", "page"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_templates.filters["literal"] = _literal
-
-
-def _render(macro: str, **values: Any) -> str:
-    return str(getattr(_templates.get_template("views.html").module, macro)(**values))
-
-
-@cache
-def _shell() -> tuple[str, str]:
-    parts = {name: (files(__package__) / "page" / f"page.{name}").read_text("utf-8") for name in ("css", "js")}
-    css, js = (base64.b64encode(hashlib.sha256(part.encode()).digest()).decode() for part in parts.values())
-    policy = (
-        f"default-src 'none'; style-src 'sha256-{css}'; script-src 'sha256-{js}'; connect-src 'self'; img-src data:; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    )
-    return _templates.get_template("shell.html").render(parts), policy
+CARDS = 50
+"""How many cards make a page."""
+Text = Annotated[str, Query(max_length=400)]
+Number = Annotated[int | None, Query(ge=0)]
+_WATCH = r"^[\w.@-]+/[\w.-]+/\d{1,18}/[\w.@-]*/\d{1,18}/[\w.,-]*$"
 
 
 def shell(status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    html, policy = _shell()
+    html, policy = shell_and_policy()
     return HTMLResponse(html, status, {"Content-Security-Policy": policy, **(headers or {})})
 
 
 def add_routes(router: APIRouter, runner: Runner) -> None:
-    get = partial(router.get, include_in_schema=False)
+    get, stories = partial(router.get, include_in_schema=False), Stories(runner.store)
+    attention = Attention(runner, stories)
 
     @get("/")
     async def page() -> Response:
         return shell()
 
     @get("/view/")
-    async def attention() -> Response:
-        return _respond(runner, _repeat(runner, partial(_attention, runner)))
+    async def attention_view(
+        request: Request, access: Admitted, q: Text = "", kind: cards.Kind | None = None, after: Text = ""
+    ) -> Response:
+        every, unread = await attention.everything()
+        found = [card for card in every if all(word in card.words for word in q.lower().split())]
+        listed = [card for card in found if kind in (None, card.kind)]
+        rest = [card for card in listed if card.place > after]
+        html = render(
+            "attention",
+            link=_linker("#/", q=q, kind=kind),
+            q=q,
+            kind=kind,
+            kinds=cards.KINDS,
+            total=len(every),
+            unread=unread,
+            counts=Counter(card.kind for card in found),
+            cards=rest[:CARDS],
+            before=len(listed) - len(rest),
+            more=max(len(rest) - CARDS, 0),
+        )
+        return _respond(
+            request, view=html, title=f"({len(every)}) Attention" if every else "Attention", you=access.by()
+        )
+
+    @get("/view/cards")
+    async def cards_view(
+        watch: Annotated[list[Annotated[str, Query(pattern=_WATCH)]], Query(default_factory=list, max_length=CARDS)],
+    ) -> dict[str, str]:
+        """Each of these cards as it is now: still open, or else its outcome."""
+        parts = []
+        for each in map(cards.Watch.parse, watch):
+            if not (is_session_id(each.session) and is_session_id(each.owner or each.session)):
+                raise HTTPException(422, "query.watch: It names no session.")
+            summary = await runner.store.summary(each.session)
+            still_open = [
+                card.html for card in (await attention.of(summary) if summary else ()) if card.key == each.key
+            ]
+            parts += still_open or [await cards.outcome(stories, summary, each)]
+        return {"cards": "".join(parts)}
 
     @get("/view/sessions")
-    async def sessions(state: SessionState | None = None, after: After = "") -> Response:
-        async def render() -> str:
-            states = [state] if state else []
-            found = await runner.store.summaries(states=states, after=after, limit=_SESSIONS_SHOWN + 1)
-            more = len(found) > _SESSIONS_SHOWN
-            return _render("sessions", rows=found[:_SESSIONS_SHOWN], more=more, state=state, after=after)
+    async def sessions_view(
+        request: Request,
+        access: Admitted,
+        q: Text = "",
+        agent: Text = "",
+        state: SessionState | None = None,
+        after: Text = "",
+    ) -> Response:
+        # A released link may hold a bare id, which is no place in this order.
+        query = PageQuery([state] if state else [], agent.strip() or None, q.strip(), after if "~" in after else None)
+        found, link = await read_page(runner.store, query), _linker("#/sessions", q=q, agent=agent, state=state)
+        html = render(
+            "sessions", page=found, link=link, q=q, agent=agent, state=state, after=query.after, agents=runner.agents
+        )
+        return _respond(request, view=html, title="Sessions", you=access.by())
 
-        return _respond(runner, _repeat(runner, render))
+    @get("/view/schedules")
+    async def schedules_view(request: Request, access: Admitted) -> Response:
+        html = render("schedules", schedules=await list_schedules(runner.store, runner.agents.values()))
+        return _respond(request, view=html, title="Schedules", you=access.by())
 
     @get("/view/sessions/{id}")
-    async def session(id: Id) -> Response:
-        await runner.find(id)
-        return _respond(runner, _session(runner, id))
+    async def session_view(
+        request: Request,
+        access: Admitted,
+        id: Id,
+        q: Text = "",
+        at: Number = None,
+        start: Number = None,
+        count: Number = None,
+        open: Annotated[str, Query(max_length=2000)] = "",
+    ) -> Response:
+        summary = await runner.find(id)
+        story = await stories.of(summary)
+        summary = damaged(summary, story.damage) if story.damage else summary
+        window = Window.of(story.rows, q, at, start, count)
+        opened = open.split(",") if open else []
+        children = {row.call.id: row.call.child.agent_id for row in window.rows if row.call and row.call.child}
+        html = render(
+            "session",
+            link=_linker(f"#/sessions/{id}", q=q, at=at, start=start, count=count, open=open),
+            summary=summary,
+            story=story,
+            usage=await stories.usage(story),
+            cards=await attention.of(summary),
+            window=window,
+            q=q,
+            at=at,
+            opened=opened,
+            children={call: await stories.named(children[call]) for call in opened if call in children},
+            draft=runner.feed.draft(id, story.replied_at) if summary.state == "running" else None,
+        )
+        return _respond(request, view=html, title=id, you=access.by(), start=window.start)
+
+    async def story_of(id: str) -> Story:
+        return await stories.of(await runner.find(id))
 
     @get("/view/sessions/{id}/entries")
     async def entries(id: Id, before: int | None = None) -> dict[str, str]:
-        story = _Story(id)
-        with suppress(JournalDamaged):
-            async for event in runner.session(await runner.find(id)).events():
-                if event.seq == before:
-                    break
-                story.add(event)
-        return {"entries": story.take()}
+        rows = [row for row in (await story_of(id)).rows if before is None or row.lines[0].entry.seq < before]
+        return {"entries": render("entries", id=id, rows=rows[-ROWS:])}
+
+    @get("/view/sessions/{id}/entries/{seq}")
+    async def whole_text(id: Id, seq: int) -> Response:
+        return PlainTextResponse(visible("\n\n".join(line.entry.body for line in _lines(await story_of(id), seq))))
+
+    @get("/view/sessions/{id}/entries/{seq}/{index}")
+    async def attachment(id: Id, seq: int, index: Annotated[int, Path(ge=0)]) -> Response:
+        story = await story_of(id)
+        found = _lines(story, seq)[0].attachments[index : index + 1]
+        if not found:
+            raise HTTPException(404, f"Event {seq} has no attachment {index}.")
+        start: ev.SessionStart | None = story.start
+        data = await attachments.fetch(runner.store, (start and start.root) or id, found[0])
+        headers = {"Content-Security-Policy": "default-src 'none'; sandbox", "Content-Disposition": "attachment"}
+        return Response(data, headers=headers, media_type=found[0].media_type)
 
 
-def _respond(runner: Runner, updates: AsyncGenerator[Update]) -> Response:
-    async def lines() -> AsyncGenerator[bytes]:
-        async with aclosing(updates):
-            try:
-                async for update in updates:
-                    yield msgspec.json.encode(update) + b"\n"
-            except OutlastError as error:
-                yield msgspec.json.encode({"error": str(error)}) + b"\n"
-
-    return Stream(runner.feed, lines(), "application/x-ndjson")
+def _lines(story: Story, seq: int) -> list[Line]:
+    if lines := [line for row in story.rows for line in row.lines if line.entry.seq == seq]:
+        return lines
+    raise HTTPException(404, f"Session {story.id} has no entry {seq}.")
 
 
-async def _repeat(runner: Runner, render: Callable[[], Awaitable[str]]) -> AsyncGenerator[Update]:
-    shown, due = "", 0.0
-    while not runner.feed.closed.is_set():
-        if (began := monotonic()) >= due:
-            html = await render()
-            due = began + max(1, 5 * (monotonic() - began))  # A large store is listed less often.
-            yield {} if html == shown else {"view": html}
-            shown = html
-        await asyncio.sleep(0.25)
+def _linker(path: str, **current: Any) -> Any:
+    """A function that gives the address of this view with some of its parameters changed."""
+
+    def link(**changes: Any) -> str:
+        query = urlencode({name: value for name, value in (current | changes).items() if value not in (None, "")})
+        return f"{path}?{query}" if query else path
+
+    return link
 
 
-async def _examine(runner: Runner, summary: Summary) -> tuple[Summary, list[Pending]]:
-    try:
-        return summary, await runner.session(summary).pending() if may_ask(summary) else []
-    except JournalDamaged as error:
-        return _damaged(summary, error), []
-
-
-def _damaged(summary: Summary, error: JournalDamaged) -> Summary:
-    return msgspec.structs.replace(summary, state="damaged", detail=str(error))
-
-
-async def _attention(runner: Runner) -> str:
-    # Oldest first, so that a new card never pushes another under the pointer.
-    likely = sorted(await runner.store.summaries(unsettled=True), key=lambda summary: summary.updated)
-    found: list[tuple[Summary, list[Pending]]] = []
-    more = 0
-    for summary in likely:
-        if len(found) == _SESSIONS_SHOWN:
-            more += bool(summary.undecided) or summary.state in _TROUBLE
-            continue
-        summary, pending = await _examine(runner, summary)
-        if pending or summary.state in _TROUBLE:
-            found.append((summary, pending))
-    return _render(
-        "attention",
-        questions=[(summary, question) for summary, pending in found for question in pending],
-        troubled=[(summary, runner.runs(summary)) for summary, _ in found if summary.state in _TROUBLE],
-        more=more,
-        running=sum(summary.state == "running" for summary in likely),
-    )
-
-
-class _Story:
-    """A session's totals, and its newest entries that have not been shown."""
-
-    def __init__(self, id: str) -> None:
-        self.id, self.tally, self.crashes = id, Tally(), 0
-        self._timeline = Timeline()
-        self._unshown: deque[list[Entry]] = deque(maxlen=_ENTRIES_SHOWN)
-        self._cut = False
-
-    def add(self, event: ev.Event) -> None:
-        self.tally.add(event)
-        if entries := self._timeline.feed(event):
-            self.crashes += entries[0].kind == "crash"
-            self._cut |= len(self._unshown) == _ENTRIES_SHOWN
-            self._unshown.append(entries)
-
-    def take(self) -> str:
-        entries, cut = [entry for group in self._unshown for entry in group], self._cut
-        self._unshown.clear()
-        self._cut = False
-        return _render("entries", id=self.id, entries=entries, cut=cut) if entries else ""
-
-
-async def _session(runner: Runner, id: str) -> AsyncGenerator[Update]:
-    story, shown, draft = _Story(id), "", ""
-
-    async def view(damage: JournalDamaged | None = None) -> str:
-        summary = await runner.find(id)
-        summary, pending = (_damaged(summary, damage), []) if damage else await _examine(runner, summary)
-        return _render("session", summary=summary, pending=pending, story=story, runs=runner.runs(summary))
-
-    try:
-        async with aclosing(runner.feed.follow(id, idle=0.5)) as batches:
-            async for batch in batches:
-                update: Update = {}
-                for event in batch:
-                    if event.seq:
-                        story.add(event)
-                    if isinstance(event, ev.TextDelta):
-                        draft += event.text
-                    elif isinstance(event, ev.Replied | ev.Retrying | ev.InFlightStart | ev.InFlightEnd):
-                        draft = ""
-                # A crash writes no event, so the state is looked at on every tick.
-                if not batch and (html := await view()) != shown:
-                    update["view"] = shown = html
-                if shown and (batch or update):
-                    yield {**update, "entries": story.take(), "draft": draft[-4000:]}
-    except JournalDamaged as error:
-        yield {"view": await view(error), "entries": story.take()}
-    if not runner.feed.closed.is_set():
-        yield {"final": "The session can change no more."}
+def _respond(request: Request, **view: Any) -> Response:
+    tag = f'"{digest(*map(str, view.values()))}"'
+    if request.headers.get("if-none-match", "").removeprefix("W/") == tag:
+        return Response(status_code=304, headers={"ETag": tag})
+    body = msgspec.json.encode(view, enc_hook=str)
+    return Response(body + b"\n", headers={"ETag": tag}, media_type="application/json")

@@ -1,0 +1,66 @@
+"""The cards of a whole store. A session is read again only if it may have changed."""
+
+import asyncio
+from functools import lru_cache
+from time import monotonic
+from typing import NamedTuple
+
+from outlast.journal import Summary
+from outlast.runtime.sessions.journal import Journal
+from outlast.server.page.cards import Card, cards_of
+from outlast.server.page.story import Stories
+from outlast.server.runner import Runner
+
+CHANGED_SECONDS, ROUTINE_SECONDS = 2.0, 0.2
+"""How long one request may spend on sessions that have changed, and on those that may have. The next one goes on."""
+
+
+class _Reading(NamedTuple):
+    summary: Summary
+    at: float
+    cards: list[Card]
+
+
+class Attention:
+    def __init__(self, runner: Runner, stories: Stories) -> None:
+        self._runner, self._stories = runner, stories
+        self._readings: dict[str, _Reading] = {}
+        self._journal = lru_cache(128)(lambda id: (Journal(runner.store, id), asyncio.Lock()))
+
+    async def of(self, summary: Summary) -> list[Card]:
+        """The cards of one session, as they are now."""
+        journal, lock = self._journal(summary.id)
+        async with lock:
+            if self._is_current(summary):
+                return self._readings[summary.id].cards
+            cards = await cards_of(self._stories, journal, summary, summary.agent in self._runner.agents)
+            if cards or not summary.settled:
+                self._readings[summary.id] = _Reading(summary, monotonic(), cards)
+            else:
+                self._readings.pop(summary.id, None)
+            return cards
+
+    def _is_current(self, summary: Summary) -> bool:
+        # A sub-agent can ask, and the process that runs a guarded call can die, with no change to the summary.
+        reading = self._readings.get(summary.id)
+        return bool(reading and reading.summary == summary and summary.state != "running" and not summary.is_scope)
+
+    async def everything(self) -> tuple[list[Card], int]:
+        """The cards in order, and how many sessions have not been read at all yet."""
+        unsettled = {summary.id: summary for summary in await self._runner.store.summaries(unsettled=True)}
+        self._readings = {id: reading for id, reading in self._readings.items() if id in unsettled}
+        began = monotonic()
+        for summary in sorted((each for each in unsettled.values() if not self._is_current(each)), key=self._urgency):
+            known = self._readings.get(summary.id)
+            is_routine = summary.state == "running" and not (known and known.cards)
+            is_routine |= bool(known and known.summary == summary)
+            if monotonic() - began < (ROUTINE_SECONDS if is_routine else CHANGED_SECONDS):
+                await self.of(summary)
+        cards = [card for reading in self._readings.values() for card in reading.cards]
+        return sorted(cards, key=lambda card: card.place), len(unsettled.keys() - self._readings.keys())
+
+    def _urgency(self, summary: Summary) -> tuple[bool, float, bool]:
+        """First those that are known to have changed, and among new ones the failures."""
+        reading = self._readings.get(summary.id)
+        changed = bool(reading and reading.cards and reading.summary != summary)
+        return not changed, reading.at if reading else 0, summary.state in ("waiting", "running")

@@ -1,0 +1,183 @@
+"""A card is one thing that needs a person, with all that the decision needs. Afterwards it shows what was decided."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from markupsafe import Markup
+
+from outlast.core import pending
+from outlast.core.family import Family
+from outlast.core.pending import Question
+from outlast.errors import JournalDamaged
+from outlast.journal import Summary
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import View
+from outlast.server.api import may_ask
+from outlast.server.page.render import call_text, render
+from outlast.server.page.story import CallStory, Stories, damaged
+
+Kind = Literal["failure", "unknown_outcome", "question", "approval"]
+KINDS: dict[Kind, str] = {
+    "failure": "Failures", "unknown_outcome": "Unknown outcomes", "question": "Questions", "approval": "Approvals",
+}  # fmt: skip
+"""In the order in which they are listed."""
+TROUBLE = ("crashed", "failed", "damaged", "too_new")
+
+
+@dataclass(frozen=True)
+class Card:
+    key: str
+    kind: Kind
+    agent: str
+    since: datetime
+    words: str
+    """What a search looks through, in lower case."""
+    html: Markup
+
+    @property
+    def place(self) -> str:
+        """Sorts as the list does: by kind, and then the oldest first."""
+        return f"{list(KINDS).index(self.kind)}.{self.since.timestamp():018.6f}.{self.key}"
+
+
+class Watch(NamedTuple):
+    """What a browser keeps about a card, so that any server can later say what became of it."""
+
+    session: str
+    pending: str = "failure"
+    seq: int = 0
+    """How long the root's journal was while the card was still open."""
+    owner: str = ""
+    """The session that made the call, which may be a sub-agent's."""
+    owner_seq: int = 0
+    calls: str = ""
+    """The ids of the operations that an answer may name, joined by commas. The one that waits is last."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.session}/{self.pending}"
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> "Watch":
+        session, pending_id, seq, owner, owner_seq, calls = text.split("/")
+        return cls(session, pending_id, int(seq), owner, int(owner_seq), calls)
+
+
+async def cards_of(stories: Stories, journal: Journal, summary: Summary, can_resume: bool) -> list[Card]:
+    cards, view = [], View(journal)
+    try:
+        if may_ask(summary):
+            await view.load()
+            questions = [] if journal.state.end else pending.undecided(view.family, summary.state == "running")
+            cards = [await _question_card(stories, summary, view.family, each, questions) for each in questions]
+    except JournalDamaged as error:
+        summary = damaged(summary, error)
+    if summary.state in TROUBLE and not summary.parent:
+        watch, turn = Watch(summary.id), journal.state.turn
+        html = render("failure", summary=summary, watch=watch, can_resume=can_resume, turn=turn and turn.seq)
+        words = f"{summary.id} {summary.agent} {summary.state} {summary.detail or ''}".lower()
+        cards.insert(0, Card(watch.key, "failure", summary.agent, summary.updated, words, html))
+    return cards
+
+
+async def _question_card(
+    stories: Stories, summary: Summary, family: Family, question: Question, others: list[Question]
+) -> Card:
+    asked, operation, doubt = question.pending, question.operation, question.doubt
+    states = (family.root, *family.children.values())
+    owner = next((state for state in states if operation and operation.id in state.open), None)
+    owner_id = owner.id if owner else asked.session_id
+    ids = ([doubt.call] if doubt else []) + ([operation.id] if operation else [])
+    call = await _call(stories, asked.session_id, ids[0])
+    held = await _call(stories, owner_id, ids[-1]) if asked.held else None
+    root, owner_story = await stories.of(summary), await stories.named(owner_id)
+    known = next((state for state in states if state.id == owner_id), None)
+    owner_seq = known.seq if known else owner_story.tally.seq if owner_story else 0
+    watch = Watch(summary.id, asked.id, family.root.seq, owner_id, owner_seq, ",".join(ids))
+    waiting_since = question.wait.ts if question.wait and question.wait.seq else None
+    since = waiting_since or (call and (call.started or call.asked.ts)) or summary.updated
+    freed = [other.pending.held for other in others if other.pending.held and doubt and other.doubt is doubt]
+    html = render(
+        "card",
+        summary=summary,
+        watch=watch,
+        pending=asked,
+        doubt=doubt,
+        call=call,
+        held=held,
+        since=since,
+        context=root.context,
+        # The user's own words are in the root. A sub-agent's prompt was written by a model.
+        request=next((each.prompt for each in root.open.values() if each.child), None) if owner_id != root.id else None,
+        editable=bool(operation and question.wait and question.wait.waits_for == "approval" and not operation.started),
+        runs_again=bool(doubt) and _runs_again(family, ids[0]),
+        freed=freed,
+        fields=_fields(asked.schema) if asked.schema is not None else None,
+    )
+    calls = [
+        call_text(asked.tool, asked.arguments),
+        call_text(asked.held.name, asked.held.arguments) if asked.held else "",
+    ]
+    words = " ".join([summary.id, summary.agent, *calls, asked.idempotency_key or "", asked.message])
+    return Card(watch.key, asked.kind, summary.agent, since, words.lower(), html)
+
+
+async def _call(stories: Stories, session_id: str, id: str) -> CallStory | None:
+    story = await stories.named(session_id)
+    return story.calls.get(id) if story else None
+
+
+def _runs_again(family: Family, id: str) -> bool:
+    """Whether a call starts again once it is said not to have happened. One whose result has been given does not."""
+    operation, turn = family.find(id), family.root.turn
+    return operation is not None and (operation.kind == "undo" or not (turn and turn.stopping))
+
+
+class Field(NamedTuple):
+    """One input of the form for a question."""
+
+    name: str | None
+    """None if it holds the whole answer."""
+    schema: dict[str, Any]
+    required: bool
+    choices: list[Any] | None
+
+
+def _fields(schema: dict[str, Any]) -> list[Field]:
+    def field(name: str | None, part: Any, required: bool) -> Field:
+        part = resolved(part)
+        return Field(name, part, required, [True, False] if part.get("type") == "boolean" else part.get("enum"))
+
+    def resolved(part: Any) -> dict[str, Any]:
+        if not isinstance(part, dict):
+            return {}
+        return {**schema.get("$defs", {}).get(str(part.get("$ref", "")).rpartition("/")[2], {}), **part}
+
+    top = resolved(schema)
+    properties, required = top.get("properties", {}), top.get("required", ())
+    parts = [field(name, properties.get(name), name in required) for name in dict.fromkeys([*required, *properties])]
+    return parts or [field(None, top, True)]
+
+
+async def outcome(stories: Stories, summary: Summary | None, watch: Watch) -> Markup:
+    """What takes the place of a card's buttons once it is no longer open."""
+    entries, final = [], True
+    if summary and summary.state != "deleted" and watch.calls:
+        root, owner, ids = await stories.of(summary), await stories.named(watch.owner), watch.calls.split(",")
+        entries = [entry for id in ids for entry in root.about.get(id, ()) if entry.seq > watch.seq]
+        if owner and owner.id != root.id:
+            entries += [entry for entry in owner.about.get(ids[-1], ()) if entry.seq > watch.owner_seq]
+        entries.sort(key=lambda entry: entry.ts)
+        final = not (owner and ids[-1] in owner.open)
+        stopping = root.stopping if root.stopping and root.stopping.seq > watch.seq else None
+    else:
+        stopping = None
+    decision = next((entry for entry in entries if entry.kind == "decision"), None)
+    later = [entry for entry in entries if entry is not decision]
+    return render(
+        "outcome", summary=summary, watch=watch, decision=decision, later=later[-2:], stopping=stopping, final=final
+    )

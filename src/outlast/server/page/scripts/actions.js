@@ -1,0 +1,116 @@
+// What the buttons do. Each looks at the server again first, and sends nothing if its meaning has changed.
+const draftKey = (input) => `outlast-draft ${location.pathname} ${input.closest(".card, .panel").dataset.key} ${input.name}`;
+const DRAFTS = "main :is(.card, .panel) [name]";
+
+addEventListener("input", ({ target }) => target.matches(DRAFTS) && sessionStorage.setItem(draftKey(target), target.value));
+
+function restoreDrafts() {
+  for (const input of $$(DRAFTS)) {
+    const draft = sessionStorage.getItem(draftKey(input));
+    if (draft === null || input.value === draft) continue;
+    input.value = draft;
+    if (input.closest("details")) input.closest("details").open = true;
+  }
+}
+
+// JSON is joined as text, because parsing it here would round a number that is too long for JavaScript.
+function fieldsOf(form) {
+  const nested = "object" in form.dataset;
+  const fields = $$("[name]", form).filter((input) => input.value.trim()).map((input) => {
+    if ("json" in input.dataset) checkJson(input.value);
+    return `${nested ? input.name : JSON.stringify(input.name)}: ${"json" in input.dataset ? input.value : JSON.stringify(input.value)}`;
+  });
+  return nested ? [`"value": {${fields}}`] : fields;
+}
+
+function checkJson(text) {
+  try {
+    JSON.parse(text);
+  } catch (error) {
+    throw new Error(`${text.slice(0, 40)} is not valid JSON. ${error.message}`);
+  }
+}
+
+function bodyOf(button) {
+  const { body, signed } = button.dataset;
+  const by = signed !== undefined && !view.you && localStorage.getItem(NAME);
+  return `{${[...(body ? [body.slice(1, -1)] : []), ...fieldsOf(button.form), ...(by ? [`"by": ${JSON.stringify(by)}`] : [])]}}`;
+}
+
+function ask(dialog) {
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((answer) => dialog.addEventListener("close", () => answer(dialog.returnValue === "yes"), { once: true }));
+}
+
+function confirmed(button) {
+  $("#confirm p").textContent = button.dataset.confirm;
+  $("#confirm .danger").textContent = button.textContent;
+  disarm($("#confirm .danger"));
+  return ask($("#confirm"));
+}
+
+function whyNot(card) {
+  const outcome = card && $(".outcome b", card);
+  return outcome ? `${card.dataset.name} was already settled. ${outcome.textContent}.` : "Things have changed since you looked. Look again.";
+}
+
+async function act(button) {
+  const card = button.closest(".card");
+  const { path, method, done, once, confirm } = button.dataset;
+  const look = () => (card ? (polling.abort(), refreshCards([card]).finally(pollSoon)) : refresh());
+  const edit = $("[name=arguments]", button.form)?.value.replace(/\s*\n\s*/g, " ");
+  let body;
+  try {
+    body = bodyOf(button);
+    if (confirm && !(await confirmed(button))) return;
+    await look();
+    if (!button.isConnected) throw new Error(whyNot(card));
+  } catch (error) {
+    return toast(`Nothing was sent. ${isOutage(error) ? "The server does not answer." : error.message}`, true);
+  }
+  try {
+    const headers = { "Content-Type": "application/json", ...(once && { "Idempotency-Key": once }) };
+    const answer = await (await request(path, { method, headers, body, timeout: 2 * TIMEOUT_MS })).json();
+    if (answer.cancelled === false) toast("Nothing was cancelled: the turn had already ended.", true);
+    else toast(`${done}${edit ? ` ${edit}` : ""}.`);
+    $$("[data-path]", card ?? button.form).forEach((each) => disarm(each, 2000));
+    await look().catch(() => {});
+  } catch (error) {
+    await look().catch(() => {});
+    if (isOutage(error)) toast(`The server did not answer, so “${button.textContent}” may or may not be recorded. The page will show which.`, true);
+    else toast(error.code === "NotPending" ? `Yours was not recorded. ${whyNot(card)}` : error.message, true);
+  }
+}
+
+const isOutage = (error) => error instanceof TypeError || error.name === "TimeoutError" || [502, 504].includes(error.status);
+
+addEventListener("submit", async (event) => {
+  const { target: form, submitter: button } = event;
+  if (form.method !== "dialog" || button?.ariaDisabled) event.preventDefault();
+  const scope = form.closest(".card") ?? form;
+  if (!button?.dataset.path || button.ariaDisabled || scope.busy) return;
+  scope.busy = true;
+  await act(button).finally(() => (scope.busy = false));
+});
+
+// An attachment is fetched with the token. An image is shown only as an image, and a PDF is only saved.
+async function show({ show: path, name }) {
+  const blob = await (await request(`view/${path}`, { timeout: 60000 })).blob();
+  const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+  const url = URL.createObjectURL(blob);
+  setTimeout(() => URL.revokeObjectURL(url), 60000);
+  if (blob.type === "application/pdf") return make("a", { href: url, download: name.replace(/(\.pdf)?$/i, ".pdf") }).click();
+  const isImage = blob.type.startsWith("image/");
+  const content = isImage ? make("img", { src: url, alt: name }) : make("pre", { textContent: await blob.text() });
+  // The address would outlive the picture, and opening it in a tab would let the browser guess at its type.
+  content.onload = content.onerror = () => URL.revokeObjectURL(url);
+  $("#viewer b").textContent = name;
+  $("#viewer div").replaceChildren(content);
+  $("#viewer").showModal();
+}
+
+addEventListener("click", ({ target }) => {
+  const button = target.closest("[data-show]");
+  if (button) show(button.dataset).catch((error) => toast(error.message, true));
+});

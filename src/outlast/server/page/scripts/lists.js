@@ -1,0 +1,77 @@
+// Lists that never move by themselves. An item keeps its place and its height until the operator asks for a new list.
+const arrivals = new Set();
+
+function mergeList(list, fresh) {
+  const items = new Map([...list.children].map((item) => [item.dataset.key, item]));
+  const wasEmpty = !items.size;
+  let outOfOrder = [];
+  for (const item of [...fresh.children]) {
+    const { key } = item.dataset;
+    if (items.has(key)) {
+      updateItem(items.get(key), item);
+      items.delete(key);
+      outOfOrder.splice(0).forEach((key) => arrivals.add(key));
+    } else if (wasEmpty || list.dataset.list === "cards") {
+      list.append(prepare(item));
+      outOfOrder.push(key);
+    } else arrivals.add(key);
+  }
+  items.forEach((item) => item.classList.add("unlisted"));
+}
+
+function keepingHeight(item, change) {
+  item.style.height ||= `${item.getBoundingClientRect().height}px`;
+  change();
+}
+
+function updateItem(item, fresh) {
+  item.classList.remove("unlisted");
+  if (sources.get(item) === fresh.outerHTML) return;
+  delete item.dataset.final;
+  keepingHeight(item, () => merge(item, fresh));
+}
+
+function showOutcome(card, outcome) {
+  const hadFocus = card.contains(document.activeElement);
+  keepingHeight(card, () => $(".controls", card).replaceChildren(prepare(outcome)));
+  sources.delete(card);
+  sources.delete($(".controls", card));
+  card.classList.add("decided", "unlisted");
+  card.toggleAttribute("data-final", "final" in outcome.dataset);
+  if (hadFocus) card.focus({ preventScroll: true });
+}
+
+// A card that the view no longer lists may have been decided, or only have moved to another page.
+async function refreshCards(cards, signal) {
+  if (!cards.length) return;
+  const query = new URLSearchParams(cards.map((card) => ["watch", card.dataset.watch]));
+  const { cards: html } = await (await request(`view/cards?${query}`, { signal })).json();
+  for (const fresh of [...parse(html).children]) {
+    const card = cards.find((card) => card.dataset.key === fresh.dataset.key);
+    const unlisted = card.matches(".unlisted");
+    if (fresh.matches(".outcome")) showOutcome(card, fresh);
+    else updateItem(card, fresh), card.classList.toggle("unlisted", unlisted);
+    card.checked = performance.now();
+  }
+}
+
+const unsettledCards = () => $$(".card.unlisted:not([data-final])").sort((a, b) => (a.checked ?? 0) - (b.checked ?? 0)).slice(0, 20);
+
+function announceArrivals() {
+  const failures = [...arrivals].filter((key) => key.endsWith("/failure")).length;
+  const among = failures ? ` (${failures} ${failures === 1 ? "failure" : "failures"})` : "";
+  Object.assign($("#fresh"), { hidden: !arrivals.size, textContent: `${arrivals.size} new${among}: show` });
+}
+
+// Opening a part of a card is the operator's own doing, so the card may grow.
+addEventListener("toggle", ({ target }) => target.closest(".card")?.style.removeProperty("height"), true);
+
+addEventListener("keydown", (event) => {
+  if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const step = { j: 1, k: -1, J: 10, K: -10 }[event.key];
+  if (event.key === "/") event.preventDefault(), $("[type=search]")?.focus();
+  if (!step) return;
+  const items = $$("[data-list] > *");
+  const at = items.findIndex((item) => item.contains(document.activeElement));
+  items[Math.max(0, Math.min(at + step, items.length - 1))]?.focus();
+});

@@ -1,0 +1,221 @@
+"""One journal as the page tells it: rows in which a call stands with its result, and what they add up to."""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.timeline import Entry, Timeline
+from outlast.errors import JournalDamaged, JournalTooNew
+from outlast.journal import Store, Summary, attachments, codec
+from outlast.messages import NO_USAGE, Attachment, Call, Usage, text_of
+from outlast.server.page.render import call_text
+from outlast.server.tally import Tally
+
+
+@dataclass(slots=True)
+class Line:
+    """An entry, with what its event holds besides text."""
+
+    entry: Entry
+    attachments: list[Attachment]
+    shown: int | None = None
+    """How many characters of a result the model got, if not all."""
+
+
+@dataclass(slots=True)
+class CallStory:
+    """A call, a step, an undo or a wait, with what led to it."""
+
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+    asked: ev.Replied | ev.Proposed
+    parent: "CallStory | None"
+    prompt: Line | None
+    """What the user had said last."""
+    reason: str
+    """What the model wrote beside the call."""
+    lines: list[Line] = field(default_factory=list)
+    started: datetime | None = None
+    child: ev.ChildPrepared | None = None
+    background: bool = False
+    result: ev.CallResult | None = None
+
+    @property
+    def kind(self) -> ev.OperationKind:
+        return self.asked.kind if isinstance(self.asked, ev.Proposed) else "call"
+
+
+@dataclass(slots=True)
+class Row:
+    number: int
+    lines: list[Line]
+    call: CallStory | None = None
+
+    def mentions(self, text: str) -> bool:
+        """`text` is in lower case. A result is also found by its call's arguments."""
+        own = (part for line in self.lines for part in (line.entry.title, line.entry.body))
+        found = any(text in part.lower() for part in own)
+        return found or bool(self.call and text in call_text(self.call.tool, self.call.arguments).lower())
+
+
+class Story:
+    """It reads only what is new, so that a long session costs little to watch."""
+
+    def __init__(self, store: Store, id: str) -> None:
+        self.id, self.tally = id, Tally()
+        self.rows: list[Row] = []
+        self.calls: dict[str, CallStory] = {}
+        self.open: dict[str, CallStory] = {}
+        self.about: dict[str, list[Entry]] = {}
+        """By operation. A root also has the answers for the operations of its sub-agents."""
+        self.start: ev.SessionStart | None = None
+        self.context: dict[str, Any] = {}
+        self.turn: ev.TurnStart | None = None
+        self.turn_began: tuple[datetime, Usage] | None = None
+        """When the newest turn began, and what had been used by then."""
+        self.stopping: ev.TurnStopping | None = None
+        """The newest request to end a turn early."""
+        self.crashes = 0
+        self.seconds = self.working_seconds = 0.0
+        self.replied_at = 0
+        """Live events that follow an earlier `seq` than this belong to a request that is over."""
+        self.damage: JournalDamaged | None = None
+        self._store, self._timeline, self._lock = store, Timeline(), asyncio.Lock()
+        self._read_at: Summary | None = None
+        self._prompt: Line | None = None
+        self._working_since: datetime | None = None
+        self._growing: dict[str, Row] = {}
+        """The rows of the calls since which nothing else has been said."""
+
+    async def read(self, summary: Summary) -> None:
+        async with self._lock:
+            if summary == self._read_at and summary.state != "running":
+                return
+            self.damage = None
+            try:
+                async for event in codec.scan(self._store, self.id, self.tally.seq, attachments=False):
+                    self._add(event)
+                    if event.seq % 500 == 0:
+                        await asyncio.sleep(0)
+            except JournalDamaged as error:
+                self.damage = error
+            self._read_at = summary
+
+    def _add(self, event: ev.Event) -> None:
+        self.tally.add(event)
+        self._note_session(event)
+        self._note_calls(event)
+        for entry in self._timeline.feed(event):
+            has_content = isinstance(event, ev.CallResult | ev.TurnStart | ev.MessageQueued | ev.Imported)
+            shown = event.shown if isinstance(event, ev.CallResult | ev.Imported) else None
+            self._place(Line(entry, attachments.within(event) if has_content else [], shown))
+
+    def _note_session(self, event: ev.Event) -> None:
+        if self.start:
+            self.seconds = (event.ts - self.start.ts).total_seconds()
+        # The time between a death and the next process's first lines was no work.
+        if self._working_since and not isinstance(event, ev.InFlightStart | ev.Checkpoint):
+            self.working_seconds += max(0, (event.ts - self._working_since).total_seconds())
+            self._working_since = None if isinstance(event, ev.InFlightEnd) else event.ts
+        match event:
+            case ev.SessionStart():
+                self.start, self.context = event, event.context or {}
+            case ev.ContextSet():
+                self.context = event.context
+            case ev.InFlightStart():
+                self._working_since, self.replied_at = event.ts, event.seq
+            case ev.Replied():
+                self.replied_at = event.seq
+            case ev.TurnStart():
+                self.turn, self.turn_began = event, (event.ts, self.tally.usage)
+            case ev.TurnStopping():
+                self.stopping = event
+            case ev.TurnEnd():
+                self.turn = None
+
+    def _note_calls(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Replied):
+            reason = text_of(event.parts).strip()
+            for part in event.parts:
+                if isinstance(part, Call):
+                    self._begin(CallStory(part.id, part.name, part.arguments, event, None, self._prompt, reason))
+        elif isinstance(event, ev.Proposed):
+            parent = self.calls.get(event.parent or "")
+            prompt, reason = (parent.prompt, parent.reason) if parent else (None, "")
+            self._begin(CallStory(event.call, event.tool, event.arguments, event, parent, prompt, reason))
+            self._growing.pop(event.parent or "", None)  # Its result belongs after its steps.
+        elif call := self.open.get(getattr(event, "call", "")):
+            match event:
+                case ev.CallStarted():
+                    call.started = event.ts
+                case ev.CallEdited():
+                    call.arguments = event.arguments
+                case ev.ChildPrepared():
+                    call.started, call.child = event.ts, event
+                case ev.CallReceipt():
+                    call.background = True
+                case ev.CallResult():
+                    call.result = event
+                    del self.open[call.id]
+
+    def _begin(self, call: CallStory) -> None:
+        self.calls[call.id] = self.open[call.id] = call
+
+    def _place(self, line: Line) -> None:
+        entry = line.entry
+        self.crashes += entry.kind == "crash"
+        self._prompt = line if entry.kind == "user" else self._prompt
+        if entry.operation:
+            self.about.setdefault(entry.operation, []).append(entry)
+        elif entry.kind in ("user", "assistant", "crash", "turn", "decision"):
+            self._growing.clear()
+        if call := self.calls.get(entry.operation or ""):
+            call.lines.append(line)
+        if row := self._growing.get(entry.operation or ""):
+            row.lines.append(line)
+            return
+        self.rows.append(Row(len(self.rows), [line], call))
+        if call:
+            self._growing[call.id] = self.rows[-1]
+
+
+class Stories:
+    """The stories that were looked at last."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._story = lru_cache(32)(lambda id, deleted: Story(store, id))
+
+    async def of(self, summary: Summary) -> Story:
+        story = self._story(summary.id, summary.state == "deleted")
+        if summary.state != "deleted":
+            await story.read(summary)
+        return story
+
+    async def named(self, id: str) -> Story | None:
+        summary = await self.store.summary(id)
+        return await self.of(summary) if summary else None
+
+    async def usage(self, story: Story, since: Usage = NO_USAGE) -> Usage:
+        """What a session has used, with its sub-agents that have not answered yet."""
+        total = story.tally.usage + _negated(since)
+        for prepared in [call.child for call in story.open.values() if call.child]:
+            child = await self.named(prepared.agent_id)
+            if child and child.turn_began and child.turn_began[0] >= prepared.ts:
+                total += await self.usage(child, child.turn_began[1])
+        return total
+
+
+def _negated(usage: Usage) -> Usage:
+    counts = (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+    return Usage(-counts[0], -counts[1], -counts[2], -counts[3], usage.dollars and -usage.dollars)
+
+
+def damaged(summary: Summary, error: JournalDamaged) -> Summary:
+    return replace(summary, state="too_new" if isinstance(error, JournalTooNew) else "damaged", detail=str(error))

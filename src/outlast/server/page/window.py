@@ -1,0 +1,45 @@
+"""Which rows of a timeline an address shows."""
+
+from typing import NamedTuple
+
+from outlast.server.page.story import Row
+
+ROWS = 100
+"""How many rows are shown at first, and how many more each time."""
+MOST_ROWS = 1000
+
+
+class Window(NamedTuple):
+    rows: list[Row]
+    start: int
+    total: int
+    """How many rows there are, or how many the search found."""
+
+    @classmethod
+    def of(cls, rows: list[Row], search: str, at: int | None, start: int | None, count: int | None) -> "Window":
+        """Rows are only ever added at the end, so a `start` names the same row for good."""
+        if search := search.strip().lower():
+            rows = [row for row in rows if row.mentions(search)]
+        if start is None and at is not None:
+            places = (place for place, row in enumerate(rows) if any(line.entry.seq == at for line in row.lines))
+            start, count = max(next(places, len(rows)) - ROWS // 5, 0), ROWS
+        elif start is None:
+            start = 0 if search else max(len(rows) - ROWS, 0)
+        start = min(start, len(rows))
+        return cls(rows[start : start + min(count or 2 * ROWS, MOST_ROWS)], start, len(rows))
+
+    @property
+    def later(self) -> int:
+        return self.total - self.start - len(self.rows)
+
+    def with_earlier(self) -> dict[str, int]:
+        start = max(self.start - ROWS, 0)
+        return {
+            "start": start,
+            "count": min(self.start - start + len(self.rows) + (0 if self.later else ROWS), MOST_ROWS),
+        }
+
+    def with_later(self) -> dict[str, int]:
+        end = self.start + len(self.rows) + ROWS
+        start = max(self.start, end - MOST_ROWS)
+        return {"start": start, "count": end - start}
