@@ -436,6 +436,17 @@ class BodyFailed(Event, frozen=True, tag="body_failed"):
     error: str
 
 
+class Abandoned(Event, frozen=True, tag="abandoned"):
+    """A body has cancelled its await of this step or wait, so no later run of the body gets the result either."""
+
+    since = 2
+
+    parent: str
+    name: str
+    after: float
+    """For how many seconds the body had waited."""
+
+
 class CallReceipt(Event, frozen=True, tag="call_receipt"):
     """The model gets this in place of the call's result, and the call goes on in the background."""
 
@@ -644,6 +655,8 @@ class Signalled(Mail, frozen=True, tag="signal"):
     name: str
     value: Any = None
     request_id: str | None = None
+    returned: bool = False
+    """Whether a wait had taken it and is giving it back. It then goes to the front of the queue."""
 
 
 class TokenIssued(Event, frozen=True, tag="token_issued"):
@@ -737,7 +750,7 @@ Stored = (
     | ReasoningDropped | Withheld | Rewound | Forked | Imported | FormatRaised | Proposed | BodyEntered | BodyFailed
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
     | ContextSet | CallEdited | CallChecked | TurnPrepared | InputChecked | InputRefused | GaveUp | Notified
-    | Claimed | Seen
+    | Claimed | Seen | Abandoned
     | AttachmentsDropped
 )  # fmt: skip
 """Every event that a journal can hold."""

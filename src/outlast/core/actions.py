@@ -17,8 +17,8 @@ from outlast.core.doubts import (
 )
 from outlast.core.facts import Action, Delegate, Facts, Record, Returned, Run, is_wait
 from outlast.core.interruptions import after_interruption, by_verify, wait_for_person
-from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation, Phase
-from outlast.core.starting import request_approval, towards_start
+from outlast.core.operation import WAIT_KINDS, Inconsistent, Operation
+from outlast.core.starting import approval, last_approval, request_approval, towards_start
 from outlast.core.text import clip
 from outlast.messages import text_of
 
@@ -28,15 +28,17 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
     if operation.child:
         return Delegate()
     if operation.resumable:
-        return _next_for_body(operation, facts)
+        return _next_for_body(operation, facts, now)
     if operation.happened:
         return [closing_result(operation, "exception-before-results")]
     if facts.ending:
         return _end_early(operation, facts, facts.ending, now)
     if operation.kind in WAIT_KINDS:
         return waits.next_for_wait(operation, facts.shared)
-    if operation.questions and (action := _refused(operation, now)):
-        return action
+    if operation.questions and (refused := _refusal_text(operation)):
+        return [refusal(operation, f"{refused}, so it was not run.{_reason_given(operation)}")]
+    if operation.questions and (expiry := _expiry(operation, now)):
+        return expiry
     if (operation.started or operation.doubt) and (action := after_interruption(operation, facts, now)):
         return action
     if edit := amendments.unapplied(operation):
@@ -64,7 +66,7 @@ def _starts_or_waits(action: Action) -> bool:
     return isinstance(action, Run | Delegate | steps.Enter) or (isinstance(action, list) and is_wait(action))
 
 
-def _next_for_body(operation: Operation, facts: Facts) -> Action:
+def _next_for_body(operation: Operation, facts: Facts, now: datetime) -> Action:
     """For a resumable call that has started."""
     body, found = steps.Endings(operation, facts.session_id, facts.owner, facts.shared), operation.happened
     if found and not found.is_error:
@@ -78,11 +80,17 @@ def _next_for_body(operation: Operation, facts: Facts) -> Action:
         return body.ended_early(ending.reason if ending else None)
     if operation.unresolved:
         return [wait_for_person(operation)]
+    if refused := _refusal_text(operation):
+        return body.ended_early(None, f"{refused}, so it went no further.{_reason_given(operation)}")
+    if expiry := _expiry(operation, now):
+        return expiry
     if facts.tool is None or not facts.tool.resumable:
         return body.stuck("its tool is gone, or is no longer resumable")
     if facts.problem:
         return body.stuck("its arguments no longer fit its tool")
-    if operation.doubt and operation.started and operation.phase is Phase.PROPOSED:
+    if last_approval(operation) and (request := approval(operation, facts, facts.tool, now)):
+        return request  # A deploy has changed the defaults that the rest of the body would run with.
+    if operation.doubt and operation.started and operation.doubt.attempt >= operation.attempt:
         return steps.Enter([replace(operation.started, attempt=operation.doubt.attempt + 1)])
     if operation.entries >= MAX_ATTEMPTS:
         return body.stuck(f"its process stopped {MAX_ATTEMPTS} times in its body, which recorded nothing new")
@@ -111,13 +119,22 @@ def _end_early(operation: Operation, facts: Facts, ending: steps.Ending, now: da
     return [*waits.withdrawal(operation), closing_result(operation, ending.reason)]
 
 
-def _refused(operation: Operation, now: datetime) -> Action | None:
+def _refusal_text(operation: Operation) -> str | None:
+    """How the call was refused, if it was."""
     for answer in operation.answers.values():
         if isinstance(answer, ev.Expired):
-            return [refusal(operation, "Nobody approved this call before its approval expired, so it was not run.")]
+            return "Nobody approved this call before its approval expired"
         if isinstance(answer, ev.Decided) and not answer.approved:
-            reason = f" The reason given: {answer.reason}" if answer.reason else ""
-            return [refusal(operation, f"A person denied this call, so it was not run.{reason}")]
+            return "A person denied this call"
+    return None
+
+
+def _reason_given(operation: Operation) -> str:
+    reasons = (answer.reason for answer in operation.answers.values() if isinstance(answer, ev.Decided))
+    return "".join(f" The reason given: {reason}" for reason in reasons if reason)
+
+
+def _expiry(operation: Operation, now: datetime) -> waits.Expire | None:
     wait = operation.wait
     if wait and wait.kind == "approval" and wait.question not in operation.answers and waits.is_due(wait, now):
         return waits.Expire(ev.Expired(operation.id, wait.question))

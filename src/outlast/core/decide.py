@@ -67,6 +67,8 @@ class Step(Enum):
     WORK = auto()
     WAIT = auto()
     RECONCILE = auto()
+    GIVE_RECEIPTS = auto()
+    """Make the waiting calls background tasks, so that the model can reply to a message."""
     FINISH = auto()
     CLOSE = auto()
 
@@ -90,7 +92,7 @@ def next_for_turn(
         if overspent:
             return stop(turn, overspent)
         if turn.talks and state.queue:
-            return tasks.receipt(next(iter(turn.unanswered.values())))
+            return Step.GIVE_RECEIPTS
         return Step.WAIT if family.waiting(state, now) else Step.WORK
     reason = overspent or _exhausted(turn, limits)
     if reply and reply.stop == "refused":

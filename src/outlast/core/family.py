@@ -125,7 +125,7 @@ class Family:
     def deadline(self, state: State, operation: Operation) -> datetime | None:
         if delivered := self.delivery(operation):
             return self.wake_at(delivered[0])
-        if (wait := operation.wait) is None or not operation.resumable:
+        if (wait := operation.wait) is None or not (operation.resumable and wait.on):
             return wait.until if wait else None
         own = (self.deadline(state, state.open[id]) for id in wait.on if id in state.open)
         return min(filter(None, own), default=None)

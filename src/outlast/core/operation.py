@@ -116,6 +116,7 @@ class Operation:
     child: ev.ChildPrepared | None = None
     receipt: ev.CallReceipt | None = None
     cancelled: bool = False
+    abandoned: ev.Abandoned | None = None
     result: ev.CallResult | None = None
 
     wait: ev.CallWaiting | None = None
@@ -231,6 +232,9 @@ class Operation:
     def _task_cancelled(self, _: ev.TaskCancelled) -> None:
         self.cancelled = True
 
+    def _abandoned(self, event: ev.Abandoned) -> None:
+        self.abandoned = event
+
     def _result(self, event: ev.CallResult) -> None:
         self._move(Trigger.REPORT if self.unresolved else Trigger.FINISH)
         self.result = event
@@ -278,6 +282,7 @@ _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {
     ev.ChildPrepared: Operation._child_prepared,
     ev.CallReceipt: Operation._receipt,
     ev.TaskCancelled: Operation._task_cancelled,
+    ev.Abandoned: Operation._abandoned,
     ev.CallResult: Operation._result,
     ev.Doubted: Operation._doubted,
     ev.Resolved: Operation._resolved,

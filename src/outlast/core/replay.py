@@ -24,12 +24,19 @@ def with_outcomes(call: Operation) -> list[str]:
 
 
 def has_outcome(step: Operation) -> bool:
-    """A wait that the body gave up has none. On a replay it stays silent until the body gives it up again."""
-    return step.result is not None and step.result.outcome != "not_started"
+    """Whether the body gets a result. A replay leaves what the body had cancelled unanswered, to be cancelled again."""
+    return step.result is not None and step.result.outcome != "not_started" and not step.abandoned
+
+
+def abandoning(call: Operation, step: Operation, after: float) -> list[ev.Event]:
+    """What to record when a body cancels its await of a step."""
+    return [] if step.abandoned else [*waits.withdrawal(step), ev.Abandoned(call.id, step.name, round(after, 3))]
 
 
 def withdrawn(step: Operation) -> list[ev.Event]:
-    return [*waits.withdrawal(step), closing_result(step, "loop-exit-with-tool-use")]
+    """The result of an abandoned step that has not started. One that has started goes on to its own result."""
+    unwanted = step.abandoned and not (step.started or step.result)
+    return [closing_result(step, "loop-exit-with-tool-use")] if unwanted else []
 
 
 def mismatch(step: Operation, proposal: ev.Proposed, aliases: Container[str]) -> str | None:
@@ -87,7 +94,7 @@ class Recorded:
         earlier = self._inherited.get(step.name)
         if earlier is None or earlier.doubt or earlier.kind != step.kind or step.started:
             return []
-        if step.kind in ("step", "callback") and earlier.given != step.arguments:
+        if step.kind in ("step", "callback", "question") and earlier.given != step.arguments:
             return []
         undo = shared.doubts.get(earlier.undo or "")
         if undo and (undo.unresolved or (undo.happened and not undo.happened.is_error)):

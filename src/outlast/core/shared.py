@@ -78,7 +78,8 @@ class Shared:
             del self.signals[name]
 
     def signalled(self, event: ev.Signalled) -> None:
-        self.signals.setdefault(event.name, deque()).append(event)
+        queue = self.signals.setdefault(event.name, deque())
+        queue.insert(0 if event.returned else len(queue), event)
         if event.request_id is not None:
             self.signal_requests[event.request_id] = digest(event.name, event.value)
 

@@ -46,7 +46,7 @@ def towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetime
         if not isinstance(gated := _gate(operation, facts, tool, start, now), Run):
             return gated
         run = gated
-    if (tool.may_need_approval or operation.questions) and (action := _approval(operation, facts, tool, now)):
+    if (tool.may_need_approval or operation.questions) and (action := approval(operation, facts, tool, now)):
         return action
     return Delegate() if tool.kind == "delegation" else steps.Enter(run.events) if tool.resumable else run
 
@@ -68,7 +68,8 @@ def _gate(operation: Operation, facts: Facts, tool: Rules, start: ev.CallStarted
             continue
         before += _repeats(earlier, operation)
         same_call = match.by == "arguments" and match.relation == "same"
-        if same_call and tool.resumable and doubt.steps and not earlier.happened:
+        reworded = match.by == "identity" and match.relation == "same" and not start.continues
+        if (same_call or reworded) and tool.resumable and doubt.steps and not earlier.happened:
             start = steps.continuing(start, doubt)
         if not _was_open(earlier, operation) or _freed(operation, earlier):
             continue
@@ -131,7 +132,7 @@ def _already_happened(operation: Operation, match: Match, found: ev.Resolved) ->
     return [_hold(operation, match.operation, "repeat", detail)]
 
 
-def _approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> Action | None:
+def approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> Action | None:
     """None if the call may run with the arguments that it has now."""
     asked = last_approval(operation)
     detail = None

@@ -370,6 +370,11 @@ class State:
         self._last_sign_of_life = event
         self._open(event.call).apply(event)
 
+    def _abandoned(self, event: ev.Abandoned) -> None:
+        if (step := self._open(event.parent).steps.get(event.name)) is None:
+            raise Inconsistent(f"call {event.parent} has no step {event.name!r}")
+        step.apply(event)
+
     def _call_amended(self, event: ev.CallChecked | ev.CallEdited) -> None:
         self._open(event.call).apply(event)
 
@@ -527,6 +532,7 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.BodyEntered: State._progress,
     ev.BodyFailed: State._progress,
     ev.TaskCancelled: State._progress,
+    ev.Abandoned: State._abandoned,
     ev.CallReceipt: State._call_receipt,
     ev.ChildPrepared: State._child_prepared,
     ev.ChildConfirmed: State._child_confirmed,

@@ -116,7 +116,9 @@ class Endings:
         """Nothing runs and nothing is undone until a person has looked: a bad deploy must not unwind every call."""
         return [self.doubt("stuck", why), ev.CallWaiting(self.call.id, self.call.tool, doubt=self.call.id)]
 
-    def ended_early(self, reason: ev.ReconciliationReason | None) -> list[ev.Event]:
+    def ended_early(
+        self, reason: ev.ReconciliationReason | None, why: str = "The call was given up."
+    ) -> list[ev.Event]:
         """`reason` is None if the call failed, and is not being ended with its turn."""
         call, left = self.call, self.left_behind()
         undone = [repr(step.name) for step in call.steps.values() if _undone(call, step)]
@@ -124,7 +126,7 @@ class Endings:
         if left:
             notes += f"\n[Outlast] The call is partly done: {left}. Do not simply repeat it."
         if call.failure is not None or reason is None:
-            text = call.failure or (text_of(call.happened.content) if call.happened else "The call was given up.")
+            text = call.failure or (text_of(call.happened.content) if call.happened else why)
             result = ev.CallResult(call.id, call.tool, text + notes, is_error=True)
         else:
             result = synthetic(call, reason, "unknown" if left else "not_started")
@@ -163,6 +165,8 @@ class Endings:
             earlier, result = inherited.get(step.name), _success(step)
             if step.unresolved or step.may_be_acting:
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
+            elif step.abandoned and step.kind != "step":
+                pass  # The body never had this wait's value.
             elif result and not _undone(call, step):
                 yield _as_it_ran(_finished(call, step, result, earlier if not step.started else None), step, earlier)
             elif earlier and not step.started:

@@ -71,5 +71,6 @@ def withdrawal(operation: Operation) -> list[ev.Event]:
     """A wait that ends early gives back a signal that it had already taken, so that no signal is lost."""
     answer = operation.answers.get(operation.id)
     if isinstance(answer, ev.Answered) and answer.signal is not None:
-        return [ev.Signalled(answer.signal, answer.value, posted=answer.posted)]
+        once = f"returned by {operation.id}"  # After a crash, the same wait may be withdrawn again.
+        return [ev.Signalled(answer.signal, answer.value, once, returned=True, posted=answer.posted)]
     return []

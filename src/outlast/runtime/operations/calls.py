@@ -164,7 +164,7 @@ def _misfit(call: Operation, replay: Replay, error: BaseException | None, has_ho
         )
     if replay.suspended:
         withdrawn = not replay.open_awaited() and replay.awaited and not replay.was_held_back
-        return "its body waits for a step that it had given up" if withdrawn else None
+        return "its body now waits for a step that it had cancelled, as with a timeout" if withdrawn else None
     if body.cancelled():
         return "its body raised CancelledError"
     if error and (missed := [name for name in call.steps if name not in replay.reached]):

@@ -75,9 +75,9 @@ class Driver:
 
     async def verify_only(self) -> None:
         """Let `verify` settle the operation's doubt if it can, and do nothing else."""
-        while self.may_move() and (
-            action := interruptions.verify_before_closing(self.operation, self.facts, clock.now())
-        ):
+        while self.may_move() and not self.must_stop():
+            if not (action := interruptions.verify_before_closing(self.operation, self.facts, clock.now())):
+                return
             await self.act(action)
 
     def _movable(self) -> bool:
@@ -142,8 +142,7 @@ class Driver:
                 if len(events) > 1:
                     scope.tree.notify()
             case waits.Expire():
-                await inbox.post(scope.journal.store, scope.tree.root.id, action.mail, inbox.claim_of(action.mail))
-                await scope.tree.read_mail(even_if_unannounced=True)
+                await self._expire(action.mail)
             case _:
                 raise TypeError(f"A {self.operation.kind} cannot be told to {type(action).__name__}.")
 
@@ -180,6 +179,12 @@ class Driver:
             asker = Asker("call", self.context(), self.scope.called)
             self.record([await hooks.check(self.scope, self.operation, tool, asker)])
             self.validate()
+
+    async def _expire(self, mail: ev.Expired) -> None:
+        tree = self.scope.tree
+        async with tree.expiring:
+            await inbox.post(tree.root.store, tree.root.id, mail, inbox.claim_of(mail))
+            await tree.read_mail(even_if_unannounced=True)
 
     async def _pause(self, pause: Pause) -> None:
         await self.scope.journal.sync()

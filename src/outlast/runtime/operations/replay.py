@@ -1,7 +1,7 @@
 """One run of a resumable tool's body from its top: finished steps answer from the journal, and new ones run."""
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -18,7 +18,7 @@ from outlast.errors import StepFailed, UsageError, WaitExpired
 from outlast.messages import text_of
 from outlast.runtime import clock, tracing
 from outlast.runtime.jobs import Bell, Job
-from outlast.runtime.operations import attempts
+from outlast.runtime.operations import attempts, branches
 from outlast.runtime.operations.driver import Driver
 from outlast.runtime.operations.step_tools import StepTools, name_of
 from outlast.runtime.scope import Scope
@@ -28,6 +28,7 @@ from outlast.toolsets.values import Duration, deadline_of
 _PASSES = 12
 """Passes of the event loop in which a body can react to a result, through `gather`, `wait` or a task group."""
 _LINGER, _LONGEST_LINGER = 0.05, 5.0
+"""Seconds for which a body with branches is given time before it is suspended: if none seems busy, and if one does."""
 _MOST_UNWINDING_CALLS = 100
 
 
@@ -59,6 +60,9 @@ class Replay:
         """The steps whose results the body has not had yet, in the order of the journal."""
         self._recorded = replay.Recorded(call)
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._new: list[str] = []
+        """The steps that were reached since `_start` last looked."""
+        self._ready_waits: deque[Operation] = deque()
         self._errors: list[BaseException] = []
         self._bell = Bell()
         self._concurrent = self._closed = False
@@ -122,25 +126,34 @@ class Replay:
         return numbered
 
     async def _await_result(self, name: str, proposal: ev.Proposed) -> None:
-        reached = self.awaited[name] = _Reached(proposal, asyncio.get_running_loop().create_future())
+        loop = asyncio.get_running_loop()
+        reached = self.awaited[name] = _Reached(proposal, loop.create_future())
+        if (step := self._call.steps.get(name)) and replay.has_outcome(step) and name not in self._running:
+            self._undelivered.setdefault(name)  # It may have been passed over, if new code reaches it later.
+        self._new.append(name)
+        since = loop.time()
         self._bell.ring()
         try:
             await reached.future
         except asyncio.CancelledError:
             if not self._closed:
-                self._abandon(name)
+                self._abandon(name, loop.time() - since)
             raise
 
-    def _abandon(self, name: str) -> None:
+    def _abandon(self, name: str, after: float) -> None:
         """The body has cancelled this await, as it does with the loser of a race. A running step still finishes."""
         self.awaited.pop(name, None)
         self._undelivered.pop(name, None)
-        step = self._call.steps.get(name)
-        if step and not (step.result or step.started or name in self._running) and self._may_move():
-            self._scope.tree.record(self._scope.journal, replay.withdrawn(step))
+        if (step := self._call.steps.get(name)) and self._may_move():
+            self._record(replay.abandoning(self._call, step, after))
+            if name not in self._running:
+                self._record(replay.withdrawn(step))
         self._bell.ring()
 
     # The runtime's side
+
+    def _record(self, events: list[ev.Event]) -> None:
+        self._scope.tree.record(self._scope.journal, events)
 
     async def run(self, body: AnyTool, arguments: dict[str, Any]) -> None:
         """Return when the body has ended, can only wait, or has been stopped. No step is running then."""
@@ -148,7 +161,7 @@ class Replay:
         context = replace(scope.context(call.id, call.key, call.attempt, tool=body.name), steps=self)
         body = attempts.watcher.get()(scope, body)
         arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
-        self.job = Job(partial(body.function, **arguments), is_async=True)
+        self.job = Job(partial(branches.as_body, partial(body.function, **arguments)), is_async=True)
         self.job.ended = self._bell
         try:
             await self._supervise()
@@ -180,12 +193,14 @@ class Replay:
                 continue
             # Every await that we know of is blocked, but another branch of the body may still be on its way to one.
             idle_since = idle_since or loop.time()
-            if self._concurrent and loop.time() < idle_since + (_LONGEST_LINGER if self._looks_busy() else _LINGER):
+            if (idle := loop.time() - idle_since) < self._patience(idle):
                 await self._scope.tree.sleep(self._bell, loop.time() + _LINGER)
                 continue
-            # New code may have dropped or moved the step whose result is next in the journal.
-            if not self._deliver(next((name for name in self._undelivered if name in self.awaited), None)):
+            if not self._replaying():
                 return
+            # New code has dropped or moved the steps whose results are next in the journal, so pass over them.
+            while next(iter(self._undelivered)) not in self.awaited:
+                self._undelivered.popitem(last=False)
             idle_since = None
 
     async def _let_the_body_react(self) -> None:
@@ -214,7 +229,10 @@ class Replay:
         scope, call, now = self._scope, self._call, clock.now()
         family, changed = scope.tree.family, False
         ready_waits = []
-        for name, reached in self.awaited.items():
+        names, self._new = self._new if self._ready_waits else list(self.awaited), []
+        for name in names:
+            if (reached := self.awaited.get(name)) is None:
+                continue
             if name not in call.steps:
                 self._propose(reached.proposal)
                 changed = True
@@ -230,8 +248,13 @@ class Replay:
             else:
                 changed = self._drive(step)
         # One wait at a time, so that a wait which loses a race is withdrawn before it can take a signal.
-        if ready_waits and not any(call.steps[name].kind in WAIT_KINDS for name in self._running):
-            changed = self._drive(min(ready_waits, key=lambda step: waits.decided_at(step, family.root.shared, now)))
+        if any(call.steps[name].kind in WAIT_KINDS for name in self._running):
+            return changed
+        self._ready_waits += sorted(ready_waits, key=lambda step: waits.decided_at(step, family.root.shared, now))
+        if self._ready_waits:
+            step, changed = self._ready_waits.popleft(), True
+            if step.name in self.awaited and not step.result:
+                self._drive(step)
         return changed
 
     def _propose(self, proposal: ev.Proposed) -> None:
@@ -248,16 +271,19 @@ class Replay:
         scope, root = self._scope, self._scope.tree.root
 
         def may_move() -> bool:
+            if step.abandoned and not step.started:
+                return False
             # An answer may show that a held step can be inherited after all.
             return self._may_move() and not self._closed and not self._recorded.inherits(step, root.state.shared)
 
         try:
             events = self._recorded.inherits(step, root.state.shared)
             if events or step.kind == "token":
-                scope.tree.record(scope.journal, events or replay.issued(step, tokens.make(root.id, clock.token())))
+                self._record(events or replay.issued(step, tokens.make(root.id, clock.token())))
                 await scope.journal.sync()
             else:
                 await Driver(scope, step, self._tools.relations(step.name), may_move, self._must_stop).run()
+                self._record(replay.withdrawn(step))
             if step.kind in WAIT_KINDS:
                 tracing.wait_ended(scope, step)
             self._finished(step)
@@ -276,22 +302,15 @@ class Replay:
             if seq <= last and name in self.awaited and replay.has_outcome(self._call.steps[name]):
                 self._undelivered[name] = None
 
-    def _looks_busy(self) -> bool:
-        """Whether a gathered branch awaits something other than a step or a wait, such as a request that only reads."""
+    def _patience(self, idle: float) -> float:
+        """For how many seconds to let a body whose known awaits are all blocked go on, before it is suspended."""
+        recorded = (self._call.steps.get(name) for name in self.awaited)
+        if timeouts := [step.abandoned.after for step in recorded if step and step.abandoned]:
+            return max(timeouts) + _LONGEST_LINGER  # The body's own timeout should cancel that await again.
+        if not self._concurrent:
+            return 0
         ours = {reached.future for reached in self.awaited.values()}
-        if all((step := self._call.steps.get(name)) and step.result for name in self.awaited):
-            return True  # Only withdrawn waits are left, and the body's own timeout should cancel them again.
-
-        def busy(future: Any, is_branch: bool) -> bool:
-            if future is None or future.done() or future in ours:
-                return False
-            # asyncio has no public way to ask what a task or a `gather` is waiting for.
-            if isinstance(future, asyncio.Task):
-                return busy(getattr(future, "_fut_waiter", None), future is not self.job.future)
-            children = getattr(future, "_children", None)
-            return any(busy(child, True) for child in children) if children else is_branch
-
-        return busy(self.job.future, False)
+        return _LONGEST_LINGER if idle >= _LINGER and branches.any_is_busy(self.job.future, ours) else _LINGER
 
 
 def _value(step: Operation) -> Any:

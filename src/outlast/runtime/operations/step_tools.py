@@ -45,9 +45,11 @@ class StepTools:
         return relations is None or self._scope.tools.get(relations.tool.name) is not relations.tool
 
     def for_step(self, step: Operation) -> Relations | None:
-        """If the body no longer reaches the step, the agent's own tool serves, provided that it made the call."""
+        """The tool that made a recorded step. New code may no longer reach the step, or may give it another tool."""
+        if (relations := self.relations(step.name)) and step.tool in relations.tool.names:
+            return relations
         own = None if step.proposal and step.proposal.private else self._scope.tool(step.tool)
-        return self.relations(step.name) or (Relations(self._scope, own, self._parent) if own else None)
+        return Relations(self._scope, own, self._parent) if own else None
 
     def for_undo(self, step: Operation) -> Relations:
         """An undo is a tool with none of its step's options."""
@@ -56,7 +58,7 @@ class StepTools:
 
         def undo(ctx: ToolContext) -> Any:
             if made_by is None or made_by.undo is None:
-                raise LookupError(f"the step {step.name!r} no longer has an undo")
+                raise LookupError(f"the code no longer has {step.tool} with an undo for the step {step.name!r}")
             return made_by.undo(ctx, made_by.bound | made_by.validate(step.arguments), value_of(step))
 
         async def undo_async(ctx: ToolContext) -> Any:

@@ -80,6 +80,8 @@ class Tree(View):
         self.failure: BaseException | None = None
         self.watchers: dict[Callable[[], None], None] = {}
         """Each is called whenever a blocked operation may have been freed."""
+        self.expiring = asyncio.Lock()
+        """Each post reads the whole inbox, so waits that fall due together send their expiries one at a time."""
         self._alarm: datetime | None = None
         self._sleepers: dict[Bell, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
@@ -146,8 +148,8 @@ class Tree(View):
     def record(self, journal: Journal, events: Iterable[ev.Event]) -> None:
         """Record what was decided for an operation of this journal. Doubts and answers go to the root."""
         for event in events:
-            if isinstance(event, ev.Resolved):
-                self.admit(event)  # Another resolution may have come first.
+            if isinstance(event, ev.Resolved | ev.Signalled):
+                self.admit(event)  # The same one, or another resolution, may already be on record.
             elif isinstance(event, ROOT_EVENTS):
                 self._record_in_root(event)
             elif isinstance(event, ev.CallResult) and self.root.state.shared.tokens:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from outlast import events as ev
+from outlast.core import tasks
 from outlast.core.answers import answer_text
 from outlast.core.decide import Step, next_for_turn, stop
 from outlast.core.delegation import ChildStep, next_for_child
@@ -151,6 +152,8 @@ class _Run:
                 await scheduler.finish()
             elif step is Step.CLOSE and turn.stopping:
                 await closing.close_turn(tree, self._journal, turn.stopping)
+            elif step is Step.GIVE_RECEIPTS:
+                tree.record(self._journal, [tasks.receipt(call) for call in turn.unanswered.values()])
             elif step is Step.RECONCILE:
                 closing.reconcile(self._journal)
             elif step is Step.FINISH and turn.reply:
