@@ -10,7 +10,7 @@ from outlast.errors import MissingExtra, OutcomeUnknown
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, Recorded
 from outlast.integrations import shared
-from outlast.integrations.shared import Call, Entry, Results
+from outlast.integrations.shared import Call, Delivered, Entry, Results
 from outlast.toolsets.hints import jsonable
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
@@ -55,7 +55,7 @@ class GuardCapability(AbstractCapability[Any]):
 
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
         self._host = Host(guard, tools, passes=[ApprovalRequired, CallDeferred], encode=_encode)
-        self.guard, self._results = self._host.guard, Results()
+        self.guard, self._results, self._delivered = self._host.guard, Results(), Delivered()
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -69,14 +69,14 @@ class GuardCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "GuardCapability":
         fresh = copy.copy(self)
-        fresh._results = Results()
+        fresh._results, fresh._delivered = Results(), Delivered()
         return fresh
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _GuardedToolset(toolset, self._host, self._results)
+        return _GuardedToolset(toolset, self._host, self._results, self._delivered)
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
-        self._results.saved = _successes(ctx.messages)
+        self._results.saved = self._delivered.before = _successes(ctx.messages)
         await self._host.mark_seen(_scope(ctx), self._results.saved)
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
@@ -88,7 +88,8 @@ class GuardCapability(AbstractCapability[Any]):
 
     async def after_run(self, ctx: RunContext[Any], *, result: AgentRunResult[Any]) -> AgentRunResult[Any]:
         if not isinstance(result.output, DeferredToolRequests):
-            self._results.show(_successes(result.all_messages()))
+            history = result.all_messages()
+            self._results.show(_successes(history) + self._delivered.trimmed(map(_entry, history)))
             await self._host.mark_seen(_scope(ctx), self._results.all)
         return result
 
@@ -139,6 +140,7 @@ class _GuardedToolset(WrapperToolset[Any]):
 
     host: Host
     results: Results
+    delivered: Delivered
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -147,7 +149,8 @@ class _GuardedToolset(WrapperToolset[Any]):
         from_model = part and part.tool_name == name and not definition
         call = Call(ctx.tool_call_id or "", name, part.args_as_dict() if part and from_model else jsonable(tool_args))
         index, response = _last_response(ctx.messages)
-        self.results.show(_successes(ctx.messages[:index]))
+        earlier = ctx.messages[:index]
+        self.results.show(_successes(earlier) + self.delivered.trimmed(map(_entry, earlier), ctx.run_step))
         reply = shared.reply_id(index, _entry(response).calls if response else [call])
         saved, unsaved = self.results.saved, self.results.unsaved
 
@@ -172,6 +175,7 @@ class _GuardedToolset(WrapperToolset[Any]):
             answer = shared.not_run(error)
         if isinstance(answer, Recorded) and answer.is_error:
             raise ToolFailed(answer.text)
+        self.delivered.since.add((ctx.run_step, call.id))
         return _decode(answer) if isinstance(answer, Recorded) else answer
 
     async def _pass_on_answer(self, scope: str, ctx: RunContext[Any], response: ModelResponse | None) -> None:

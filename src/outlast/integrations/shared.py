@@ -1,6 +1,7 @@
 """What the plug-ins have in common: reading a host's history, and passing questions and answers through its pause."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,21 @@ class Results:
     @property
     def all(self) -> list[str]:
         return self.saved + self.unsaved
+
+
+@dataclass
+class Delivered:
+    """The results that one run has had. Its history may be trimmed or summarised before the guard next looks at it."""
+
+    before: list[str] | None = None
+    """The call ids of those that the history held at the run's first call."""
+    since: set[tuple[int, str]] = field(default_factory=set)
+    """The step and the call id of each later one."""
+
+    def trimmed(self, history: Iterable[Entry], step: float = math.inf) -> list[str]:
+        """The ids of the results from before this step that are gone with their calls. A lost one leaves its call."""
+        had = Counter([*(self.before or ()), *(id for at, id in tuple(self.since) if at < step)])
+        return list((had - Counter(call.id for entry in history for call in entry.calls)).elements())
 
 
 def missing_scope(name: str, example: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +22,18 @@ from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, Recorded, blocking
 from outlast.integrations.langchain import results
 from outlast.integrations.langchain.pause import Pause
-from outlast.integrations.shared import Call, Entry, Results, dangling, missing_scope, not_run, reply_id, with_context
+from outlast.integrations.shared import (
+    Call,
+    Delivered,
+    Entry,
+    Results,
+    dangling,
+    missing_scope,
+    not_run,
+    reply_id,
+    with_context,
+)
+from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
 
@@ -79,7 +91,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     async def _replied(self, config: RunnableConfig, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
         """This comes after the request, to give a checkpoint that is written in the background time to land."""
         if _saves_each_step(config) or not dangling(map(_entry, response.result)):
-            await self._host.mark_seen(_scope(config), _successes(request.state["messages"]))
+            history = request.state["messages"]
+            seen = _successes(history) + _delivered(config).trimmed(map(_entry, history))
+            await self._host.mark_seen(_scope(config), seen)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         guarded = _GuardedCall(request)
@@ -135,8 +149,13 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 class _Errors(BaseCallbackHandler):
     """Sees a tool's exception before a `ToolNode` turns it into a message, in which a timeout would look harmless."""
 
-    run_inline = True
+    run_inline = raise_error = True
     last: BaseException | None = None
+
+    def on_tool_start(self, *args: Any, **kwargs: Any) -> None:
+        """Middleware that is listed after the guard can run the tool again, and the guard would not know."""
+        if self.last and isinstance(outcomes.raised(self.last, None), outcomes.Unknown):
+            raise OutcomeUnknown("An earlier attempt may have taken effect. List GuardMiddleware last.") from self.last
 
     def on_tool_error(self, error: BaseException, **kwargs: Any) -> None:
         self.last = error
@@ -168,9 +187,13 @@ class _GuardedCall:
         function = getattr(request.tool, "func", None)
         self._definition = function if isinstance(function, Tool) else None
         self.host_call = HostCall(scope, call.tool, call.arguments, call.id, definition=self._definition)
+        self._delivered, self._step = _delivered(config), config.get("metadata", {}).get("langgraph_step", 0)
         if history := _history_up_to(call, request.state):
             *earlier, reply = history
+            if self._delivered.before is None:
+                self._delivered.before = _successes(earlier)
             shown = Results(_successes(earlier)) if _saves_each_step(config) else _by_turn(earlier)
+            shown.unsaved += self._delivered.trimmed(map(_entry, earlier), self._step)
             asked_in = reply_id(len(earlier), _entry(reply).calls)
             self.host_call = replace(self.host_call, reply=asked_in, seen=shown.saved, unsaved=shown.unsaved)
 
@@ -190,6 +213,8 @@ class _GuardedCall:
         return request.override(tool=tool.model_copy(update={"callbacks": callbacks}))
 
     def result(self, answer: _Attempt | Recorded) -> Any:
+        if not (answer.is_error if isinstance(answer, Recorded) else answer.failure()):
+            self._delivered.since.add((self._step, self.call.id))
         return results.decode(answer, self.call) if isinstance(answer, Recorded) else answer.result
 
     def pause_or_tell(self, error: Held | OutcomeUnknown) -> Any:
@@ -219,6 +244,19 @@ def _scope(config: RunnableConfig) -> str:
     if (thread := config.get("configurable", {}).get("thread_id")) in (None, ""):
         raise missing_scope("thread_id", 'agent.invoke(input, {"configurable": {"thread_id": "ticket-7"}})')
     return str(thread)
+
+
+_runs: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Delivered]] = weakref.WeakKeyDictionary()
+
+
+def _delivered(config: RunnableConfig) -> Delivered:
+    """A node gets no id for its graph's run, but each run has its own stream writer. Subgraphs may share it."""
+    settings = config.get("configurable", {})
+    writer = getattr(settings.get("__pregel_runtime"), "stream_writer", None)
+    if not getattr(writer, "__qualname__", "").startswith("Pregel."):
+        return Delivered()
+    graph = _scope(config), settings.get("checkpoint_ns", "").rpartition("|")[0]
+    return _runs.setdefault(writer, {}).setdefault(graph, Delivered())
 
 
 def _saves_each_step(config: RunnableConfig) -> bool:
