@@ -186,6 +186,22 @@ async def test_an_approval_for_one_server_does_not_cover_another_in_the_same_con
         assert "held" in text_of(rig.ask(asked)) and rig.calls("refund") == []
 
 
+@pytest.mark.parametrize(
+    ("field", "found", "structured"),
+    [("result", "paid", {"result": "paid"}), ("id", {"id": "r1"}, {"id": "r1"}), ("id", "paid", None)],
+)
+def test_an_output_that_the_server_did_not_give_is_a_success_only_if_it_fits_the_schema(rig, field, found, structured):
+    schema = {"type": "object", "properties": {field: {"type": "string"}}, "required": [field]}
+    listed = {"tools": [{"name": "hang", "inputSchema": {"type": "object"}, "outputSchema": schema}]}
+    (rig.folder / "replies").write_text(json.dumps({"tools/list": json.dumps(listed)}))
+    (rig.folder / "checks.py").write_text(f"import outlast\nfound = lambda *_: outlast.Happened({found!r})")
+    with rig.raw(policy={"hang": {"timeout": 0.01, "verify": f"{rig.folder}/checks.py:found"}}):
+        rig.ask({"jsonrpc": "2.0", "id": 0, "method": "tools/list"})
+        response = rig.ask(request("hang"))
+    assert response["result"].get("structuredContent") == structured
+    assert response["result"]["isError"] == ("did take effect" in text_of(response)) == (structured is None)
+
+
 def test_all_but_tool_calls_passes_unchanged_and_no_call_slips_past(rig):
     odd = '{ "b":1.50,  "a":"\\ud83d" }'
     (rig.folder / "replies").write_text(json.dumps({"vendor/thing": odd}))

@@ -6,9 +6,7 @@ no more than a digest of it is kept, so the state stays small however long the j
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
@@ -32,23 +30,6 @@ def success(operation: Operation) -> ev.CallResult | ev.Resolved | None:
 
 def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, Any]) -> str:
     return digest(call_id, reply, tool, arguments)[:20]
-
-
-def may_be_equal(first: Any, second: Any) -> bool:
-    """Whether a host's validation could make one value of these two, as it does of 7 and "7".
-
-    None also stands for a value that was left out. The host may put any default in its place.
-    """
-    if first is None or second is None:
-        return True
-    if isinstance(first, dict) and isinstance(second, dict):
-        return all(may_be_equal(first[key], second[key]) for key in first.keys() & second.keys())
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(may_be_equal, first, second))
-    with suppress(ValueError, TypeError, ArithmeticError):
-        if Decimal(str(first)) == Decimal(str(second)):
-            return True
-    return bool(first == second) or str(first).strip().casefold() == str(second).strip().casefold()
 
 
 @dataclass(slots=True, eq=False)

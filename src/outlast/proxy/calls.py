@@ -21,6 +21,7 @@ _MAY_HAVE_RUN = (
     "[unknown] This call may have taken effect ({}). Report it neither as done nor as failed, and do not simply "
     "repeat it."
 )
+_NO_OUTPUT = "This call did take effect, so do not repeat it. Only its usual output is missing. What is known: {}"
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class Calls:
 
         while True:
             try:
-                return _response(params, await self._host.run(call, send))
+                schema = field(self._upstream.tools.get(call.tool), "outputSchema")
+                return _response(params, await self._host.run(call, send), schema)
             except Held as held:
                 if may_ask and field(params, "_meta", _CAPABILITIES, "elicitation") is not None:
                     request = {"method": "elicitation/create", "params": holds.form(held.pending)}
@@ -144,14 +146,30 @@ class Calls:
         return answer is not None
 
 
-def _response(params: Message, outcome: Message | Recorded) -> Message:
+def _response(params: Message, outcome: Message | Recorded, schema: Any) -> Message:
     if not isinstance(outcome, Recorded):
         if isinstance(error := _error_of(outcome), OutcomeUnknown):
             raise error
         return outcome
     if isinstance(result := field(outcome.value, _OWN), dict):
         return {"result": _in_era_of(params, result)}
-    return _text(params, outcome.text, outcome.is_error)
+    if outcome.is_error or not isinstance(schema, dict):
+        return _text(params, outcome.text, outcome.is_error)
+    # A person or `verify` gave this output. A client throws away a success that does not fit the tool's schema.
+    for structured in (outcome.value, {"result": outcome.value}):  # The official servers wrap a plain value like this.
+        if isinstance(structured, dict) and _fits(structured, schema):
+            return {"result": _text(params, outcome.text, False)["result"] | {"structuredContent": structured}}
+    return _text(params, _NO_OUTPUT.format(outcome.text), is_error=True)
+
+
+def _fits(value: Message, schema: Message) -> bool:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
+    try:
+        return Draft202012Validator(schema, registry=Registry()).is_valid(value)  # It fetches no remote `$ref`.
+    except Exception:  # The schema itself is at fault.
+        return False
 
 
 def _text(params: Message, text: str, is_error: bool) -> Message:

@@ -1,24 +1,23 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import actions, ids, pending, waits
-from outlast.core.doubts import ANY_TOOL, closing_result, doubt_about, doubt_id
+from outlast.core.doubts import closing_result, doubt_about, doubt_id
 from outlast.core.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
-from outlast.core.gate import Gate, Match
-from outlast.core.guarded import GuardedCall, GuardedCalls, may_be_equal, replay_key, success, under_way
+from outlast.core.gate import Match
+from outlast.core.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
 from outlast.core.operation import Operation
 from outlast.core.shared import Shared
 from outlast.core.values import Pending
 from outlast.messages import text_of
 from outlast.runtime import clock
-from outlast.runtime.guarded.requests import HostCall, Recorded, is_validated_by_host
+from outlast.runtime.guarded import repeats
+from outlast.runtime.guarded.requests import HostCall, Recorded
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations import late_results
 from outlast.runtime.operations.arguments import validated_arguments
@@ -146,56 +145,17 @@ class Decider:
         tree.root.record(ev.Proposed(id, "guarded", name, self._given, as_of=state.seq))
         return calls_of(tree.family).calls[id]
 
-    def _claim(self, call: GuardedCall, repeats: str | None = None) -> ev.Claimed:
+    def _claim(self, call: GuardedCall, repeated: str | None = None) -> ev.Claimed:
         request = self._request
         shown = None if request.seen is None or request.call_id is None else self._shown[request.call_id]
-        return ev.Claimed(call.operation.id, request.call_id, request.reply, shown, repeats)
-
-    # The gate
-
-    def _matches(self, call: GuardedCall, calls: GuardedCalls) -> Iterator[Match]:
-        """A running call and an unseen result pass through the gate as a doubt does: the host knows neither outcome."""
-        others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
-        others += (each for each in call.behind if each.id not in calls.calls and success(each))
-        gate, alike = Gate(self._tool), {}
-        for other in others:
-            if other.tool in (*self._tool.names, ANY_TOOL) and (earlier := self._as_doubt(other)) and earlier.doubt:
-                gate.add(earlier, earlier.doubt, "same", self._validated(earlier.arguments))
-                if self._may_share_identity(earlier):
-                    alike[earlier.id] = Match(earlier, earlier.doubt, "same", "identity")
-        for match in gate.matches(call.operation.arguments, self.arguments) if others else ():
-            other_call = calls.calls.get(match.operation.id)
-            if match.by == "name" and other_call:
-                # Without a history, nothing suggests that a running call with other arguments has been lost.
-                side_by_side = under_way(match.operation) and not (other_call.awaited and call.awaited)
-                if side_by_side or other_call.reviewed:
-                    continue
-            alike.pop(match.operation.id, None)
-            yield match
-        yield from alike.values()
-
-    def _may_share_identity(self, other: Operation) -> bool:
-        """The gate compares validated arguments. Of a host's own tool, it has only those that the model wrote."""
-        if not (self._tool.identity and is_validated_by_host(self._tool)):
-            return False
-        return all(may_be_equal(other.arguments.get(name), self.arguments.get(name)) for name in self._tool.identity)
-
-    def _as_doubt(self, other: Operation) -> Operation | None:
-        if other.started and other.started.read_only:
-            return None
-        if not ((found := success(other)) or under_way(other)):
-            return other
-        doubt = other.doubt or doubt_about(other, self.facts.session_id, "", "the host has not seen its result")
-        resolution = ev.Resolved(other.id, True, "retry", found.content, form=found.form) if found else None
-        return dataclasses.replace(other, doubt=doubt, resolution=resolution)
-
-    def _validated(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        try:
-            return self._tool.validate(arguments)
-        except Exception:  # A deploy has changed the schema.
-            return None
+        return ev.Claimed(call.operation.id, request.call_id, request.reply, shown, repeated)
 
     # Deciding
+
+    def _matches(self, call: GuardedCall, calls: GuardedCalls) -> list[Match]:
+        others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
+        others += (each for each in call.behind if each.id not in calls.calls and success(each))
+        return list(repeats.matches(self._tool, call, self.arguments, others, calls, self.facts.session_id))
 
     def decide(self, tree: Tree, owner: str, only_check: bool = False) -> Decision:
         """Record what needs no user code, and say what the caller must do next."""
@@ -209,7 +169,7 @@ class Decider:
             facts.problem = None  # A person's edit may just have been recorded.
             self.arguments = validated_arguments(self._tool, operation, facts)
             gated = not (operation.started or self._tool.read_only or facts.problem)
-            matches = list(self._matches(call, calls_of(tree.family))) if gated else []
+            matches = self._matches(call, calls_of(tree.family)) if gated else []
             if running := next((match.operation for match in matches if under_way(match.operation)), None):
                 if all(each.id != running.id for each in call.behind):
                     tree.root.record(self._claim(call, running.id))

@@ -17,8 +17,7 @@ from outlast.core.family import Family
 from outlast.core.guarded import under_way
 from outlast.core.text import as_json, clip, describe
 from outlast.core.values import Happened, NotHappened, Pending
-from outlast.errors import OutcomeUnknown, OutlastError, UsageError
-from outlast.journal.owners import OwnerLocks
+from outlast.errors import OutcomeUnknown, OutlastError
 from outlast.runtime import clock, tracing
 from outlast.runtime.guarded import decisions
 from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded
@@ -84,11 +83,11 @@ class Invocation:
             raise
 
     async def _next(self, only_check: bool) -> Ending | None:
-        store, facts = self._scope.store, self.decider.facts
-        if not isinstance(store, OwnerLocks):
-            raise UsageError(f"A guard needs a store with owner locks, which {type(store).__name__} lacks.")
+        facts = self.decider.facts
         while True:
-            match decision := await self._scope.write(partial(self._decide, await store.owner(), only_check)):
+            match decision := await self._scope.write(
+                partial(self._decide, await self._scope.owner_locks.owner(), only_check)
+            ):
                 case decisions.Start() | decisions.NotHeld():
                     return None
                 case Recorded():

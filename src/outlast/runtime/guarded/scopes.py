@@ -10,6 +10,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import TypeVar
 
 from outlast import events as ev
@@ -18,6 +19,7 @@ from outlast.core.guarded import GuardedCalls
 from outlast.core.text import clip
 from outlast.errors import JournalDamaged, SessionBusy, UsageError
 from outlast.journal import Store, attachments, codec
+from outlast.journal.owners import OwnerLocks
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.recovery import recover
@@ -51,6 +53,13 @@ class ScopeJournal:
         self._journal = Journal(store, id)
         self._lock, self._turns = threading.Lock(), 0
         self._last: concurrent.futures.Future[None] | None = None
+
+    @cached_property
+    def owner_locks(self) -> OwnerLocks:
+        """Cached, since checking a protocol is slow."""
+        if not isinstance(self.store, OwnerLocks):
+            raise UsageError(f"A guard needs a store with owner locks, which {type(self.store).__name__} lacks.")
+        return self.store
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
