@@ -1,7 +1,6 @@
 """The guard: Outlast's guarantee for tool calls that another framework, or a loop of your own, makes."""
 
 from outlast.guard.calls import Guard, current_key
-from outlast.guard.host import Host, HostCall, Recorded, blocking  # noqa: F401
 from outlast.runtime.guarded.requests import Held
 
 __all__ = ["Guard", "Held", "current_key"]
