@@ -15,7 +15,7 @@ CONFIG = """
 # The schema cannot say which messages of a chat make a prompt.
 [[operations]]
 include-path = "/chat"
-checks.positive_data_acceptance.enabled = false
+checks.positive_data_acceptance.expected-statuses = [200, 404, 409, 422]
 
 [dictionaries.sessions]
 values = ["approval", "unknown", "done"]

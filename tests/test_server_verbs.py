@@ -131,6 +131,7 @@ async def test_a_message_names_the_agent_of_a_new_session(desk):
 
 async def test_a_deleted_session_shows_as_such_and_takes_nothing(desk):
     await desk.run("refund private")
+    assert (await desk.http.options("/sessions/s")).headers["allow"] == "GET, DELETE"
     assert (await desk.http.delete("/sessions/s")).status_code == 409
     assert (await desk.http.delete("/sessions/s?force=true&force=false")).status_code == 422
     assert [(await desk.http.delete("/sessions/s?force=true")).status_code for _ in range(2)] == [200, 200]

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from outlast.core.text import clip, scrub
 from outlast.errors import JournalWriteError, OutlastError, SessionNotFound, StoreError
@@ -58,8 +59,18 @@ def add_handlers(app: FastAPI) -> None:
         return problem(422, "; ".join(map(_fault, error.errors()[:5])))
 
     @app.exception_handler(HTTPException)
-    async def other(_: Request, error: HTTPException) -> JSONResponse:
+    async def other(request: Request, error: HTTPException) -> JSONResponse:
+        if error.status_code == 405:  # Starlette lists the methods of only the first route that has the path.
+            return problem(405, error.detail, headers={"Allow": ", ".join(_allowed_methods(app, request))})
         return problem(error.status_code, error.detail, headers=error.headers)
+
+
+def _allowed_methods(app: FastAPI, request: Request) -> list[str]:
+    return [
+        method
+        for method in ("GET", "HEAD", "POST", "PUT", "DELETE")
+        if any(route.matches({**request.scope, "method": method})[0] is Match.FULL for route in app.routes)
+    ]
 
 
 def _fault(fault: dict[str, Any]) -> str:
