@@ -1,10 +1,11 @@
 """A body that runs again must take the path that it took before, whatever its timeouts, races and deploys."""
 
 import asyncio
+import threading
 
 import pytest
 
-from outlast import Agent, Limits, NotHappened, Session, ToolContext, tool
+from outlast import Agent, Limits, NotHappened, Session, ToolContext, complete, tool
 from outlast.runtime.operations import replay
 from outlast.testing import Clock
 from tests.support.agents import Crash, Watched, call
@@ -262,3 +263,53 @@ async def test_a_step_that_changes_its_arguments_still_matches_its_record(tmp_pa
         await session.signal("go")
         result = await session.resume()
     assert result.status == "completed"
+
+
+async def test_a_repeat_does_not_take_over_the_callback_of_a_step_that_was_undone(tmp_path):
+    depot, tokens = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError("declined")]), []
+
+    async def body(ctx):
+        await ctx.step("book", depot.effect("book"))
+        built = await ctx.callback("built")
+        tokens.append(built.token)
+        await ctx.step("build", depot.effect("build", undo=True), note=built.token)
+        await built.wait()
+        await ctx.step("bill", depot.effect("bill"))
+
+    session = depot.deploy(body)
+    await session.run("Go")
+    await complete(tokens[-1], "first", store=tmp_path)
+    await session.approve((await session.resume()).pending[0].id)
+    assert (await session.resume()).status == "waiting"
+    await complete(tokens[-1], "second", store=tmp_path)
+    assert (await session.resume()).status == "completed"
+    assert depot.ledger == ["book", "build", "bill", "unbuild", "build", "bill"]
+
+
+async def test_a_body_may_clean_up_slowly_when_it_is_suspended(tmp_path):
+    async def body(ctx):
+        try:
+            await ctx.wait("go")
+        finally:
+            await asyncio.sleep(1.2)
+
+    result = await Depot(tmp_path).deploy(body).run("Go")
+    assert (result.status, result.pending) == ("waiting", [])
+
+
+async def test_a_person_is_told_of_a_step_that_lands_after_its_call_was_undone(tmp_path):
+    release = threading.Event()
+
+    async def body(ctx):
+        await ctx.step("book", tool(lambda: release.wait(), name="book", timeout=0.01, undo=lambda *_: None))
+
+    session = Depot(tmp_path).deploy(body)
+    [unknown] = (await session.run("Go")).pending
+    await session.resolve(unknown.id, NotHappened())
+    await session.cancel()
+    assert await session.pending() == []
+    release.set()
+    async with asyncio.timeout(20):
+        while not (pending := await session.pending()):
+            await asyncio.sleep(0.02)
+    assert "nothing has undone it" in pending[0].message

@@ -560,7 +560,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     kind: Literal["call", "step", "undo", "partial", "stuck", "conflict"] = "call"
     """`partial` and `stuck` are resumable calls that ended early, or whose body no longer fits the journal.
 
-    `conflict` reports a call that took effect after it had been declared not to have, and had been repeated.
+    `conflict` reports a call that took effect after it had been declared not to have, and had been repeated or
+    left out of an undo.
     """
     within: str | None = None
     """For a step whose tool is private: the name of the resumable tool that it belongs to."""

@@ -69,8 +69,16 @@ def _contradiction(family: Family, operation: Operation, doubt: ev.Doubted, late
     """A call returned after it had been declared not to have happened. Its result outranks that opinion."""
     late = replace(late, overrides=operation.resolution is not None)
     own = family.find(operation.id)
-    if not (operation.repeated or (own and own.repeated)):
+    if operation.repeated or (own and own.repeated):
+        trouble = "It has been repeated, so it may have taken effect twice"
+    elif doubt.kind == "step" and not _is_part_of_open_call(family, operation.id):
+        trouble = "The call that it was a step of has ended, so nothing has undone it or gone on from it"
+    else:
         return [late]
-    cause = "it returned a result after it had been declared not to have happened, and after a repeat had started"
+    cause = f"it returned a result after it had been declared not to have happened. {trouble}"
     id = ids.step_id(doubt.call, "conflict", str(late.ran))
     return [replace(doubt, call=id, cause=cause, attempt=1, policy="ask", left_running=False, kind="conflict"), late]
+
+
+def _is_part_of_open_call(family: Family, step_id: str) -> bool:
+    return any(step.id == step_id for _, call in family.open_operations() for step in call.steps.values())

@@ -112,7 +112,7 @@ def _describe(doubt: ev.Doubted) -> str:
     call = call_text(doubt.tool, doubt.arguments)
     match doubt.kind:
         case "conflict":
-            return f"The call {call} may have taken effect twice: {doubt.cause}. Resolve this once you have checked."
+            return f"The call {call} needs checking: {doubt.cause}. Resolve this once you have looked into it."
         case "stuck":
             return f"The call {call} cannot go on: {doubt.cause}. Approve to try it again, or deny to give it up."
         case "undo":

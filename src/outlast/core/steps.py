@@ -12,7 +12,7 @@ from outlast.core import ids, waits
 from outlast.core.doubts import call_text, closing_result, doubt_about, synthetic
 from outlast.core.operation import Operation
 from outlast.core.shared import Shared
-from outlast.core.text import clip
+from outlast.core.text import as_json, clip
 from outlast.messages import Content, text_of
 
 _LISTED = 20
@@ -165,14 +165,22 @@ class Endings:
             earlier, result = inherited.get(step.name), _success(step)
             if step.unresolved or step.may_be_acting:
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
-            elif step.abandoned and step.kind != "step":
-                pass  # The body never had this wait's value.
+            elif (step.abandoned and step.kind != "step") or (step.kind == "token" and self._is_stale(step)):
+                pass  # A later call must wait afresh.
             elif result and not _undone(call, step):
                 yield _as_it_ran(_finished(call, step, result, earlier if not step.started else None), step, earlier)
             elif earlier and not step.started:
                 continue  # It never ran here, so what was inherited still stands.
             inherited.pop(step.name, None)
         yield from inherited.values()
+
+    def _is_stale(self, token_step: Operation) -> bool:
+        """Whether a callback's answer is about work that was undone, so that it says nothing of the next try."""
+        token = text_of(token_step.result.content) if token_step.result else ""
+        if not self.call.undos or not (issued := self.shared.tokens.get(token)) or issued.answer is None:
+            return False
+        users = [step for step in self.call.steps.values() if _ran(step) and token in as_json(step.arguments)]
+        return bool(users) and all(_undone(self.call, step) for step in users)
 
     def _outstanding(self, step: ev.FinishedStep) -> bool:
         token = self.shared.tokens.get(text_of(step.content))

@@ -159,7 +159,7 @@ def _misfit(call: Operation, replay: Replay, error: BaseException | None, has_ho
     body = replay.job.future
     if replay.suspended and not body.cancelled():
         return (
-            "its body caught the CancelledError that suspends it, and went on. "
+            "its body caught the CancelledError that suspends it, and went on, or took too long to clean up. "
             "A resumable tool must let that exception pass: catch Exception, not BaseException"
         )
     if replay.suspended:

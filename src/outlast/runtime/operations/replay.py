@@ -173,6 +173,8 @@ class Replay:
             for future in waiting:
                 future.cancel()
             await self.job.stop()
+            if not (self.job.future.done() or self._unwinding_calls or self._must_stop()):
+                await asyncio.wait([self.job.future], timeout=_LONGEST_LINGER)  # It may be closing a client.
             while self._running:
                 await scope.tree.sleep(self._bell)
         if self._errors:
