@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from outlast import Guard, Happened, Held, NotHappened
+from outlast import Guard, Happened, Held, NotHappened, tool
 from outlast.runtime.guarded import invocation
 from tests.support import forks, guarded
 from tests.support.command import ROOT, Outlast
@@ -93,7 +93,9 @@ async def test_a_call_is_in_doubt_only_once_its_process_is_gone(shop, monkeypatc
     monkeypatch.setattr(invocation, "RUNNING_SECONDS", 600)
     with shop.process(pause=True) as process:
         await shop.paying(process)
-        await shop.session.signal("anything")  # An operator's session takes the writer, and recovers what it can.
+        with pytest.raises(Held) as other:
+            await shop.guard.call(tool(lambda: None, name="other", approval=True), scope=SCOPE)
+        await shop.session.deny(other.value.pending.id)  # An operator takes the writer, and recovers what it can.
         assert await shop.session.pending() == []
         assert "doubt" not in [event.type async for event in shop.session.events()]
         repeat = asyncio.create_task(shop.repeat("new id"))
