@@ -1,6 +1,8 @@
 """Deleting and pruning sessions, as users do it."""
 
+import asyncio
 import itertools
+import shutil
 import sys
 from datetime import timedelta
 
@@ -8,7 +10,7 @@ import pytest
 
 from outlast import Agent, Attachment, Guard, NotHappened, OutcomeUnknown, Session, tool
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
-from outlast.journal import FileStore, open_store
+from outlast.journal import FileStore, codec, open_store
 from outlast.runtime import clock
 from outlast.runtime.maintenance.deletion import prune
 from outlast.runtime.sessions import snapshots
@@ -211,3 +213,39 @@ async def test_prune_takes_only_what_is_old_and_finished(any_store):
     [doubt] = await (session := Session("doubt", store=any_store)).pending()
     await session.resolve(doubt.id, NotHappened())
     assert "Deleted 1 of the 4" in command("--older-than", "0s").stdout and await deleted() == ["doubt", "s"]
+
+
+async def test_a_reader_that_follows_a_session_ends_when_it_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(codec, "_DELETION_LOOK_SECONDS", 0)
+    await Shop().run(tmp_path)
+    child = next(event.agent_id for event in await events_of(Session("s", store=tmp_path), "child_prepared"))
+    readers = [Session(id, store=tmp_path).events(follow=True) for id in ("s", child)]
+    for reader in readers:
+        while (await anext(reader)).type != "turn_end":
+            pass
+    await Session("s", store=tmp_path).delete()
+    async with asyncio.timeout(30):
+        assert [[event async for event in reader][-1].detail for reader in readers] == ["deleted"] * 2
+
+
+class Photographed(FileStore):
+    """It copies its folder after it stores a blob, which shows what a kill at that instant would leave."""
+
+    async def put_blob(self, root_id, blob):
+        name = await super().put_blob(root_id, blob)
+        await self.finish_deletions()  # It must leave alone whatever is still being made.
+        shutil.copytree(self.folder, f"{self.folder}-killed-{root_id}", dirs_exist_ok=True)
+        return name
+
+
+async def test_what_a_killed_first_prompt_or_fork_left_goes_with_the_session(tmp_path):
+    store = Photographed(tmp_path / "store")
+    session = Agent(ScriptedModel(["One.", "Two."])).session("s", store=store)
+    await session.run(PROMPT)
+    await session.run("Again.")
+    fork = await session.fork((await session.checkpoints())[1], "fork")
+    assert (await fork.run("Go on.")).output == "Two."
+    for killed in f"{store.folder}-killed-s", f"{store.folder}-killed-fork":
+        assert holds_text(killed, SECRET)
+        await Session("s", store=killed).delete()
+        assert not holds_text(killed, SECRET)

@@ -1,8 +1,10 @@
 """Events as lines, and a journal's bytes as events."""
 
 import codecs
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -11,7 +13,7 @@ from outlast import events as ev
 from outlast.core.text import scrub
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal.attachments import MARK, load, within
-from outlast.journal.data import Snapshots, read_line
+from outlast.journal.data import Snapshots, is_deleted, read_line
 from outlast.journal.store import Store
 from outlast.journal.summary import parse, read_head
 
@@ -29,6 +31,7 @@ class Place(NamedTuple):
 
 
 FIRST_LINE = Place(1, 0, 0)
+_DELETION_LOOK_SECONDS = 2.0
 _NEAR_BYTES, _NEAR_EVENTS = 2**16, 1000
 """Reading this far costs less than a search would."""
 
@@ -143,7 +146,7 @@ async def scan(
 
     Without `attachments`, those that are blobs stay references. `start` is a known line at or before the first wanted.
     """
-    where, root_id = store.locate(session_id), None
+    where, root_id, next_look = store.locate(session_id), None, time.monotonic() + _DELETION_LOOK_SECONDS
     seq, offset, lines = start or await _seek(store, session_id, after)
     while True:
         async for chunk in chunks(store, session_id, offset):
@@ -160,6 +163,11 @@ async def scan(
             offset, lines = offset + len(chunk), lines + chunk.count(b"\n")
         if not follow:
             return
+        if offset and time.monotonic() >= next_look:
+            next_look = time.monotonic() + _DELETION_LOOK_SECONDS
+            if await is_deleted(store, session_id):  # Its tombstone is shorter than what has been read.
+                yield ev.SessionEnd("ended", "deleted", seq=seq, ts=datetime.now(UTC))
+                return
         await store.wait(session_id, offset)
 
 

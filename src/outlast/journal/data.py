@@ -75,7 +75,7 @@ class Deletion(Protocol):
         """
 
     async def finish_deletions(self) -> None:
-        """Remove what interrupted deletions left. It is cheap, so call it whenever a runner or a prune starts."""
+        """Remove what an interrupted `delete` or `create` left. It is cheap: a runner and a prune call it first."""
 
 
 @runtime_checkable
@@ -92,6 +92,14 @@ async def read_line(store: Store, session_id: str, offset: int) -> bytes:
         return await store.read_line(session_id, offset)
     lines = await store.read(session_id, offset)
     return lines[: lines.find(b"\n") + 1]
+
+
+async def is_deleted(store: Store, session_id: str) -> bool:
+    """Whether a session that is known to have existed has been deleted. A sub-agent's leaves no tombstone."""
+    if not isinstance(store, Deletion):
+        return False
+    summary = await store.summary(session_id)
+    return summary is None or summary.state == "deleted"
 
 
 async def check_blobs_fit(source: Store, root_id: str, destination: Store) -> None:

@@ -100,16 +100,17 @@ class FileStore:
                 raise SessionExists(f"Session {session_id} already exists.")
             with self.explained():
                 try:
+                    await self.disk.offload(self._data.begin_creation, session_id)
                     await draft.adopt()
                     async for chunk in lines:
                         await draft.append(chunk)
                 except BaseException:
-                    for leftover in [f"{path}.draft"] if replacing else [f"{path}.draft", path]:
-                        with suppress(OSError):
-                            self.disk.remove(leftover)
+                    with suppress(OSError):
+                        self._data.abandon_creation(session_id)
                     raise
                 self.disk.rename(f"{path}.draft", path)
                 await self.disk.offload(self.disk.sync_folder, self.folder)
+                self._data.end_creation(session_id)
         finally:
             await draft.close()
             if descriptor is not None:
@@ -251,6 +252,13 @@ class FileStore:
     async def finish_deletions(self) -> None:
         for root_id in await self._blocking(self._data.interrupted_deletions):
             await self._finish_deletion(root_id)
+        for session_id in await self._blocking(self._data.unfinished_creations):
+            if (descriptor := await self._lock(self.locate(session_id))) is not None:  # Else it is still being made.
+                try:
+                    with self.explained():  # Not in a thread, which a cancel would leave running without the lock.
+                        self._data.abandon_creation(session_id)
+                finally:
+                    close_locked(self.disk, descriptor)
 
     async def _finish_deletion(self, root_id: str) -> None:
         async with self._inbox_lock(root_id):

@@ -29,6 +29,7 @@ class FolderData:
 
     def __init__(self, disk: Disk, folder: str) -> None:
         self._disk, self._folder, self._deleting = disk, folder, f"{folder}/.deleting"
+        self._creating = f"{folder}/.creating"
 
     def _home(self, root_id: str) -> str:
         return f"{self._folder}/.data/{check_session_id(root_id)}"
@@ -75,6 +76,30 @@ class FolderData:
         if deleted := is_tombstone(self._disk, self._folder, root_id):
             self._remove_home(root_id)
         return not deleted
+
+    # Creating. A fork that is killed leaves its source's text in a draft and in blobs, so a note says where to look.
+
+    def begin_creation(self, session_id: str) -> None:
+        make_folders(self._disk, self._creating)
+        self._disk.close(self._disk.open(f"{self._creating}/{session_id}", os.O_WRONLY | os.O_CREAT))
+        self._disk.sync_folder(self._creating)
+
+    def end_creation(self, session_id: str) -> None:
+        self._remove(f"{self._creating}/{session_id}")
+
+    def unfinished_creations(self) -> list[str]:
+        return list(filter(is_session_id, self._names(self._creating)))
+
+    def abandon_creation(self, session_id: str) -> None:
+        """The caller holds the journal's lock. A journal that has any line stays, with its blobs."""
+        journal = self._journal(session_id)
+        self._remove(f"{journal}.draft")
+        if not any(self._chunks(journal)):
+            self._remove_home(session_id)
+            if not self._disk.exists(f"{self._folder}/{session_id}.inbox"):
+                self._remove(journal)
+        self._disk.sync_folder(self._folder)
+        self.end_creation(session_id)
 
     # Deleting
 

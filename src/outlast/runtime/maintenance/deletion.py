@@ -72,7 +72,9 @@ async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None
 async def _reason_to_keep(view: View) -> str | None:
     root, state = view.root, view.root.state
     if state.end and state.end.reason == "moved":
-        return f"an unfinished `outlast copy` between here and {state.end.detail} would still need it"
+        if state.end.arriving:
+            return f"it has not finished arriving from {state.end.detail}"
+        return f"it was moved to {state.end.detail}, and `outlast copy` needs it if that move has not finished"
     if state.turn or state.open:
         return "it has an open turn" if state.turn else "it has an open call"
     if pending.undecided(view.family):

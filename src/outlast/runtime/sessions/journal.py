@@ -1,6 +1,7 @@
 """One session's journal, folded. `record` changes the state at once, and no effect may follow before `sync`."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -225,6 +226,9 @@ class Journal:
             if self._log is None:
                 raise JournalWriteError(f"Session {self.id} is not open for writing.")
             if self._blobs.unstored:
+                if not (self.size or self.root):  # After a crash, blobs that have no session could not be deleted.
+                    await self._log.append(first_line := batch[0][1])
+                    data = data[len(first_line) :]
                 await self._blobs.store_all(self._root_id)
             await self._log.append(data)
         except BaseException as error:
@@ -240,8 +244,9 @@ class Journal:
             self.size, self._lines = self.size + len(line), self._lines + 1
         self._synced, self._last_line = batch[-1][0].seq, batch[-1][1]
         if self.listeners:
-            for event, _ in batch:
-                self.emit(event)
+            for event, line in batch:
+                # Listeners get a copy. One that masks a call's arguments for its log must not change what runs.
+                self.emit(copy.deepcopy(event) if attachments.MARK in line else codec.decoder.decode(line))
         if self.size - self._snapshot_end > snapshots.TAIL_BYTES:
             await self._save_if_due(running=True)
 
