@@ -11,6 +11,7 @@ from outlast import (
     Attachment,
     Happened,
     Hooks,
+    OutcomeUnknown,
     Refuse,
     Replace,
     RequestConflict,
@@ -22,8 +23,11 @@ from outlast import (
 )
 from outlast.core.text import digest
 from outlast.events import TextDelta
+from outlast.messages import Reply, Text
+from outlast.testing import ScriptedModel
 from tests.support.agents import Crash, Watched, call, events_of, until
 from tests.support.dying import stored
+from tests.support.stores import holds_text
 
 CARD = "4111-1111"
 
@@ -381,3 +385,40 @@ async def test_approval_gets_ctx_only_if_it_requires_it_and_sees_what_a_partial_
     result = await agent.run("Go", store=tmp_path, context={"limit": 10})
     assert [pending.message for pending in result.pending] == ["This call needs approval."] * waits
     assert b"secret" not in stored(tmp_path)
+
+
+@pytest.mark.parametrize("stop", ["truncated", "pause"])
+async def test_a_sub_agents_unfinished_answer_passes_the_result_hook_too(tmp_path, stop):
+    clerk = Agent(ScriptedModel([Reply((Text(f"It is {CARD}"),), stop), "That is all."]), name="clerk")
+    await under_parent(clerk, hooks=Hooks(result=redact)).run("Go", store=tmp_path)
+    assert holds_text(str(tmp_path), "It is [card]")
+    assert not holds_text(str(tmp_path), CARD)
+
+
+async def test_an_error_that_is_cut_short_in_a_card_number_leaves_no_part_of_it(tmp_path):
+    def charge(padding: int):
+        raise OutcomeUnknown(f"{CARD} {'x' * padding}{CARD} was sent.")
+
+    for padding in range(460, 475, 3):
+        agent = Agent(Watched([call("charge", padding=padding)], "Done."), tools=[charge], hooks=Hooks(result=redact))
+        [unknown] = (await agent.run("Go", store=tmp_path)).unknown
+        assert "[card] xxx" in unknown.message
+    assert not holds_text(str(tmp_path), "x4")
+
+
+async def test_a_listener_that_masks_the_arguments_in_an_event_does_not_change_the_call(tmp_path):
+    paid = []
+
+    def pay(card: str):
+        paid.append(card)
+
+    session = Agent(Watched([call("pay", card=CARD)], "Done."), tools=[tool(pay, approval=True)]).session(
+        "s", store=tmp_path
+    )
+    async for event in session.stream("Go"):
+        for holder in (event, *getattr(event, "parts", ())):
+            if getattr(holder, "arguments", None):
+                holder.arguments["card"] = "****"
+    await session.approve((await session.pending())[0].id)
+    await session.resume()
+    assert paid == [CARD]

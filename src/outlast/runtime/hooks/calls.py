@@ -9,7 +9,7 @@ from outlast import events as ev
 from outlast.core.doubts import refusal
 from outlast.core.facts import Returned
 from outlast.core.operation import Operation
-from outlast.core.text import as_json
+from outlast.core.text import as_json, clip
 from outlast.messages import ToolCall, text_of
 from outlast.runtime.hooks.asking import Asker, plain
 from outlast.runtime.jobs import called
@@ -21,6 +21,8 @@ from outlast.toolsets.tool import AnyTool
 from outlast.toolsets.values import json_value
 
 DISABLED = "This tool is not available now, so the call was not run."
+_CUT_MARGIN = 100
+"""A long cause reaches a hook cut short, and no hook can recognise half a card number. So its end is dropped."""
 
 
 def is_disabled(scope: Scope, tool: AnyTool) -> bool:
@@ -86,7 +88,11 @@ async def outcome(hooks: tuple[Hook, ...], context: ToolContext, ended: Returned
     if not ended.startswith("it raised"):
         return ended
     cause = await result(hooks, context, Returned(ended))
-    return "it raised an error that was withheld" if cause.form == "unusable" else text_of(cause.content)
+    if cause.form == "unusable":
+        return "it raised an error that was withheld"
+    text = text_of(cause.content)
+    is_cut = ended.endswith("…") and text.endswith("…")
+    return clip(text, max(len(text) - _CUT_MARGIN, 1)) if is_cut else text
 
 
 def _replacing(original: Returned, value: Any) -> Returned:

@@ -27,7 +27,9 @@ async def checked(scope: Scope, reply: Reply) -> Reply:
             if isinstance(answer, Refuse):
                 return replace(reply, parts=(), stop="refused", detail=answer.reason)
             parts = _rewritten(parts, commentary, answer.value) if answer else parts
-    is_answer = reply.stop == "end" and not any(isinstance(part, ToolCall) for part in parts)
+    # An answer that was cut short or paused is stored as well, so it counts too.
+    has_calls = any(isinstance(part, ToolCall) for part in parts)
+    is_answer = not has_calls if reply.stop == "end" else bool(_text(parts, False))
     if is_answer and (above := scope.parent) and above.result_hooks and (call := scope.call):
         # A sub-agent's answer is the result of its parent's call. This is where it would first reach the disk.
         context = above.context(call.id, call.key, 1, tool=call.tool)
