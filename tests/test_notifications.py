@@ -1,18 +1,21 @@
 """Notifications: at least once, with a stable id, and never in a turn's way."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import standardwebhooks
 
-from outlast import Agent, ModelError, OutcomeUnknown, Session, ToolContext, UsageError, Webhook, tool
-from outlast.runtime import notifications
+from outlast import Agent, ModelError, OutcomeUnknown, Runner, Session, ToolContext, UsageError, Webhook, tool
+from outlast.runtime import notifications, notifier
 from tests.support.agents import Watched, call, events_of, until
+from tests.support.stores import eventually
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
 pay = tool(lambda: "paid", name="pay", approval=True)
@@ -158,3 +161,38 @@ for _ in range(2):
 def test_a_bad_webhook_is_refused_at_once(url, secret):
     with pytest.raises(UsageError, match="webhook's"):
         Webhook(url, secret)
+
+
+async def test_a_runners_webhook_is_told_while_another_call_still_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(notifications, "MID_RUN_SECONDS", 0.02)
+    got, release = [], asyncio.Event()
+    slow = tool(release.wait, name="slow")
+    agent = Agent(Watched([call("pay"), call("slow")], "Done."), tools=[pay, slow])
+    await agent.session("s", store=tmp_path).send("Go")
+    async with Runner(agent, store=tmp_path, webhook=got.append):
+        await until(lambda: got)
+        release.set()
+    assert [each.pending.tool for each in got] == ["pay"]
+
+
+async def test_a_session_dated_in_the_future_hides_no_notification(tmp_path, monkeypatch):
+    monkeypatch.setattr(notifier, "_LOOK_SECONDS", 0.02)
+    got, agent = [], waiting_agent()
+    await agent.run("Go", session="early", store=tmp_path)
+    os.utime(tmp_path / "early.jsonl", (time.time() + 3600,) * 2)
+    async with Runner(agent, store=tmp_path, webhook=got.append):
+        await until(lambda: got)
+        await agent.run("Go", session="late", store=tmp_path)
+        os.utime(tmp_path / "early.jsonl", (time.time() + 3600,) * 2)
+        await until(lambda: len(got) == 2)
+    assert [each.session_id for each in got] == ["early", "late"]
+
+
+async def test_an_on_waiting_that_is_added_later_is_told_what_a_runners_function_already_got(tmp_path):
+    first, second = [], []
+    await waiting_agent().run("Go", session="s", store=tmp_path)
+    async with Runner(waiting_agent(), store=tmp_path, webhook=first.append):
+        await eventually(lambda: events_of(Session("s", store=tmp_path), "notified"))
+    await waiting_agent(second.append).session("s", store=tmp_path).resume()
+    await until(lambda: second)
+    assert second == first

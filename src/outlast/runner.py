@@ -174,7 +174,7 @@ class Runner:
 
     async def _newest_mail(self, id: str) -> int:
         seq = 0
-        with suppress(OutlastError):
+        with suppress(Exception):  # Whatever a user's own store raises, the failed session must still pause.
             async for event in codec.scan(self.store, id, attachments=False):
                 if isinstance(event, ev.Mail) and event.item and not isinstance(event, ev.Notified | ev.GaveUp):
                     seq = event.seq
@@ -207,6 +207,7 @@ class Runner:
         def listen(event: ev.Event) -> None:
             nonlocal recorded
             recorded = recorded or bool(event.seq)
+            self._notifier.notice(id, agent, event)
             self._publish(id, event)
 
         self._running[id] = self._session(id, agent)

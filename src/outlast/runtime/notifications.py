@@ -23,13 +23,17 @@ Receiver = Callable[[Notification], object]
 RECEIVER_SECONDS = 15.0
 PATIENCE_SECONDS = 2.0
 """How long `run` waits for deliveries once its turn has stopped, so that a script does not exit ahead of them."""
-_MID_RUN_SECONDS = 0.5
+MID_RUN_SECONDS = 0.5
+"""How long after a call begins to wait it is reported, if its run has not ended by then."""
 _delivering: WeakValueDictionary[tuple[object, str, str], asyncio.Lock] = WeakValueDictionary()
 
 
-async def deliver(store: Store, session_id: str, receivers: Sequence[Receiver]) -> bool:
-    """Give each receiver what it has not had yet. False if something is still owed, and is to be tried again."""
-    named = {_name(receiver, position): receiver for position, receiver in enumerate(receivers)}
+async def deliver(store: Store, session_id: str, receivers: Sequence[Receiver | None]) -> bool:
+    """Give each receiver what it has not had yet. False if something is still owed, and is to be tried again.
+
+    A function's deliveries are recorded under its position, so None keeps the place of one that is absent.
+    """
+    named = {_name(each, position): each for position, each in enumerate(receivers) if each is not None}
     return all(await asyncio.gather(*(_deliver_to(store, session_id, *entry) for entry in named.items())))
 
 
@@ -76,6 +80,12 @@ async def give_up(store: Store, session_id: str, reason: str) -> None:
         await deliver_mail(root)
 
 
+def asks_a_person(event: ev.Event) -> bool:
+    if isinstance(event, ev.CallWaiting):
+        return event.waits_for in ("approval", "doubt", "repeat")
+    return isinstance(event, ev.Proposed) and event.kind == "question"
+
+
 @asynccontextmanager
 async def around_run(store: Store, session_id: str, receiver: Receiver, wait: bool) -> AsyncIterator[Listener]:
     """Deliver what a run leaves pending. The listener also reports a wait that begins while other calls go on."""
@@ -88,9 +98,8 @@ async def around_run(store: Store, session_id: str, receiver: Receiver, wait: bo
 
     def listen(event: ev.Event) -> None:
         nonlocal timer
-        asks = isinstance(event, ev.CallWaiting) and event.waits_for in ("approval", "doubt", "repeat")
-        if timer is None and (asks or (isinstance(event, ev.Proposed) and event.kind == "question")):
-            timer = loop.call_later(_MID_RUN_SECONDS, start)
+        if timer is None and asks_a_person(event):
+            timer = loop.call_later(MID_RUN_SECONDS, start)
 
     async def finish() -> None:
         with suppress(OutlastError):

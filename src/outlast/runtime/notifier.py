@@ -5,8 +5,9 @@ import logging
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
+from outlast import events as ev
 from outlast.core.text import describe
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import UsageError
 from outlast.journal import Store, Summary
 from outlast.journal.listing import PageQuery
 from outlast.journal.pages import read_page
@@ -30,13 +31,13 @@ class Notifier:
     def __init__(self, store: Store, agents: Iterable[AgentDefinition], webhook: Receiver | None = None) -> None:
         if not (webhook is None or callable(webhook)):
             raise UsageError("webhook takes a Webhook(url, secret), or another function of a Notification.")
-        receivers = {agent.name: [each for each in (agent.on_waiting, webhook) if each] for agent in agents}
-        self._store, self._receivers = store, {name: listed for name, listed in receivers.items() if listed}
+        receivers = {agent.name: (agent.on_waiting, webhook) for agent in agents}
+        self._store, self._receivers = store, {name: pair for name, pair in receivers.items() if pair != (None, None)}
         self._owing: dict[str, tuple[str, datetime, float]] = {}
         """By session: its agent, when to try it, and the pause that its last failure caused."""
         self._sending: set[str] = set()
-        self._seen: dict[str, datetime] = {}
-        """The `updated` of each recently active session, as of the last look."""
+        self._seen: dict[str, Summary] = {}
+        """Each recently active session, as of the last look."""
         self._newest: datetime | None = None
 
     def check(self, session_id: str, agent: str) -> None:
@@ -44,12 +45,17 @@ class Notifier:
         if agent in self._receivers:
             self._owing.setdefault(session_id, (agent, clock.now(), 0))
 
+    def notice(self, session_id: str, agent: str, event: ev.Event) -> None:
+        """Take an event of a running turn, so that a request is not kept until the turn's other calls have ended."""
+        if agent in self._receivers and notifications.asks_a_person(event):
+            asyncio.get_running_loop().call_later(notifications.MID_RUN_SECONDS, self.check, session_id, agent)
+
     async def give_up(self, session_id: str, agent: str, reason: str) -> None:
         """Record that a turn was given up, if anyone is to be told."""
         if agent in self._receivers:
             try:
                 await notifications.give_up(self._store, session_id, reason)
-            except OutlastError as error:
+            except Exception as error:  # A user's own store may raise anything.
                 log.warning("Nobody can be told that session %s was given up: %s", session_id, error)
             self.check(session_id, agent)
 
@@ -102,8 +108,9 @@ class Notifier:
             changed = await self._store.summaries(unsettled=True)
         else:
             since = self._newest - _OVERLAP
-            changed = [s for s in recent if s.updated >= since and self._seen.get(s.id) != s.updated]
-        self._seen, self._newest = {summary.id: summary.updated for summary in recent}, newest
+            changed = [s for s in recent if s.updated >= since and self._seen.get(s.id) != s]
+        # One session with a time in the future, as after a clock was put back, must not hide every later change.
+        self._seen, self._newest = {summary.id: summary for summary in recent}, min(newest, datetime.now(UTC))
         return changed
 
 
