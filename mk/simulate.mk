@@ -7,4 +7,4 @@ simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --start $(FIRST_SEED) --count $(SEEDS)
 
 mutants: .venv/.dev
-	$(BIN)/python -m tests.simulation --mutants --count 20000
+	$(BIN)/python -m tests.simulation --mutants --count 300

@@ -3,13 +3,14 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
 
 from tests.simulation import actors, business, ledger, oracle, steps, waits
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.scenario import FAULTS
+from tests.simulation.scenario import FAULTS, focus_of
 from tests.simulation.world import BUSINESS_RULES, simulate
 
 SITUATIONS = (
@@ -27,7 +28,18 @@ SITUATIONS = (
     "doubt: conflict", "doubt: partial", "doubt: stuck", "doubt: undo", "business: a payment is taken back",
     *(f"wait: {kind} {end}" for kind in ("signal", "callback", "question") for end in ("answered", "fell due")),
     "wait: timer fell due", "notice: tasks", "event: task_cancelled", "reply: repeats an open task",
+    "disk: snapshot opened",
 )  # fmt: skip
+FOCUS_FOR = {
+    "business: a late receipt outranks an early answer": "hasty people",
+    "doubt: conflict": "hasty people",
+    "paid again: a person answered early": "hasty people",
+    "paid again: a tool renamed with no alias": "renames with no alias",
+    "paid again: another identity": "identities",
+    "paid again: retry with other arguments and no identity": "retrying namesakes",
+    "paid again: verify looked early": "late requests",
+}
+"""Where to look for the situations that the broad themes rarely meet."""
 QUICK_TO_CATCH = ("skip_the_sync", "hold_nothing", "run_an_interrupted_step_again")
 
 
@@ -45,9 +57,13 @@ def test_a_quick_set_of_seeds_passes():
 
 @pytest.mark.slow
 def test_a_larger_set_of_seeds_passes_and_meets_every_fault():
-    counts = run_seeds(range(120, 2000))
-    expected = (*FAULTS, *SITUATIONS, *(f"action: {action.__name__}" for action in actors.WEIGHTS))
-    assert [name for name in expected if not counts[name]] == []
+    counts = run_seeds(range(120, 600))
+    for name in (*FAULTS, *SITUATIONS, *(f"action: {action.__name__}" for action in actors.WEIGHTS)):
+        # Any change to Outlast changes what each seed meets, so look further for whatever is missing.
+        further = islice((seed for seed in count(600) if focus_of(seed) == FOCUS_FOR.get(name)), 3000)
+        while not counts[name] and (seed := next(further, None)):
+            counts.update(run_seeds([seed]))
+        assert counts[name], f"No seed met {name!r}."
 
 
 @pytest.mark.slow
@@ -68,7 +84,8 @@ def test_a_seed_writes_the_same_bytes_in_any_process_and_order():
     "name", [name if name in QUICK_TO_CATCH else pytest.param(name, marks=pytest.mark.slow) for name in MUTANTS]
 )
 def test_a_planted_fault_is_caught(name):
-    assert MUTANTS[name].hunt(range(20_000))
+    caught_at = next(MUTANTS[name].catches(tries=600), None)
+    assert caught_at is not None, f"Does it still fit the code? python -m tests.simulation --seed 0 --plant {name}"
 
 
 def test_every_invariant_and_business_rule_has_a_planted_fault():

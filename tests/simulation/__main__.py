@@ -6,12 +6,15 @@ import sys
 import time
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 from tests.simulation.mutants import MUTANTS
 from tests.simulation.scenario import FAULTS
 from tests.simulation.world import simulate
 
 _BATCH = 100
+_RAREST = 50
+"""A planted fault must show in one of this many seeds, or its test could miss it by chance."""
 
 
 def _run_batch(seeds):
@@ -41,13 +44,19 @@ def run_seeds(seeds, processes):
     return not failed
 
 
-def run_mutants(seeds):
-    missed = 0
-    for name, mutant in MUTANTS.items():
-        caught = mutant.hunt(seeds)
-        missed += not caught
-        print(f"{name:36} {mutant.invariant:38} {f'caught at seed {caught.seed}' if caught else 'MISSED'}", flush=True)
-    return not missed
+def _catches(seeds, name):
+    return list(MUTANTS[name].catches(len(seeds), seeds.start))
+
+
+def run_mutants(seeds, processes):
+    with multiprocessing.Pool(processes) as pool:
+        all_common = True
+        for name, caught in zip(MUTANTS, pool.imap(partial(_catches, seeds), MUTANTS), strict=True):
+            common = len(caught) * _RAREST >= len(seeds)
+            all_common &= common
+            verdict = f"first at seed {caught[0]}{'' if common else '  TOO RARE'}" if caught else "MISSED"
+            print(f"{name:36} {MUTANTS[name].invariant:38} {len(caught):>4}/{len(seeds)}  {verdict}", flush=True)
+    return all_common
 
 
 def main():
@@ -57,7 +66,7 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed of a range")
     parser.add_argument("--count", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--processes", type=int, help="default: one for each core")
-    parser.add_argument("--mutants", action="store_true", help="look for each planted fault in the range")
+    parser.add_argument("--mutants", action="store_true", help="try each planted fault on --count seeds")
     parser.add_argument("--plant", choices=MUTANTS, help="run --seed with this fault planted")
     options = parser.parse_args()
     seeds = range(options.start, options.start + options.count)
@@ -68,7 +77,7 @@ def main():
         return not outcome.invariant
     if options.trace or options.plant:
         parser.error("--trace and --plant need --seed")
-    return run_mutants(seeds) if options.mutants else run_seeds(seeds, options.processes)
+    return (run_mutants if options.mutants else run_seeds)(seeds, options.processes)
 
 
 if __name__ == "__main__":

@@ -53,9 +53,12 @@ def _returned(world, result):
     random = world.random
     if world.calm or random.random() < 0.1:
         return
-    if result.status == "waiting":
+    if result.status == "waiting" and world.scenario.punctual:
         world.perhaps_deploy()
         undoing = any("undo" in pending.message for pending in result.pending)
+        if undoing and random.random() < world.scenario.impatience:
+            world.later(run)
+            return
         if world.plan and random.random() < (0.6 if undoing else 0.2):
             world.later(random.choice((run, rewind) if undoing else (cancel, cancel, run, send)))
         world.later(answer if result.pending else random.choice((signal, call_back)))

@@ -43,6 +43,8 @@ class Request:
     delay: float | None = None
     """How long the network holds the request, for as long as it does."""
     receipt: str | None = None
+    follows_undo: bool = False
+    """Whether a payment under its key had been taken back when it began."""
     missed: bool = False
     """Whether somebody said that it had not happened while it could still land."""
     written_off: str | None = None
@@ -152,6 +154,7 @@ class Business:
     # What services see
 
     def began(self, request):
+        request.follows_undo = any(self._refunds.get(paid.receipt) for paid in self.under(request.key))
         self.requests.append(request)
         if request.undoes and not (self._cancel_asked or whole(request.order) in self._failed):
             self._fail(UNDONE_ONCE, f"{request} began, though the order has not failed and nobody has cancelled")
@@ -172,7 +175,7 @@ class Business:
         for paid in self.under(request.key) if tool.honours_keys else ():
             if paid.receipt and paid.tool.service == tool.service:
                 self._count("business: a key stopped a second payment")
-                if self._refunds[paid.receipt] and not request.receipt and request.running:
+                if request.follows_undo and not request.receipt and request.running:
                     self._fail(UNDONE_ONCE, f"{request} took the key of a payment that was undone, so it paid nothing")
                 request.receipt = paid.receipt
                 return
@@ -199,7 +202,9 @@ class Business:
         permits = [*self._permits[order], *(self._permits[whole(order)] if order != whole(order) else ())]
         for paid in standing:
             # Another attempt under one key is judged against that key's first payment, even if that was taken back.
-            same_key = [other for other in payments[: payments.index(paid)] if other.key == paid.key]
+            # A slow attempt may land after a later one has been taken back.
+            before = [other for other in payments if other not in standing[standing.index(paid) :]]
+            same_key = [other for other in before if other.key == paid.key]
             rivals = [other for other in same_key if not other.written_off] or counted
             declared = [declared_repeat(other, paid) for other in rivals]
             if excuse := paid.written_off or (declared and all(declared) and declared[0]):
@@ -215,7 +220,7 @@ class Business:
     def finish(self, stored_text, pending):
         """Whoever reads the session must find each payment's receipt, or a question about it.
 
-        A line that stands while its order never finished needs a question about that order too.
+        A line that stands while its order never finished needs a question about that order, or about the line itself.
         """
         for result in self._false_results:
             if result.partition("[")[0] in stored_text:
@@ -230,5 +235,5 @@ class Business:
                 if not (told or paid.key in keys):
                     self._fail(ACCOUNTED_FOR, f"the session shows no trace of the payment by {paid}")
                 alone = len(payments) == 1 and order != whole(order)
-                if alone and whole(order) not in finished | asked_about:
+                if alone and paid.key not in keys and whole(order) not in finished | asked_about:
                     self._fail(ACCOUNTED_FOR, f"nobody is told that an unfinished order left the payment by {paid}")

@@ -1,4 +1,4 @@
-"""One folder in memory, which knows what is durable and what a power cut may take."""
+"""The store's folder in memory, which knows what is durable and what a power cut may take."""
 
 import asyncio
 import errno
@@ -132,6 +132,8 @@ class SimulatedDisk(Disk):
             process.point()
             self._oracle.creating(_session(path))
             self._change_folder({path: File()})
+        if path.endswith(".snapshot"):
+            self._world.count("disk: snapshot opened")
         descriptor = next(self._numbers)
         self.descriptors[descriptor] = (self.files[path], path, process)
         return descriptor
@@ -191,7 +193,7 @@ class SimulatedDisk(Disk):
         return path in self.files or path == FOLDER
 
     def names(self, folder):
-        return [os.path.basename(path) for path in self.files]
+        return [os.path.basename(path) for path in self.files if os.path.dirname(path) == folder]
 
     def watch(self, folder):
         """No notifications, so a list of sessions reads the folder each time."""

@@ -62,7 +62,7 @@ def at_another_service(kind):
     return kind._replace(service="card", verified=not kind.read_only, settle=0)
 
 
-def redeployed(kind, random):
+def redeployed(kind, random, change=None):
     """The tool's next version, and what changed."""
     renamed = kind.name + "_new"
     changes = {
@@ -72,5 +72,5 @@ def redeployed(kind, random):
         "adds to an identity": {"rush": bool(kind.rush), "identity": ("order", "rush")},
         "changes a policy": {"policy": "report" if kind.policy == "retry" else "retry"},
     }
-    change = random.choice(list(changes)[: 3 if kind.read_only else None])
+    change = change or random.choice(list(changes)[: 3 if kind.read_only else None])
     return kind._replace(**changes[change]), change

@@ -83,7 +83,9 @@ class SimulatedModel(Model):
             parts.append(Text(world.unique("answer") + "\0\u2028"))
         else:
             to_repeat = list(unpaid)[-3:]
-            wanted = [self._call(messages, tools, to_repeat) for _ in range(random.choice((1, 1, 2, 3)))]
+            wanted = [
+                self._call(messages, tools, to_repeat) for _ in range(random.choice(world.scenario.calls_per_reply))
+            ]
             for name, arguments in wanted:
                 world.calls_left -= 1
                 if "order" in arguments:

@@ -238,6 +238,18 @@ class Oracle(StepLedger):
         """The journal must come to hold an event of this type, with these fields."""
         self._answers.append((pending_id, event_type, fields))
 
+    def power_lost(self):
+        """A reader can see a start before its sync. If the start is lost, an answer about it has no question left."""
+        self._answers = [
+            (pending_id, event_type, fields)
+            for pending_id, event_type, fields in self._answers
+            if event_type != "resolution"
+            or ((call := self._call_named_by(pending_id)) and (call.starts or call.doubts))
+        ]
+
+    def _call_named_by(self, pending_id):
+        return self.calls.get(re.split("[-.]", pending_id)[0])
+
     def cancelled(self, turn):
         root = self.journals[ROOT]
         if turn and turn is root.turn:
@@ -263,7 +275,7 @@ class Oracle(StepLedger):
     def _check_answer(self, pending_id, event_type, fields):
         question = self.questions.get(plain_name(pending_id))
         if event_type != "decision":
-            call = self.calls.get(re.split("[-.]", pending_id)[0])
+            call = self._call_named_by(pending_id)
         else:
             call = question and self.calls[question["call"]]
         if not call:

@@ -16,7 +16,7 @@ async def answer_one(world, session, pending):
         await session.answer(pending.id, value)
         world.count("person: answers a question")
         world.oracle.answered(pending.id, "answer", value=value)
-    elif pending.kind == "approval" or (pending.held and random.random() < 0.4):
+    elif pending.kind == "approval" or (pending.held and random.random() < world.scenario.freeing):
         await _decide(world, session, pending, approved=random.random() < 0.7)
     elif found := _find_out(world, pending):
         if "deny to" in pending.message and not pending.held and isinstance(found, NotHappened):

@@ -1,11 +1,13 @@
 """What a seed chooses before it begins: which faults are on, which tools exist, and how everybody behaves.
 
 One mixture of everything would rarely tell a long story about one order, so a seed's remainder gives it a theme.
+Every fifth seed has a narrow focus instead.
 """
 
 from outlast import Limits
+from tests.simulation.focuses import FOCUSES
 from tests.simulation.kinds import KINDS
-from tests.simulation.workflows import new_plan
+from tests.simulation.workflows import Plan, new_plan
 
 FAULTS = {
     "disk: slow": 0.02, "disk: full": 0.015, "disk: short write": 0.2, "disk: sync failed": 0.02,
@@ -18,22 +20,27 @@ FAULTS = {
     "tool: slow": 0.15, "tool: fails": 0.15, "tool: long result": 0.3, "tool: unknown before its effect": 0.15,
     "tool: unknown after its effect": 0.3, "verify: cannot tell": 0.4, "verify: raises": 0.2,
     "network: request lands late": 0.2, "network: request lands twice": 0.3, "person: answers early": 0.5,
+    "undo: unknown after its effect": 0.2,
 }  # fmt: skip
 """The chance of each at each opportunity. A seed turns some off and doubles some, so that none always hides another."""
 
-_PAYMENT_FAULTS = ("tool", "verify", "network", "person")
+_PAYMENT_FAULTS = ("tool", "verify", "network", "person", "undo")
 _LOST_ANSWERS = {"tool: unknown after its effect": 0.6, "tool: slow": 0}
 _LATE_RESULTS = {"tool: slow": 0.7, "tool: unknown before its effect": 0, "person: answers early": 1}
 _FAILING_STEPS = {"tool: fails": 0.3, "tool: unknown after its effect": 0.4, "tool: slow": 0}
 
 
+def focus_of(seed):
+    return list(FOCUSES)[seed // 5 % len(FOCUSES)] if seed % 5 == 4 else None
+
+
 def is_about_payments(seed):
     """These seeds are short, mostly spare the disk and the model, and follow a few orders to their end."""
-    return seed % 2 == 1
+    return seed % 2 == 1 and not focus_of(seed)
 
 
 def has_long_work(seed):
-    return seed % 4 >= 2
+    return seed % 4 >= 2 and not focus_of(seed)
 
 
 def is_about_calls(seed):
@@ -42,10 +49,37 @@ def is_about_calls(seed):
 
 class Scenario:
     def __init__(self, seed, random):
+        self.plan, self.background, self.talks = None, set(), False
+        self.deploy, self.only_actions = None, ()
+        self.freeing, self.impatience = 0.4, 0
+        """The chances that a person decides on a held call, and that a caller prompts again instead of answering."""
+        self.punctual = True
+        """Whether callers see to a wait as soon as they can, or leave it until something else wakes the session."""
+        self.calls_per_reply = (1, 1, 2, 3)
+        self.snapshot_after = random.choice((0, 100, 2000, None, None, None))
+        """The bytes of journal after which a snapshot is due. With None, no journal here grows enough for one."""
+        if name := focus_of(seed):
+            self._focus_on(FOCUSES[name])
+        else:
+            self._choose_theme(seed, random)
+
+    def _focus_on(self, focus):
+        self.about_payments, self.two_services = True, focus.two_services
+        self.rates, self.kinds = dict.fromkeys(FAULTS, 0) | focus.faults, [focus.kind]
+        self.mortality, self.delegating = focus.mortality, 0.4 if focus.two_services else 0
+        self.deploy, self.deploy_rate = focus.deploy, 0.8 if focus.deploy else 0
+        self.only_actions, self.actions = focus.actions, 6 if focus.actions else 0
+        self.freeing, self.impatience = focus.freeing, focus.impatience
+        self.calls_per_reply, self.talks, self.punctual = focus.calls_per_reply, focus.talks, focus.punctual
+        self.background = {"tools"} if focus.kind.background else set()
+        self.calls, self.storm_ends_after, self.limits = 8, 6, Limits(result_chars=400)
+        if focus.stages:
+            self.plan = Plan(tuple(enumerate(focus.stages)), focus.kind)
+
+    def _choose_theme(self, seed, random):
         self.about_payments = is_about_payments(seed)
         self.two_services = random.random() < 0.5
         (self._follow_orders if self.about_payments else self._mix_everything)(random)
-        self.plan, self.background, self.talks = None, set(), False
         if has_long_work(seed):
             self._add_long_work(random)
         elif self.about_payments and random.random() < 0.25:

@@ -113,6 +113,8 @@ async def _pay(kind, ctx, undoes=None, **arguments):
             late = late or await _work(world, stubborn)
             if not request.receipt or world.fault("tool: unknown after its effect"):
                 _lose_the_answer(world, kind)
+            if undoes and world.fault("undo: unknown after its effect"):
+                _lose_the_answer(world, kind)
             output = f"{request.receipt} {output}"
         run.output = output
         if not late:

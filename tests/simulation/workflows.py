@@ -10,9 +10,9 @@ from tests.simulation.business import LINES
 from tests.simulation.kinds import Kind
 from tests.simulation.loop import current
 from tests.simulation.tools import tool_of
+from tests.simulation.waits import EXPIRED
 
 WORKFLOW, SIGNAL = "fulfil", "go"
-EXPIRED = "expired"
 
 
 class Plan(NamedTuple):
@@ -101,7 +101,7 @@ async def race(stage):
 
 async def wait_for_callback(stage):
     callback = await stage.ctx.callback(stage.name)
-    stage.ctx.deps.waits.token_handed_out(callback.token)
+    stage.ctx.deps.waits.token_handed_out(callback.token, stage.order)
     await stage.receive(callback.wait(stage.timeout), callback.token)
     return callback.token  # It ends up in the call's result, where the model must not see it.
 
@@ -127,11 +127,11 @@ def new_plan(step, random):
     return Plan(tuple(enumerate([pay, *random.choices(favourites, k=random.randint(1, 4))])), step)
 
 
-def replanned(plan, random):
+def replanned(plan, random, change=None):
     """The body's next version, and what changed."""
     if plan.bug:
         return plan._replace(bug=None), "mends a body"
-    if random.random() < 0.5:
+    if change == "breaks a body" or random.random() < 0.5:
         return plan._replace(bug=random.choice(("other arguments", "raises"))), "breaks a body"
     at = random.randint(0, len(plan.stages))
     return plan._replace(stages=(*plan.stages[:at], (len(plan.stages), pay), *plan.stages[at:])), "adds a step"
@@ -140,6 +140,7 @@ def replanned(plan, random):
 async def _body(order: int, cents: int, ctx: ToolContext) -> str:
     world, plan = ctx.deps, current.get().plan
     world.oracle.body_entered(ctx.call_id)
+    world.waits.body_entered(order, ctx.idempotency_key)
     if plan.bug == "raises":
         raise NameError("a bad deploy")
     try:

@@ -19,6 +19,7 @@ import outlast
 from outlast import Agent
 from outlast.journal import FileStore
 from outlast.runtime import clock
+from outlast.runtime.sessions import snapshots
 from tests.simulation import actors
 from tests.simulation import ledger as rules
 from tests.simulation.business import RULES, Business
@@ -71,6 +72,8 @@ class World:
         self.scenario = scenario = Scenario(seed, random)
         self._kinds, self.plan, self.calls_left = scenario.kinds, scenario.plan, scenario.calls
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]
+        if scenario.only_actions:
+            self._weights = [scenario.only_actions.count(action.__name__) for action in actors.WEIGHTS]
         self._model = SimulatedModel(self)
         self._agent = self._deploy()
         self._sessions, self._follow_ups, self._crashed_at = {}, 20, None
@@ -141,12 +144,12 @@ class World:
         """New processes get the new code, and those that live on keep the old."""
         if self.calm or self.random.random() >= self.scenario.deploy_rate:
             return
-        if self.plan and self.random.random() < 0.5:
-            self.plan, change = replanned(self.plan, self.random)
+        if self.plan and (self.scenario.deploy or self.random.random() < 0.5):
+            self.plan, change = replanned(self.plan, self.random, self.scenario.deploy)
         else:
             index = self.random.randrange(len(self._kinds))
             old = self._kinds[index]
-            self._kinds[index], change = redeployed(old, self.random)
+            self._kinds[index], change = redeployed(old, self.random, self.scenario.deploy)
             if self.plan and self.plan.step == old:
                 self.plan = self.plan._replace(step=self._kinds[index])
         self.count(f"deploy: {change}")
@@ -193,6 +196,7 @@ class World:
             if not process.dead:
                 self._kill(process)
         self.disk.lose_power()
+        self.oracle.power_lost()
 
     def _start(self, action):
         process = self._process(reader=action is actors.read)
@@ -317,6 +321,9 @@ def _in_place_of_reality(world):
     was_disabled, was_collecting = logger.disabled, gc.isenabled()
     clock.now, clock.token, logger.disabled = world.now, world.token, True
     gc.disable()
+    tail_bytes = snapshots.TAIL_BYTES
+    if world.scenario.snapshot_after is not None:
+        snapshots.TAIL_BYTES = world.scenario.snapshot_after
     handler = signal.signal(signal.SIGVTALRM, lambda *_: world.oracle.require(False, rules.RUNS_END, "it spins"))
     signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)
     try:
@@ -325,6 +332,7 @@ def _in_place_of_reality(world):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)
         (clock.now, clock.token), logger.disabled = real, was_disabled
+        snapshots.TAIL_BYTES = tail_bytes
         if was_collecting:
             gc.enable()
 

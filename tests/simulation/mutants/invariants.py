@@ -18,8 +18,7 @@ from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import ModelCaller
 from tests.simulation import ledger as rules
 from tests.simulation.kinds import KINDS
-from tests.simulation.mutants.planting import mutant
-from tests.simulation.scenario import is_about_calls
+from tests.simulation.mutants.planting import focused_on, mutant
 from tests.simulation.tools import tool_of
 
 
@@ -48,7 +47,7 @@ async def run_before_the_record(real, self):
         await real(self)
 
 
-@mutant(rules.RESULTS_AS_THEY_ARRIVE, Journal, "sync")
+@mutant(rules.RESULTS_AS_THEY_ARRIVE, Journal, "sync", suits=focused_on("slow siblings"))
 async def sync_results_together(real, self):
     only_results = {type(event) for event, _ in self._unsynced} == {ev.CallResult}
     if not (only_results and self.state.open and not self.root):
@@ -66,16 +65,16 @@ def open_the_gate(real, *args):
 
 
 @mutant(rules.NO_BLIND_REPEAT, Scope, "context")
-def reuse_a_key(real, self, call, key, *rest):
-    return real(self, call, "one key for all", *rest)
+def reuse_a_key(real, self, call, key, *rest, **options):
+    return real(self, call, "one key for all", *rest, **options)
 
 
-@mutant(rules.NO_BLIND_REPEAT, Scope, "context")
-def new_key_for_each_attempt(real, self, call, key, attempt, *rest):
-    return real(self, call, key if attempt == 1 else clock.token(), attempt, *rest)
+@mutant(rules.NO_BLIND_REPEAT, Scope, "context", suits=focused_on("retries"))
+def new_key_for_each_attempt(real, self, call, key, attempt, *rest, **options):
+    return real(self, call, key if attempt == 1 else clock.token(), attempt, *rest, **options)
 
 
-@mutant(rules.NO_BLIND_REPEAT, interruptions, "_backoff")
+@mutant(rules.NO_BLIND_REPEAT, interruptions, "_backoff", suits=focused_on("retries"))
 def retry_at_once(real, *args):
     return None
 
@@ -178,10 +177,10 @@ def put_the_time_in_the_prompt(real, self):
     return replace(request, instructions=f"{request.instructions} It is {clock.now()}.")
 
 
-@mutant(rules.MAIL, State, "apply")
+@mutant(rules.MAIL, State, "apply", suits=focused_on("mail and crashes"))
 def forget_moved_mail(real, self, event):
     real(self, event)
-    self.items.clear()
+    self.items = type(self.items)()
 
 
 @mutant(rules.MAIL, mail, "admit")
@@ -194,7 +193,7 @@ def ignore_cancels(real, family, item):
     return [] if isinstance(item, ev.TurnStopping) else real(family, item)
 
 
-@mutant(rules.MAIL, State, "apply", is_about_calls)
+@mutant(rules.MAIL, State, "apply", suits=focused_on("garbled errors"))
 def forget_to_follow_up(real, self, event):
     real(self, replace(event, follow_up=False) if isinstance(event, ev.Resolved) else event)
 

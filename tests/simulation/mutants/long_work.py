@@ -18,6 +18,7 @@ from outlast.runtime.turns import commands
 from tests.simulation import ledger as rules
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE, UNDONE_ONCE
 from tests.simulation.mutants import planting
+from tests.simulation.mutants.planting import focused_on
 from tests.simulation.scenario import has_long_work, is_about_payments
 from tests.simulation.steps import FIRST_ANSWER_STANDS, UNDO
 from tests.simulation.waits import WAITS_KEPT
@@ -28,12 +29,12 @@ mutant = partial(planting.mutant, suits=lambda seed: has_long_work(seed) and is_
 # Steps
 
 
-@mutant(PAID_ONCE, steps, "continuing")
+@mutant(PAID_ONCE, steps, "continuing", suits=focused_on("partly done"))
 def start_a_partly_done_call_afresh(real, start, doubt):
     return start
 
 
-@mutant(ACCOUNTED_FOR, steps.Endings, "left_behind")
+@mutant(ACCOUNTED_FOR, steps.Endings, "left_behind", suits=focused_on("partly done"))
 def hide_what_is_left_behind(real, self):
     return ""
 
@@ -43,7 +44,7 @@ def run_an_interrupted_step_again(real, operation, *rest):
     return None if operation.kind == "step" else real(operation, *rest)
 
 
-@mutant(UNDONE_ONCE, calls, "_misfit")
+@mutant(UNDONE_ONCE, calls, "_misfit", suits=focused_on("bad deploys"))
 def unwind_after_a_bad_deploy(real, *args):
     return None
 
@@ -61,12 +62,12 @@ def cancel_without_undoing(real, self, state):
     return False
 
 
-@mutant(UNDONE_ONCE, steps, "continuing")
+@mutant(UNDONE_ONCE, steps, "continuing", suits=focused_on("lost undos"))
 def go_on_from_an_undone_step(real, start, doubt):
     return real(start, replace(doubt, steps=tuple(replace(step, undo=None) for step in doubt.steps)))
 
 
-@mutant(UNDONE_ONCE, actions, "after_interruption")
+@mutant(UNDONE_ONCE, actions, "after_interruption", suits=focused_on("lost undos"))
 def retry_an_undo(real, operation, *rest):
     return None if operation.kind == "undo" else real(operation, *rest)
 
@@ -74,22 +75,22 @@ def retry_an_undo(real, operation, *rest):
 # Waits
 
 
-@mutant(WAITS_KEPT, waits, "is_due")
+@mutant(WAITS_KEPT, waits, "is_due", suits=focused_on("sleeps"))
 def wake_early(real, wait, now):
     return real(wait, now and now + timedelta(seconds=0.5))
 
 
-@mutant(rules.RUNS_END, Family, "wake_at")
+@mutant(rules.RUNS_END, Family, "wake_at", suits=focused_on("sleeps"))
 def forget_when_to_wake(real, self, state):
     return None
 
 
-@mutant(WAITS_KEPT, tree, "_without_tokens")
+@mutant(WAITS_KEPT, tree, "_without_tokens", suits=focused_on("callbacks"))
 def show_the_model_a_token(real, result):
     return result
 
 
-@mutant(WAITS_KEPT, waits, "answer_to")
+@mutant(WAITS_KEPT, waits, "answer_to", suits=focused_on("callbacks"))
 def lose_a_callbacks_value(real, operation, wait, shared):
     answer = real(operation, wait, shared)
     return replace(answer, value=None) if isinstance(answer, ev.Answered) and wait.kind == "callback" else answer
@@ -110,12 +111,12 @@ def drop_an_early_signal(real, family, item):
     return [] if isinstance(item, ev.Signalled) and not awaited else real(family, item)
 
 
-@mutant(FIRST_ANSWER_STANDS, waits, "in_time")
+@mutant(FIRST_ANSWER_STANDS, waits, "in_time", suits=focused_on("late signals"))
 def take_a_signal_after_the_deadline(real, item, wait):
     return True
 
 
-@mutant(APPROVED_AS_SHOWN, Journal, "record")
+@mutant(APPROVED_AS_SHOWN, Journal, "record", suits=focused_on("expiring approvals"))
 def take_expiry_for_approval(real, self, event):
     recorded = real(self, event)
     if isinstance(event, ev.Expired) and (operation := self.state.open.get(event.call)) and operation.questions:
@@ -126,16 +127,16 @@ def take_expiry_for_approval(real, self, event):
 # Background work
 
 
-@mutant(PAID_ONCE, Relations, "repeated_task")
+@mutant(PAID_ONCE, Relations, "repeated_task", suits=focused_on("background tasks"))
 def run_a_repeat_of_an_open_task(real, *args):
     return None
 
 
-@mutant(rules.MAIL, commands, "entry_for_prompt")
+@mutant(rules.MAIL, commands, "entry_for_prompt", suits=focused_on("expiring approvals"))
 def withdraw_a_wait_to_talk(real, *args):
     return Entry.SUPERSEDE if (entry := real(*args)) is Entry.TALK else entry
 
 
-@mutant(rules.EVERY_CALL_ANSWERED, tasks, "notice")
+@mutant(rules.EVERY_CALL_ANSWERED, tasks, "notice", suits=focused_on("background tasks"))
 def report_only_one_task(real, finished, withheld):
     return real(finished[:1], withheld)

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import amendments, interruptions, mail, starting
 from outlast.runtime.operations.relations import Relations
+from outlast.runtime.sessions import snapshots
 from outlast.toolsets import outcomes
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
 from tests.simulation.mutants import planting
+from tests.simulation.mutants.planting import focused_on
 from tests.simulation.scenario import is_about_calls
 
 mutant = partial(planting.mutant, suits=is_about_calls)
@@ -18,30 +20,30 @@ mutant = partial(planting.mutant, suits=is_about_calls)
 # The first three were faults of the first release.
 
 
-@mutant(PAID_ONCE, Relations, "verifier")
+@mutant(PAID_ONCE, Relations, "verifier", suits=focused_on("namesakes"))
 def ask_a_namesakes_verify(real, self, doubt):
     return self.tool if self.tool.verifiable and doubt.tool == self.tool.name else None
 
 
-@mutant(PAID_ONCE, mail, "admit")
+@mutant(PAID_ONCE, mail, "admit", suits=focused_on("hasty people"))
 def drop_a_late_result(real, family, item):
     late = isinstance(item, ev.Resolved) and item.by == "late_result"
     doubted = family.root.doubts.get(item.call) if late else None
     return [] if doubted and doubted.resolution else real(family, item)
 
 
-@mutant(APPROVED_AS_SHOWN, starting, "_approval")
+@mutant(APPROVED_AS_SHOWN, starting, "_approval", suits=focused_on("held approvals"))
 def take_freeing_for_approval(real, operation, *rest):
     return None if operation.answers else real(operation, *rest)
 
 
-@mutant(APPROVED_AS_SHOWN, starting, "_approval")
+@mutant(APPROVED_AS_SHOWN, starting, "_approval", suits=focused_on("new defaults"))
 def run_a_new_default_unasked(real, operation, *rest):
     asked = starting.last_approval(operation)
     return None if asked and asked.question in operation.answers else real(operation, *rest)
 
 
-@mutant(APPROVED_AS_SHOWN, amendments, "unapplied")
+@mutant(APPROVED_AS_SHOWN, amendments, "unapplied", suits=focused_on("new defaults"))
 def run_the_original_of_an_edit(real, operation):
     edit = real(operation)
     return edit and replace(edit, arguments=operation.arguments)
@@ -52,41 +54,50 @@ def hold_nothing(real, *args):
     return iter(())
 
 
-@mutant(PAID_ONCE, Relations, "_relation")
+@mutant(PAID_ONCE, snapshots, "load", suits=focused_on("held calls"))
+async def leave_doubts_out_of_a_snapshot(real, *args):
+    if found := await real(*args):
+        state = found[1]
+        if not state.turn:
+            state.doubts.clear()
+    return found
+
+
+@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("renames"))
 def forget_aliases(real, self, doubt):
     return real(self, doubt) if doubt.tool not in self.tool.names[1:] else None
 
 
-@mutant(PAID_ONCE, Relations, "_relation")
+@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("renames with no alias"))
 def forget_vanished_tools(real, self, doubt):
     return None if (relation := real(self, doubt)) == "vanished" else relation
 
 
-@mutant(PAID_ONCE, Relations, "_relation")
+@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("retrying namesakes"))
 def lend_a_key_to_a_namesake(real, self, doubt):
     return "same" if (relation := real(self, doubt)) == "namesake" else relation
 
 
-@mutant(PAID_ONCE, starting, "_freed")
+@mutant(PAID_ONCE, starting, "_freed", suits=focused_on("held calls"))
 def free_a_call_from_every_doubt(real, operation, earlier):
     return bool(operation.answers)
 
 
-@mutant(PAID_ONCE, interruptions, "trusts_absence")
+@mutant(PAID_ONCE, interruptions, "trusts_absence", suits=focused_on("slow tools"))
 def believe_verify_while_the_tool_runs(real, doubt):
     return doubt.left_running or real(doubt)
 
 
-@mutant(PAID_ONCE, interruptions, "by_verify")
+@mutant(PAID_ONCE, interruptions, "by_verify", suits=focused_on("late requests"))
 def ignore_settle(real, doubt, *rest):
     return real(replace(doubt, ts=doubt.ts.replace(year=2000)), *rest)
 
 
-@mutant(PAID_ONCE, outcomes, "raised")
+@mutant(PAID_ONCE, outcomes, "raised", suits=focused_on("garbled errors"))
 def ignore_fails_on(real, error, unknown_on, fails_on, *rest):
     return real(error, unknown_on, None, *rest)
 
 
-@mutant(ACCOUNTED_FOR, outcomes, "raised")
+@mutant(ACCOUNTED_FOR, outcomes, "raised", suits=focused_on("garbled errors"))
 def take_any_error_for_proof(real, error, *rest):
     return real(ValueError(str(error)), *rest)

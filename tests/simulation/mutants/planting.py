@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 from unittest.mock import patch
 
+from tests.simulation.focuses import FOCUSES
+from tests.simulation.scenario import focus_of
 from tests.simulation.world import simulate
 
 
@@ -22,20 +25,25 @@ class Mutant:
         fault = partial(self.fault, getattr(self.owner, self.attribute))
         return patch.object(self.owner, self.attribute, lambda *args, **options: fault(*args, **options))
 
-    def hunt(self, seeds):
-        """The first outcome that blames the right invariant, at a seed that passes without the fault."""
-        for seed in filter(self.suits, seeds):
+    def catches(self, tries, start=0):
+        """Of that many suitable seeds, those that blame the right invariant, and pass without the fault."""
+        for seed in islice(filter(self.suits, count(start)), tries):
             with self.plant():
                 outcome = simulate(seed, only=self.invariant)
             if outcome.invariant == self.invariant and not simulate(seed).invariant:
-                return outcome
-        return None
+                yield seed
 
 
 MUTANTS = {}
 
 
-def mutant(invariant, owner, attribute, suits=lambda seed: True):
+def focused_on(name):
+    if name not in FOCUSES:
+        raise KeyError(name)
+    return lambda seed: focus_of(seed) == name
+
+
+def mutant(invariant, owner, attribute, suits=lambda seed: not focus_of(seed)):
     def register(fault):
         MUTANTS[fault.__name__] = Mutant(invariant, owner, attribute, fault, suits)
 
