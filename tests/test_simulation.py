@@ -88,6 +88,10 @@ def test_a_planted_fault_is_caught(name):
     assert caught_at is not None, f"Does it still fit the code? python -m tests.simulation --seed 0 --plant {name}"
 
 
+def test_every_planted_fault_replaces_something_that_exists():
+    assert [name for name, mutant in MUTANTS.items() if not hasattr(mutant.owner, mutant.attribute)] == []
+
+
 def test_every_invariant_and_business_rule_has_a_planted_fault():
     blamed = {mutant.invariant for mutant in MUTANTS.values()}
     assert {rule.split()[0] for rule in blamed} >= {str(number) for number in range(1, 11)}

@@ -104,7 +104,7 @@ def say_unknown(real, self, event):
     return real(self, _with_outcome(event, "not_started", "unknown"))
 
 
-@mutant(rules.ONLY_WHAT_IS_PROVED, Journal, "record")
+@mutant(rules.ONLY_WHAT_IS_PROVED, Journal, "record", suits=focused_on("lost reads"))
 def doubt_a_read(real, self, event):
     recorded = real(self, event)
     if isinstance(event, ev.CallStarted) and event.read_only:
@@ -162,7 +162,7 @@ def record_the_api_key(real, self):
     return real(self)
 
 
-@mutant(rules.JOURNAL_IS_DATA, pending, "undecided")
+@mutant(rules.JOURNAL_IS_DATA, pending, "undecided", suits=focused_on("readers"))
 def ask_tools_while_reading(real, family, *args, **options):
     for _, call in family.open_operations():
         for kind in KINDS:

@@ -32,12 +32,12 @@ def drop_a_late_result(real, family, item):
     return [] if doubted and doubted.resolution else real(family, item)
 
 
-@mutant(APPROVED_AS_SHOWN, starting, "_approval", suits=focused_on("held approvals"))
+@mutant(APPROVED_AS_SHOWN, starting, "approval", suits=focused_on("held approvals"))
 def take_freeing_for_approval(real, operation, *rest):
     return None if operation.answers else real(operation, *rest)
 
 
-@mutant(APPROVED_AS_SHOWN, starting, "_approval", suits=focused_on("new defaults"))
+@mutant(APPROVED_AS_SHOWN, starting, "approval", suits=focused_on("new defaults"))
 def run_a_new_default_unasked(real, operation, *rest):
     asked = starting.last_approval(operation)
     return None if asked and asked.question in operation.answers else real(operation, *rest)
@@ -98,6 +98,6 @@ def ignore_fails_on(real, error, unknown_on, fails_on, *rest):
     return real(error, unknown_on, None, *rest)
 
 
-@mutant(ACCOUNTED_FOR, outcomes, "raised", suits=focused_on("garbled errors"))
+@mutant(ACCOUNTED_FOR, outcomes, "raised")
 def take_any_error_for_proof(real, error, *rest):
     return real(ValueError(str(error)), *rest)
