@@ -5,7 +5,10 @@ import re
 from outlast.core.ids import is_session_id
 
 _MARK = "~cb"
-_SECRET = re.compile(r"(?:~|%7[Ee])cb[0-9a-f]{32}")
+_SECRET = re.compile(r"~cb[0-9a-f]{32}")
+_SHOWN = re.compile(r"(?:~|%7[Ee])cb[0-9a-f]{8,32}")
+"""A secret that has been cut short counts too, since its last few digits could be guessed."""
+_UNFINISHED = re.compile(r"(?:%7?|(?:~|%7[Ee])(?:c|cb[0-9a-f]{0,31})?)\Z")
 
 
 def make(root_id: str, secret: str) -> str:
@@ -22,4 +25,10 @@ def root_of(token: object) -> str | None:
 
 
 def mask(text: str) -> str:
-    return _SECRET.sub("~[masked]", text)
+    return _SHOWN.sub("~[masked]", text)
+
+
+def split_unfinished(text: str) -> tuple[str, str]:
+    """Streamed text as what may be sent, and an end that may become a secret. `mask` needs a secret in one piece."""
+    found = _UNFINISHED.search(text)
+    return (text[: found.start()], found[0]) if found else (text, "")

@@ -1,5 +1,6 @@
 """The plain values that users pass in and get back."""
 
+import copy
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
@@ -78,6 +79,11 @@ class Pending:
     """For a question: the JSON Schema of its answer. The question itself is the `message`."""
     expires_at: datetime | None = None
     """When an approval or a question stops taking an answer."""
+
+    def __post_init__(self) -> None:
+        # These would be the session's own objects. Editing them must not change which calls are held or approved.
+        for name in "arguments", "held", "schema":
+            object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
 
 
 @dataclass(frozen=True)

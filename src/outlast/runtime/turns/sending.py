@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import replies
+from outlast.core import replies, tokens
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Reply, Usage
@@ -113,13 +113,20 @@ class Sender:
     async def _call(self, model: Model, request: Request) -> Reply:
         journal, pricing = self._scope.journal, self._pricing
 
+        held_back = ""
+
         def on_text(text: str) -> None:
+            nonlocal held_back
             if journal.listeners and text and request.purpose == "turn" and not self._scope.checks_replies:
-                journal.emit(ev.TextDelta(scrub(text)))
+                text, held_back = tokens.split_unfinished(held_back + scrub(text))
+                if text:
+                    journal.emit(ev.TextDelta(text))
 
         with tracing.model_call(self._scope, model, request) as span:
             try:
                 reply = replies.checked(await model.reply(request, on_text), model.name)
+                if held_back:
+                    journal.emit(ev.TextDelta(held_back))
             except BilledError as error:
                 try:
                     error.usage = pricing.priced(replies.checked_usage(error.usage), model, None)
