@@ -1,4 +1,4 @@
-# The manual's site, built by `make docs`. A page under docs/ joins the navigation by itself: see docs/.nav.yml.
+# The manual's site, built by `make docs`. The .nav.yml files under docs/ give the order of its pages.
 site_name: Outlast
 site_description: A Python runtime for LLM agents that outlive their process.
 site_dir: site

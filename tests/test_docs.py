@@ -1,4 +1,4 @@
-"""The manual is true: its examples run, its links lead somewhere, and its API reference is complete."""
+"""The manual is true: its examples run, its links lead somewhere, and its index and references are complete."""
 
 import ast
 import json
@@ -8,11 +8,13 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import griffe
 import pytest
+import typer.main
 
-from outlast import Session
+from outlast import Session, cli, events
 from scripts import draw_operations
 from tests.support import forks
 from tests.support.strict_server import Call, StrictServer
@@ -104,6 +106,38 @@ def test_links_lead_to_files():
             assert target.exists() and target.is_relative_to(within.resolve()), f"{page.name} links to {link}"
 
 
+def test_the_index_and_the_navigation_list_every_guide_under_its_title():
+    folder = DOCS / "how-to"
+    guides = [page for page in folder.glob("*.md") if page.name != "index.md"]
+    titles = [(page.read_text().partition("\n")[0].removeprefix("# "), page.name) for page in guides]
+    listed = re.findall(r"\| \[(.*)\]\((.*)\) \|$", (folder / "index.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(titles)
+    navigation = re.findall(r"- (\S+\.md)", (folder / ".nav.yml").read_text())
+    assert navigation == ["index.md", *(name for _, name in listed)]
+
+
+def first_cells(page):
+    """The first word of each code span in the first column of a reference page's tables."""
+    cells = re.findall(r"^\| (.*?) \|", (DOCS / "reference" / page).read_text(), re.MULTILINE)
+    return {span.split()[0] for cell in cells for span in re.findall(r"`(.+?)`", cell)}
+
+
+def test_the_reference_has_every_command_and_flag():
+    page = (DOCS / "reference" / "cli.md").read_text()
+    commands = typer.main.get_command(cli.app).commands
+    assert set(commands) - first_cells("cli.md") == {"demo"}  # It has a section in place of a row.
+    # Of a pair such as --elicit and --no-elicit, the page shows the one that changes the default.
+    names = {
+        name for each in commands.values() for option in each.params for name in option.secondary_opts or option.opts
+    }
+    flags = {name for name in names if name.startswith("--")}
+    assert flags | {"--help", "--version"} == set(re.findall(r"--[a-z][a-z-]*", page))
+
+
+def test_the_reference_has_every_event():
+    assert {event.__struct_config__.tag for event in get_args(events.Stored)} - first_cells("journal.md") == set()
+
+
 @pytest.fixture(scope="module")
 def package():
     return griffe.load("outlast", search_paths=[ROOT / "src"], resolve_aliases=True)
@@ -135,6 +169,16 @@ def test_every_public_name_has_a_docstring(package):
     ]
     assert "outlast.Agent" in [name.path for name in names]
     assert [name.path for name in names if not (name.final_target if name.is_alias else name).docstring] == []
+
+
+def test_the_reference_has_every_error(package):
+    def is_error(definition):
+        return any("Exception" in map(str, ancestor.bases) for ancestor in [definition, *definition.mro()])
+
+    exported = [module[str(name)] for module in documented(package) if module.is_module for name in module.exports]
+    definitions = [name.final_target if name.is_alias else name for name in exported]
+    errors = {definition.name for definition in definitions if definition.is_class and is_error(definition)}
+    assert errors - first_cells("errors.md") == {"OutlastError"}
 
 
 def test_the_diagram_of_an_operation_is_current():

@@ -1,1 +1,46 @@
-nav: [agents.md, "*"]
+# The same groups and order as index.md.
+nav:
+  - index.md
+  - Build an agent:
+      - agents.md
+      - payments.md
+      - mcp.md
+      - sub-agents.md
+      - hooks.md
+      - long-sessions.md
+  - Wait for people, services and time:
+      - approvals-and-steering.md
+      - notifications.md
+      - steps-and-waits.md
+      - webhooks-and-timers.md
+      - background-work.md
+      - schedules.md
+  - Guard an agent that you already have:
+      - langgraph.md
+      - pydantic-ai.md
+      - openai-agents.md
+      - mcp-proxy.md
+      - guard.md
+  - Choose a model:
+      - models.md
+      - gemini.md
+      - doctor.md
+      - fallback-and-cost.md
+      - wrapping-a-model.md
+  - Serve users:
+      - server.md
+      - chat-front-end.md
+      - tenants.md
+      - operator-page.md
+  - Run in production:
+      - production.md
+      - deployment.md
+      - runner.md
+      - changing-tools.md
+      - upgrading.md
+      - tracing.md
+      - deleting-data.md
+  - Test and repair:
+      - crash-testing.md
+      - check-and-repair.md
+      - salvage.md

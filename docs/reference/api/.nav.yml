@@ -1,2 +1,1 @@
-title: Python API
 nav: [outlast.md, "*"]

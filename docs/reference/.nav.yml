@@ -1,0 +1,1 @@
+nav: [cli.md, errors.md, journal.md, Python API: api, "*"]
