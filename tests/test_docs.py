@@ -157,16 +157,22 @@ def test_every_public_module_is_in_the_api_reference(package):
         return ({module.path} if module.exports else set()).union(*map(public, below))
 
     assert "outlast.testing" in public(package)
-    assert public(package) - {module.path for module in documented(package)} == set()
+    # The guard's public names are shown under `outlast`, and its `host` is only for Outlast's own plug-ins.
+    internal = {"outlast.guard", "outlast.guard.host"}
+    assert public(package) - internal - {module.path for module in documented(package)} == set()
 
 
-def test_every_public_name_has_a_docstring(package):
-    names = [
+def public_names(package):
+    return [
         member
         for entry in documented(package)
         for member in (entry.members.values() if entry.is_module else [entry])
         if member.is_public and not member.name.startswith("_")
     ]
+
+
+def test_every_public_name_has_a_docstring(package):
+    names = public_names(package)
     assert "outlast.Agent" in [name.path for name in names]
     assert [name.path for name in names if not (name.final_target if name.is_alias else name).docstring] == []
 
@@ -175,8 +181,7 @@ def test_the_reference_has_every_error(package):
     def is_error(definition):
         return any("Exception" in map(str, ancestor.bases) for ancestor in [definition, *definition.mro()])
 
-    exported = [module[str(name)] for module in documented(package) if module.is_module for name in module.exports]
-    definitions = [name.final_target if name.is_alias else name for name in exported]
+    definitions = [name.final_target if name.is_alias else name for name in public_names(package)]
     errors = {definition.name for definition in definitions if definition.is_class and is_error(definition)}
     assert errors - first_cells("errors.md") == {"OutlastError"}
 
