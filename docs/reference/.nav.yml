@@ -1,1 +1,1 @@
-nav: [cli.md, errors.md, journal.md, Python API: api, "*"]
+nav: [cli.md, errors.md, journal.md, api, "*"]

@@ -1,1 +1,2 @@
+title: Python API
 nav: [outlast.md, "*"]
