@@ -196,3 +196,17 @@ async def test_an_on_waiting_that_is_added_later_is_told_what_a_runners_function
     await waiting_agent(second.append).session("s", store=tmp_path).resume()
     await until(lambda: second)
     assert second == first
+
+
+async def test_what_is_decided_while_a_receiver_is_slow_is_not_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(notifications, "_FRESH_SECONDS", 0)
+    refund = tool(lambda: "refunded", name="refund", approval=True)
+    session = Agent(Watched([call("pay"), call("refund")]), tools=[pay, refund]).session("s", store=tmp_path)
+    got, (_, second) = [], (await session.run("Go")).pending
+
+    async def slow(notification):
+        got.append(notification.pending.tool)
+        await session.deny(second.id)
+
+    assert await notifications.deliver(session.store, "s", [slow])
+    assert got == ["pay"]

@@ -1,6 +1,7 @@
 """Delivering notifications. No lock is held while a receiver is called, and each delivery is recorded afterwards."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
@@ -25,6 +26,7 @@ PATIENCE_SECONDS = 2.0
 """How long `run` waits for deliveries once its turn has stopped, so that a script does not exit ahead of them."""
 MID_RUN_SECONDS = 0.5
 """How long after a call begins to wait it is reported, if its run has not ended by then."""
+_FRESH_SECONDS = 0.5
 _delivering: WeakValueDictionary[tuple[object, str, str], asyncio.Lock] = WeakValueDictionary()
 
 
@@ -45,7 +47,12 @@ async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiv
     root, delivered_all = Journal(store, session_id), True
     async with _delivering.setdefault((asyncio.get_running_loop(), store.locate(session_id), name), asyncio.Lock()):
         try:
-            for notification in await _owed(View(root), name):
+            owed, read_at = await _owed(View(root), name), time.monotonic()
+            for key, notification in list(owed.items()):
+                if time.monotonic() - read_at > _FRESH_SECONDS:
+                    owed, read_at = await _owed(View(root), name), time.monotonic()
+                if key not in owed:
+                    continue  # It was decided, or its session deleted, while the receiver was slow.
                 try:
                     await called(receiver, notification, timeout=RECEIVER_SECONDS)
                 except Exception as error:
@@ -60,14 +67,14 @@ async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiv
     return delivered_all
 
 
-async def _owed(view: View, name: str) -> list[Notification]:
+async def _owed(view: View, name: str) -> dict[str, Notification]:
     """The inbox is read first, since an item moves from there to the journal."""
     root = view.root
     mail = [codec.decode_mail(item, root.id) for item in await root.store.inbox(root.id)]
     await view.load()
     recorded, on_their_way = root.state.shared.notified, {m.delivery for m in mail if isinstance(m, ev.Notified)}
     current = {ev.Notified(each.id, name).delivery: each for each in notifications.current(view.family)}
-    return [each for key, each in current.items() if key not in recorded and key not in on_their_way]
+    return {key: each for key, each in current.items() if key not in recorded and key not in on_their_way}
 
 
 async def give_up(store: Store, session_id: str, reason: str) -> None:
