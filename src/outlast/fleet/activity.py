@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from dataclasses import astuple
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity
@@ -61,7 +62,8 @@ async def _run_if_due(session: Session[Any], store: PostgresStore, notifier: Not
     if not (summary.is_ready(clock.now()) or summary.state in ("running", "damaged", "too_new")):
         return summary.wake_at
     # A first attempt has no predecessor to displace, so it lets a sender who has the lock finish.
-    result = await take_over(session, None if activity.info().attempt == 1 else _token())
+    token = None if activity.info().attempt == 1 else _token()
+    result = await take_over(session, token, partial(notifier.notice, session.id, summary.agent))
     log.info("Session %s: %s", session.id, result.status)
     if result.pending or result.unknown:
         notifier.check(session.id, summary.agent)
