@@ -168,7 +168,7 @@ class _EventSplitter:
             if line.startswith(b"data:"):
                 self._data.append(line[5:].strip())
             elif line.startswith(b"error:"):  # Some versions of llama.cpp use a field of their own.
-                self._data.append(bytearray(b'{"error":%b}' % line[6:]))
+                self._data.append(bytearray(b'{"error":%b}' % bytes(line[6:])))
             elif not line.strip() and self._data:
                 events.append(b"\n".join(self._data))
                 self._data, self._is_stream = [], True
