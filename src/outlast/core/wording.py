@@ -105,7 +105,7 @@ def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row 
                 "partial": "is partly done",
                 "stuck": "cannot go on",
                 "undo": "did not finish" if proposal else "may not have been undone",
-                "conflict": "may have taken effect twice",
+                "conflict": "returned late, and needs checking",
             }.get(event.kind, "may have taken effect")
             return "waiting", f"{tool} {trouble}", f"{as_json(event.arguments)}: {event.cause}"
     return None
