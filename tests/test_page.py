@@ -270,7 +270,7 @@ def test_eighty_approvals_are_counted_and_reached_by_keyboard(page, bank):
     page.get_by_role("link", name="Next page: 30 more").click()
     expect(page.locator(".card")).to_have_count(30)
     page.keyboard.press("/")
-    page.keyboard.type(' refund order="many7')
+    page.keyboard.type('refund order="many7')
     expect(page.locator(".card")).to_have_count(10)
 
 

@@ -69,7 +69,7 @@ addEventListener("toggle", ({ target }) => target.closest(".card")?.style.remove
 addEventListener("keydown", (event) => {
   if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
   const step = { j: 1, k: -1, J: 10, K: -10 }[event.key];
-  if (event.key === "/") event.preventDefault(), $("[type=search]")?.focus();
+  if (event.key === "/") event.preventDefault(), $("[type=search]")?.focus(), $("[type=search]")?.select();
   if (!step) return;
   const items = $$("[data-list] > *");
   const at = items.findIndex((item) => item.contains(document.activeElement));
