@@ -12,6 +12,7 @@ from outlast import events as ev
 from outlast.core.answers import answer_text
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError
 from outlast.journal import SessionState, Summary, codec
+from outlast.journal.data import is_deleted, was_deleted
 from outlast.runtime.firings import list_schedules
 from outlast.server import schemas
 from outlast.server.callers import Admitted
@@ -120,9 +121,20 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
         return schemas.Schedules(schedules=[schemas.ScheduleRow.model_validate(status) for status in found])
 
 
+async def followed(runner: Runner, id: str) -> AsyncGenerator[list[ev.Event]]:
+    """The feed's batches. A deleted journal never grows, so each time that it is quiet, this looks for a deletion."""
+    async with aclosing(runner.feed.follow(id, KEEP_ALIVE_SECONDS)) as batches:
+        ended = False
+        async for batch in batches:
+            ended = ended or any(isinstance(event, ev.SessionEnd) for event in batch[-1:])
+            if not (batch or ended) and await is_deleted(runner.store, id):
+                raise was_deleted(id)
+            yield batch
+
+
 async def _sent_events(runner: Runner, id: str, after: int, follow: bool) -> AsyncGenerator[bytes]:
     try:
-        async with aclosing(runner.feed.follow(id, KEEP_ALIVE_SECONDS)) as batches:
+        async with aclosing(followed(runner, id)) as batches:
             async for batch in batches:
                 if not batch and not follow:
                     return

@@ -12,7 +12,7 @@ from outlast import events as ev
 from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
-from outlast.server.api import KEEP_ALIVE_SECONDS, on_one_line
+from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, Conversation, Message, Part
 from outlast.server.runner import Runner
@@ -62,7 +62,7 @@ async def frames(runner: Runner, summary: Summary, wanted: Wanted) -> AsyncGener
     follower, caught_up = _Follower(wanted), False
     conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
     try:
-        async with aclosing(runner.feed.follow(summary.id, KEEP_ALIVE_SECONDS)) as batches:
+        async with aclosing(followed(runner, summary.id)) as batches:
             async for batch in batches:
                 follower.add(batch)
                 if not (caught_up := caught_up or not batch):
