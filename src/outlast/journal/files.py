@@ -195,6 +195,9 @@ class FileStore:
     async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
         return await self._blocking(self._index.ask, lambda listing: listing.ready(now, agent))
 
+    async def unsettled(self) -> list[Summary]:
+        return await self._blocking(self._index.ask, lambda listing: listing.unsettled())
+
     async def page(self, query: PageQuery) -> Page:
         return await self._blocking(self._index.ask, lambda listing: listing.page(query))
 

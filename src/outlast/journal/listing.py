@@ -85,11 +85,14 @@ class Listing:
         """By agent and state, each sorted by `updated`."""
         self._sleepers: list[Position] = []
         """Sorted by `wake_at`."""
+        self._unsettled: dict[str, Summary] = {}
         self._runnable: set[str] = set()
         for summary in summaries:
             self._summaries[summary.id] = summary
             for positions, position in self._places(summary):
                 positions.append(position)
+            if not summary.settled:
+                self._unsettled[summary.id] = summary
             if summary.runnable:
                 self._runnable.add(summary.id)
         for positions in (self._sleepers, *self._groups.values()):
@@ -103,6 +106,7 @@ class Listing:
     def put(self, session_id: str, summary: Summary | None) -> None:
         """Replace what is known of a session. With None, forget it."""
         if old := self._summaries.pop(session_id, None):
+            self._unsettled.pop(session_id, None)
             self._runnable.discard(session_id)
             for positions, position in self._places(old):
                 del positions[bisect_left(positions, position)]
@@ -110,8 +114,13 @@ class Listing:
             self._summaries[session_id] = summary
             for positions, position in self._places(summary):
                 insort(positions, position)
+            if not summary.settled:
+                self._unsettled[session_id] = summary
             if summary.runnable:
                 self._runnable.add(session_id)
+
+    def unsettled(self) -> list[Summary]:
+        return list(self._unsettled.values())
 
     def running(self) -> list[str]:
         return [id for (_, state), group in self._groups.items() if state == "running" for _, id in group]

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from outlast.journal import Summary
+from outlast.journal.pages import read_unsettled
 from outlast.runtime.sessions.journal import Journal
 from outlast.server.page.cards import Card, cards_of
 from outlast.server.page.story import Stories
@@ -47,7 +48,7 @@ class Attention:
 
     async def everything(self) -> tuple[list[Card], int]:
         """The cards in order, and how many sessions have not been read at all yet."""
-        unsettled = {summary.id: summary for summary in await self._runner.store.summaries(unsettled=True)}
+        unsettled = {summary.id: summary for summary in await read_unsettled(self._runner.store)}
         self._readings = {id: reading for id, reading in self._readings.items() if id in unsettled}
         began = monotonic()
         for summary in sorted((each for each in unsettled.values() if not self._is_current(each)), key=self._urgency):
