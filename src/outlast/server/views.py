@@ -81,10 +81,8 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
             if not (is_session_id(each.session) and is_session_id(each.owner or each.session)):
                 raise HTTPException(422, "query.watch: It names no session.")
             summary = await runner.store.summary(each.session)
-            still_open = [
-                card.html for card in (await attention.of(summary) if summary else ()) if card.key == each.key
-            ]
-            parts += still_open or [await cards.outcome(stories, summary, each)]
+            now = {card.key: card.html for card in (await attention.of(summary) if summary else ())}
+            parts.append(now.get(each.key) or await cards.outcome(stories, summary, each, now))
         return {"cards": "".join(parts)}
 
     @get("/view/sessions")

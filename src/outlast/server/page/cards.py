@@ -1,5 +1,6 @@
 """A card is one thing that needs a person, with all that the decision needs. Afterwards it shows what was decided."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -101,6 +102,10 @@ async def _question_card(
     waiting_since = question.wait.ts if question.wait and question.wait.seq else None
     since = waiting_since or (call and (call.started or call.asked.ts)) or summary.updated
     freed = [other.pending.held for other in others if other.pending.held and doubt and other.doubt is doubt]
+    # The user's own words are in the root. A sub-agent's prompt was written by a model.
+    request = next((each.prompt for each in root.open.values() if each.child), None) if owner_id != root.id else None
+    newest = held or call
+    shown = request or (newest.prompt if newest and owner_id == root.id else None)
     html = render(
         "card",
         summary=summary,
@@ -111,8 +116,8 @@ async def _question_card(
         held=held,
         since=since,
         context=root.context,
-        # The user's own words are in the root. A sub-agent's prompt was written by a model.
-        request=next((each.prompt for each in root.open.values() if each.child), None) if owner_id != root.id else None,
+        request=request,
+        said_since=[line for line in root.messages if shown and line.entry.seq > shown.entry.seq],
         editable=bool(operation and question.wait and question.wait.waits_for == "approval" and not operation.started),
         runs_again=bool(doubt) and _runs_again(family, ids[0]),
         freed=freed,
@@ -163,7 +168,7 @@ def _fields(schema: dict[str, Any]) -> list[Field]:
     return parts or [field(None, top, True)]
 
 
-async def outcome(stories: Stories, summary: Summary | None, watch: Watch) -> Markup:
+async def outcome(stories: Stories, summary: Summary | None, watch: Watch, open_keys: Iterable[str]) -> Markup:
     """What takes the place of a card's buttons once it is no longer open."""
     entries, final = [], True
     if summary and summary.state != "deleted" and watch.calls:
@@ -178,6 +183,15 @@ async def outcome(stories: Stories, summary: Summary | None, watch: Watch) -> Ma
         stopping = None
     decision = next((entry for entry in entries if entry.kind == "decision"), None)
     later = [entry for entry in entries if entry is not decision]
+    # The id of a hold begins with that of the unknown outcome which causes it.
+    superseded = any(key.startswith(f"{watch.key}-") for key in open_keys)
     return render(
-        "outcome", summary=summary, watch=watch, decision=decision, later=later[-2:], stopping=stopping, final=final
+        "outcome",
+        summary=summary,
+        watch=watch,
+        decision=decision,
+        later=later[-2:],
+        stopping=stopping,
+        superseded=superseded,
+        final=final,
     )

@@ -14,6 +14,11 @@ from markupsafe import Markup
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
 )
+_HIDDEN_OR_BLANK = re.compile(
+    f"{_HIDDEN.pattern}|[\u00a0\u00ad\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200c\u200d\u206a-\u206f\u3164"
+    "\ufe00-\ufe0f\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0080-\U000e0fff]"
+)
+"""Prose needs joiners and soft hyphens, but in an argument they would let one order number pass for another."""
 _COLOURS_AND_CR = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")
 _SCRIPTS = ("server", "merge", "lists", "actions", "navigation")
 """They are joined into one module, in this order. A browser that has not signed in can load no second file."""
@@ -26,7 +31,7 @@ def visible(text: str) -> str:
 
 def literal(value: Any, indent: int | None = 2) -> str:
     """A value as JSON that loses nothing, since this is what a person approves."""
-    return _HIDDEN.sub(_escape, json.dumps(value, ensure_ascii=False, indent=indent))
+    return _HIDDEN_OR_BLANK.sub(_escape, json.dumps(value, ensure_ascii=False, indent=indent))
 
 
 def _escape(match: re.Match[str]) -> str:

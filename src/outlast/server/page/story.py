@@ -74,6 +74,8 @@ class Story:
         self.open: dict[str, CallStory] = {}
         self.about: dict[str, list[Entry]] = {}
         """By operation. A root also has the answers for the operations of its sub-agents."""
+        self.messages: list[Line] = []
+        """What the user has said, in order."""
         self.start: ev.SessionStart | None = None
         self.context: dict[str, Any] = {}
         self.turn: ev.TurnStart | None = None
@@ -88,7 +90,6 @@ class Story:
         self.damage: JournalDamaged | None = None
         self._store, self._timeline, self._lock = store, Timeline(), asyncio.Lock()
         self._read_at: Summary | None = None
-        self._prompt: Line | None = None
         self._working_since: datetime | None = None
         self._growing: dict[str, Row] = {}
         """The rows of the calls since which nothing else has been said."""
@@ -141,10 +142,10 @@ class Story:
 
     def _note_calls(self, event: ev.Event) -> None:
         if isinstance(event, ev.Replied):
-            reason = text_of(event.parts).strip()
+            prompt, reason = self.messages[-1] if self.messages else None, text_of(event.parts).strip()
             for part in event.parts:
                 if isinstance(part, Call):
-                    self._begin(CallStory(part.id, part.name, part.arguments, event, None, self._prompt, reason))
+                    self._begin(CallStory(part.id, part.name, part.arguments, event, None, prompt, reason))
         elif isinstance(event, ev.Proposed):
             parent = self.calls.get(event.parent or "")
             prompt, reason = (parent.prompt, parent.reason) if parent else (None, "")
@@ -170,7 +171,8 @@ class Story:
     def _place(self, line: Line) -> None:
         entry = line.entry
         self.crashes += entry.kind == "crash"
-        self._prompt = line if entry.kind == "user" else self._prompt
+        if entry.kind == "user":
+            self.messages.append(line)
         if entry.operation:
             self.about.setdefault(entry.operation, []).append(entry)
         elif entry.kind in ("user", "assistant", "crash", "turn", "decision"):

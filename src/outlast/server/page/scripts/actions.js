@@ -31,6 +31,11 @@ function checkJson(text) {
   }
 }
 
+// To the server, an edit that is blank or null is no edit, and it would run the model's own arguments.
+function checkEdit(text) {
+  if (text?.startsWith("{") === false) throw new Error('The arguments must be a JSON object, such as {"order": "7"}.');
+}
+
 function bodyOf(button) {
   const { body, signed } = button.dataset;
   const by = signed !== undefined && !view.you && localStorage.getItem(NAME);
@@ -43,8 +48,14 @@ function ask(dialog) {
   return new Promise((answer) => dialog.addEventListener("close", () => answer(dialog.returnValue === "yes"), { once: true }));
 }
 
-function confirmed(button) {
-  $("#confirm p").textContent = button.dataset.confirm;
+function warningFor(button) {
+  const edit = button.form.matches(".unedited") && $(".edit textarea", button.closest(".card"));
+  if (!edit || edit.value === edit.defaultValue) return button.dataset.confirm;
+  return `You edited the arguments, but this ignores your edit and runs ${button.closest(".card").dataset.name}.`;
+}
+
+function confirmed(button, warning) {
+  $("#confirm p").textContent = warning;
   $("#confirm .danger").textContent = button.textContent;
   disarm($("#confirm .danger"));
   return ask($("#confirm"));
@@ -57,13 +68,15 @@ function whyNot(card) {
 
 async function act(button) {
   const card = button.closest(".card");
-  const { path, method, done, once, confirm } = button.dataset;
+  const { path, method, done, once } = button.dataset;
+  const warning = warningFor(button);
   const look = () => (card ? (polling.abort(), refreshCards([card]).finally(pollSoon)) : refresh());
-  const edit = $("[name=arguments]", button.form)?.value.replace(/\s*\n\s*/g, " ");
+  const edit = $("[name=arguments]", button.form)?.value.replace(/\s*\n\s*/g, " ").trim();
   let body;
   try {
+    checkEdit(edit);
     body = bodyOf(button);
-    if (confirm && !(await confirmed(button))) return;
+    if (warning && !(await confirmed(button, warning))) return;
     await look();
     if (!button.isConnected) throw new Error(whyNot(card));
   } catch (error) {
@@ -88,6 +101,7 @@ const isOutage = (error) => error instanceof TypeError || error.name === "Timeou
 addEventListener("submit", async (event) => {
   const { target: form, submitter: button } = event;
   if (form.method !== "dialog" || button?.ariaDisabled) event.preventDefault();
+  else disarmAll();
   const scope = form.closest(".card") ?? form;
   if (!button?.dataset.path || button.ariaDisabled || scope.busy) return;
   scope.busy = true;

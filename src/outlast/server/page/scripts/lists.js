@@ -64,7 +64,7 @@ function announceArrivals() {
 }
 
 // Opening a part of a card is the operator's own doing, so the card may grow.
-addEventListener("toggle", ({ target }) => target.closest(".card")?.style.removeProperty("height"), true);
+addEventListener("toggle", ({ target }) => (target.closest(".card")?.style.removeProperty("height"), disarmAll()), true);
 
 addEventListener("keydown", (event) => {
   if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;

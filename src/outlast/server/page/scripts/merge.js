@@ -11,6 +11,9 @@ function disarm(button, milliseconds = ARMING_MS) {
   button.arming = setTimeout(() => (button.ariaDisabled = null), milliseconds);
 }
 
+// When a dialog closes or a card unfolds, the second tap of a pair lands on another button than the first.
+const disarmAll = () => $$("[data-path]").forEach((button) => disarm(button));
+
 function prepare(node) {
   if (!(node instanceof Element)) return node;
   sources.set(node, node.outerHTML);
