@@ -54,7 +54,7 @@ class Runner:
         turns: How many sessions run at once.
         queue: How many more it takes from the store to wait for a free place.
         grace: The seconds that running tools get when it stops.
-        webhook: A `Webhook`, which is told what each agent's `on_waiting` is.
+        webhook: A `Webhook`. It gets the same notifications as each agent's `on_waiting` function.
         on_event: Called with a root session's id and each event of its tree, as `Session.stream` gives them.
     """
 

@@ -12,6 +12,8 @@ from tests.simulation.mutants import MUTANTS
 from tests.simulation.scenario import FAULTS
 from tests.simulation.world import simulate
 
+_Pool = multiprocessing.get_context("fork").Pool
+"""With any other way to start, the workers cannot import a package's `__main__`, and the pool hangs."""
 _BATCH = 100
 _RAREST = 50
 """A planted fault must show in one of this many seeds, or its test could miss it by chance."""
@@ -29,7 +31,7 @@ def _run_batch(seeds):
 def run_seeds(seeds, processes):
     began, counts, failed = time.monotonic(), Counter(dict.fromkeys(FAULTS, 0)), 0
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
-    with multiprocessing.Pool(processes) as pool:
+    with _Pool(processes) as pool:
         for batch_counts, failures in pool.imap(_run_batch, batches):
             counts.update(batch_counts)
             failed += len(failures)
@@ -49,7 +51,7 @@ def _catches(seeds, name):
 
 
 def run_mutants(seeds, processes):
-    with multiprocessing.Pool(processes) as pool:
+    with _Pool(processes) as pool:
         all_common = True
         for name, caught in zip(MUTANTS, pool.imap(partial(_catches, seeds), MUTANTS), strict=True):
             common = len(caught) * _RAREST >= len(seeds)

@@ -26,6 +26,7 @@ LEFT_OUT = frozenset(
         "steered",
         "child_confirmed",
         "body_entered",
+        "abandoned",
         "token_issued",
         "repeated",
         "call_checked",
