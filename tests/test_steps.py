@@ -346,6 +346,54 @@ async def test_a_repeat_runs_a_step_again_only_if_its_unknown_undo_happened(tmp_
     assert depot.ledger == ["book", "bill", "unbook", *again, "bill"]
 
 
+@pytest.mark.parametrize("undo", [None, Happened(), NotHappened()], ids=["undone", "found undone", "found to stand"])
+@pytest.mark.parametrize("kind", ["signal", "sleep", "question", "callback"])
+async def test_a_repeat_waits_afresh_after_a_step_that_was_undone(tmp_path, kind, undo):
+    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError()], unbook=[TimeoutError()] if undo else [])
+    tokens = []
+
+    async def body(ctx):
+        await ctx.wait("paid")
+        await ctx.step("mail", depot.effect("mail"))
+        loaded = await ctx.callback("loaded") if kind == "callback" else None
+        tokens.append(loaded.token if loaded else "")
+        await ctx.step("book", depot.effect("book", undo=True), order="7", note=tokens[-1])
+        if kind == "signal":
+            await ctx.wait("loaded")
+        elif kind == "sleep":
+            await ctx.sleep("loading", 3600)
+        else:
+            await (loaded.wait() if loaded else ctx.ask("loaded", "Is it loaded?", answer=bool))
+        await ctx.step("bill", depot.effect("bill"))
+
+    async def load(result):
+        if kind == "signal":
+            await session.signal("loaded")
+        elif kind == "sleep":
+            clock.advance(result.wake_at)
+        elif kind == "question":
+            await session.answer(result.pending[0].id, True)
+        else:
+            await complete(tokens[-1], store=tmp_path)
+        return await session.resume()
+
+    session = depot.deploy(body)
+    with Clock() as clock:
+        await session.run("Go")
+        await session.signal("paid")
+        [first] = (await load(await session.resume())).pending
+        [held] = (await session.run("Again")).pending if undo else [first]
+        await session.approve(held.id)
+        if undo:
+            await session.resolve(first.id, undo)
+        result = await session.resume()
+        again = [] if undo == NotHappened() else ["book"]
+        if again:
+            assert (result.status, depot.ledger) == ("waiting", ["mail", "book", "bill", "unbook", "book"])
+            result = await load(result)
+    assert (result.status, depot.ledger) == ("completed", ["mail", "book", "bill", "unbook", *again, "bill"])
+
+
 @pytest.mark.parametrize("ending", ["prompt", "rewind", "fork"])
 async def test_no_other_ending_undoes_and_no_repeat_starts_afresh(tmp_path, ending):
     depot = Depot(tmp_path, SHIP, SHIP, "Done.")

@@ -384,7 +384,7 @@ class FinishedStep(Struct, frozen=True, omit_defaults=True):
     doubt: str | None = None
     """The step's id if its outcome was unknown. It then has no content."""
     undo: str | None = None
-    """The id of its undo, if that undo's outcome was unknown."""
+    """The id of an undo whose outcome was unknown: its own, or for a wait, that of a step before it."""
     asked: dict[str, Any] | None = None
     """The arguments that the body gave, if it finished with edited ones."""
 

@@ -60,14 +60,15 @@ class Recorded:
         self._count = len(call.steps)
         self._effects: dict[Hashable, list[str]] | None = None
 
-    def complete(self, proposal: ev.Proposed, reached: Container[str]) -> ev.Proposed:
+    def complete(self, proposal: ev.Proposed, reached: Container[str], shared: Shared) -> ev.Proposed:
         """A new step's proposal, with whatever suggests that it has run before."""
         if proposal.kind != "step":
             return proposal
         if earlier := self._inherited.get(proposal.name):
             if earlier.doubt and earlier.arguments == proposal.arguments:
                 return replace(proposal, follows=earlier.doubt)
-            if (earlier.effect or earlier.doubt) and earlier.given != proposal.arguments:
+            may_stand = (earlier.effect or earlier.doubt) and not _was_undone(earlier, shared)
+            if may_stand and earlier.given != proposal.arguments:
                 then = clip(call_text(earlier.tool, earlier.arguments), 300)
                 return replace(proposal, caution=f"A partly done call already ran this step as {then}.")
             return proposal
@@ -97,7 +98,7 @@ class Recorded:
         if step.kind in ("step", "callback", "question") and earlier.given != step.arguments:
             return []
         undo = shared.doubts.get(earlier.undo or "")
-        if undo and (undo.unresolved or (undo.happened and not undo.happened.is_error)):
+        if (undo and undo.unresolved) or _was_undone(earlier, shared):
             return []  # It was undone, or the gate holds it until that is known.
         result = ev.CallResult(step.id, step.tool, earlier.content, form=earlier.form)
         if step.kind != "token":
@@ -106,6 +107,12 @@ class Recorded:
             return []  # It belongs to the session that this one was forked from.
         failed = token.answer and (isinstance(token.answer, ev.Expired) or token.answer.error is not None)
         return issued(step, text_of(earlier.content)) if failed else [result]
+
+
+def _was_undone(step: ev.FinishedStep, shared: Shared) -> bool:
+    """Whether its undo, whose outcome was unknown, has since been found to have worked."""
+    undo = shared.doubts.get(step.undo or "")
+    return bool(undo and undo.happened and not undo.happened.is_error)
 
 
 def issued(step: Operation, token: str) -> list[ev.Event]:

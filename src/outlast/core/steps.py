@@ -149,7 +149,7 @@ class Endings:
         for step in self._finished_steps():
             if step.doubt:
                 left.append(f"{clip(call_text(step.tool, step.arguments), 200)} may have taken effect")
-            elif step.undo:
+            elif step.undo and step.kind == "step":
                 left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran, and may have been undone")
             elif step.effect:
                 left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran and was not undone")
@@ -163,24 +163,37 @@ class Endings:
         inherited = {step.name: step for step in call.started.steps} if call.started else {}
         for step in call.steps.values():
             earlier, result = inherited.get(step.name), _success(step)
-            if step.unresolved or step.may_be_acting:
+            if _is_unknown(step):
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
-            elif (step.abandoned and step.kind != "step") or (step.kind == "token" and self._is_stale(step)):
+            elif step.abandoned and step.kind != "step":
                 pass  # A later call must wait afresh.
-            elif result and not _undone(call, step):
-                yield _as_it_ran(_finished(call, step, result, earlier if not step.started else None), step, earlier)
+            elif result:
+                undos = self._undos_that_void(step)
+                if not any(map(_success, undos)):
+                    finished = _finished(step, result, earlier if not step.started else None, undos)
+                    yield _as_it_ran(finished, step, earlier)
             elif earlier and not step.started:
                 continue  # It never ran here, so what was inherited still stands.
             inherited.pop(step.name, None)
         yield from inherited.values()
 
-    def _is_stale(self, token_step: Operation) -> bool:
-        """Whether a callback's answer is about work that was undone, so that it says nothing of the next try."""
-        token = text_of(token_step.result.content) if token_step.result else ""
-        if not self.call.undos or not (issued := self.shared.tokens.get(token)) or issued.answer is None:
-            return False
-        users = [step for step in self.call.steps.values() if _ran(step) and token in as_json(step.arguments)]
-        return bool(users) and all(_undone(self.call, step) for step in users)
+    def _undos_that_void(self, step: Operation) -> list[Operation]:
+        """The undos after which a finished step says nothing of the next try.
+
+        A step has its own. The answer to a wait may be about any work that came before it, and the answer to a
+        callback is about the steps that were given its token.
+        """
+        call = self.call
+        if step.kind == "step" or not call.undos:
+            return [call.undos[step.name]] if step.name in call.undos else []
+        if step.kind != "token":
+            return [undo for name, undo in call.undos.items() if call.steps[name].seq < step.seq]
+        token = text_of(step.result.content) if step.result else ""
+        if not (issued := self.shared.tokens.get(token)) or issued.answer is None:
+            return []
+        users = [each.name for each in call.steps.values() if _ran(each) and token in as_json(each.arguments)]
+        undos = [undo for name in users if (undo := call.undos.get(name)) and (_success(undo) or _is_unknown(undo))]
+        return undos if len(undos) == len(users) else []
 
     def _outstanding(self, step: ev.FinishedStep) -> bool:
         token = self.shared.tokens.get(text_of(step.content))
@@ -201,11 +214,14 @@ class Endings:
         return _settled(earlier, result) if earlier else []
 
 
+def _is_unknown(operation: Operation) -> bool:
+    return bool(operation.unresolved or operation.may_be_acting)
+
+
 def _finished(
-    call: Operation, step: Operation, result: ev.CallResult | ev.Resolved, inherited: ev.FinishedStep | None
+    step: Operation, result: ev.CallResult | ev.Resolved, inherited: ev.FinishedStep | None, undos: list[Operation]
 ) -> ev.FinishedStep:
     effect = step.kind == "step" and not (step.started and step.started.read_only)
-    undo = call.undos.get(step.name)
     return ev.FinishedStep(
         step.name,
         step.kind,
@@ -214,7 +230,7 @@ def _finished(
         result.content,
         result.form,
         effect=inherited.effect or bool(inherited.doubt) if inherited else effect,
-        undo=undo.id if undo and (undo.unresolved or undo.may_be_acting) else None,
+        undo=next((undo.id for undo in undos if _is_unknown(undo)), None),
     )
 
 

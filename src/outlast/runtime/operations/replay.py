@@ -263,7 +263,7 @@ class Replay:
         scope, root = self._scope, self._scope.tree.root
         private = proposal.kind == "step" and self._tools.is_private(proposal.name)
         proposal = msgspec.structs.replace(proposal, as_of=root.state.seq, private=private)
-        scope.journal.record(self._recorded.complete(proposal, self.reached))
+        scope.journal.record(self._recorded.complete(proposal, self.reached, root.state.shared))
 
     def _drive(self, step: Operation) -> bool:
         self._running[step.name] = asyncio.create_task(self._move(step))
