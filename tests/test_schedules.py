@@ -6,12 +6,24 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from outlast import Agent, Happened, OutcomeUnknown, Runner, Schedule, Session, ToolContext, UsageError, tool
+from outlast import (
+    Agent,
+    Happened,
+    NotHappened,
+    OutcomeUnknown,
+    Runner,
+    Schedule,
+    Session,
+    ToolContext,
+    UsageError,
+    tool,
+)
 from outlast.journal import open_store
 from outlast.runtime.firings import list_schedules
 from outlast.runtime.timetable import Timetable
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import call
+from tests.support.depot import Depot
 from tests.support.stores import ReleasedStore, eventually
 
 MONDAY = datetime(2027, 3, 1, 8, tzinfo=UTC)
@@ -161,6 +173,37 @@ async def test_a_doubt_is_inherited_until_it_is_resolved(any_store, clock, resol
     for day in (4, 5):
         await office.at(day)
     assert office.ledger == ["2027-03-01T09:00", "2027-03-04T09:00", "2027-03-05T09:00"]
+
+
+async def test_a_doubt_that_is_resolved_while_its_firing_waits_is_no_longer_inherited(tmp_path, clock):
+    office = Office(tmp_path, clock, "lost", if_interrupted="ask")
+    for day, hour in (1, 8), (1, 9), (2, 9):
+        await office.at(day, hour)
+    await office.session(1).resolve((await office.session(1).pending())[0].id, Happened("Sent."))
+    await office.at(2, 10)
+    await office.at(3)
+    assert office.ledger == ["2027-03-01T09:00", "2027-03-03T09:00"]
+
+
+@pytest.mark.parametrize(("freed_in", "last"), [(1, 1), (1, 2), (2, 2)])
+async def test_a_later_firing_goes_on_from_a_partly_done_call_that_was_freed(tmp_path, clock, freed_in, last):
+    office, depot = Office(tmp_path, clock), Depot(tmp_path, bill=[ValueError()])
+
+    @tool(resumable=True)
+    async def ship(ctx: ToolContext) -> None:
+        for name in "book", "bill":
+            await ctx.step(name, depot.effect(name))
+
+    office.tools, office.replies = [ship], [lambda _: [call("ship")] if clock.now().day in (1, 4, 5) else "No.", "Ok."]
+    office.deploy()
+    await office.at(1, 8)
+    for day in range(1, 5):
+        await office.at(day)
+        if day == last:
+            await office.session(freed_in).resolve((await office.session(freed_in).pending())[0].id, NotHappened())
+    assert depot.ledger == ["book", "bill", "bill"]
+    await office.at(5)
+    assert depot.ledger[3:] == ["book", "bill"]
 
 
 async def test_a_doubt_that_arises_late_in_an_older_firing_is_inherited(any_store, clock):

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -11,9 +12,10 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import pending
 from outlast.core.doubts import ANY_TOOL
+from outlast.core.operation import Operation
 from outlast.core.text import describe, digest, scrub
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy
-from outlast.journal import SessionState, Store, Summary
+from outlast.journal import SessionState, Store, Summary, codec
 from outlast.journal.listing import PageQuery
 from outlast.journal.pages import read_page
 from outlast.runtime import clock, firings
@@ -109,9 +111,10 @@ class _Keeper:
             log.warning("The firing %s is skipped: %s.", id, why)
             await self._create(instant, [ev.SessionEnd("ended", firings.SKIPPED + why, format=2)])
             return instant
-        doubts = [replace(doubt, seq=0) for doubt in await earlier.open_doubts(self._store)]
+        inherited = await earlier.inheritance(self._store)
         prompt = ev.MessageQueued(str(scrub(self._schedule.prompt)))
-        closing = ev.InFlightEnd("idle", runnable=True, undecided=len(doubts), format=2)
+        closing = ev.InFlightEnd("idle", runnable=True, undecided=sum(not freed for _, freed in inherited), format=2)
+        doubts = [replace(event, seq=0) for pair in inherited for event in pair if event]
         await self._create(instant, [ev.InFlightStart("firing a schedule"), *doubts, prompt, closing])
         return instant
 
@@ -174,30 +177,42 @@ class _Earlier:
     def previous(self) -> View | None:
         return max(self.views, key=lambda view: view.root.id, default=None)
 
-    async def open_doubts(self, store: Store) -> list[ev.Doubted]:
-        """Those of the previous firing, and those that have arisen in an older one since that was made."""
-        previous, doubts = self.previous, {}
-        if previous:
-            state = previous.root.state
-            for view in self.views:
-                for doubt in view.family.doubts(live=True):
-                    is_new = doubt.ts >= state.start.ts and doubt.call not in state.doubts
-                    if (view is previous or is_new) and not await _settled_at_its_source(store, doubt, view):
-                        doubts[doubt.call] = doubt
-        cause = "the journal of this earlier firing is damaged, so its calls are not known"
+    async def inheritance(self, store: Store) -> list[tuple[ev.Doubted, ev.Resolved | None]]:
+        """The open doubts, and the partly done calls that were freed, so that a repeat goes on from their steps."""
+        inherited: dict[str, tuple[ev.Doubted, ev.Resolved | None]] = {}
+        for view, operation, doubt in self._doubts():
+            resolution = operation.happened or await _resolution_at_source(store, doubt, view) or operation.resolution
+            if resolution is None:
+                inherited[doubt.call] = doubt, None
+            elif doubt.kind == "partial" and not resolution.happened:
+                inherited[doubt.call] = doubt, replace(resolution, news=False, follow_up=False, overrides=False)
+        cause, previous = "the journal of this earlier firing is damaged, so its calls are not known", self.previous
         hidden = [id for id in self.damaged if not previous or id > previous.root.id]
-        return [*doubts.values(), *(ev.Doubted(digest(id)[:12], id, ANY_TOOL, {}, "", cause) for id in hidden)]
+        return [
+            *inherited.values(),
+            *((ev.Doubted(digest(id)[:12], id, ANY_TOOL, {}, "", cause), None) for id in hidden),
+        ]
+
+    def _doubts(self) -> Iterator[tuple[View, Operation, ev.Doubted]]:
+        """Those of the previous firing, and those that have arisen in an older one since that was made."""
+        if (previous := self.previous) is None:
+            return
+        known, made = previous.root.state.doubts, previous.root.state.start.ts
+        for view in self.views:
+            for operation in view.root.state.doubts.values():
+                if (doubt := operation.doubt) and (view is previous or (doubt.ts >= made and doubt.call not in known)):
+                    yield view, operation, doubt
 
 
-async def _settled_at_its_source(store: Store, doubt: ev.Doubted, holder: View) -> bool:
+async def _resolution_at_source(store: Store, doubt: ev.Doubted, holder: View) -> ev.Resolved | None:
     """A person may resolve a doubt in the firing that made the call, after a later firing has inherited it."""
-    source = Journal(store, doubt.session_id)
-    try:
-        while source.id != holder.root.id:
-            await source.refresh()
-            if not source.state.start.root:
-                return doubt.call in source.state.doubts and not source.state.doubts[doubt.call].unresolved
-            source = Journal(store, source.state.start.root)
-    except JournalDamaged:
-        pass
-    return False
+    source, latest = Journal(store, doubt.session_id), None
+    with suppress(JournalDamaged):
+        await source.read_first_line()
+        if source.state.seq and (root := source.state.start.root or source.id) != holder.root.id:
+            # The folded state forgets a resolution once its turn has ended, so this reads the events.
+            async for event in codec.scan(store, root, attachments=False):
+                if isinstance(event, ev.Doubted | ev.Resolved) and event.call == doubt.call:
+                    latest = event
+            return latest if isinstance(latest, ev.Resolved) else None
+    return None
