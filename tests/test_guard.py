@@ -24,6 +24,7 @@ from outlast import (
     NotHappened,
     OutcomeUnknown,
     OutlastError,
+    SessionBusy,
     ToolContext,
     UsageError,
     current_key,
@@ -34,6 +35,7 @@ from outlast.guard.host import Host, HostCall, Recorded
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
 from outlast.runtime.guarded import invocation, scopes
+from outlast.runtime.maintenance.moving import move
 from outlast.testing import Clock, ScriptedModel
 from tests.support.stores import ReleasedStore
 
@@ -670,3 +672,48 @@ async def test_a_long_scope_gets_a_snapshot_that_keeps_its_doubts_and_results(tm
     await shop.held("c4")
     assert await shop.call("c5", "8", reply="r5", seen=[]) == {"refund": 2}
     assert await shop.call("c3", "9") == {"refund": 3}
+
+
+@pytest.mark.parametrize("verb", ["copy", "end", "delete"])
+async def test_a_scope_is_not_closed_under_a_running_call(any_store, tmp_path, verb):
+    guard, started, answered = Guard(any_store), asyncio.Event(), asyncio.Event()
+    session = guard.session("t")
+    close = {
+        "copy": lambda: move(session.id, guard.store, FileStore(tmp_path / "new")),
+        "end": session.end,
+        "delete": lambda: session.delete(force=True),
+    }[verb]
+
+    async def pay():
+        started.set()
+        await answered.wait()
+        return "Paid."
+
+    paying = asyncio.create_task(guard.call(pay, scope="t", call_id="a"))
+    await started.wait()
+    try:
+        with pytest.raises(SessionBusy, match="call to pay"):
+            await close()
+    finally:
+        answered.set()
+        await paying
+    await close()
+    if verb == "copy":
+        assert await Guard(tmp_path / "new").call(pay, scope="t", call_id="a") == "Paid."
+
+
+@pytest.mark.parametrize(
+    ("entry", "called", "warnings"),
+    [
+        ("refnud", ["refund", "refund"], 1),
+        ("REFUND", ["refund"], 1),
+        ("search", ["refund"], 0),
+        ("refunds", ["refunds", "refund"], 0),
+    ],
+)
+async def test_an_entry_that_looks_misspelt_is_warned_of_once(tmp_path, caplog, entry, called, warnings):
+    guard = Guard(tmp_path, tools={entry: {"approval": True}})
+    for name in called:
+        with suppress(Held):
+            await guard.call(tool(lambda: "Done.", name=name), scope="t")
+    assert [entry in message and "'refund'" in message for message in caplog.messages] == [True] * warnings

@@ -255,6 +255,7 @@ class Session(SessionBase[OutputT]):
             if tree.root.state.end and tree.root.state.end.reason == "moved":
                 locking.check_open(tree.root.state)
             edits.check_nothing_to_undo(tree)
+            locking.check_no_guarded_call(tree.family)
             if tree.root.state.turn:
                 async with tree.editing(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")

@@ -3,7 +3,9 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import difflib
 import inspect
+import logging
 from collections.abc import Awaitable, Coroutine, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -16,6 +18,8 @@ from outlast.runtime.guarded.requests import Conventions, HostCall, guarded_tool
 from outlast.runtime.guarded.scopes import Scopes
 from outlast.toolsets.tool import AnyTool, ToolContext, ToolOptions
 
+log = logging.getLogger("outlast")
+
 T = TypeVar("T")
 KEPT_TOOLS = 512
 
@@ -26,9 +30,18 @@ class Caller:
     def __init__(self, scopes: Scopes, options: Mapping[str, ToolOptions], deps: Any, conventions: Conventions) -> None:
         self.scopes, self.options, self.deps, self._conventions = scopes, options, deps, conventions
         self._tool = lru_cache(KEPT_TOOLS)(self._make_tool)
+        self._uncalled = {name.lower(): name for name in options}
+        """The names in `options` that no call has had, and no warning has named."""
 
     def _make_tool(self, name: str, definition: AnyTool | ToolOptions | None) -> AnyTool:
-        return guarded_tool(name, definition, self.options.get(name))
+        made = guarded_tool(name, definition, self.options.get(name))
+        if name in self.options:
+            self._uncalled.pop(name.lower(), None)
+        else:  # A guard is never shown all the tools, so only a near miss can reveal a misspelt entry.
+            for similar in difflib.get_close_matches(name.lower(), list(self._uncalled), cutoff=0.8):
+                if entry := self._uncalled.pop(similar, None):
+                    log.warning("The guard has options for %r, but none for %r. Is the name misspelt?", entry, name)
+        return made
 
     def _invocation(self, call: HostCall) -> tuple[Invocation, AnyTool]:
         tool = (self._make_tool if isinstance(call.definition, dict) else self._tool)(call.tool, call.definition)

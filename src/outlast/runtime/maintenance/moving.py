@@ -70,6 +70,7 @@ async def _move(tree: Tree, destination: Store) -> Moved:
     elif state.end and state.end.detail == "deleted":
         return await _copy_tombstone(source, destination, root_id)
     else:
+        locking.check_no_guarded_call(tree.family)
         children, finished = await _descendants(source, root_id), False
         for child in children:
             await _room(source, destination, child, is_root=False)

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from outlast.core.family import Family
+from outlast.core.guarded import under_way
 from outlast.core.state import State
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
@@ -27,6 +29,15 @@ def check_open(state: State) -> None:
         ended = "was deleted" if state.end.detail == "deleted" else "has ended"
         how = ended if state.has_ended else f"was moved to {state.end.detail}"
         raise SessionEnded(f"Session {state.id} {how}, and takes nothing more.")
+
+
+def check_no_guarded_call(family: Family) -> None:
+    """A guarded call runs without the writer, so holding the writer does not show that a scope is at rest."""
+    for operation in family.root.open.values():
+        if operation.kind == "guarded" and under_way(operation) and operation.id not in family.abandoned:
+            raise SessionBusy(
+                f"A call to {operation.tool} is running in {family.root.id}. Try again when it has ended."
+            )
 
 
 def check_root(journal: Journal, agent: str | None = None, may_create: bool = False, tenant: Tenant = ANYONE) -> State:
