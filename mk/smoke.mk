@@ -4,6 +4,7 @@ UV := $(SMOKE)/uv/bin/uv
 SMOKE_TESTS := $(addprefix tests/test_,cli.py examples.py server.py postgres.py)
 SMOKE_EXTRAS_TESTS := $(wildcard $(addprefix tests/test_,promises.py mcp*.py tracing.py *google*.py *gemini*.py))
 FEW_EXTRAS := .[postgres,server]
+EVERY_EXTRA := .[all,langchain,openai-agents,pydantic-ai]
 SMOKE_TOOLS := hypothesis opentelemetry-sdk pytest pytest-asyncio pytest-timeout pytest-xdist
 
 # $(call smoke,NAME,PYTHON,WHAT TO INSTALL,TESTS). The constraints stop the test tools from upgrading anything.
@@ -20,14 +21,14 @@ endef
 # Twice, because the other extras need later versions of Pydantic and FastAPI than Outlast itself does.
 smoke-lowest: $(UV)
 	$(call smoke,lowest,$(PYTHON),--resolution lowest-direct -e '$(FEW_EXTRAS)',$(SMOKE_TESTS))
-	$(call smoke,lowest-all,$(PYTHON),--resolution lowest-direct -e '.[all]',$(SMOKE_EXTRAS_TESTS))
+	$(call smoke,lowest-all,$(PYTHON),--resolution lowest-direct -e '$(EVERY_EXTRA)',$(SMOKE_EXTRAS_TESTS))
 
 # Needs `micromamba`, which fetches the newest Python on conda-forge.
 smoke-newest: $(UV)
 	rm -rf $(SMOKE)/python
 	micromamba create -q -y -p $(CURDIR)/$(SMOKE)/python -c conda-forge python
 	$(SMOKE)/python/bin/python --version
-	$(call smoke,newest,$(SMOKE)/python/bin/python,-e '.[all]',$(SMOKE_TESTS) $(SMOKE_EXTRAS_TESTS))
+	$(call smoke,newest,$(SMOKE)/python/bin/python,-e '$(EVERY_EXTRA)',$(SMOKE_TESTS) $(SMOKE_EXTRAS_TESTS))
 
 $(UV):
 	$(PYTHON) -m venv $(SMOKE)/uv

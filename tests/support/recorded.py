@@ -1,7 +1,7 @@
 """Recorded provider traffic, which is no part of the project.
 
-`OUTLAST_RECORDED` names its folder. The default is `../shared/recorded`, beside the checkout. Without the folder, the
-tests that read it skip. In CI they fail, as every skip does there.
+`OUTLAST_RECORDED` names its folder, and `FOLDER` gives the default. Without the folder, the tests that read it skip.
+In CI they fail, as every skip does there.
 """
 
 import functools

@@ -43,7 +43,7 @@ def camel(fields):
 
 
 def decoded(text):
-    return base64.b64decode(text, altchars=b"-_", validate=True)
+    return base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
 
 
 def sign(part, api):

@@ -141,7 +141,7 @@ def _attachment(block: Json) -> Attachment | None:
         return None
     try:
         if isinstance(data, str):  # Gemini's SDK writes the URL-safe alphabet.
-            data = base64.b64decode("".join(data.split()), altchars=b"-_", validate=True)
+            data = base64.b64decode("".join(data.split()).replace("-", "+").replace("_", "/"), validate=True)
         return Attachment(data, media_type, name if isinstance(name, str) else None)
     except ValueError:
         return None

@@ -57,7 +57,7 @@ def _from_bytes(encoded: str, label: object) -> str | Attachment:
     """The bytes decide the type, whatever the label says."""
     try:
         # Some servers send a data URL, the URL-safe alphabet, or no padding.
-        data = base64.urlsafe_b64decode(encoded.rpartition("base64,")[2] + "==")
+        data = base64.b64decode(encoded.rpartition("base64,")[2].replace("-", "+").replace("_", "/") + "==")
         if media_type := media_type_of(data):
             return Attachment(data, media_type)
         if (text := data.decode("utf-8-sig")) and not _CONTROL_CHARACTERS.search(text):
