@@ -15,6 +15,7 @@ from outlast.journal import Summary
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import View
 from outlast.server.api import may_ask
+from outlast.server.page import choices
 from outlast.server.page.render import call_text, render
 from outlast.server.page.story import CallStory, Stories, damaged
 
@@ -106,8 +107,21 @@ async def _question_card(
     request = next((each.prompt for each in root.open.values() if each.child), None) if owner_id != root.id else None
     newest = held or call
     shown = request or (newest.prompt if newest and owner_id == root.id else None)
+    said_since = [line for line in root.messages if shown and line.entry.seq > shown.entry.seq]
+    case = choices.Situation(
+        pending=asked,
+        session_id=summary.id,
+        is_scope=summary.is_scope,
+        trouble=doubt.kind if doubt else None,
+        runs_again=bool(doubt) and _runs_again(family, ids[0]),
+        freed=freed,
+        said_since=said_since[-1].entry.body if said_since else None,
+    )
+    is_question = asked.kind == "question"
+    editable = operation and question.wait and question.wait.waits_for == "approval" and not operation.started
     html = render(
         "card",
+        case=case,
         summary=summary,
         watch=watch,
         pending=asked,
@@ -117,10 +131,10 @@ async def _question_card(
         since=since,
         context=root.context,
         request=request,
-        said_since=[line for line in root.messages if shown and line.entry.seq > shown.entry.seq],
-        editable=bool(operation and question.wait and question.wait.waits_for == "approval" and not operation.started),
-        runs_again=bool(doubt) and _runs_again(family, ids[0]),
-        freed=freed,
+        said_since=said_since,
+        choices=[] if is_question else choices.choices(case),
+        approve_edited=choices.approve_edited(case) if editable else None,
+        answer=choices.answer(case) if is_question else None,
         fields=_fields(asked.schema) if asked.schema is not None else None,
     )
     calls = [

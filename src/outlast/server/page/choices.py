@@ -1,0 +1,190 @@
+"""What a card asks, which buttons it has, and what each of them says that it will do."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from outlast.core.values import Pending
+from outlast.messages import ToolCall
+from outlast.server.page.render import call_text
+
+_KINDS = {"approval": "Approval", "unknown_outcome": "Unknown outcome", "question": "Question"}
+_HEADINGS = {
+    "undo": "Was {} undone?",
+    "stuck": "{} cannot go on",
+    "partial": "{} is partly done",
+    "conflict": "{} may have taken effect twice",
+}
+_TWICE = "If the first call did take effect, it happens twice."
+
+
+@dataclass(frozen=True)
+class Button:
+    label: str
+    verb: Literal["approve", "deny", "resolve", "answer"]
+    done: str
+    """What the page says afterwards."""
+    body: dict[str, bool] | None = None
+    confirm: str = ""
+    """The warning that a person must accept first."""
+    about: str = ""
+    """What it means besides its label. If this changes, a click from before is void."""
+    style: str = ""
+
+
+class TextBox(NamedTuple):
+    """An optional text that is sent with a decision."""
+
+    name: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One form of a card. Enter in its text box presses the first button."""
+
+    key: str
+    buttons: list[Button]
+    box: TextBox | None = None
+    hint: str = ""
+    folded_under: str = ""
+    """What a person must claim, by opening a fold with these words, to see the buttons."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that the meaning of a card's buttons depends on."""
+
+    pending: Pending
+    session_id: str
+    is_scope: bool
+    trouble: str | None
+    """The kind of the doubt, if there is one."""
+    runs_again: bool
+    """Whether the call starts again once it is said not to have happened."""
+    freed: list[ToolCall]
+    """The held calls that then go on."""
+    said_since: str | None
+    """The user's newest message, if it came after the call was asked for."""
+
+    @property
+    def name(self) -> str:
+        return f"{_short_call(self.pending.tool, self.pending.arguments)} in {self.session_id}"
+
+    @property
+    def subject(self) -> str:
+        return f"the undo of {self.name}" if self.trouble == "undo" else self.name
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[self.pending.kind]
+
+    @property
+    def badge(self) -> str:
+        return "Still running" if self.pending.still_running and not self.pending.held else self.kind
+
+    @property
+    def doubt_heading(self) -> str:
+        return _HEADINGS.get(self.trouble or "", "Did {} take effect?").format(self.pending.tool)
+
+
+def answer(case: Situation) -> Button:
+    return Button("Send the answer", "answer", f"Answered the question of {case.name}", style="primary")
+
+
+def approve_edited(case: Situation) -> Button:
+    done = f"Approved {case.pending.tool} in {case.session_id} with the arguments"
+    return replace(_approve(case), label="Approve and run with these arguments", done=done)
+
+
+def choices(case: Situation) -> list[Choice]:
+    """For an approval or an unknown outcome, in the order in which they are shown."""
+    if case.pending.kind == "approval":
+        return [Choice("approve", [_approve(case)]), _deny("Deny", f"Denied {case.name}")]
+    if held := case.pending.held:
+        return [_happened(case), _not_happened(case), *_about_held(case, held)]
+    match case.trouble:
+        case "undo":
+            found = [_undo_again(case), _deny("Abandon the undo", f"Gave up {case.subject}"), _happened(case)]
+        case "stuck":
+            again = Button("Try it again", "approve", f"Started again: {case.name}")
+            found = [Choice("again", [again]), _deny("Give it up", f"Gave up {case.name}")]
+        case "conflict":
+            found = [_happened(case)]
+        case _:
+            return [_happened(case), _not_happened(case)]
+    return [*found, _not_happened(case)] if case.pending.still_running else found
+
+
+def _approve(case: Situation) -> Button:
+    button = Button("Approve and run", "approve", f"Approved {case.name}", style="primary")
+    if case.said_since is None:
+        return button
+    # A new message pushes the buttons down, so Approve may now be where Deny was.
+    question = f"Approve {case.pending.tool} in {case.session_id} all the same?"
+    return replace(button, confirm=f"The user has since said: “{_short(case.said_since)}” {question}")
+
+
+def _deny(label: str, done: str) -> Choice:
+    return Choice("deny", [Button(label, "deny", done)], TextBox("reason", "Reason"))
+
+
+def _undo_again(case: Situation) -> Choice:
+    confirm = f"If the first undo of {case.name} did take effect, it happens twice."
+    return Choice("again", [Button("Run the undo again", "approve", f"Started again: {case.subject}", confirm=confirm)])
+
+
+def _about_held(case: Situation, held: ToolCall) -> list[Choice]:
+    name = f"the held call {_short_call(held.name, held.arguments)} in {case.session_id}"
+    confirm = f"This runs {name}, although the earlier call may have taken effect."
+    free = Button("They are separate: run the held call too", "approve", f"Released {name}", confirm=confirm)
+    return [Choice("free", [free]), _deny("Deny the held call", f"Denied {name}")]
+
+
+def _happened(case: Situation) -> Choice:
+    if case.freed:
+        effect = "do not repeat it"
+    elif case.runs_again:
+        effect = "go on without running it again"
+    else:
+        effect = "only record that"
+    labels = {"conflict": "I have checked: close this", "undo": f"It was undone: {effect}"}
+    label = labels.get(case.trouble or "", f"It happened: {effect}")
+    buttons = [Button(label, "resolve", f"Recorded that {case.subject} happened", {"happened": True})]
+    return Choice("happened", buttons, TextBox("output", "Its result"))
+
+
+def _not_happened(case: Situation) -> Choice:
+    will_run = [case.name] if case.runs_again else []
+    will_run += [_short_call(held.name, held.arguments) for held in case.freed]
+    done, confirm, hint = f"Recorded that {case.name} did not happen", "", ""
+    if will_run:
+        done += ", so a call may now run"
+        confirm = f"This lets {' and '.join(will_run)} run. {_TWICE}"
+    else:
+        asker = "Its caller" if case.is_scope else "Once it is told, the model"
+        hint = f"Nothing runs now. {asker} may ask for the call again."
+    folded_under = ""
+    if case.pending.still_running:
+        confirm = "It may still be running. " + (confirm or f"Record that {case.name} did not happen?")
+        folded_under = "I know that it has stopped, with no effect"
+    label = f"It did not happen: {_effect_of_not_happened(case)}"
+    buttons = [Button(label, "resolve", done, {"happened": False}, confirm, about=confirm)]
+    return Choice("not happened", buttons, hint=hint, folded_under=folded_under)
+
+
+def _effect_of_not_happened(case: Situation) -> str:
+    if not (case.runs_again or case.freed):
+        return "only record that"
+    if case.is_scope:
+        return "let its caller run it"
+    if case.runs_again:
+        return "run it again, and then the held call" if case.freed else "run it again"
+    return "run the held call"
+
+
+def _short_call(tool: str, arguments: dict[str, object]) -> str:
+    return _short(call_text(tool, arguments))
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 300 else f"{text[:297]}..."
