@@ -220,7 +220,7 @@ def test_eight_tabs_a_frozen_server_and_signing_out(page, bank):
     try:
         button(card(page, "tab2"), APPROVE).click()
         expect(toast(page)).to_have_text("Nothing was sent. The server does not answer.")
-        expect(page.locator("#link")).to_have_text("Offline")
+        assert page.locator("#link").inner_text() == "Offline"
         expect(tabs[0].locator("#link")).to_have_text("Offline")
     finally:
         bank.process.send_signal(signal.SIGCONT)

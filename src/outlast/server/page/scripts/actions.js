@@ -66,11 +66,24 @@ function whyNot(card) {
   return outcome ? `${card.dataset.name} was already settled. ${outcome.textContent}.` : "Things have changed since you looked. Look again.";
 }
 
+// Polling pauses during an action, so this must itself say whether the server answers.
+async function refreshCard(card) {
+  polling.abort();
+  try {
+    await refreshCards([card]);
+  } catch (error) {
+    if (isOutage(error)) showFailure(error);
+    throw error;
+  } finally {
+    pollSoon();
+  }
+}
+
 async function act(button) {
   const card = button.closest(".card");
   const { path, method, done, once } = button.dataset;
   const warning = warningFor(button);
-  const look = () => (card ? (polling.abort(), refreshCards([card]).finally(pollSoon)) : refresh());
+  const look = () => (card ? refreshCard(card) : refresh());
   const edit = $("[name=arguments]", button.form)?.value.replace(/\s*\n\s*/g, " ").trim();
   let body;
   try {
@@ -90,6 +103,7 @@ async function act(button) {
     $$("[data-path]", card ?? button.form).forEach((each) => disarm(each, 2000));
     await look().catch(() => {});
   } catch (error) {
+    if (isOutage(error)) showFailure(error);
     await look().catch(() => {});
     if (isOutage(error)) toast(`The server did not answer, so “${button.textContent}” may or may not be recorded. The page will show which.`, true);
     else toast(error.code === "NotPending" ? `Yours was not recorded. ${whyNot(card)}` : error.message, true);
