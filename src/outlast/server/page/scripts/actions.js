@@ -17,10 +17,17 @@ function restoreDrafts() {
 function fieldsOf(form) {
   const nested = "object" in form.dataset;
   const fields = $$("[name]", form).filter((input) => input.value.trim()).map((input) => {
-    if ("json" in input.dataset) checkJson(input.value);
+    if (input.dataset.json === "number") checkNumber(input.value.trim());
+    else if ("json" in input.dataset) checkJson(input.value);
     return `${nested ? input.name : JSON.stringify(input.name)}: ${"json" in input.dataset ? input.value : JSON.stringify(input.value)}`;
   });
   return nested ? [`"value": {${fields}}`] : fields;
+}
+
+// A comma is not guessed at: 1,500 is a thousand times more in one country than in another.
+function checkNumber(text) {
+  if (/^-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?$/i.test(text)) return;
+  throw new Error(`“${text.slice(0, 40)}” is not a plain number. Write it like 1500 or 0.5, with no commas, spaces or units.`);
 }
 
 function checkJson(text) {
