@@ -412,6 +412,8 @@ def test_steps_questions_signals_undo_and_deletion(page, bank):
     button(page, "Send the signal").click()
     expect(page.get_by_label("Sleep cool-off")).to_contain_text("Until")
     expect(page.get_by_label("Callback pickup")).to_be_visible()
+    for place in (".outcome", "#timeline"):
+        assert page.locator(place).inner_text().count('"large"') == 1
     button(page, "Cancel turn").click()
     confirm(page)
     expect(page.locator(".entry.step", has_text="Undo book")).to_contain_text("Result")

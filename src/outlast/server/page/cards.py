@@ -17,7 +17,7 @@ from outlast.runtime.sessions.tree import View
 from outlast.server.api import may_ask
 from outlast.server.page import choices
 from outlast.server.page.render import call_text, render
-from outlast.server.page.story import CallStory, Stories, damaged
+from outlast.server.page.story import CallStory, Stories, damaged, echoes
 
 Kind = Literal["failure", "unknown_outcome", "question", "approval"]
 KINDS: dict[Kind, str] = {
@@ -196,7 +196,7 @@ async def outcome(stories: Stories, summary: Summary | None, watch: Watch, open_
     else:
         stopping = None
     decision = next((entry for entry in entries if entry.kind == "decision"), None)
-    later = [entry for entry in entries if entry is not decision]
+    later = [entry for entry in entries if entry is not decision and not echoes(entry, decision)]
     # The id of a hold begins with that of the unknown outcome which causes it.
     superseded = any(key.startswith(f"{watch.key}-") for key in open_keys)
     return render(

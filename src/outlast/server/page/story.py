@@ -170,6 +170,9 @@ class Story:
 
     def _place(self, line: Line) -> None:
         entry = line.entry
+        call = self.calls.get(entry.operation or "")
+        if call and call.kind == "question" and call.lines and echoes(entry, call.lines[-1].entry):
+            return
         self.crashes += entry.kind == "crash"
         if entry.kind == "user":
             self.messages.append(line)
@@ -177,7 +180,7 @@ class Story:
             self.about.setdefault(entry.operation, []).append(entry)
         elif entry.kind in ("user", "assistant", "crash", "turn", "decision"):
             self._growing.clear()
-        if call := self.calls.get(entry.operation or ""):
+        if call:
             call.lines.append(line)
         if row := self._growing.get(entry.operation or ""):
             row.lines.append(line)
@@ -217,6 +220,13 @@ class Stories:
 def _negated(usage: Usage) -> Usage:
     counts = (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
     return Usage(-counts[0], -counts[1], -counts[2], -counts[3], usage.dollars and -usage.dollars)
+
+
+def echoes(entry: Entry, earlier: Entry | None) -> bool:
+    """Whether an entry is a result that only repeats what a person has typed."""
+    if not earlier or (earlier.kind, entry.kind) != ("decision", "result"):
+        return False
+    return bool(entry.body) and entry.body == earlier.body
 
 
 def damaged(summary: Summary, error: JournalDamaged) -> Summary:
