@@ -1,5 +1,7 @@
 """Slips of an operator's hand or eye that must pay nothing. Each is judged by the bank's ledger."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -82,3 +84,64 @@ def test_an_unknown_outcome_that_comes_to_hold_a_call_is_not_said_to_be_over(pag
     bank.run("grows", "post grows", "waiting")
     expect(page.locator(".outcome")).to_contain_text("Still unknown")
     expect(button(page, "Deny the held call")).to_be_visible()
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_card_that_grows_moves_no_other_and_offers_its_hidden_buttons(page, bank, width):
+    first, second = f"tall{width}a", f"tall{width}b"
+    for id in (first, second):
+        bank.run(id, f"refund {id}", "waiting")
+    page.set_viewport_size({"width": width, "height": 2400})
+    visit(page, bank, f"?q=tall{width}")
+    unfold, place = button(page, "This card has grown: show all of it"), card(page, second).bounding_box()
+    expect(unfold).to_have_count(0)
+    bank.run(first, "Wait.\n" * 8, "waiting")
+    expect(unfold).to_be_in_viewport(ratio=0.9)
+    assert card(page, second).bounding_box() == place
+    unfold.click()
+    expect(unfold).to_have_count(0)
+    expect(button(card(page, first), "Deny")).to_be_in_viewport(ratio=1)
+    button(card(page, first), "Deny").click()
+    expect(card(page, first)).to_contain_text("Denied")
+    assert ledger(bank, f"tall{width}") == []
+
+
+LEFT_EDGES = """(element, parts) => {
+  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), letters = [];
+  while (walker.nextNode())
+    for (let at = 0; at < walker.currentNode.length; at++) letters.push([walker.currentNode, at]);
+  return parts.map((part) => {
+    const [node, at] = letters[element.textContent.indexOf(part)], range = new Range();
+    range.setStart(node, at), range.setEnd(node, at + 1);
+    return range.getBoundingClientRect().left;
+  });
+}"""
+
+
+@pytest.mark.parametrize(
+    ("id", "word", "low", "high"),
+    [("hebrew", "\u05d0\u05d1", "12", "34"), ("arabic", "\u0637\u0644", "\u0661\u0662", "\u0663\u0664")],
+    ids=["hebrew", "arabic"],
+)
+def test_right_to_left_letters_do_not_reorder_the_numbers_in_an_argument(page, bank, id, word, low, high):
+    order = f"{word} {low} - {high}"
+
+    def check(shown):
+        expect(shown).to_contain_text(order)
+        edges = shown.evaluate(LEFT_EDGES, [word[1], word[0], low, high])  # The word itself reads from the right.
+        assert edges == sorted(set(edges))
+
+    bank.run(id, f"wire {order}", "waiting")
+    visit(page, bank, f"sessions/{id}")
+    check(page.locator(".arguments dd"))
+    check(page.locator(".part.call .body"))
+    button(page, "It did not happen: run it again").click()
+    check(page.locator("#confirm p"))
+    page.locator("#confirm .danger").click()
+    check(page.locator("#toast"))
+
+    bank.settled(id)
+    bank.run(id, f"refund {order}", "waiting")
+    edit = page.get_by_label("Arguments, as JSON").input_value()
+    assert edit.isascii()
+    assert json.loads(edit)["order"] == order

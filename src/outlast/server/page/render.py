@@ -19,8 +19,9 @@ _HIDDEN_OR_BLANK = re.compile(
     "\ufe00-\ufe0f\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0080-\U000e0fff]"
 )
 """Prose needs joiners and soft hyphens, but in an argument they would let one order number pass for another."""
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]")
 _COLOURS_AND_CR = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")
-_SCRIPTS = ("server", "merge", "lists", "actions", "navigation")
+_SCRIPTS = ("server", "direction", "merge", "lists", "actions", "navigation")
 """They are joined into one module, in this order. A browser that has not signed in can load no second file."""
 
 
@@ -32,6 +33,12 @@ def visible(text: str) -> str:
 def literal(value: Any, indent: int | None = 2) -> str:
     """A value as JSON that loses nothing, since this is what a person approves."""
     return _HIDDEN_OR_BLANK.sub(_escape, json.dumps(value, ensure_ascii=False, indent=indent))
+
+
+def editable(value: Any) -> str:
+    """JSON for a text box, where markup cannot stop right-to-left letters from reordering the digits on their line."""
+    lines = literal(value).split("\n")
+    return "\n".join(_RIGHT_TO_LEFT.sub(_escape, line) if re.search(r"\d", line) else line for line in lines)
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -56,7 +63,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters["literal"] = literal
+_templates.filters.update(literal=literal, editable=editable)
 _templates.globals["call_text"] = call_text
 
 

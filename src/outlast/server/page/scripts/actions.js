@@ -62,7 +62,7 @@ function warningFor(button) {
 }
 
 function confirmed(button, warning) {
-  $("#confirm p").textContent = warning;
+  $("#confirm p").replaceChildren(...inOrder(warning));
   $("#confirm .danger").textContent = button.textContent;
   disarm($("#confirm .danger"));
   return ask($("#confirm"));

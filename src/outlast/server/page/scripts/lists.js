@@ -20,8 +20,19 @@ function mergeList(list, fresh) {
 }
 
 function keepingHeight(item, change) {
+  const placeOf = (button) => `${button.offsetLeft} ${button.offsetTop}`;
+  const places = new Map($$("[data-path]", item).map((button) => [button, placeOf(button)]));
   item.style.height ||= `${item.getBoundingClientRect().height}px`;
   change();
+  markIfClipped(item);
+  // A button that has shifted within its card may now be where the operator was aiming at another.
+  for (const [button, place] of places) if (placeOf(button) !== place) disarm(button);
+}
+
+// A card that has outgrown its height gets a bar that offers the rest. It is measured without that bar.
+function markIfClipped(card) {
+  delete card.dataset.clipped;
+  card.toggleAttribute("data-clipped", card.scrollHeight > card.clientHeight + 8);
 }
 
 function updateItem(item, fresh) {
@@ -63,8 +74,19 @@ function announceArrivals() {
   Object.assign($("#fresh"), { hidden: !arrivals.size, textContent: `${arrivals.size} new${among}: show` });
 }
 
-// Opening a part of a card is the operator's own doing, so the card may grow.
-addEventListener("toggle", ({ target }) => (target.closest(".card")?.style.removeProperty("height"), disarmAll()), true);
+// Opening a card, or a part of it, is the operator's own doing, so the card may grow.
+function unfold(card) {
+  card?.style.removeProperty("height");
+  card?.removeAttribute("data-clipped");
+  disarmAll();
+}
+
+addEventListener("toggle", ({ target }) => unfold(target.closest(".card")), true);
+addEventListener("resize", () => $$(".card").forEach(markIfClipped));
+addEventListener("click", ({ target }) => {
+  const card = target.matches(".unfold") && target.closest(".card");
+  if (card) unfold(card), card.focus({ preventScroll: true });
+});
 
 addEventListener("keydown", (event) => {
   if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;

@@ -2,7 +2,7 @@
 const ARMING_MS = 700;
 const sources = new WeakMap();
 
-const parse = (html) => Object.assign(document.createElement("template"), { innerHTML: html }).content;
+const parse = (html) => keepDataInOrder(Object.assign(document.createElement("template"), { innerHTML: html }).content);
 
 // A button takes no click for a moment after it appears, since that click was aimed at something else.
 function disarm(button, milliseconds = ARMING_MS) {

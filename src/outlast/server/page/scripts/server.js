@@ -31,7 +31,8 @@ async function signIn(token) {
 let toastTimer;
 
 function toast(text, failed = false) {
-  Object.assign($("#toast"), { textContent: text, className: failed ? "failed" : "" });
+  $("#toast").className = failed ? "failed" : "";
+  $("#toast").replaceChildren(...inOrder(text));
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => ($("#toast").textContent = ""), failed ? 15000 : 8000);
 }
