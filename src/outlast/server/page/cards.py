@@ -115,6 +115,7 @@ async def _question_card(
         trouble=doubt.kind if doubt else None,
         runs_again=bool(doubt) and _runs_again(family, ids[0]),
         freed=freed,
+        is_idle=family.root.turn is None,
         said_since=said_since[-1].entry.body if said_since else None,
     )
     is_question = asked.kind == "question"

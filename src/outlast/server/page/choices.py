@@ -63,6 +63,8 @@ class Situation:
     """Whether the call starts again once it is said not to have happened."""
     freed: list[ToolCall]
     """The held calls that then go on."""
+    is_idle: bool
+    """Whether the session has no turn, so that its model would hear of a resolution only with the next message."""
     said_since: str | None
     """The user's newest message, if it came after the call was asked for."""
 
@@ -110,6 +112,8 @@ def choices(case: Situation) -> list[Choice]:
             found = [Choice("again", [again]), _deny("Give it up", f"Gave up {case.name}")]
         case "conflict":
             found = [_happened(case)]
+        case _ if case.is_idle and not case.is_scope and not case.pending.still_running:
+            return _with_follow_ups(case)
         case _:
             return [_happened(case), _not_happened(case)]
     return [*found, _not_happened(case)] if case.pending.still_running else found
@@ -170,6 +174,22 @@ def _not_happened(case: Situation) -> Choice:
     label = f"It did not happen: {_effect_of_not_happened(case)}"
     buttons = [Button(label, "resolve", done, {"happened": False}, confirm, about=confirm)]
     return Choice("not happened", buttons, hint=hint, folded_under=folded_under)
+
+
+def _with_follow_ups(case: Situation) -> list[Choice]:
+    """Each answer also gets a button that starts a turn, in which the model can act on it."""
+
+    def add(choice: Choice, label: str, confirm: str = "") -> Choice:
+        [plain] = choice.buttons
+        body, done = {**(plain.body or {}), "follow_up": True}, f"{plain.done}, and asked for a turn to tell the model"
+        return replace(choice, buttons=[plain, Button(label, "resolve", done, body, confirm)])
+
+    confirm = f"This starts a turn, in which the model may run {case.name} again. {_TWICE}"
+    not_happened = replace(_not_happened(case), hint="Once it is told, the model may ask for the call again.")
+    return [
+        add(_happened(case), "It happened: tell the model now"),
+        add(not_happened, "It did not happen: tell the model now", confirm),
+    ]
 
 
 def _effect_of_not_happened(case: Situation) -> str:
