@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from outlast.core import pending
 from outlast.core.family import Family
+from outlast.core.ids import step_id
 from outlast.core.pending import Question
 from outlast.errors import JournalDamaged
 from outlast.journal import Summary
@@ -94,7 +95,8 @@ async def _question_card(
     owner = next((state for state in states if operation and operation.id in state.open), None)
     owner_id = owner.id if owner else asked.session_id
     ids = ([doubt.call] if doubt else []) + ([operation.id] if operation else [])
-    call = await _call(stories, asked.session_id, ids[0])
+    find = _late_call if doubt and doubt.kind == "conflict" else _call
+    call = await find(stories, asked.session_id, ids[0])
     held = await _call(stories, owner_id, ids[-1]) if asked.held else None
     root, owner_story = await stories.of(summary), await stories.named(owner_id)
     known = next((state for state in states if state.id == owner_id), None)
@@ -149,6 +151,15 @@ async def _question_card(
 async def _call(stories: Stories, session_id: str, id: str) -> CallStory | None:
     story = await stories.named(session_id)
     return story.calls.get(id) if story else None
+
+
+async def _late_call(stories: Stories, session_id: str, id: str) -> CallStory | None:
+    """The call behind a conflict, whose id is made from that call's and from the attempt that returned late."""
+    story = await stories.named(session_id)
+    for call in reversed(story.calls.values()) if story else ():
+        if any(step_id(call.id, "conflict", str(attempt + 1)) == id for attempt in range(call.attempts)):
+            return call
+    return None
 
 
 def _runs_again(family: Family, id: str) -> bool:

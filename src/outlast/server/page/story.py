@@ -42,6 +42,7 @@ class CallStory:
     """What the model wrote beside the call."""
     lines: list[Line] = field(default_factory=list)
     started: datetime | None = None
+    attempts: int = 0
     child: ev.ChildPrepared | None = None
     background: bool = False
     result: ev.CallResult | None = None
@@ -154,7 +155,7 @@ class Story:
         elif call := self.open.get(getattr(event, "call", "")):
             match event:
                 case ev.CallStarted():
-                    call.started = event.ts
+                    call.started, call.attempts = event.ts, event.attempt
                 case ev.CallEdited():
                     call.arguments = event.arguments
                 case ev.ChildPrepared():
