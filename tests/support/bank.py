@@ -39,7 +39,8 @@ def refund(order: str, cents: int = 1999) -> str:
 
 
 def slow(order: str) -> str:
-    """Pays in a thread, which a cancel cannot stop."""
+    """Pays in a thread, which a cancel cannot stop. The file `in-ORDER` shows that the thread has begun."""
+    Path(os.environ["SHOP"], f"in-{order}").touch()
     while not _released(order):
         time.sleep(0.02)
     _effect(f"slow {order}")
@@ -108,6 +109,29 @@ async def ship(order: str, ctx: ToolContext) -> str:
     return "shipped"
 
 
+@tool(undo=lambda ctx, arguments, output: _lose_first_answer(f"release {arguments['order']}"))
+def reserve(order: str) -> str:
+    """A step whose first undo does not finish."""
+    _effect(f"reserve {order}")
+    return "reserved"
+
+
+@tool(resumable=True)
+async def trip(order: str, ctx: ToolContext) -> str:
+    """Fails after its first step, which must then be undone."""
+    await ctx.step("reserve", reserve, order=order)
+    raise ValueError("no seats are left")
+
+
+@tool(resumable=True)
+async def move(order: str, ctx: ToolContext) -> str:
+    """While the file `go-ORDER` exists, its body no longer fits its journal, as after a bad deploy."""
+    await ctx.step("book", book, order="another" if _released(order) else order)
+    await ctx.wait("packed")
+    await ctx.step("note", lambda: _effect(f"move {order}"))
+    return "moved"
+
+
 @tool(background=True)
 async def audit(order: str) -> str:
     """Works in the background."""
@@ -147,7 +171,7 @@ clerk = Agent(Teller(), name="clerk", tools=[refund])
 agent = Agent(
     Teller(),
     name="bank",
-    tools=[refund, slow, wire, post, check, scan, ship, audit],
+    tools=[refund, slow, wire, post, check, scan, ship, trip, move, audit],
     subagents=[clerk],
     limits=Limits(result_chars=5000),
     schedules=[Schedule("new-year", "0 0 29 2 *", "hello")],
