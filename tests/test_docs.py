@@ -36,6 +36,7 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith("OUTLAST_")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     """The blocks of a page run in order, and share one namespace."""
@@ -149,6 +150,7 @@ def documented(package):
     return [package.modules_collection[path] for path in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
 
 
+@pytest.mark.slow
 def test_every_public_module_is_in_the_api_reference(package):
     """A module is public if it has `__all__`. Its page then shows every name that is listed there."""
 

@@ -574,6 +574,7 @@ async def test_a_store_that_cannot_be_written_runs_nothing_and_loses_no_result(t
     await shop.held("c1")
 
 
+@pytest.mark.slow
 async def test_many_scopes_and_calls_leave_little_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(scopes, "KEPT_SCOPES", 3)
     shop = Shop(tmp_path)

@@ -104,6 +104,7 @@ def test_what_a_provider_accepted_has_no_error_and_is_unchanged(format):
         assert_sendable(to_messages(history, format))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_damaged_histories_are_mended(format):
     broken = 0
@@ -132,6 +133,7 @@ def test_damaged_recordings_are_mended(format):
         assert_sendable(to_messages(history, format))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_damaged_histories_that_reuse_ids_are_mended(format):
     for seed in range(500):

@@ -64,6 +64,7 @@ class TestSigkill:
     def start(self, nursery, server, protocol, tmp_path, ledger):
         return partial(nursery.start, work, MODELS[protocol], tmp_path, ledger, env=server.env())
 
+    @pytest.mark.slow
     def test_during_a_model_stream(self, start, server, prompt, tmp_path, ledger):
         hang = server.inject(Hang())
         victim = start("Pay.")
@@ -87,6 +88,7 @@ class TestSigkill:
         wait_until(lambda: len(ledger.orders()) == 2 and of_type(read(path), "call_result"))
         assert victim.kill()
 
+    @pytest.mark.slow
     def test_during_parallel_calls(self, start, server, prompt, tmp_path, ledger):
         self.kill_in_parallel_calls(start, server, tmp_path / "s.jsonl", ledger)
         assert start(prompt).result().output == "Done."
@@ -94,6 +96,7 @@ class TestSigkill:
         assert outcomes(tmp_path / "s.jsonl")[:3] == [None, "unknown", "unknown"]
         assert ["paid done." in result.text for result in server.requests[1].results] == [True, False, False]
 
+    @pytest.mark.slow
     def test_during_recovery_itself(self, start, server, prompt, tmp_path, ledger):
         self.kill_in_parallel_calls(start, server, tmp_path / "s.jsonl", ledger)
         for die_at in [(1, 0.1), (1, 0.3), (1, 0.6), (1, 1.0), (2, 0.5)]:
@@ -106,6 +109,7 @@ class TestSigkill:
 ONE_CALL = ScriptedModel([[call("pay", order="a")], "Done."])
 
 
+@pytest.mark.slow
 def test_of_processes_that_resume_at_once_one_is_the_writer(nursery, any_store, ledger):
     with StrictServer(insistent(["a"])) as server:
         start = partial(nursery.start, work, MODELS["anthropic"], any_store, ledger, env=server.env())
@@ -252,6 +256,7 @@ async def fill_the_disk(folder, ledger, room, frees):
         free()
 
 
+@pytest.mark.slow
 async def test_a_full_disk_starts_no_unrecorded_call_and_loses_nothing(nursery, tmp_path, ledger):
     await work(ONE_CALL, tmp_path, ledger, "Pay.")
     sample, victims = (tmp_path / "s.jsonl").read_bytes(), {}
@@ -283,6 +288,7 @@ class LastRoom(Ledger):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
+@pytest.mark.slow
 async def test_a_result_that_can_be_written_nowhere_is_unknown(nursery, tmp_path, ledger):
     with pytest.raises(JournalWriteError, match="File too large"):
         nursery.start(fill_the_disk, tmp_path, LastRoom(ledger.path), 10**6, False).result()

@@ -106,6 +106,7 @@ async def cancel_alone(folder, share, at):
     await Session("s", store=fatal_store(folder, at, share)).cancel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 1], ids=["torn", "after"])
 @pytest.mark.parametrize("writer", ["live", "dead"])
 async def test_a_cancel_killed_at_every_append_is_finished_by_resume(nursery, writer, share, tmp_path):

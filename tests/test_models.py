@@ -304,6 +304,7 @@ async def test_your_own_http_client_is_used(server):
     assert paths == ["/v1/responses"]
 
 
+@pytest.mark.slow
 def test_sdks_load_late_and_loops_end_quietly(server):
     program = f"""
 import asyncio, gc, sys

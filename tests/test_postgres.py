@@ -319,6 +319,7 @@ async def test_many_first_users_make_the_schema_once(connect):
     assert len(await stores[0].summaries(states=["running"])) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [{"unsettled": True}, {"states": ["crashed"]}, {"limit": 1}])
 async def test_a_list_reads_only_the_sessions_that_it_shows(connect, postgres_url, filters):
     store = connect()

@@ -93,6 +93,7 @@ class Desk:
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["call", *(pytest.param(each, marks=pytest.mark.slow) for each in ("step", "child"))])
 async def test_a_kill_at_each_write(tmp_path, where):
     for boundary in count():

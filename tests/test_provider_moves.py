@@ -21,6 +21,7 @@ SCRIPT = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), list(permutations(PROVIDERS, 2)))
 async def test_a_turn_goes_on_with_another_provider(monkeypatch, tmp_path, first, second):
     paid, outages = [], {1, 2}

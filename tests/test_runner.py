@@ -235,6 +235,7 @@ def asking(**options):
     return Agent(ScriptedModel([[call("refund")]]), tools=[tool(lambda: "", name="refund", approval=True)], **options)
 
 
+@pytest.mark.slow
 async def test_what_another_process_left_undelivered_is_delivered_and_retried(any_store):
     agent, told, tries = asking(), [], []
 

@@ -82,6 +82,7 @@ def clock():
         yield clock
 
 
+@pytest.mark.slow
 async def test_any_number_of_runners_and_restarts_fire_it_once(any_store, clock):
     office = Office(any_store, clock)
     for day in (1, 2):

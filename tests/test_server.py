@@ -28,6 +28,7 @@ def until(kind, events):
     return list(takewhile(lambda frame: frame["event"] != kind, events))
 
 
+@pytest.mark.slow
 def test_a_killed_server_gives_one_turn_one_effect_and_an_unbroken_stream(tmp_path, any_store):
     with Served(tmp_path, store=any_store) as server:
         assert server.send("s", "hold 7", key="k").status_code == 202
@@ -52,6 +53,7 @@ def test_a_killed_server_gives_one_turn_one_effect_and_an_unbroken_stream(tmp_pa
         assert server.effects == ["hold 7"]
 
 
+@pytest.mark.slow
 def test_decisions_resume_the_turn_from_any_process(tmp_path, any_store):
     with Served(tmp_path, store=any_store) as server:
         asked = {id: server.run(id, f"refund {id}", "waiting")["pending"][0] for id in "abc"}
@@ -131,6 +133,7 @@ def test_a_stream_ends_with_its_session(server):
     assert server.send("ended", "more").json()["error"] == "SessionEnded"
 
 
+@pytest.mark.slow
 def test_sigterm_ends_streams_and_suspends_and_a_restart_resumes(tmp_path, any_store):
     with Served(tmp_path, "--grace", "60", "--turns", "1", store=any_store) as server:
         server.send("s", "hold 1")
@@ -208,6 +211,7 @@ def test_a_failed_session_pauses_and_another_agents_is_left_alone(tmp_path):
         server.settled("s")
 
 
+@pytest.mark.slow
 def test_mail_from_another_process_ends_a_pause_and_its_failure_does_not(tmp_path, any_store):
     with Served(tmp_path, store=any_store) as server:
         server.run("s", "fail fatal", "failed")
@@ -302,6 +306,7 @@ def test_every_route_but_health_needs_the_token(server, headers):
         assert stranger.head("health").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_mounted_app_takes_its_hosts_check_and_lifespan(tmp_path):
     with Served(tmp_path, command=[sys.executable, "-m", "tests.support.host"]) as server:
         server.client.cookies["user"] = "staff"
@@ -325,6 +330,7 @@ async def test_an_app_whose_lifespan_was_forgotten_says_so(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_for_a_fleet_it_stores_and_runs_nothing(tmp_path, postgres_url):
     with pytest.raises(UsageError, match="postgresql://"):
         create_app(shop.agent, store=tmp_path, fleet=True)

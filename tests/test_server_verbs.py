@@ -71,6 +71,7 @@ async def test_a_signal_is_queued_once_for_each_key(desk):
     assert len(await desk.recorded(events.Signalled)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_", "value"),
     [
@@ -193,6 +194,7 @@ async def test_a_chat_takes_only_the_new_message_and_takes_it_once(desk):
     assert await history(desk) == ["think twice", "Hmm.Heard: think twice"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("message", "words"),
     [

@@ -120,6 +120,7 @@ def always(monkeypatch):
     monkeypatch.setattr(snapshots, "_SHARE", 2**30)
 
 
+@pytest.mark.slow
 def test_snapshots_at_any_events_leave_the_fold_as_it_was(tmp_path, monkeypatch):
     random, types = Random(1), set()
     written = [rare_events(), asyncio.run(guarded_events(tmp_path))]
@@ -132,6 +133,7 @@ def test_snapshots_at_any_events_leave_the_fold_as_it_was(tmp_path, monkeypatch)
     assert set(get_args(ev.Stored)) - types == set(), "Add each of these types to `rare_events`."
 
 
+@pytest.mark.slow
 def test_every_snapshot_that_a_writer_saves_in_a_storm_is_the_fold_of_its_journal(always, monkeypatch):
     save, saved = snapshots.save, []
 
@@ -271,6 +273,7 @@ async def test_a_page_of_a_cut_result_reads_that_result_and_not_the_journal(tmp_
     assert model.results[-1] == "the end" and store.bytes_read < 200_000
 
 
+@pytest.mark.slow
 async def test_any_event_is_found_by_its_number(any_store):
     events = [ev.SessionStart(1, "s", "a", "n"), *(ev.MessageQueued("x" * (n**3 % 997)) for n in range(3000))]
     events = [replace(event, seq=seq) for seq, event in enumerate(events, 1)]

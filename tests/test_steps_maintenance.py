@@ -64,6 +64,7 @@ async def finish(session, depot):
     raise AssertionError(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [False, True])
 async def test_with_any_line_lost_a_salvaged_call_repeats_no_finished_step(tmp_path, background):
     depot, session = shipping(tmp_path, background=background)

@@ -242,6 +242,7 @@ async def test_mail_waits_for_the_next_writer_and_makes_a_session_runnable(store
     await writer.release()
 
 
+@pytest.mark.slow
 async def test_mail_that_outlives_the_maker_of_its_session_is_listed_and_answered(store, other):
     agent = Agent(ScriptedModel(["Heard."]), name="a")
     maker = await store.acquire("s")
@@ -267,6 +268,7 @@ async def test_of_racing_claims_one_stands(log, store, other):
     assert await store.post("s", b"{}", "another") is None
 
 
+@pytest.mark.slow
 async def test_items_posted_while_the_inbox_is_drained_arrive_once_and_never_jump_ahead(writer, log, store, other):
     items, taken = [b'{"n":%d}' % n for n in range(80)], []
     posting = asyncio.gather(*(other.post("s", item) for item in items))
@@ -333,6 +335,7 @@ def test_one_store_serves_many_threads_and_loops(store):
 # Formats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "appends",
     [
@@ -419,6 +422,7 @@ async def test_a_runner_is_offered_what_is_runnable_or_due(log, store, view):
     assert "due" not in await ready(view, noon)
 
 
+@pytest.mark.slow
 async def test_a_waiting_runner_learns_of_mail_a_crash_and_a_time(any_store, store, view):
     now = [datetime.fromisoformat(NOON) - timedelta(seconds=1)]
     async with aclosing(watch_ready(view, "a", lambda: now[0])) as watch:
@@ -442,6 +446,7 @@ async def test_a_waiting_runner_learns_of_mail_a_crash_and_a_time(any_store, sto
 # Pages
 
 
+@pytest.mark.slow
 async def test_pages_go_by_recent_activity_and_filter_and_count(writer, log, store, view):
     async def page(**query):
         found = await read_page(view, PageQuery(**query))

@@ -44,6 +44,7 @@ def test_a_fork_has_its_imports_and_can_be_killed():
         assert process.wait() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ci", "summary"), [("", "2 skipped, 1 xfailed"), ("true", "1 failed, 1 xfailed, 1 error")])
 def test_a_skip_fails_only_in_ci(ci, summary, tmp_path):
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('no_such_module')")

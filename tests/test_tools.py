@@ -201,6 +201,7 @@ async def test_a_sub_agent_can_be_typed(tmp_path):
     assert model.results[0].endswith('\n{"city": "Oslo"}')
 
 
+@pytest.mark.slow
 def test_the_type_checker_knows_the_output(tmp_path):
     (tmp_path / "use.py").write_text("""
 from dataclasses import dataclass

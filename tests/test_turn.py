@@ -257,6 +257,7 @@ async def test_a_new_prompt_supersedes_a_crashed_turn(tmp_path):
     assert (first.status, first.reason) == ("cancelled", "superseded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_passing_errors_are_retried_and_futile_ones_leave_the_turn_resumable(tmp_path, monkeypatch, protocol):
     with StrictServer([Call("ping", {}), "Done."]) as server:
