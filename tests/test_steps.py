@@ -260,6 +260,42 @@ async def test_a_cancel_undoes_them_wherever_the_code_is(any_store, nested, with
 
 
 @nested
+@pytest.mark.parametrize("answer_is_lost", [False, True])
+async def test_a_stuck_call_that_a_person_settles_during_its_undo_undoes_no_more(tmp_path, nested, answer_is_lost):
+    depot = Depot(tmp_path)
+
+    async def unbill(ctx, arguments, output):
+        depot.ledger.append("unbill")
+        operator = Session("s", store=tmp_path)
+        await operator.resolve(stuck.id, Happened("I shipped it myself."))
+        while not await events_of(operator, "resolution"):
+            await asyncio.sleep(0.01)
+        if answer_is_lost:
+            raise TimeoutError
+
+    bill = tool(depot.effect("bill").function, name="bill", undo=unbill)
+
+    async def body(ctx):
+        await ctx.step("book", depot.effect("book", undo=True), order="7")
+        await ctx.step("bill", bill, order="7")
+        await ctx.step("mail", depot.effect("mail", undo=True), order="7")
+        await ctx.sleep("nap", 60)
+
+    with Clock() as clock:
+        await depot.deploy(body, nested=nested).run("Go")
+        clock.advance(60)
+        [stuck] = (await depot.deploy(fail, nested=nested).resume()).pending
+        session = depot.deploy(body, nested=nested)
+        await session.cancel()
+        result = await session.resume()
+    assert (result.status, depot.ledger) == ("cancelled", ["book", "bill", "mail", "unmail", "unbill"])
+    assert [pending.tool for pending in result.unknown] == ["bill"] * answer_is_lost
+    if not nested:
+        told = (await events_of(session, "call_result"))[-1].content
+        assert "I shipped it myself." in told and "were undone" in told and "'mail'" in told
+
+
+@nested
 @pytest.mark.parametrize(("found", "undone"), [(Happened({"did": "bill"}), ["unbill"]), (NotHappened(), [])])
 async def test_a_step_that_a_cancel_interrupts_is_settled_before_any_undo(tmp_path, nested, found, undone):
     depot, inside = Depot(tmp_path), asyncio.Event()

@@ -104,6 +104,8 @@ class Endings:
     shared: Shared
 
     def completed(self, content: Content) -> list[ev.Event]:
+        if note := self._undone_note():  # A person said that a stuck call was finished, after a cancel began its undo.
+            content = text_of(content) + note
         unknown = [step for step in self.call.steps.values() if step.unresolved]
         if unknown:
             names = ", ".join(repr(step.name) for step in unknown[:_LISTED])
@@ -120,9 +122,7 @@ class Endings:
         self, reason: ev.ReconciliationReason | None, why: str = "The call was given up."
     ) -> list[ev.Event]:
         """`reason` is None if the call failed, and is not being ended with its turn."""
-        call, left = self.call, self.left_behind()
-        undone = [repr(step.name) for step in call.steps.values() if _undone(call, step)]
-        notes = f"\n[Outlast] These steps were undone: {', '.join(undone[:_LISTED])}." if undone else ""
+        call, left, notes = self.call, self.left_behind(), self._undone_note()
         if left:
             notes += f"\n[Outlast] The call is partly done: {left}. Do not simply repeat it."
         if call.failure is not None or reason is None:
@@ -156,6 +156,10 @@ class Endings:
             elif step.kind == "token" and self._outstanding(step):
                 left.append(f"the callback {step.name!r} is outstanding")
         return "; ".join(left[:_LISTED]) + (f"; and {len(left) - _LISTED} more" if len(left) > _LISTED else "")
+
+    def _undone_note(self) -> str:
+        undone = [repr(step.name) for step in self.call.steps.values() if _undone(self.call, step)]
+        return f"\n[Outlast] These steps were undone: {', '.join(undone[:_LISTED])}." if undone else ""
 
     def _finished_steps(self) -> Iterator[ev.FinishedStep]:
         """What a later call need not do again: this call's steps, and those that it had inherited itself."""

@@ -144,13 +144,15 @@ class CallDriver(Driver):
             await Driver(scope, step, tools.for_step(step), may_move, must_stop, ending).run()
         blockers = [step.id for step in open_steps if not step.result]
         for step in () if blockers else steps.to_undo(call):
+            if call.happened:  # A person has settled a stuck call meanwhile, which ends its undo.
+                break
             if step.name not in call.undos:
                 scope.journal.record(steps.undo_of(call, step))
             await Driver(scope, undo := call.undos[step.name], tools.for_undo(step), may_move, must_stop).run()
             if not undo.result:
                 blockers.append(undo.id)
                 break
-        if blockers:
+        if blockers and not call.happened:
             self.record([ev.CallWaiting(call.id, call.tool, kind="undo", on=tuple(blockers))])
 
 
