@@ -7,6 +7,7 @@ from datetime import date, datetime, timedelta
 import pytest
 
 from outlast import Agent, NotPending, RequestConflict, Session, StepFailed, UsageError, WaitExpired, complete, tools
+from outlast.journal import FileStore
 from outlast.testing import Clock
 from tests.support.agents import Watched, call, events_of, until
 from tests.support.depot import SHIP, Depot
@@ -261,3 +262,18 @@ async def test_the_ready_made_tools(tmp_path, clock):
     await session.answer((await session.resume()).pending[0].id, "7")
     await session.resume()
     assert model.results == ["1800 seconds have passed.", "7"]
+
+
+async def test_a_wait_is_durable_before_its_expiry_is(tmp_path):
+    """Or a crash between the two would leave an expiry that ends the wait's next try at once."""
+    journals = []
+
+    class Watching(FileStore):
+        async def post(self, *args, **kwargs):
+            journals.append((tmp_path / "s.jsonl").read_text())
+            return await super().post(*args, **kwargs)
+
+    depot = Depot(Watching(tmp_path))
+    await depot.deploy(catching(lambda ctx: ctx.wait("go", timeout=1e-6))).run("Go")
+    [journal] = journals
+    assert '"kind":"signal"' in journal and "WaitExpired" in depot.model.results[0]

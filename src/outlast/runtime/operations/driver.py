@@ -182,6 +182,7 @@ class Driver:
 
     async def _expire(self, mail: ev.Expired) -> None:
         tree = self.scope.tree
+        await self.scope.journal.sync()  # Or a crash could lose the wait, and its expiry would end the next one early.
         async with tree.expiring:
             await inbox.post(tree.root.store, tree.root.id, mail, inbox.claim_of(mail))
             await tree.read_mail(even_if_unannounced=True)
