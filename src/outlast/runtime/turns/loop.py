@@ -130,7 +130,8 @@ class _Run:
     def _stop(self, reason: str) -> None:
         state = self._scope.state
         if state.turn and not state.turn.stopping and not state.run_end and not self._tree.failure:
-            self._journal.record(stop(state.turn, reason))
+            with suppress(JournalWriteError):  # A timer has no caller to tell. The run meets it at its next write.
+                self._journal.record(stop(state.turn, reason))
             self._tree.wake()
 
     async def _loop(self) -> None:
