@@ -368,6 +368,17 @@ async def test_a_partly_done_call_holds_its_repeat_which_goes_on_from_its_steps(
     assert depot.ledger == ["book", "bill", "mail", "unbill", "bill", "mail"] and len(depot.keys) == 6
 
 
+async def test_a_freed_repeat_does_not_start_over_once_a_colleague_has_finished_the_work(tmp_path):
+    depot = Depot(tmp_path, SHIP, SHIP, "Done.")
+    session = depot.deploy(in_order(depot, "book", then=fail))
+    [held] = (await session.run("Go")).pending
+    await session.approve(held.id)
+    [partly_done] = await session.pending()
+    await session.resolve(partly_done.id, Happened("I shipped it myself."))
+    assert (await session.resume()).output == "Done."
+    assert depot.ledger == ["book"] and "I shipped it myself." in depot.model.results[1]
+
+
 @pytest.mark.parametrize("resolved", ["before the repeat", "while it is held"])
 @pytest.mark.parametrize(("undo", "again"), [(Happened(), ["book"]), (NotHappened(), [])])
 async def test_a_repeat_runs_a_step_again_only_if_its_unknown_undo_happened(tmp_path, resolved, undo, again):

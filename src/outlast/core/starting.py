@@ -69,9 +69,12 @@ def _gate(operation: Operation, facts: Facts, tool: Rules, start: ev.CallStarted
         before += _repeats(earlier, operation)
         same_call = match.by == "arguments" and match.relation == "same"
         reworded = match.by == "identity" and match.relation == "same" and not start.continues
-        if (same_call or reworded) and tool.resumable and doubt.steps and not earlier.happened:
+        goes_on = (same_call or reworded) and tool.resumable and doubt.steps
+        if goes_on and not earlier.happened:
             start = steps.continuing(start, doubt)
-        if not _was_open(earlier, operation) or _freed(operation, earlier):
+        # It was freed to finish the earlier call's work. If that is finished by now, it could only start over.
+        freed = _freed(operation, earlier) and not (goes_on and earlier.happened)
+        if freed or not _was_open(earlier, operation):
             continue
         if earlier.happened:
             if doubt.kind != "undo" and (action := _already_happened(operation, match, earlier.happened)):
