@@ -158,3 +158,23 @@ async def test_an_edit_does_not_cover_a_default_that_a_deploy_brings(tmp_path, d
         await later.approve(again.id)
         result = await later.resume()
     assert result.output == "Done." and paid == [5]
+
+
+async def test_an_edit_does_not_cover_a_default_that_only_an_earlier_request_showed(tmp_path):
+    paid = []
+
+    def old(cents: int):
+        paid.append(cents)
+
+    def new(cents: int, rush: bool = True):
+        paid.append(cents)
+
+    def session(function):
+        refund = tool(function, name="refund", approval=True)
+        return Agent(Watched([call("refund", cents=999)], "Done."), tools=[refund]).session("s", store=tmp_path)
+
+    [pending] = (await session(old).run("Go")).pending
+    for edit, code in [({"cents": 4}, new), (None, old), ({"cents": 5}, new)]:  # As in a rolling deploy.
+        await session(old).approve(pending.id, arguments=edit)
+        [pending] = (await session(code).resume()).pending
+    assert pending.arguments == {"cents": 5, "rush": True} and not paid

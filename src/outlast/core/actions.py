@@ -44,7 +44,7 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
     if edit := amendments.unapplied(operation):
         return [edit]
     if facts.problem and facts.tool and operation.edited_at and not operation.started:
-        detail = f"The edited arguments cannot run. Edit them again, or deny the call. {facts.problem}"
+        detail = f"{amendments.UNFIT_EDIT} {facts.problem}"
         return [request_approval(operation, facts.tool, operation.arguments, clip(detail, 2_000), now)]
     if facts.problem or facts.tool is None:
         return [refusal(operation, facts.problem or "Its tool is gone, so the call was not run.")]

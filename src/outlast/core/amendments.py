@@ -9,6 +9,9 @@ from outlast.core.doubts import call_text
 from outlast.core.operation import Operation
 from outlast.messages import Text, ToolMessage
 
+UNFIT_EDIT = "The edited arguments cannot run. Edit them again, or deny the call."
+"""How the request that follows such an edit begins."""
+
 
 def unapplied(operation: Operation) -> ev.CallEdited | None:
     """A person's edit is in the root's journal. This event brings it into the journal of the call."""
@@ -35,10 +38,12 @@ def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, 
 
     Any other is a default that a deploy has added or changed, and which nobody has approved.
     """
-    # A request that follows an edit which did not fit shows no defaults, so then the earlier requests count too.
-    edits = sum(getattr(answer, "arguments", None) is not None for answer in operation.answers.values())
-    requests = operation.questions.values() if edits > 1 else [asked]
-    seen = {name: value for wait in requests for name, value in (wait.arguments or {}).items()}
+    seen: dict[str, Any] = {}
+    for request in reversed(operation.questions.values()):
+        if request.waits_for == "approval" and request.seq <= asked.seq:
+            seen = (request.arguments or {}) | seen
+            if not (request.detail or "").startswith(UNFIT_EDIT):  # Those show no defaults, so the one before counts.
+                break
     original = (operation.call or operation.proposal or operation).arguments
     defaults = (name for name in shown if name not in edit and name not in original)
     return all(name in seen and seen[name] == shown[name] for name in defaults)
