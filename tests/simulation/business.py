@@ -130,7 +130,7 @@ class Business:
 
     def freed(self, unknown, held):
         """A person lets the `held` arguments run, having been shown that the `unknown` ones may have taken effect."""
-        if unknown["order"] == held["order"] and held["order"] not in self.paid_in_steps:
+        if unknown["order"] == held.get("order") and held["order"] not in self.paid_in_steps:
             self._permits[held["order"]].append("a person freed the held call")
 
     def person_found_nothing(self, key):

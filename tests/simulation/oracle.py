@@ -231,6 +231,11 @@ class Oracle(StepLedger):
     def asks_about_a_repeat(self, pending_id):
         return self.questions.get(plain_name(pending_id), {}).get("kind") == "repeat"
 
+    def deadline(self, pending):
+        """A request that a crash took before its sync is made again, under the same id and with a later deadline."""
+        until = self.questions.get(plain_name(pending.id), {}).get("until")
+        return max(time_of(until), pending.expires_at) if until else pending.expires_at
+
     def deciding(self, pending_id, arguments):
         self.shown.append((plain_name(pending_id), arguments))
 

@@ -29,7 +29,7 @@ async def answer_one(world, session, pending):
 
 
 async def _decide(world, session, pending, approved):
-    in_time = pending.expires_at is None or world.time() <= pending.expires_at
+    in_time = pending.expires_at is None or world.time() <= world.oracle.deadline(pending)
     edit = None
     if approved and pending.held:
         world.business.freed(pending.arguments, pending.held.arguments)
