@@ -326,3 +326,17 @@ async def test_a_stop_while_the_old_turn_is_closed_holds_for_the_new_one(tmp_pat
     shop = await Shop(tmp_path, REFUND, "Hello.", verify=verify).crash()
     assert ((await shop.session.run("Hi")).status, len(shop.model.requests)) == (status, 1)
     assert (await shop.session.resume()).output == ("Hello." if stop == "suspend" else None)
+
+
+async def test_a_resolution_that_comes_while_the_agent_connects_reaches_the_model_before_it_is_asked(tmp_path):
+    shop = await Shop(tmp_path, REFUND, "I cannot tell.", "It was refunded.").crash()
+    [unknown] = (await shop.session.resume()).unknown
+
+    async def slow_deps(context):
+        operator = Session("s", store=tmp_path)
+        await operator.resolve(unknown.id, Happened("receipt 41"))
+        while not await events_of(operator, "resolution"):
+            await asyncio.sleep(0.01)
+
+    await Agent(shop.model, deps_from=slow_deps).run("Was it refunded?", session="s", store=tmp_path)
+    assert "did take effect. Its output: receipt 41" in shop.model.seen

@@ -15,7 +15,7 @@ class Connection:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._task: asyncio.Task[None] | None = None
-        self._open = self._prepared = False
+        self._open = self.ready = False
         self._changed, self._release = Bell(), asyncio.Event()
 
     async def open(self) -> bool:
@@ -34,15 +34,19 @@ class Connection:
             if self._task.done():
                 task, self._task = self._task, None
                 task.result()
-        if self._open and not self._prepared:
+        if self._open and not self.ready:
             try:
                 await turns.prepare(scope)
             except Interrupted:
                 return False
-            self._prepared = True
-        if self._open and scope.state.has_cut_results:
-            scope.tools.setdefault(READ_RESULT, builtin(read_result))  # Offered once there is something to read.
+            self.ready = True
+            self.offer_read_result()
         return self._open
+
+    def offer_read_result(self) -> None:
+        """That tool is offered once there is something to read."""
+        if self.ready and self._scope.state.has_cut_results:
+            self._scope.tools.setdefault(READ_RESULT, builtin(read_result))
 
     async def _hold(self) -> None:
         try:

@@ -148,6 +148,7 @@ class _Run:
                 if turn.stopping:
                     tree.wake()  # Background calls may be running.
                 continue
+            self._connection.offer_read_result()
             paused = scope.paused and not scope.undoing
             if scheduler.busy and (paused or step in (Step.CLOSE, Step.WAIT, Step.FINISH)):
                 await scheduler.finish()
@@ -161,8 +162,9 @@ class _Run:
                 self._finish(answer_text(turn.reply.parts))
             elif step is Step.WAIT or paused:
                 return
-            elif not await self._connection.open():
-                continue
+            elif not self._connection.ready:
+                # The step is then decided again: a resolution that came meanwhile must reach the model first.
+                await self._connection.open()
             elif step is Step.CHECK_INPUT:
                 with suppress(Interrupted):
                     await inputs.check_queue(scope, scope.called)
