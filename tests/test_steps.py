@@ -5,7 +5,18 @@ from datetime import date
 
 import pytest
 
-from outlast import Agent, Happened, NotHappened, Session, StepFailed, ToolContext, UsageError, complete, tool
+from outlast import (
+    Agent,
+    Happened,
+    NotHappened,
+    NotPending,
+    Session,
+    StepFailed,
+    ToolContext,
+    UsageError,
+    complete,
+    tool,
+)
 from outlast.testing import Clock
 from tests.support.agents import Crash, Watched, call, events_of
 from tests.support.depot import SHIP, Depot
@@ -366,6 +377,19 @@ async def test_a_partly_done_call_holds_its_repeat_which_goes_on_from_its_steps(
     await (session.approve(held.id) if answer == "approve" else session.resolve(held.id, NotHappened()))
     assert (await session.resume()).unknown == [] and depot.model.results[1] == '{"did":"book"}'
     assert depot.ledger == ["book", "bill", "mail", "unbill", "bill", "mail"] and len(depot.keys) == 6
+
+
+async def test_a_stuck_call_and_what_it_leaves_behind_are_different_questions(tmp_path):
+    depot = Depot(tmp_path, SHIP, "Hello.")
+    with Clock() as clock:
+        await depot.deploy(in_order(depot, "book", then=sleep)).run("Go")
+        clock.advance(3600)
+        session = depot.deploy(fail)
+        [stuck] = (await session.resume()).pending
+        [partly_done] = (await session.run("Hi")).unknown
+    with pytest.raises(NotPending):
+        await session.resolve(stuck.id, Happened())
+    assert "partly done" in partly_done.message and await session.pending() == [partly_done]
 
 
 async def test_a_freed_repeat_does_not_start_over_once_a_colleague_has_finished_the_work(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tests.simulation import ledger as rules
 from tests.simulation.ledger import ROOT, instant, plain_name, time_of
@@ -293,7 +294,8 @@ class Oracle(StepLedger):
         # Until the writer takes an answer from the inbox, the question can be withdrawn under it.
         self.count("mail: answer overtaken")
         if event_type == "resolution":
-            overtaken = any(event["by"] != "person" for event in recorded) or len(call.starts) > 1
+            ended_while_stuck = ("stuck", "partial") in pairwise(doubt.get("kind") for doubt in call.doubts)
+            overtaken = any(event["by"] != "person" for event in recorded) or len(call.starts) > 1 or ended_while_stuck
         else:
             settled = question and question.get("doubt") and self.calls[question["doubt"]].resolutions
             overtaken = not recorded and (call.result.get("outcome") or settled)

@@ -61,12 +61,7 @@ def _perhaps_edit(world, pending):
 async def _try_again_or_give_up(world, session, pending):
     """For an undo that did not finish, or a body that no longer fits its journal."""
     again = world.random.random() < 0.6
-    try:
-        await (session.approve(pending.id) if again else session.deny(pending.id, "leave it"))
-    except UsageError:
-        if world.oracle.calls[pending.id.partition(".")[0]].starts[-1].get("resumable"):
-            return  # The call has ended meanwhile, and the id now names what it left behind.
-        raise
+    await (session.approve(pending.id) if again else session.deny(pending.id, "leave it"))
     world.count(f"person: {'tries again' if again else 'gives up'}")
     world.oracle.answered(pending.id, "resolution", happened=not again)
 

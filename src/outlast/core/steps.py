@@ -139,9 +139,11 @@ class Endings:
 
     def doubt(self, kind: Literal["partial", "stuck"], cause: str) -> ev.Doubted:
         doubt = doubt_about(self.call, self.session_id, self.owner, cause)
-        # A person has answered the doubt with this attempt's number, so this one needs another.
-        answered = self.call.doubt.attempt + bool(self.call.resolution) if self.call.doubt else 0
-        return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, answered))
+        # An answer names its doubt by the attempt. A new question needs a new number, or a late "give it up" for a
+        # stuck call would settle what the call left behind, and a repeat would start over.
+        last = self.call.doubt
+        least = last.attempt + bool(self.call.resolution or last.kind != kind) if last else 0
+        return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, least))
 
     def left_behind(self) -> str:
         """In words, the effects that stand and the callbacks that may still come. Empty if there are none."""
