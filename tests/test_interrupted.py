@@ -340,3 +340,15 @@ async def test_a_resolution_that_comes_while_the_agent_connects_reaches_the_mode
 
     await Agent(shop.model, deps_from=slow_deps).run("Was it refunded?", session="s", store=tmp_path)
     assert "did take effect. Its output: receipt 41" in shop.model.seen
+
+
+@pytest.mark.parametrize(("order", "paid"), [(7, []), (8, [8])])
+async def test_a_tool_that_is_renamed_and_given_another_parameter_is_still_held(tmp_path, order, paid):
+    shop = await Shop(tmp_path, REFUND, [call("pay_back", order=order, cents=500, rush=True)], "Done.").crash()
+    ledger = []
+
+    def pay_back(order: int, cents: int, rush: bool = False):
+        ledger.append(order)
+
+    result = await Agent(shop.model, tools=[pay_back]).session("s", store=tmp_path).resume()
+    assert (ledger, result.status) == (paid, "completed" if paid else "waiting")

@@ -86,6 +86,9 @@ class Gate:
         for key in {frozen(doubt.arguments), frozen(doubt.arguments if validated is None else validated)}:
             self._by_arguments.setdefault(key, []).append(entry)
         if relation == "vanished":
+            if doubt.arguments:  # Its successor may take more, so the arguments that it had stand for an identity.
+                key = frozen(list(doubt.arguments.values()))
+                self._by_identity.setdefault(tuple(doubt.arguments), {}).setdefault(key, []).append(entry)
             return
         if validated is None or self._tool.identity is None:
             self._by_name.append((*entry, validated is None))
