@@ -60,7 +60,7 @@ class StepLedger(Ledger):
         healthy = call.kind not in ("call", "step", "undo", "conflict") or (call.steps and kind == "call")
         self.require(not healthy, rules.ONLY_WHAT_IS_PROVED, call, "has no effect of its own, yet is in doubt")
         if kind == "stuck":
-            explained = self.interruptions >= 3 if "process stopped" in event["cause"] else self.deployed
+            explained = self.interruptions >= 3 if event["cause"].startswith("its process stopped") else self.deployed
             self.require(explained, rules.ONLY_WHAT_IS_PROVED, call, "is stuck for no reason:", event["cause"])
 
     def _turn_stopping(self, journal, event):
