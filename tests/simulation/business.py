@@ -191,6 +191,11 @@ class Business:
         refunds.append(request)
         request.receipt = f"refund {len(refunds)} of {paid.receipt.removeprefix('receipt ')}"
         self._count("business: a payment is taken back")
+        # An excused payment and its repeat are alike. Whichever the undo takes back, the other is the extra one.
+        for twin in self.under(paid.key) if paid.written_off else ():
+            if twin.receipt and not twin.written_off:
+                twin.written_off = paid.written_off
+                break
         if sum(not refund.written_off for refund in refunds) > 1:
             self._fail(UNDONE_ONCE, f"the payment by {paid} was taken back twice")
 
