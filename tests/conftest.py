@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from outlast.journal import open_store
 from tests.support.postgres import Cluster, sql
 
 # Without cached bytecode, every process that a test starts would compile the whole package again.
@@ -48,6 +49,8 @@ def postgres_url(postgres_cluster):
     """The URL of an empty database. A test may stop or restart the cluster."""
     url = postgres_cluster.new_database()
     yield url
+    # The store of a URL lasts as long as the process, and would try for its dropped database once a second.
+    open_store(url).close()
     postgres_cluster.start()
     sql(postgres_cluster.url(), f"drop database {url.rpartition('/')[2]} with (force)")
 
