@@ -86,6 +86,30 @@ async def test_with_any_line_lost_a_salvaged_call_repeats_no_finished_step(tmp_p
     assert finished > len(lines) / 2
 
 
+async def test_an_undo_whose_step_is_lost_voids_the_answers_of_a_salvaged_call(tmp_path):
+    async def body(ctx):
+        await ctx.step("book", depot.effect("book", undo=True))
+        await ctx.step("bill", depot.effect("bill"))
+        await ctx.wait("dock")
+        raise RuntimeError("No truck.")
+
+    depot = Depot(tmp_path)
+    session = depot.deploy(body)
+    await session.run("Go")
+    await session.signal("dock")
+    await session.resume()
+    lines = (tmp_path / "s.jsonl").read_bytes().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if b'"proposed"' in line))
+    killed_at = next(at for at, line in enumerate(lines) if b'"type":"doubt"' in line)
+    (tmp_path / "s.jsonl").write_bytes(b"".join(lines[:killed_at]))
+
+    report = await salvage(session.store, "s", "new")
+    [partial] = [doubt for doubt in report.doubts if doubt.tool == "ship"]
+    assert [step.tool for step in partial.steps] == ["bill", "*"]  # The wait is gone, and "*" is the lost step.
+    assert "*" in [doubt.tool for doubt in report.doubts]
+    assert depot.ledger == ["book", "bill", "unbook"]
+
+
 async def test_a_salvaged_call_in_a_sub_agent_goes_on_from_its_steps(tmp_path):
     depot, inner = shipping(tmp_path)
     delegate = [call("clerk", message="Ship it")]

@@ -193,7 +193,10 @@ class Endings:
         if step.kind == "step" or not call.undos:
             return [call.undos[step.name]] if step.name in call.undos else []
         if step.kind != "token":
-            return [undo for name, undo in call.undos.items() if call.steps[name].seq < step.seq]
+            # In a damaged journal an undo's step may be lost. It may have come before the wait, so it counts.
+            return [
+                undo for name, undo in call.undos.items() if name not in call.steps or call.steps[name].seq < step.seq
+            ]
         token = text_of(step.result.content) if step.result else ""
         if not (issued := self.shared.tokens.get(token)) or issued.answer is None:
             return []
