@@ -1,8 +1,8 @@
 # Smoke tests at both ends of what pyproject.toml allows. Each makes a new environment, and runs a part of the suite.
 SMOKE := .venv-smoke
 UV := $(SMOKE)/uv/bin/uv
-SMOKE_TESTS := $(addprefix tests/test_,cli.py examples.py server.py postgres.py)
-SMOKE_EXTRAS_TESTS := $(wildcard $(addprefix tests/test_,promises.py mcp*.py tracing.py *google*.py *gemini*.py))
+SMOKE_TESTS := $(addprefix tests/,cli/test_cli.py manual/test_examples.py server/test_server.py journal/test_postgres.py)
+SMOKE_EXTRAS_TESTS := $(wildcard $(addprefix tests/*/test_,promises.py mcp*.py tracing.py google.py))
 FEW_EXTRAS := .[postgres,server]
 EVERY_EXTRA := .[all,langchain,openai-agents,pydantic-ai]
 SMOKE_TOOLS := hypothesis opentelemetry-sdk pytest pytest-asyncio pytest-timeout pytest-xdist

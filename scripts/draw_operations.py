@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from outlast.core.operation import TRANSITIONS, Phase
+from outlast.core.operations.operation import TRANSITIONS, Phase
 
 PAGE = Path(__file__).parent.parent / "docs" / "concepts" / "operations.md"
 OPENING, CLOSING = "<!-- drawn by scripts/draw_operations.py -->", "<!-- end of drawing -->"

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from outlast import events, handles
     from outlast.agent import Agent
-    from outlast.core.notifications import Notification
-    from outlast.core.reconciliation import (
+    from outlast.core.operations.reconciliation import (
         SyntheticToolResult,
         ToolResult,
         build_synthetic_result,
         detect_unresolved_tool_calls,
     )
+    from outlast.core.tree.notifications import Notification
     from outlast.core.values import Happened, Limits, NotHappened, Pending, Result
     from outlast.errors import (
         CallRefused,
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from outlast.models import Model, Prices
     from outlast.runner import Runner
     from outlast.runtime.schedules import Schedule
-    from outlast.runtime.webhooks import Webhook
+    from outlast.service.webhooks import Webhook
     from outlast.session import Session, complete
     from outlast.toolsets.context import Callback
     from outlast.toolsets.hooks import Hooks, Refuse, Replace
@@ -112,8 +112,8 @@ __all__ = [
 ]  # fmt: skip
 
 # These modules are loaded when a public name is first used, so that a command which needs none starts at once.
-_MODULES = """agent core.notifications core.reconciliation core.values errors events guard journal
-    journal.recovery messages models runner runtime.schedules runtime.webhooks session
+_MODULES = """agent core.tree.notifications core.operations.reconciliation core.values errors events guard journal
+    journal.recovery messages models runner runtime.schedules service.webhooks session
     toolsets.context toolsets.hooks toolsets.tool"""
 
 if not TYPE_CHECKING:

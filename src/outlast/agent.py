@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
 
-from outlast.core.notifications import Notification
+from outlast.core.tree.notifications import Notification
 from outlast.core.values import Limits, Result
 from outlast.errors import UsageError
 from outlast.journal import StoreLike

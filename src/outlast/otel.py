@@ -13,4 +13,4 @@ __all__ = ["configure"]
 
 def configure(*, tracer_provider: TracerProvider | None = None, capture_content: bool | None = None) -> None:
     """Choose a provider other than the global one, and whether spans hold prompts, arguments and results."""
-    tracing.settings = tracing.Settings(tracer_provider, capture_content)
+    tracing.settings = tracing.TracingSettings(tracer_provider, capture_content)

@@ -21,10 +21,10 @@ from outlast.journal import StoreLike, Summary, codec, open_store
 from outlast.journal.data import Deletion
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
-from outlast.runtime.notifications import Receiver
-from outlast.runtime.notifier import Notifier
-from outlast.runtime.retry_rules import Failures, is_due, reason_of
-from outlast.runtime.timetable import Timetable
+from outlast.service.notifications import Receiver
+from outlast.service.notifier import Notifier
+from outlast.service.retry_rules import Failures, is_due, reason_of
+from outlast.service.timetable import Timetable
 from outlast.session import GRACE_SECONDS, Session, take_over
 
 log = logging.getLogger("outlast")

@@ -8,21 +8,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
-from outlast.core import pending, tokens, waits
-from outlast.core.compaction import plan_cut
+from outlast.admin import deletion, edits
+from outlast.core import tokens
+from outlast.core.prompt.compaction import plan_cut
+from outlast.core.steps import waits
+from outlast.core.tree import pending
 from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.runtime import clock
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.hooks import inputs
-from outlast.runtime.maintenance import deletion, edits
 from outlast.runtime.operations import attempts
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
-from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.session_base import OutputT as OutputT
 from outlast.session_base import Prompt as Prompt
@@ -131,7 +133,7 @@ class Session(SessionBase[OutputT]):
             summary = await self.store.summary(self.id)
             only_mail = summary is not None and not summary.agent  # It has no first line yet.
             view = await self._view(journal, may_create=only_mail)
-            questions = pending.undecided(view.family, live=bool(summary and summary.state == "running"))
+            questions = pending.undecided(view.state, live=bool(summary and summary.state == "running"))
             if journal.state.guarded:  # No runner records the expiry of a scope's approvals.
                 questions = [each for each in questions if not (each.wait and waits.is_due(each.wait, clock.now()))]
             return [] if journal.state.end else [question.pending for question in questions]
@@ -198,10 +200,10 @@ class Session(SessionBase[OutputT]):
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
         content, request_id = prompt_of(text), checked_request_id(request_id)
 
-        async def deliver(tree: Tree, as_writer: bool = True) -> None:
+        async def deliver(tree: TreeWriter, as_writer: bool = True) -> None:
             if self._agent:
                 return await inputs.send(
-                    Scope(tree, tree.root, self._agent, self._deps), content, request_id, as_writer
+                    AgentRun(tree, tree.root, self._agent, self._deps), content, request_id, as_writer
                 )
             await inbox.send(tree.root, ev.MessageQueued(content, request_id))
 
@@ -215,7 +217,7 @@ class Session(SessionBase[OutputT]):
             await self._view(journal, may_create=bool(self._agent))
             if any(self._tenant) and not journal.state.seq:  # Mail cannot say whose session it is to be.
                 raise SessionBusy(f"Another process is still creating session {self.id}.")
-            await deliver(Tree(journal), as_writer=False)
+            await deliver(TreeWriter(journal), as_writer=False)
 
     async def cancel(self, *, by: str | None = None) -> bool:
         """End the open turn for good. Returns once that is on record, with whether there was one.
@@ -227,8 +229,8 @@ class Session(SessionBase[OutputT]):
         cancelled = await self._stop(lambda turn: ev.TurnStopping(turn, "cancelled", "cancelled", by=by))
         if cancelled and self._agent:
             with self._journal() as journal:
-                family = (await self._view(journal)).family
-                owes_undo = family.owes_undo(family.root)
+                tree_state = (await self._view(journal)).state
+                owes_undo = tree_state.owes_undo(tree_state.root)
             if owes_undo:
                 with suppress(SessionBusy, SessionEnded):
                     await self._advance()
@@ -251,11 +253,11 @@ class Session(SessionBase[OutputT]):
     async def end(self) -> None:
         """Cancel the open turn, and end the session and its children. They can still be read and forked."""
 
-        async def work(tree: Tree) -> None:
+        async def work(tree: TreeWriter) -> None:
             if tree.root.state.end and tree.root.state.end.reason == "moved":
                 locking.check_open(tree.root.state)
             edits.check_nothing_to_undo(tree)
-            locking.check_no_guarded_call(tree.family)
+            locking.check_no_guarded_call(tree.state)
             if tree.root.state.turn:
                 async with tree.editing(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")
@@ -280,13 +282,13 @@ class Session(SessionBase[OutputT]):
         """Replace the older history by the model's summary, or by excerpts. Returns whether there was any to cut."""
         agent = self._needs_agent() if summarize else None
 
-        async def work(tree: Tree) -> bool:
+        async def work(tree: TreeWriter) -> bool:
             state = tree.root.state
             locking.check_open(state)
             if (cut := plan_cut(state, state)) is None:
                 return False
             if agent:
-                return await compact_on_request(Scope(tree, tree.root, agent, self._deps), cut)
+                return await compact_on_request(AgentRun(tree, tree.root, agent, self._deps), cut)
             async with tree.editing(tree.root, "compacting"):
                 tree.root.record(cut.event())
             return True
@@ -339,7 +341,7 @@ async def complete(token: str, value: Any = None, *, store: StoreLike = None, er
     plain = json_value([value, error], "The callback's answer")
     if (root_id := tokens.root_of(token)) is None:
         raise inbox.unknown_token()
-    await inbox.complete(View(Journal(open_store(store), root_id)), token, *plain)
+    await inbox.complete(TreeReader(Journal(open_store(store), root_id)), token, *plain)
 
 
 async def take_over(session: Session[OutputT], token: int | None, listener: Listener | None = None) -> Result[OutputT]:

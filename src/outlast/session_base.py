@@ -9,20 +9,21 @@ from typing_extensions import TypeVar
 
 from outlast import events as ev
 from outlast.core.ids import check_session_id
-from outlast.core.pending import Question
 from outlast.core.text import scrub
+from outlast.core.tree.pending import PendingItem
 from outlast.core.values import Result
 from outlast.errors import SessionBusy, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.messages import Attachment
-from outlast.runtime import clock, notifications
+from outlast.runtime import clock
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox, locking
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tenancy import Tenant
-from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns import commands
+from outlast.service import notifications
 from outlast.toolsets.outcomes import prompt_of
 
 T = TypeVar("T")
@@ -54,9 +55,9 @@ class SessionBase(Generic[OutputT]):
         agent = self._needs_agent()
         content, request_id = None if prompt is None else prompt_of(prompt), checked_request_id(request_id)
 
-        def work(tree: Tree) -> Awaitable[Result[OutputT]]:
-            scope = Scope(tree, tree.root, agent, self._deps)
-            return commands.resume(scope) if content is None else commands.run(scope, content, request_id)
+        def work(tree: TreeWriter) -> Awaitable[Result[OutputT]]:
+            run = AgentRun(tree, tree.root, agent, self._deps)
+            return commands.resume(run) if content is None else commands.start(run, content, request_id)
 
         listeners, may_create = (listener,) if listener else (), content is not None
         if agent.on_waiting is None:
@@ -105,18 +106,20 @@ class SessionBase(Generic[OutputT]):
             journal.listeners = ()
             self._idle_journals = [journal]
 
-    async def _view(self, journal: Journal, may_create: bool = False) -> View:
-        view = View(journal)
+    async def _view(self, journal: Journal, may_create: bool = False) -> TreeReader:
+        view = TreeReader(journal)
         await view.load()
         locking.check_root(journal, self._name, may_create, self._tenant)
         return view
 
-    async def _write(self, work: Callable[[Tree], Awaitable[T]], listeners: tuple[Listener, ...] = (), **how: Any) -> T:
+    async def _write(
+        self, work: Callable[[TreeWriter], Awaitable[T]], listeners: tuple[Listener, ...] = (), **how: Any
+    ) -> T:
         with self._journal(listeners) as journal:
-            tree = Tree(journal)
+            tree = TreeWriter(journal)
             return await locking.write(tree, lambda: work(tree), agent=self._name, tenant=self._tenant, **how)
 
-    async def _answer(self, id: str, reply: Callable[[Question], ev.Decided | ev.Resolved | ev.Answered]) -> None:
+    async def _answer(self, id: str, reply: Callable[[PendingItem], ev.Decided | ev.Resolved | ev.Answered]) -> None:
         with self._journal() as journal:
             await inbox.answer(await self._view(journal), id, reply)
 

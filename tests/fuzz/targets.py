@@ -10,17 +10,17 @@ from unittest.mock import patch
 
 from outlast import Agent, OutcomeUnknown, OutlastError, Session, SessionRecovery, UsageError, complete, tool
 from outlast import events as ev
-from outlast.core.remains import Remains
-from outlast.core.salvage import Salvage
-from outlast.core.state import State
+from outlast.admin.salvage.readable import ReadableEvents
+from outlast.admin.salvage.rebuild import Salvage
+from outlast.core.state.session import State
 from outlast.history import check, repair
 from outlast.history.convert import to_messages
 from outlast.journal import codec, recovery
 from outlast.testing import ScriptedModel
+from tests.history.test_history import FORMATS
+from tests.history.test_history_properties import assert_sendable, fields, generated
 from tests.support.agents import call
 from tests.support.depot import SHIP, Depot
-from tests.test_history import FORMATS
-from tests.test_history_properties import assert_sendable, fields, generated
 
 JUNK = [None, "", " ", "a b", "\ud800", 0, 1, 3, -1, 2**70, True, [], {}, [[]], [{}], {"type": []}, "user", "system"]
 
@@ -114,7 +114,7 @@ def reader(folder):
             loop.run_until_complete(session.pending())
         assert path.read_bytes() == data
         try:
-            remains = Remains("s", data.split(b"\n"))
+            remains = ReadableEvents("s", data.split(b"\n"))
         except OutlastError as error:
             assert "upgrade" in str(error)
             return

@@ -12,7 +12,7 @@ from outlast.cli.terminal import BOLD, CYAN, DIM, YELLOW, Screen
 from outlast.core.text import as_json
 from outlast.core.tokens import mask
 from outlast.core.values import Pending
-from outlast.core.wording import instant
+from outlast.reports.wording import instant
 
 _TITLES = {"approval": "Needs approval", "question": "Question", "unknown_outcome": "Outcome unknown"}
 _NEXT_TRY = "Approve to "

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from outlast.cli import exits
-from outlast.cli.driver import Driver, until
+from outlast.cli.driver import TurnReporter, until
 from outlast.cli.options import AgentOption, StoreOption, load_agent
 from outlast.cli.run_options import ContextOption, SessionOption, context_of
 from outlast.cli.terminal import DIM, complain, err
@@ -24,7 +24,7 @@ def chat(
     """Talk to an agent, and answer its approvals and questions in place. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     loaded = load_agent(agent)
     opened, talks = loaded.session(session, store=store, context=context_of(context)), loaded.talk_while_waiting
-    driver, code, line = Driver(opened, store, agent, wait=not talks), 0, ""
+    driver, code, line = TurnReporter(opened, store, agent, wait=not talks), 0, ""
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (It gives `input` line editing.)
@@ -64,7 +64,7 @@ def _read(prompt: str) -> str | None:
         raise UsageError("Standard input is not UTF-8 text.") from error
 
 
-def _settle(runner: asyncio.Runner, driver: Driver, pending: Pending) -> bool:
+def _settle(runner: asyncio.Runner, driver: TurnReporter, pending: Pending) -> bool:
     """Ask one question and record the answer. Return False if the person leaves it for later."""
     session = driver.session
     if pending.kind == "question":
@@ -94,7 +94,7 @@ def _settle(runner: asyncio.Runner, driver: Driver, pending: Pending) -> bool:
     return True
 
 
-def _answer(runner: asyncio.Runner, driver: Driver, question: Pending) -> bool:
+def _answer(runner: asyncio.Runner, driver: TurnReporter, question: Pending) -> bool:
     """Ask a tool's question until the answer fits. Return False if the person leaves it for later."""
     driver.advice.question(question)
     kind = (question.schema or {}).get("type")

@@ -6,12 +6,12 @@ from typing import Any
 from msgspec import Struct
 
 from outlast import events as ev
-from outlast.core.doubts import MAX_ATTEMPTS
-from outlast.core.operation import WAIT_KINDS, Operation
-from outlast.core.state import State
-from outlast.core.wording import subject
+from outlast.core.operations.doubts import MAX_ATTEMPTS
+from outlast.core.operations.operation import WAIT_KINDS, Operation
+from outlast.core.state.session import State
+from outlast.reports.wording import subject
 from outlast.runtime import clock
-from outlast.runtime.sessions.tree import View
+from outlast.runtime.sessions.tree import TreeReader
 
 
 class Finding(Struct, frozen=True):
@@ -36,9 +36,9 @@ class Wait(Struct, frozen=True):
     token: str | None = None
 
 
-def open_waits(view: View) -> list[Wait]:
+def open_waits(view: TreeReader) -> list[Wait]:
     found = []
-    for state, each in view.family.open_operations():
+    for state, each in view.state.open_operations():
         proposal, parent, wait = each.proposal, each.parent, each.wait
         if each.receipt:
             found.append(Wait(state.id, each.id, "task", f"Task {each.id}", each.tool))
@@ -48,31 +48,31 @@ def open_waits(view: View) -> list[Wait]:
     return found
 
 
-def diagnose(view: View, state: State) -> list[Finding]:
+def diagnose(view: TreeReader, state: State) -> list[Finding]:
     turn = state.turn
     if not turn or not turn.open:
         return [Finding(state.id, None, None, *_between_calls(view, state))]
     found = []
     for call in dict.fromkeys([*turn.batch, *state.open.values()]):
-        if call.kind in WAIT_KINDS and view.family.blocked(state, call, clock.now()):
+        if call.kind in WAIT_KINDS and view.state.blocked(state, call, clock.now()):
             continue  # `open_waits` lists it.
         known, plan = _delegation(view, state, call) if call.child else _call(view, state, call)
         if call.result:
             known, plan = "It has its result.", "keeps that."
         elif _stopping(view, state) and call.kind != "undo":
-            undoes = view.family.owes_undo(view.root.state)
+            undoes = view.state.owes_undo(view.root.state)
             plan = f"{'undoes the finished steps' if undoes else 'runs nothing'}, and finishes stopping the turn."
         found.append(Finding(state.id, call.tool, call.arguments, known, plan))
-        if not call.result and (delivered := view.family.delivery(call)) and delivered[0].turn:
+        if not call.result and (delivered := view.state.delivery(call)) and delivered[0].turn:
             found += diagnose(view, delivered[0])
     return found
 
 
-def _stopping(view: View, state: State) -> bool:
+def _stopping(view: TreeReader, state: State) -> bool:
     return any(each.turn and each.turn.stopping for each in (view.root.state, state))
 
 
-def _between_calls(view: View, state: State) -> tuple[str, str]:
+def _between_calls(view: TreeReader, state: State) -> tuple[str, str]:
     if not state.turn:
         return "No turn is open.", "starts one with the queued messages." if state.queue else "calls nothing."
     if _stopping(view, state):
@@ -82,9 +82,9 @@ def _between_calls(view: View, state: State) -> tuple[str, str]:
     return "No call is open. A reply that was being written has run nothing.", "asks the model."
 
 
-def _delegation(view: View, state: State, call: Operation) -> tuple[str, str]:
+def _delegation(view: TreeReader, state: State, call: Operation) -> tuple[str, str]:
     child = call.child.agent_id if call.child else ""
-    handle, delivered = state.handles.get(child), view.family.delivery(call)
+    handle, delivered = state.handles.get(child), view.state.delivery(call)
     if child in view.unreadable and handle and handle.phase == "running":
         return f"The journal of {child} cannot be read.", "tells the model that the outcome is unknown."
     if not delivered:
@@ -94,13 +94,13 @@ def _delegation(view: View, state: State, call: Operation) -> tuple[str, str]:
     return f"{child} has the message, and is at work on it.", "goes on inside that same sub-agent."
 
 
-def _call(view: View, state: State, call: Operation) -> tuple[str, str]:
+def _call(view: TreeReader, state: State, call: Operation) -> tuple[str, str]:
     if call.kind in WAIT_KINDS:
         return "It has its answer, or its time has come.", "goes on from there."
     if call.kind == "undo" and call.started and not call.resolution:
         return "This undo started and did not finish.", "waits for a person to run it again or abandon it."
     if (started := call.started) is None:
-        if view.family.blocked(state, call):
+        if view.state.blocked(state, call):
             return "It has not started.", "waits for a person."
         if decisions := [answer for answer in call.answers.values() if isinstance(answer, ev.Decided)]:
             approved = "It is approved, and has not started.", "runs it."

@@ -14,12 +14,12 @@ from outlast.cli.advice import Advice
 from outlast.cli.live import Live
 from outlast.cli.terminal import DIM, YELLOW, Screen, complain, dump_json, err, out, plain_data, prints_aside
 from outlast.core.values import Result
-from outlast.core.wording import instant
 from outlast.errors import ModelError, OutlastError
-from outlast.runtime.notifications import deliver
-from outlast.runtime.retry_rules import reason_of
+from outlast.reports.wording import instant
 from outlast.runtime.signals import with_signals
-from outlast.runtime.webhooks import Webhook
+from outlast.service.notifications import deliver
+from outlast.service.retry_rules import reason_of
+from outlast.service.webhooks import Webhook
 from outlast.session import Prompt, Session
 
 
@@ -33,7 +33,7 @@ def _say_staying(live: Live, closing: ev.InFlightEnd) -> None:
         err.line((f"Waiting{until(closing.wake_at)}. Ctrl-C cancels the turn.", DIM))
 
 
-class Driver:
+class TurnReporter:
     """Runs turns and reports on them. Progress goes to standard error, and only the answer to standard output."""
 
     def __init__(

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from outlast.admin import deletion
 from outlast.cli.options import SessionArgument, StoreOption, load_agent
 from outlast.cli.terminal import out
 from outlast.errors import UsageError
 from outlast.journal import Store, open_store
 from outlast.runtime import clock
-from outlast.runtime.maintenance import deletion
 from outlast.session import Session
 
 app = typer.Typer()

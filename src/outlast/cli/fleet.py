@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from outlast.admin.moving import move
 from outlast.cli import exits
-from outlast.cli.driver import Driver
+from outlast.cli.driver import TurnReporter
 from outlast.cli.options import (
     AgentOption,
     JsonOption,
@@ -30,7 +31,6 @@ from outlast.cli.run_options import (
 from outlast.cli.terminal import complain, count, dump_json, err, out
 from outlast.errors import MissingExtra, OutlastError, UsageError
 from outlast.journal import Store, open_store
-from outlast.runtime.maintenance.moving import move
 from outlast.session import GRACE_SECONDS
 
 app = typer.Typer()
@@ -114,7 +114,9 @@ def submit(
         if wait:
             if session is None:
                 err.line(f"Session {id}")
-            return Driver(opened, store, agent, as_json).report(await fleet.result(id, request), advise_resume=False)
+            return TurnReporter(opened, store, agent, as_json).report(
+                await fleet.result(id, request), advise_resume=False
+            )
         out.line(dump_json({"status": "submitted", "session_id": id, "request_id": request}) if as_json else id)
         return 0
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.cli.terminal import BOLD, CYAN, DIM, GREEN, MAGENTA, RED, YELLOW, Screen, one_line
 from outlast.core.text import clip
-from outlast.core.timeline import Entry, Kind, Timeline
 from outlast.messages import Call, text_of
+from outlast.reports.timeline import Entry, Kind, Timeline
 
 MARKS: dict[Kind, tuple[str, str]] = {
     "user": (">", BOLD),

@@ -42,7 +42,7 @@ def mcp_proxy(
     store: StoreOption = None,
 ) -> None:
     """Stand between an MCP client and a server, and hold any tool call that may repeat an earlier one."""
-    from outlast.proxy.calls import Settings
+    from outlast.proxy.calls import ProxySettings
     from outlast.proxy.relay import Relay
     from outlast.proxy.upstream import StdioUpstream
 
@@ -61,7 +61,7 @@ def mcp_proxy(
         raise UsageError("--scope is empty. Give it a name, or leave it out.")
     # Arguments and URLs may hold secrets, so the journal gets only a digest of them.
     server, conversation = f"mcp-{name}-{digest(url, command)[:8]}", os.environ.get("CLAUDE_CODE_SESSION_ID")
-    settings = Settings(_read_policy(policy) if policy else {}, scope, server, conversation, trust_hints, elicit)
+    settings = ProxySettings(_read_policy(policy) if policy else {}, scope, server, conversation, trust_hints, elicit)
     guard = Guard(store, tools=settings.policy)
 
     async def serve() -> bool:

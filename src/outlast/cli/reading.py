@@ -15,17 +15,17 @@ from outlast.cli.diagnosis import Finding, Wait, diagnose, open_waits
 from outlast.cli.live import MARKS
 from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
 from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
-from outlast.core import pending as decidable
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
-from outlast.core.timeline import Entry, Timeline
 from outlast.core.tokens import mask
-from outlast.core.wording import instant
+from outlast.core.tree import pending as decidable
 from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
 from outlast.journal import SessionState, Store, Summary, codec, open_store
+from outlast.reports.timeline import Entry, Timeline
+from outlast.reports.wording import instant
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import View
+from outlast.runtime.sessions.tree import TreeReader
 from outlast.session import Session
 
 app = typer.Typer()
@@ -102,10 +102,10 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
 
     findings, questions, waits = [], [], []
     if not summary.parent:  # Only the root's journal records doubts and decisions.
-        view = View(Journal(store, id))
+        view = TreeReader(Journal(store, id))
         await view.load()
         if not view.root.state.end:
-            questions = [each.pending for each in decidable.undecided(view.family, live=summary.state == "running")]
+            questions = [each.pending for each in decidable.undecided(view.state, live=summary.state == "running")]
             waits = open_waits(view)
         if summary.runnable:
             findings = diagnose(view, view.root.state)
@@ -123,7 +123,7 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
         _draw_findings(summary, findings, len(await store.inbox(id)))
     # Do not ask about the calls that were just explained, since `resume` may settle them without a person.
     explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
-    awaited = [each.pending for each in decidable.holding_up(view.family)] if questions else []
+    awaited = [each.pending for each in decidable.holding_up(view.state)] if questions else []
     advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])
     if summary.is_ready(clock.now()):
         advice.resume("\nGo on with:")

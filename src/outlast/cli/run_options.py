@@ -10,7 +10,7 @@ import typer
 
 from outlast.errors import UsageError
 from outlast.runtime.sessions.tenancy import checked_context
-from outlast.runtime.webhooks import Webhook
+from outlast.service.webhooks import Webhook
 
 SessionOption = Annotated[
     str | None,

@@ -14,7 +14,7 @@ from outlast import events as ev
 from outlast.agent import Agent
 from outlast.cli import exits
 from outlast.cli.chat import chat
-from outlast.cli.driver import Driver
+from outlast.cli.driver import TurnReporter
 from outlast.cli.options import (
     AgentOption,
     JsonOption,
@@ -32,9 +32,9 @@ from outlast.journal.ready import watch_ready
 from outlast.messages import Attachment
 from outlast.runner import Runner
 from outlast.runtime import clock
-from outlast.runtime.retry_rules import is_due
-from outlast.runtime.timetable import Timetable
-from outlast.runtime.webhooks import Webhook
+from outlast.service.retry_rules import is_due
+from outlast.service.timetable import Timetable
+from outlast.service.webhooks import Webhook
 
 app = typer.Typer()
 
@@ -73,7 +73,7 @@ def run(
         raise UsageError("A request id counts within one session, so --request-id needs --session.")
     text, attachments = text_or_stdin(prompt), [Attachment.from_path(path) for path in attach or ()]
     opened = load_agent(agent).session(session, store=store, context=context_of(context))
-    driver = Driver(opened, store, agent, as_json, wait=wait, webhook=webhook_of(webhook))
+    driver = TurnReporter(opened, store, agent, as_json, wait=wait, webhook=webhook_of(webhook))
     if session is None:
         err.line((f"Session {driver.session.id}", DIM))
     raise typer.Exit(asyncio.run(driver.turn([text, *attachments] if attachments else text, request_id)))
@@ -100,8 +100,8 @@ def resume(
         raise UsageError("--wait goes with one session, and --follow with --all.")
     loaded, receiver = load_agent(agent), webhook_of(webhook)
 
-    def driver(id: str | None) -> Driver:
-        return Driver(loaded.session(id, store=store), store, agent, as_json, wait=wait, webhook=receiver)
+    def driver(id: str | None) -> TurnReporter:
+        return TurnReporter(loaded.session(id, store=store), store, agent, as_json, wait=wait, webhook=receiver)
 
     if follow:
         raise typer.Exit(asyncio.run(_follow(loaded, open_store(store), receiver, driver)))
@@ -110,7 +110,7 @@ def resume(
     )
 
 
-async def _resume_all(agent: Agent[Any], store: Store, driver_of: Callable[[str], Driver]) -> int:
+async def _resume_all(agent: Agent[Any], store: Store, driver_of: Callable[[str], TurnReporter]) -> int:
     """One pass over what a runner would run now, a session at a time."""
     for summary in await store.summaries(unsettled=True):
         # A damaged session's agent cannot be read, so it may be ours.
@@ -147,7 +147,9 @@ class _KeptOutput(Screen):
         return self._kept
 
 
-async def _follow(agent: Agent[Any], store: Store, webhook: Webhook | None, driver_of: Callable[[str], Driver]) -> int:
+async def _follow(
+    agent: Agent[Any], store: Store, webhook: Webhook | None, driver_of: Callable[[str], TurnReporter]
+) -> int:
     """Turns run side by side here, so only their results are shown."""
 
     def report(id: str, event: ev.Event) -> None:

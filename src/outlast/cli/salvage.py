@@ -7,13 +7,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from outlast.admin.salvage import command as salvaging
 from outlast.cli.options import JsonOption, StoreOption
 from outlast.cli.terminal import out
-from outlast.core.doubts import ANY_TOOL, signature
+from outlast.core.operations.doubts import ANY_TOOL, signature
 from outlast.core.text import as_json as as_text
 from outlast.core.tokens import mask
 from outlast.journal import open_store
-from outlast.runtime.maintenance import salvage as salvaging
 
 app = typer.Typer()
 

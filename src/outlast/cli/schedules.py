@@ -7,8 +7,8 @@ import typer
 
 from outlast.cli.options import JsonOption, StoreOption, load_agent
 from outlast.cli.terminal import BOLD, err, one_line, out
-from outlast.core.wording import instant
-from outlast.runtime.firings import list_schedules
+from outlast.reports.wording import instant
+from outlast.service.firings import list_schedules
 
 app = typer.Typer()
 

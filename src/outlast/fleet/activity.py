@@ -14,8 +14,8 @@ from temporalio.exceptions import ApplicationError
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, StoreError
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.notifier import Notifier
-from outlast.runtime.retry_rules import Failures, reason_of
+from outlast.service.notifier import Notifier
+from outlast.service.retry_rules import Failures, reason_of
 from outlast.session import Session, take_over
 
 BEATS = 5

@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from outlast.agent import Agent
-from outlast.core.state import TurnRecord
+from outlast.core.state.session import TurnRecord
 from outlast.core.text import scrub
 from outlast.core.values import Result
 from outlast.errors import OutlastError, SessionBusy, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.scope import Scope
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 from outlast.runtime.turns import commands
 from outlast.session import OutputT, Prompt
 
@@ -82,7 +82,7 @@ class Fleet(Generic[OutputT]):
 
         Raises `GivenUp`. It sets no time limit, and cancelling it leaves the turn alone.
         """
-        tree = Tree(Journal(self.store, self.agent.session(session, store=self.store).id))
+        tree = TreeWriter(Journal(self.store, self.agent.session(session, store=self.store).id))
         request_id = request_id and str(scrub(request_id))
         pause = _POLL_SECONDS / 10
         while True:
@@ -99,7 +99,7 @@ class Fleet(Generic[OutputT]):
             locking.check_open(state)
             if not mail and request_id is not None and request_id not in state.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
-            closing = state.run_end
+            closing = state.last_stop
             due = closing and (closing.runnable or (closing.wake_at and closing.wake_at <= clock.now()))
             if closing and not mail and not due:
                 seq = state.seq
@@ -121,8 +121,8 @@ class Fleet(Generic[OutputT]):
     async def _claim(self, session: str) -> None:
         """Give mail that has no session one of this agent. Raises `SessionBusy` if its maker is still at it."""
         if (summary := await self.store.summary(session)) and not summary.agent and summary.state != "damaged":
-            tree = Tree(Journal(self.store, session))
+            tree = TreeWriter(Journal(self.store, session))
             await locking.write(tree, tree.root.sync, agent=self.agent.name)
 
-    async def _result(self, tree: Tree, record: TurnRecord | None) -> Result[Any]:
-        return await commands.result(Scope(tree, tree.root, self.agent, None), record)
+    async def _result(self, tree: TreeWriter, record: TurnRecord | None) -> Result[Any]:
+        return await commands.result(AgentRun(tree, tree.root, self.agent, None), record)

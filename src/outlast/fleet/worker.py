@@ -14,9 +14,9 @@ from outlast.fleet.client import shared_store
 from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.notifications import Receiver
-from outlast.runtime.notifier import Notifier
-from outlast.runtime.timetable import Timetable
+from outlast.service.notifications import Receiver
+from outlast.service.notifier import Notifier
+from outlast.service.timetable import Timetable
 from outlast.session import GRACE_SECONDS
 
 try:

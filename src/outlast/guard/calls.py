@@ -6,8 +6,8 @@ from typing import Any
 
 from outlast.errors import CallRefused, UsageError
 from outlast.journal import StoreLike, open_store
-from outlast.runtime.guarded.caller import KEPT_TOOLS, Caller, blocking
-from outlast.runtime.guarded.requests import Conventions, HostCall, Recorded, checked_options
+from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, blocking
+from outlast.runtime.guarded.requests import Conventions, HostCall, RecordedResult, checked_options
 from outlast.runtime.guarded.scopes import Scopes, session_id
 from outlast.session import Session
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
@@ -27,7 +27,7 @@ class Guard:
         self, store: StoreLike = None, *, tools: Mapping[str, ToolOptions] | None = None, deps: Any = None
     ) -> None:
         self.store = open_store(store)
-        self._caller = Caller(Scopes(self.store), checked_options(tools), deps, Conventions())
+        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps, Conventions())
         self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
 
     def session(self, scope: str) -> Session[str]:
@@ -87,15 +87,15 @@ class Guard:
 
 
 def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:
-    return tool.function(**arguments, **dict.fromkeys(tool.parameters.context_parameters, Caller.context()))
+    return tool.function(**arguments, **dict.fromkeys(tool.parameters.context_parameters, GuardedCaller.context()))
 
 
 def _value(answer: Any) -> Any:
-    if isinstance(answer, Recorded) and answer.is_error:
+    if isinstance(answer, RecordedResult) and answer.is_error:
         raise CallRefused(answer.text)
-    return answer.value if isinstance(answer, Recorded) else answer
+    return answer.value if isinstance(answer, RecordedResult) else answer
 
 
 def current_key() -> str:
     """The idempotency key of the guarded call that is running. Each attempt at one call has the same key."""
-    return Caller.context().idempotency_key
+    return GuardedCaller.context().idempotency_key

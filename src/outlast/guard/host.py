@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from outlast.core.doubts import refusal
+from outlast.core.operations.doubts import refusal
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import NotPending, UsageError
 from outlast.guard.calls import Guard
 from outlast.runtime.guarded import dangling
-from outlast.runtime.guarded.caller import Caller, blocking
-from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded, checked_ids, checked_options
+from outlast.runtime.guarded.caller import GuardedCaller, blocking
+from outlast.runtime.guarded.requests import Conventions, Held, HostCall, RecordedResult, checked_ids, checked_options
 from outlast.runtime.guarded.scopes import calls_of
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.tool import ToolOptions
 
-__all__ = ["Host", "HostCall", "Recorded", "blocking"]
+__all__ = ["Host", "HostCall", "RecordedResult", "blocking"]
 
 
-class Host(Caller):
+class Host(GuardedCaller):
     """`Conventions` explains the last three parameters."""
 
     def __init__(
@@ -64,21 +64,21 @@ class Host(Caller):
     async def reject(self, scope: str, call_id: str, pending_id: str, reason: str) -> None:
         """Deny a call that the host has itself answered, and end it, so that the denial refuses no later call."""
 
-        def end(tree: Tree) -> None:
-            for operation in calls_of(tree.family).denied(call_id):
+        def end(tree: TreeWriter) -> None:
+            for operation in calls_of(tree.state).denied(call_id):
                 tree.root.record(refusal(operation, f"A person denied this call, so it was not run. {reason}"))
 
         with suppress(UsageError):  # The call was approved, and its id now stands for its unknown outcome.
             await self.answer(scope, pending_id, False, reason)
-        if await self.scopes[scope].read(lambda family: bool(calls_of(family).denied(call_id))):
+        if await self.scopes[scope].read(lambda tree_state: bool(calls_of(tree_state).denied(call_id))):
             await self.scopes[scope].write(end)
 
     async def mark_seen(self, scope: str, seen: Sequence[str]) -> None:
         """Record which results the host's history shows, before it can be trimmed."""
         journal, ids = self.scopes[scope], checked_ids(seen)
-        if await journal.read(lambda family: bool(calls_of(family).newly_seen(ids))):
-            await journal.write(lambda tree: tree.record(tree.root, calls_of(tree.family).newly_seen(ids)))
+        if await journal.read(lambda tree_state: bool(calls_of(tree_state).newly_seen(ids))):
+            await journal.write(lambda tree: tree.record(tree.root, calls_of(tree.state).newly_seen(ids)))
 
-    async def recorded(self, scope: str, call_id: str, tool: str, seen: Sequence[str] = ()) -> Recorded:
+    async def recorded(self, scope: str, call_id: str, tool: str, seen: Sequence[str] = ()) -> RecordedResult:
         """For a call that has no result in the host's history: the recorded one, or an honest synthetic one."""
         return await dangling.recorded(self.scopes[scope], call_id, tool, checked_ids(seen))

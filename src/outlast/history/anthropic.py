@@ -3,7 +3,7 @@
 from typing import Any
 
 from outlast.history.blocks import block_type
-from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
+from outlast.history.draft import MADE_UP, NEW, Piece, RepairDraft, Role, malformed, objects, role_of, string
 from outlast.history.values import Json, as_arguments, blocks_of, shown, text_in, without
 
 ROLES: dict[str, Role] = {"user": "user", "assistant": "model", "system": "system"}
@@ -12,7 +12,7 @@ SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 MAX_MESSAGES = 100_000
 
 
-class Anthropic(Draft):
+class Anthropic(RepairDraft):
     format = "anthropic"
     prefix = "a"
     unanswered_rule = "a-answered"

@@ -2,7 +2,7 @@
 
 import re
 
-from outlast.history.draft import Draft, Piece, malformed, objects, string
+from outlast.history.draft import Piece, RepairDraft, malformed, objects, string
 from outlast.history.values import Json, shown
 
 OWNERS = {
@@ -24,7 +24,7 @@ _KNOWN = re.compile(
 _TEXTS = ("text", "input_text", "output_text")
 
 
-def block_type(draft: Draft, at: Piece, block: Json) -> str:
+def block_type(draft: RepairDraft, at: Piece, block: Json) -> str:
     """A block's type. One from another format is refused. An unknown one may be new, so it only gets a warning."""
     kind = string(at, block, "type")
     if not kind:
@@ -42,7 +42,7 @@ def block_type(draft: Draft, at: Piece, block: Json) -> str:
     return kind
 
 
-def check_blocks(draft: Draft, message: Piece) -> None:
+def check_blocks(draft: RepairDraft, message: Piece) -> None:
     """Check the content of an OpenAI message, which must be a list of blocks since it is not a string."""
     for part, block in objects(message.index, message.data, "content"):
         block_type(draft, Piece(message.index, part, message.home, message.role, block), block)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from outlast.history.blocks import check_blocks
-from outlast.history.draft import MADE_UP, NEW, Draft, Piece, Role, malformed, objects, role_of, string
+from outlast.history.draft import MADE_UP, NEW, Piece, RepairDraft, Role, malformed, objects, role_of, string
 from outlast.history.values import (
     Json,
     as_arguments,
@@ -29,7 +29,7 @@ SUBSTANCE = ("content", "tool_calls", "refusal", "audio", "function_call")
 REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 
 
-class Chat(Draft):
+class Chat(RepairDraft):
     format = "openai-chat"
     prefix = "c"
     unanswered_rule = "c-answered"
@@ -150,7 +150,7 @@ class Chat(Draft):
         return {"role": "assistant" if role == "model" else role, "content": text}
 
 
-def with_legal_name(draft: Draft, rule: str, call: Piece, function: Json) -> Json:
+def with_legal_name(draft: RepairDraft, rule: str, call: Piece, function: Json) -> Json:
     name = string(call, function, "name")
     if len(name) <= 64 and is_legal(name):
         return function

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from typing import Any
 
-from outlast.history.draft import MADE_UP, NO_START, Draft, Piece
+from outlast.history.draft import MADE_UP, NO_START, Piece, RepairDraft
 from outlast.history.formats import mend
 from outlast.history.gemini import Gemini, function_key
 from outlast.history.values import Json, as_arguments, as_text, blocks_of, left_out, legal, text_in
@@ -50,7 +50,7 @@ def is_made_up(message: ToolMessage) -> bool:
     return text_of(message.content) == MADE_UP
 
 
-def _exchange(draft: Draft, reply: list[Piece], labels: set[str]) -> list[Message]:
+def _exchange(draft: RepairDraft, reply: list[Piece], labels: set[str]) -> list[Message]:
     parts: list[Text | Call] = []
     results: list[Message] = []
     for piece in reply:
@@ -67,7 +67,7 @@ def _exchange(draft: Draft, reply: list[Piece], labels: set[str]) -> list[Messag
     return [AssistantMessage(tuple(parts)), *results] if parts else []
 
 
-def _call(draft: Draft, piece: Piece, labels: set[str]) -> Call:
+def _call(draft: RepairDraft, piece: Piece, labels: set[str]) -> Call:
     data = piece.data
     if isinstance(draft, Gemini):
         data = data[function_key(data)]
@@ -81,20 +81,20 @@ def _call(draft: Draft, piece: Piece, labels: set[str]) -> Call:
     return Call("", label, legal(as_text(data.get("name") or data.get("type") or ""), 64), as_arguments(arguments))
 
 
-def _failed(draft: Draft, result: Piece) -> bool:
+def _failed(draft: RepairDraft, result: Piece) -> bool:
     if isinstance(draft, Gemini):
         return bool(result.data[function_key(result.data)]["response"].get("error"))
     return bool(result.data.get("is_error"))
 
 
-def _output(draft: Draft, result: Piece) -> list[Text | Attachment]:
+def _output(draft: RepairDraft, result: Piece) -> list[Text | Attachment]:
     blocks = blocks_of(draft.content(result))
     if isinstance(draft, Gemini) and isinstance(media := result.data[function_key(result.data)].get("parts"), list):
         blocks += [part for part in media if isinstance(part, dict)]
     return [part for block in blocks for part in _block(block)]
 
 
-def _parts(draft: Draft, piece: Piece) -> list[Text | Attachment]:
+def _parts(draft: RepairDraft, piece: Piece) -> list[Text | Attachment]:
     data = piece.data
     if piece.kind == "result" or piece.role == "tool":
         return [Text(f"[Output of the tool call {piece.id!r}, not from the user]"), *_output(draft, piece)]

@@ -69,7 +69,7 @@ class Piece(Struct, eq=False, gc=False):
     """What a result may not hold, and so must follow the results."""
 
 
-class Draft(ABC):
+class RepairDraft(ABC):
     """One subclass for each format. The class attributes tell the pairing how that format differs."""
 
     format: ClassVar[str]

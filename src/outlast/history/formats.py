@@ -7,7 +7,7 @@ from outlast.errors import UsageError
 from outlast.history.anthropic import Anthropic
 from outlast.history.blocks import OWNERS
 from outlast.history.chat import Chat
-from outlast.history.draft import NEW, Change, Draft, Piece
+from outlast.history.draft import NEW, Change, Piece, RepairDraft
 from outlast.history.gemini import Gemini
 from outlast.history.pairing import Pairing
 from outlast.history.responses import Responses
@@ -16,10 +16,10 @@ from outlast.history.values import Json, shown
 Format = Literal["anthropic", "openai-chat", "openai-responses", "gemini"]
 """The provider API that a list of messages is written for."""
 
-DRAFTS: dict[str, type[Draft]] = {draft.format: draft for draft in (Anthropic, Chat, Responses, Gemini)}
+DRAFTS: dict[str, type[RepairDraft]] = {draft.format: draft for draft in (Anthropic, Chat, Responses, Gemini)}
 
 
-def mend(messages: Sequence[Any], format: str) -> Draft:
+def mend(messages: Sequence[Any], format: str) -> RepairDraft:
     if not isinstance(format, str) or format not in DRAFTS:
         raise UsageError(f"The format must be one of {', '.join(DRAFTS)}, not {shown(format)}.")
     draft = DRAFTS[format](messages)
@@ -32,7 +32,7 @@ def mend(messages: Sequence[Any], format: str) -> Draft:
     return draft
 
 
-def _keep_ending(draft: Draft) -> None:
+def _keep_ending(draft: RepairDraft) -> None:
     """If the history ended with the user or a tool, keep it so: models refuse one that ends with their reply."""
     if not draft.changes:
         return

@@ -4,7 +4,7 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Any
 
-from outlast.history.draft import MADE_UP, NEW, NO_START, Draft, Piece, Role, malformed, objects, role_of, string
+from outlast.history.draft import MADE_UP, NEW, NO_START, Piece, RepairDraft, Role, malformed, objects, role_of, string
 from outlast.history.values import Json, as_arguments, as_text, shown
 
 ROLES: dict[str, Role] = {"user": "user", "model": "model", "function": "user", "tool": "user"}
@@ -23,7 +23,7 @@ _SIGNATURE_KEYS = ("thoughtSignature", "thought_signature")
 _TAGS = ("type", "kind", "part_kind")
 
 
-class Gemini(Draft):
+class Gemini(RepairDraft):
     format = "gemini"
     prefix = "g"
     unanswered_rule = orphan_rule = id_rule = "g-count"

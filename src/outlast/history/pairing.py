@@ -5,7 +5,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from outlast.history.draft import NEW_RESULTS, Draft, Piece
+from outlast.history.draft import NEW_RESULTS, Piece, RepairDraft
 from outlast.history.values import is_legal, legal, shown, text_in
 
 
@@ -18,7 +18,7 @@ class _Exchange(Struct, gc=False):
 
 
 class Pairing:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: RepairDraft) -> None:
         self.draft = draft
         self.exchanges = _exchanges(draft)
         self.settled: set[Piece] = set()
@@ -219,7 +219,7 @@ class Pairing:
         return rest
 
 
-def _exchanges(draft: Draft) -> list[_Exchange]:
+def _exchanges(draft: RepairDraft) -> list[_Exchange]:
     exchanges: list[_Exchange] = []
     exchange = _Exchange([], [], [])
     role, home = "", -1

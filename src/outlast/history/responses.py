@@ -7,7 +7,7 @@ from typing import Any
 
 from outlast.history.blocks import check_blocks
 from outlast.history.chat import with_legal_name
-from outlast.history.draft import MADE_UP, Draft, Piece, Role, malformed, role_of, string
+from outlast.history.draft import MADE_UP, Piece, RepairDraft, Role, malformed, role_of, string
 from outlast.history.values import Json, as_arguments, as_text, blocks_of, is_legal, shown, without
 
 ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}
@@ -29,7 +29,7 @@ _OTHER_ITEM = re.compile(
 )
 
 
-class Responses(Draft):
+class Responses(RepairDraft):
     format = "openai-responses"
     prefix = "r"
     unanswered_rule = "r-answered"

@@ -8,9 +8,9 @@ from typing import Any
 
 from outlast.errors import MissingExtra, OutcomeUnknown
 from outlast.guard import Guard, Held
-from outlast.guard.host import Host, HostCall, Recorded
+from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations import shared
-from outlast.integrations.shared import Call, Delivered, Entry, Results
+from outlast.integrations.shared import CallRef, Delivered, HostMessage, Results
 from outlast.toolsets.hints import jsonable
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
@@ -147,7 +147,9 @@ class _GuardedToolset(WrapperToolset[Any]):
     ) -> Any:
         scope, definition, part = _scope(ctx), _definition(tool), _executing.get(None)
         from_model = part and part.tool_name == name and not definition
-        call = Call(ctx.tool_call_id or "", name, part.args_as_dict() if part and from_model else jsonable(tool_args))
+        call = CallRef(
+            ctx.tool_call_id or "", name, part.args_as_dict() if part and from_model else jsonable(tool_args)
+        )
         index, response = _last_response(ctx.messages)
         earlier = ctx.messages[:index]
         self.results.show(_successes(earlier) + self.delivered.trimmed(map(_entry, earlier), ctx.run_step))
@@ -173,10 +175,10 @@ class _GuardedToolset(WrapperToolset[Any]):
                 response.metadata = (response.metadata or {}) | {_ASKED: asked}
                 raise ApprovalRequired(shared.question(error.pending, call)) from None
             answer = shared.not_run(error)
-        if isinstance(answer, Recorded) and answer.is_error:
+        if isinstance(answer, RecordedResult) and answer.is_error:
             raise ToolFailed(answer.text)
         self.delivered.since.add((ctx.run_step, call.id))
-        return _decode(answer) if isinstance(answer, Recorded) else answer
+        return _decode(answer) if isinstance(answer, RecordedResult) else answer
 
     async def _pass_on_answer(self, scope: str, ctx: RunContext[Any], response: ModelResponse | None) -> None:
         """An approval answers only the question that was shown. It may be for the tool's own, or be a replay."""
@@ -222,19 +224,19 @@ def _encode(result: Any) -> Any:
     return {_TAG: _TOOL_RETURN.dump_json(result if isinstance(result, ToolReturn) else ToolReturn(result)).decode()}
 
 
-def _decode(recorded: Recorded) -> ToolReturn[Any]:
+def _decode(recorded: RecordedResult) -> ToolReturn[Any]:
     if isinstance(recorded.value, dict) and _TAG in recorded.value:
         return _TOOL_RETURN.validate_json(recorded.value[_TAG])
     return ToolReturn(recorded.value)
 
 
-def _entry(message: ModelMessage) -> Entry:
+def _entry(message: ModelMessage) -> HostMessage:
     if isinstance(message, ModelResponse):
-        return Entry([Call(call.tool_call_id, call.tool_name, call.args) for call in message.tool_calls])
-    return Entry(answers=[id for part in message.parts if (id := getattr(part, "tool_call_id", None))])
+        return HostMessage([CallRef(call.tool_call_id, call.tool_name, call.args) for call in message.tool_calls])
+    return HostMessage(answers=[id for part in message.parts if (id := getattr(part, "tool_call_id", None))])
 
 
-def _unanswered(messages: list[ModelMessage]) -> dict[int, list[Call]]:
+def _unanswered(messages: list[ModelMessage]) -> dict[int, list[CallRef]]:
     return shared.dangling(map(_entry, messages))
 
 
@@ -253,7 +255,7 @@ def _successes(messages: Iterable[ModelMessage]) -> list[str]:
     return [part.tool_call_id for part in _returns(messages) if part.outcome == "success"]
 
 
-def _placeholder(call: Call) -> ToolReturnPart:
+def _placeholder(call: CallRef) -> ToolReturnPart:
     return ToolReturnPart(call.tool, "", call.id, metadata={SYNTHESIZED_TOOL_RETURN_METADATA_KEY: True})
 
 

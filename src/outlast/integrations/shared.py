@@ -11,7 +11,7 @@ from outlast.core.text import digest
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.guard import Held
-from outlast.guard.host import Host, Recorded
+from outlast.guard.host import Host, RecordedResult
 from outlast.toolsets.tool import AnyTool
 
 Answer = bool | Happened | NotHappened
@@ -21,24 +21,24 @@ ANSWERS = (
 )
 
 
-class Call(NamedTuple):
+class CallRef(NamedTuple):
     id: str
     tool: str
     arguments: Any = None
 
 
-class Entry(NamedTuple):
+class HostMessage(NamedTuple):
     """One message of a host's history."""
 
-    calls: Sequence[Call] = ()
+    calls: Sequence[CallRef] = ()
     answers: Sequence[str] = ()
     """The ids of the calls whose results it holds."""
 
 
-def dangling(history: Iterable[Entry]) -> dict[int, list[Call]]:
+def dangling(history: Iterable[HostMessage]) -> dict[int, list[CallRef]]:
     """The calls that have no result, by the index of their message. A result answers the newest call with its id."""
-    unanswered: dict[int, list[Call]] = {}
-    newest: dict[str, tuple[int, Call]] = {}
+    unanswered: dict[int, list[CallRef]] = {}
+    newest: dict[str, tuple[int, CallRef]] = {}
     for index, entry in enumerate(history):
         for call in entry.calls:
             unanswered.setdefault(index, []).append(call)
@@ -49,7 +49,7 @@ def dangling(history: Iterable[Entry]) -> dict[int, list[Call]]:
     return {index: calls for index, calls in unanswered.items() if calls}
 
 
-def reply_id(position: int, calls: Iterable[Call]) -> str:
+def reply_id(position: int, calls: Iterable[CallRef]) -> str:
     """The same when a host replays a reply. Its position tells it from a later reply that reuses the call ids."""
     return digest(position, [[call.id, call.tool, repr(call.arguments)] for call in calls])[:20]
 
@@ -83,7 +83,7 @@ class Delivered:
     since: set[tuple[int, str]] = field(default_factory=set)
     """The step and the call id of each later one."""
 
-    def trimmed(self, history: Iterable[Entry], step: float = math.inf) -> list[str]:
+    def trimmed(self, history: Iterable[HostMessage], step: float = math.inf) -> list[str]:
         """The ids of the results from before this step that are gone with their calls. A lost one leaves its call."""
         had = Counter([*(self.before or ()), *(id for at, id in tuple(self.since) if at < step)])
         return list((had - Counter(call.id for entry in history for call in entry.calls)).elements())
@@ -96,7 +96,7 @@ def missing_scope(name: str, example: str) -> UsageError:
     )
 
 
-def question(pending: Pending, call: Call) -> dict[str, Any]:
+def question(pending: Pending, call: CallRef) -> dict[str, Any]:
     """A hold as JSON, for the host's pause to carry."""
     return {
         "outlast": pending.kind,
@@ -140,11 +140,11 @@ async def pass_on(host: Host, scope: str, pending_id: str, answer: Answer, reaso
             raise
 
 
-def not_run(error: Held | OutcomeUnknown) -> Recorded:
+def not_run(error: Held | OutcomeUnknown) -> RecordedResult:
     """What the model is told of a hold that cannot pause the run, or of an outcome that is unknown."""
     if isinstance(error, Held):
-        return Recorded(str(error), is_error=True)
-    return Recorded(f"The outcome of this call is unknown: it may have taken effect. {error}", is_error=True)
+        return RecordedResult(str(error), is_error=True)
+    return RecordedResult(f"The outcome of this call is unknown: it may have taken effect. {error}", is_error=True)
 
 
 def with_context(tool: AnyTool, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class _Streak:
 _streak = _Streak()
 
 
-class Watch(Protocol):
+class DirectoryWatch(Protocol):
     def changed(self) -> set[str] | None:
         """The names in the folder that changed since the last call, or None if that is no longer known."""
 
@@ -103,7 +103,7 @@ class Disk:
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)
 
-    def watch(self, folder: str) -> Watch | None:
+    def watch(self, folder: str) -> DirectoryWatch | None:
         """None if the system cannot report the folder's changes, as when the folder does not exist."""
         if sys.platform == "linux":
             from outlast.journal.folder_watch import FolderWatch

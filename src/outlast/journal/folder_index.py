@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from outlast.journal.disk import Disk, Watch
+from outlast.journal.disk import DirectoryWatch, Disk
 from outlast.journal.folder_summaries import read_root, read_roots
 from outlast.journal.listing import Listing
 
@@ -31,7 +31,7 @@ class FolderIndex:
     def _reset(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._listing = Listing()
-        self._watch: Watch | None = None
+        self._watch: DirectoryWatch | None = None
         self._unreadable: set[str] = set()
         self._recheck_at = 0.0
 

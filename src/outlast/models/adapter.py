@@ -16,7 +16,7 @@ from outlast.models import failures
 from outlast.models.base import BilledError, Model, RefusalUnderstood, Request, RequestTooLarge
 from outlast.models.codec import Decoder, Encoder, Endpoint
 from outlast.models.prices import PricesArgument, checked_prices
-from outlast.models.transport import UNSTREAMED, Connection, Transport
+from outlast.models.transport import UNSTREAMED, SdkClient, Transport
 from outlast.models.wire import Json
 
 _MAX_ERROR_CHARS = 1000
@@ -81,7 +81,7 @@ class Adapter(Model):
             raise self._reported(self._learn_from(error, encoder), connection, decoder) from None
         return msgspec.structs.replace(encoder.restore(reply), model=self.name)
 
-    def _encoder_for(self, request: Request, connection: Connection) -> Encoder:
+    def _encoder_for(self, request: Request, connection: SdkClient) -> Encoder:
         if (self._endpoint.host, self._endpoint.cloud) != (connection.host, connection.cloud):
             self._endpoint = dataclasses.replace(self._endpoint, host=connection.host, cloud=connection.cloud)
         kept: Encoder | None = request.recall(self.name)  # Another object of the same name may have left it.
@@ -99,7 +99,7 @@ class Adapter(Model):
             return ModelError(f"{error}. {advice}")
         return error
 
-    def _reported(self, error: ModelError, connection: Connection, decoder: Decoder) -> ModelError:
+    def _reported(self, error: ModelError, connection: SdkClient, decoder: Decoder) -> ModelError:
         """The error as the user sees it: with the model's name, without secrets, and with what was billed."""
         text = re.sub(r"\bsk-[\w*.-]{4,}", "[key]", str(error))
         for secret in connection.secrets():
@@ -113,7 +113,7 @@ class Adapter(Model):
         return ModelError(text, error.kind, error.retry_after)
 
 
-async def _read(connection: Connection, body: bytes, decoder: Decoder, on_text: Callable[[str], None]) -> Reply:
+async def _read(connection: SdkClient, body: bytes, decoder: Decoder, on_text: Callable[[str], None]) -> Reply:
     """Send a body, and decode its stream."""
     progressed_at, limit = None, connection.idle_seconds or math.inf
     async with aclosing(connection.stream(body, decoder)) as batches:

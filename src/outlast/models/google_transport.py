@@ -18,7 +18,7 @@ from outlast.errors import MissingExtra, ModelError, UsageError
 from outlast.models import failures
 from outlast.models.codec import Decoder
 from outlast.models.google_replies import CONTINUED
-from outlast.models.transport import Connection, Pools, Transport
+from outlast.models.transport import Pools, SdkClient, Transport
 from outlast.models.wire import Json
 
 IDLE_SECONDS = 600.0
@@ -38,7 +38,7 @@ class GoogleTransport(Transport):
             raise UsageError(f"{model!r} cannot be the name of a Gemini model, since the name goes into a URL.")
         super().__init__(model, client)
 
-    def open(self, pools: Pools) -> Connection:
+    def open(self, pools: Pools) -> SdkClient:
         return _GoogleConnection(self.model, self.client or _from_environment(pools))
 
 
@@ -59,7 +59,7 @@ class _Uncopied(dict[str, Any]):
         return self
 
 
-class _GoogleConnection(Connection):
+class _GoogleConnection(SdkClient):
     host = "googleapis.com"
     idle_seconds = IDLE_SECONDS
 

@@ -12,7 +12,7 @@ import msgspec
 from outlast.errors import ModelError, UsageError
 from outlast.models import failures
 from outlast.models.codec import Decoder
-from outlast.models.transport import Connection, Pools, Transport, broken_stream, server_sent_events
+from outlast.models.transport import Pools, SdkClient, Transport, broken_stream, server_sent_events
 from outlast.models.wire import Json
 
 # These clients move the model's name from the body into the URL, so they need the body as a dict.
@@ -31,7 +31,7 @@ class SDKTransport(Transport):
             raise UsageError(f"The client must be an {self.sdk}.{self.client_class}, not {type(client).__name__}.")
         super().__init__(model, client)
 
-    def open(self, pools: Pools) -> Connection:
+    def open(self, pools: Pools) -> SdkClient:
         sdk = importlib.import_module(self.sdk)
         if (client := self.client) is None:
             client = self._from_environment(sdk, pools)
@@ -60,7 +60,7 @@ class OpenAITransport(SDKTransport):
     options: ClassVar = {"security": {"bearer_auth": True}}
 
 
-class _SDKConnection(Connection):
+class _SDKConnection(SdkClient):
     def __init__(self, sdk: Any, client: Any, path: str, options: Json) -> None:
         self._sdk, self._client, self._path, self._options = sdk, client, path, options
         self._httpx = importlib.import_module("httpx2")

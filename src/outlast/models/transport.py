@@ -1,4 +1,4 @@
-"""How an adapter reaches its provider: a `Transport` opens one `Connection` in each event loop."""
+"""How an adapter reaches its provider: a `Transport` opens one `SdkClient` in each event loop."""
 
 import asyncio
 import codecs
@@ -22,7 +22,7 @@ UNSTREAMED = "unstreamed"
 _DRAIN_SECONDS = 1.0
 
 
-class Connection(ABC):
+class SdkClient(ABC):
     """An SDK's client, ready for use in one event loop."""
 
     host: str
@@ -48,16 +48,16 @@ class Transport(ABC):
     def __init__(self, model: str, client: Any) -> None:
         """`client` is the user's own, or None. A subclass raises `UsageError` if it is of the wrong kind."""
         self.model, self.client = model, client
-        self._latest: tuple[Pools, Connection] | None = None
+        self._latest: tuple[Pools, SdkClient] | None = None
 
     @abstractmethod
-    def open(self, pools: "Pools") -> Connection:
+    def open(self, pools: "Pools") -> SdkClient:
         """Import the SDK and set up a client. This is slow, so it runs in a thread.
 
         The text of a `ModelError` follows the model's name, as in "needs an API key".
         """
 
-    async def connect(self) -> Connection:
+    async def connect(self) -> SdkClient:
         pools = await Pools.of_this_loop()
         if not (latest := self._latest) or latest[0] is not pools:
             async with pools.lock:

@@ -6,7 +6,7 @@ from typing import Any
 
 from outlast.errors import OutcomeUnknown, OutlastError
 from outlast.guard import Guard, Held
-from outlast.guard.host import Host, HostCall, Recorded
+from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
 from outlast.proxy import holds
 from outlast.proxy.upstream import Message, Upstream, field, log
@@ -25,7 +25,7 @@ _NO_OUTPUT = "This call did take effect, so do not repeat it. Only its usual out
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProxySettings:
     policy: Mapping[str, ToolOptions]
     """Options by tool name. Those under `*` apply to every tool."""
     scope: str | None
@@ -58,7 +58,7 @@ def _error_of(response: Message) -> BaseException | None:
 class Calls:
     """`ask` sends the client an elicitation request, in a session whose client has declared that it takes them."""
 
-    def __init__(self, guard: Guard, upstream: Upstream, settings: Settings) -> None:
+    def __init__(self, guard: Guard, upstream: Upstream, settings: ProxySettings) -> None:
         self._upstream, self._settings = upstream, settings
         self.ask: Callable[[Message], Awaitable[Any]] | None = None
         self._host = Host(guard, passes=[_ServerAsks], encode=lambda r: {_OWN: r["result"]}, error_of=_error_of)
@@ -146,8 +146,8 @@ class Calls:
         return answer is not None
 
 
-def _response(params: Message, outcome: Message | Recorded, schema: Any) -> Message:
-    if not isinstance(outcome, Recorded):
+def _response(params: Message, outcome: Message | RecordedResult, schema: Any) -> Message:
+    if not isinstance(outcome, RecordedResult):
         if isinstance(error := _error_of(outcome), OutcomeUnknown):
             raise error
         return outcome

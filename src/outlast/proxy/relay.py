@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from outlast.guard import Guard
-from outlast.proxy.calls import Calls, Settings
+from outlast.proxy.calls import Calls, ProxySettings
 from outlast.proxy.upstream import OWN_ID, Message, Upstream, decode, encode, field, is_own, log
 from outlast.toolsets.mcp_options import MAX_MESSAGE_BYTES
 
@@ -19,7 +19,7 @@ _PARSE_ERROR, _INVALID_REQUEST, _INTERNAL_ERROR = -32700, -32600, -32603
 
 class Relay:
     def __init__(
-        self, guard: Guard, connect: Callable[[Callable[[bytes], None]], Upstream], settings: Settings
+        self, guard: Guard, connect: Callable[[Callable[[bytes], None]], Upstream], settings: ProxySettings
     ) -> None:
         self._upstream = connect(self._write)
         self._calls = Calls(guard, self._upstream, settings)

@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outlast import events as ev
-from outlast.core.compaction import list_children
-from outlast.core.context import more
-from outlast.core.doubts import refusal
-from outlast.core.operation import Operation
+from outlast.core.operations.doubts import refusal
+from outlast.core.operations.operation import Operation
+from outlast.core.prompt.compaction import list_children
+from outlast.core.state.history import more
 from outlast.core.text import clip
+from outlast.core.values import Limits
 from outlast.messages import ToolMessage, text_of
+from outlast.runtime.sessions.journal import Journal
 from outlast.toolsets.tool import AnyTool, Tool
-
-if TYPE_CHECKING:
-    from outlast.runtime.scope import Scope
 
 READ_RESULT = "read_result"
 
@@ -24,7 +23,8 @@ READ_RESULT = "read_result"
 class BuiltinCall:
     """A built-in tool gets this in place of a `ToolContext`, and returns the events to record."""
 
-    scope: "Scope"
+    journal: Journal
+    limits: Limits
     operation: Operation
 
     def answer(self, text: str) -> list[ev.Event]:
@@ -60,7 +60,7 @@ def delegate(message: str, agent_id: str | None = None) -> None:
 
 async def list_agents(call: BuiltinCall) -> list[ev.Event]:
     """List your sub-agents, each with its agent_id and last status."""
-    return call.answer(list_children(call.scope.state) or "You have no sub-agents yet.")
+    return call.answer(list_children(call.journal.state) or "You have no sub-agents yet.")
 
 
 async def read_result(call: BuiltinCall, id: int, offset: int = 0) -> list[ev.Event]:
@@ -70,18 +70,18 @@ async def read_result(call: BuiltinCall, id: int, offset: int = 0) -> list[ev.Ev
         id: The id that the cut result gave.
         offset: The character to start at.
     """
-    scope = call.scope
-    await scope.journal.sync()
-    event = await scope.journal.event(id)
+    journal = call.journal
+    await journal.sync()
+    event = await journal.event(id)
     result = event.message if isinstance(event, ev.Imported) else event
     # The result of a step is not the model's to read, and is never cut.
     readable = isinstance(result, ToolMessage) or (isinstance(result, ev.CallResult) and result.shown is not None)
-    if not isinstance(result, ev.CallResult | ToolMessage) or not readable or id in scope.state.withheld:
+    if not isinstance(result, ev.CallResult | ToolMessage) or not readable or id in journal.state.withheld:
         return call.refuse(f"There is no result with id={id} to read.")
     whole = text_of(result.content)
     if not 0 <= offset < len(whole):
         return call.refuse(f"The offset must be from 0 to {len(whole) - 1}.")
-    end = offset + (scope.agent.limits.result_chars or len(whole))
+    end = offset + (call.limits.result_chars or len(whole))
     return call.answer(whole[offset:end] + (more(id, end, len(whole)) if end < len(whole) else ""))
 
 
@@ -91,7 +91,7 @@ async def wait_for_task(call: BuiltinCall, task_id: str | None = None) -> list[e
     Args:
         task_id: The task that its receipt named. Leave it out to wait for whichever task ends first.
     """
-    state, operation = call.scope.state, call.operation
+    state, operation = call.journal.state, call.operation
     turn = state.open_turn
     tasks = [task for task in turn.tasks.values() if task_id in (None, task.id) and task is not operation]
     if not tasks:
@@ -109,7 +109,7 @@ async def cancel_task(call: BuiltinCall, task_id: str) -> list[ev.Event]:
     Args:
         task_id: The task that its receipt named.
     """
-    if (task := call.scope.state.open_turn.tasks.get(task_id)) is None:
+    if (task := call.journal.state.open_turn.tasks.get(task_id)) is None:
         return call.refuse(_no_task(task_id))
     if task.result:
         return call.answer("That task has already ended. A notice with its outcome follows.")

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from outlast import events as ev
-from outlast.core.answers import typed_answer
 from outlast.core.ids import NAME
-from outlast.core.notifications import Notification
+from outlast.core.prompt.answers import typed_answer
 from outlast.core.text import scrub
+from outlast.core.tree.notifications import Notification
 from outlast.core.values import Limits
 from outlast.errors import UsageError
 from outlast.models import Model, resolve_model

@@ -39,7 +39,7 @@ class Interrupted(Exception):
     """The turn was stopped before a user's function had answered."""
 
 
-class Bell:
+class Wakeup:
     """Wakes the one task that sleeps on it, if any."""
 
     _sleeper: asyncio.Future[None] | None = None
@@ -48,7 +48,7 @@ class Bell:
         self._sleeper = asyncio.get_running_loop().create_future()
         return self._sleeper
 
-    def ring(self, _: object = None) -> None:
+    def wake(self, _: object = None) -> None:
         if self._sleeper and not self._sleeper.done():
             self._sleeper.set_result(None)
 
@@ -58,7 +58,7 @@ class Job:
         self._thread: concurrent.futures.Future[Any] | None = None
         self.future: asyncio.Future[Any]
         self._inner: asyncio.Future[Any] | None = None
-        self.ended = Bell()
+        self.ended = Wakeup()
         self.started = True
         """False if the system refused a thread, so that the function was never called."""
         if is_async:
@@ -67,7 +67,7 @@ class Job:
         self._thread = concurrent.futures.Future()
         self._thread.set_running_or_notify_cancel()
         self.future = asyncio.wrap_future(self._thread)
-        self.future.add_done_callback(self.ended.ring)
+        self.future.add_done_callback(self.ended.wake)
         self._loop = asyncio.get_running_loop()
         arguments = (self._call, function, self._thread)
         # A daemon, so that a tool that hangs cannot keep its process from ending.
@@ -84,7 +84,7 @@ class Job:
         try:
             return await function()
         finally:
-            self.ended.ring()  # A callback would take one more pass of the loop.
+            self.ended.wake()  # A callback would take one more pass of the loop.
 
     def _call(self, function: Callable[[], Any], future: concurrent.futures.Future[Any]) -> None:
         try:

@@ -7,25 +7,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.core.facts import Returned
-from outlast.core.operation import Operation
+from outlast.core.calls.facts import Returned
+from outlast.core.operations.operation import Operation
+from outlast.core.steps.waits import expired
 from outlast.core.text import as_json
 from outlast.core.tokens import mask
-from outlast.core.waits import expired
 from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
 from outlast.models import Model, Request
-from outlast.runtime.scope import Scope
+from outlast.runtime.agent_run import AgentRun
 
 _FINISH_REASONS = {"end": "stop", "tool_use": "tool_call", "truncated": "length", "refused": "content_filter"}
 
 
 @dataclass
-class Settings:
+class TracingSettings:
     provider: Any = None
     capture_content: bool | None = None
 
 
-settings = Settings()
+settings = TracingSettings()
 
 
 class Span:
@@ -90,14 +90,14 @@ def _provider() -> Any:
     return settings.provider
 
 
-def turn(scope: Scope, earlier: str | None = None) -> AbstractContextManager[Span | None]:
+def turn(scope: AgentRun, earlier: str | None = None) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
     attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope.agent.model)}
     return _span(scope.journal.id, "invoke_agent", scope.agent.name, attributes, earlier)
 
 
-def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextManager[Span | None]:
+def model_call(scope: AgentRun, model: Model, request: Request) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
     attributes = _model(model) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
@@ -105,7 +105,7 @@ def model_call(scope: Scope, model: Model, request: Request) -> AbstractContextM
     return _span(scope.journal.id, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
 
-def tool_call(scope: Scope, operation: Operation) -> AbstractContextManager[Span | None]:
+def tool_call(scope: AgentRun, operation: Operation) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
     attributes = _tool(operation, operation.call.label if operation.call else None)
@@ -120,7 +120,7 @@ def guarded_call(session_id: str, operation: Operation, call_id: str | None) -> 
     return _span(session_id, "execute_tool", operation.tool, _tool(operation, call_id))
 
 
-def wait_ended(scope: Scope, wait: Operation) -> None:
+def wait_ended(scope: AgentRun, wait: Operation) -> None:
     """No process lives through a wait, so its span marks the end, and says how long the wait was."""
     if not _provider() or not wait.result or not wait.proposal:
         return

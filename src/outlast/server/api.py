@@ -9,19 +9,19 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Response
 
 from outlast import events as ev
-from outlast.core.answers import answer_text
+from outlast.core.prompt.answers import answer_text
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError
 from outlast.journal import SessionState, Summary, codec
 from outlast.journal.data import is_deleted, was_deleted
-from outlast.runtime.firings import list_schedules
 from outlast.server import schemas
 from outlast.server.callers import Admitted
 from outlast.server.feed import Stream
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import After as After
 from outlast.server.schemas import Id as Id
 from outlast.server.schemas import Limit, Question, QuestionPage, SessionPage, SessionQuestions, SessionRow
 from outlast.server.tally import Tally
+from outlast.service.firings import list_schedules
 
 KEEP_ALIVE_SECONDS = 15
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -31,12 +31,12 @@ def may_ask(summary: Summary) -> bool:
     return not (summary.settled or summary.parent or summary.state in ("damaged", "too_new"))
 
 
-async def questions(runner: Runner, summary: Summary) -> list[Question]:
+async def questions(runner: ServerRunner, summary: Summary) -> list[Question]:
     asked = await runner.session(summary).pending() if may_ask(summary) else []
     return [Question.model_validate(pending) for pending in asked]
 
 
-async def _detail(runner: Runner, summary: Summary) -> schemas.SessionDetail:
+async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDetail:
     tally, pending, reply, context = Tally(), [], "", None
     try:
         async for event in codec.scan(runner.store, summary.id, attachments=False):
@@ -64,7 +64,7 @@ async def _detail(runner: Runner, summary: Summary) -> schemas.SessionDetail:
     )
 
 
-def add_routes(router: APIRouter, runner: Runner) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     @router.get("/sessions")
     async def list_sessions(
         access: Admitted,
@@ -121,7 +121,7 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
         return schemas.Schedules(schedules=[schemas.ScheduleRow.model_validate(status) for status in found])
 
 
-async def followed(runner: Runner, id: str) -> AsyncGenerator[list[ev.Event]]:
+async def followed(runner: ServerRunner, id: str) -> AsyncGenerator[list[ev.Event]]:
     """The feed's batches. A deleted journal never grows, so each time that it is quiet, this looks for a deletion."""
     async with aclosing(runner.feed.follow(id, KEEP_ALIVE_SECONDS)) as batches:
         ended = False
@@ -132,7 +132,7 @@ async def followed(runner: Runner, id: str) -> AsyncGenerator[list[ev.Event]]:
             yield batch
 
 
-async def _sent_events(runner: Runner, id: str, after: int, follow: bool) -> AsyncGenerator[bytes]:
+async def _sent_events(runner: ServerRunner, id: str, after: int, follow: bool) -> AsyncGenerator[bytes]:
     try:
         async with aclosing(followed(runner, id)) as batches:
             async for batch in batches:

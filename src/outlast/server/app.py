@@ -18,20 +18,20 @@ from fastapi.security import HTTPBearer
 from outlast.agent import Agent
 from outlast.errors import UsageError
 from outlast.journal import StoreLike, open_store
-from outlast.runtime.notifications import Receiver
 from outlast.server import api, callbacks, callers, problems, verbs, views
+from outlast.server.access import AccessMiddleware
 from outlast.server.chat import routes as chat
-from outlast.server.guard import Guard
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Health
 from outlast.server.strict import StrictRoute, refuse_unknown_body, refuse_unknown_query
+from outlast.service.notifications import Receiver
 from outlast.session import GRACE_SECONDS
 
 
 class App(FastAPI):
     """What `create_app` returns."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ServerRunner) -> None:
         self._runner = runner
         # FastAPI's own documentation pages would skip the sign-in, and load scripts from another site.
         super().__init__(title="Outlast", version=version("outlast"), lifespan=self.lifespan, openapi_url=None)
@@ -86,9 +86,9 @@ def create_app(
         if not re.fullmatch("[!-~]+", token):
             raise UsageError("The token must be printable ASCII with no spaces, to fit in a header.")
 
-    runner = Runner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace, webhook=webhook)
+    runner = ServerRunner(agent, opened, deps, fleet=fleet, turns=turns, queue=queue, grace=grace, webhook=webhook)
     app = App(runner)
-    # `Guard` checks the token before a body is read. The bearer dependency only describes it.
+    # `AccessMiddleware` checks the token before a body is read. The bearer dependency only describes it.
     sign_in = [check] if check else [HTTPBearer(auto_error=False)] if token else []
     checks = [*sign_in, callers.admitting(opened, identify), refuse_unknown_query, refuse_unknown_body]
     public, admitted, operators = (
@@ -114,7 +114,7 @@ def create_app(
 
     for router in (public, admitted, operators):
         app.include_router(router)
-    app.add_middleware(Guard, token=token or None)
+    app.add_middleware(AccessMiddleware, token=token or None)
     problems.add_handlers(app)
     return app
 

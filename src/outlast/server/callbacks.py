@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from outlast.core.tokens import root_of
 from outlast.errors import JournalDamaged
 from outlast.runtime.sessions.inbox import unknown_token
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Accepted
 from outlast.session import complete
 
@@ -18,7 +18,7 @@ _ANY_JSON: dict[str, Any] = {"requestBody": {"content": {"application/json": {"s
 log = logging.getLogger("outlast")
 
 
-def add_routes(router: APIRouter, runner: Runner) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     @router.post("/callbacks/{token}", status_code=202, openapi_extra=_ANY_JSON)
     async def complete_callback(
         token: str,

@@ -36,7 +36,7 @@ class _Reader:
         self.ended = False
         self.live: deque[tuple[int, ev.Event]] = deque(maxlen=LIVE_BACKLOG)
         """Each with the `seq` that it follows."""
-        self.bell = asyncio.Event()
+        self.wakeup = asyncio.Event()
 
     async def read(self) -> AsyncIterator[list[ev.Event]]:
         where = self._store.locate(self._id)
@@ -90,13 +90,13 @@ class Feed:
         self._add_to_draft(session_id, after, event)
         for reader in self._readers.get(session_id, ()):
             reader.live.append((after, event))
-            reader.bell.set()
+            reader.wakeup.set()
 
     def close(self) -> None:
         self.closed.set()
         for readers in self._readers.values():
             for reader in readers:
-                reader.bell.set()
+                reader.wakeup.set()
 
     async def _growth(self, session_id: str, size: int) -> None:
         # With many readers, each takes larger batches, so that together they cost the turns little.
@@ -115,7 +115,7 @@ class Feed:
         tick = 0.0
         try:
             while not self.closed.is_set():
-                reader.bell.clear()
+                reader.wakeup.clear()
                 if grown and grown.done():
                     grown = grown.result()
                 if not grown or (reader.live and reader.live[-1][0] > reader.seq):
@@ -127,14 +127,14 @@ class Feed:
                 if batch := list(reader.due()):
                     yield batch
                 if loop.time() >= tick or reader.ended:
-                    tick, timer = loop.time() + idle - 0.01, loop.call_later(idle, reader.bell.set)
+                    tick, timer = loop.time() + idle - 0.01, loop.call_later(idle, reader.wakeup.set)
                     yield []
                 if reader.ended:
                     return
                 if not grown:
                     grown = asyncio.create_task(self._growth(session_id, reader.offset))
-                    grown.add_done_callback(lambda _: reader.bell.set())
-                await reader.bell.wait()
+                    grown.add_done_callback(lambda _: reader.wakeup.set())
+                await reader.wakeup.wait()
         finally:
             for waiting in (grown, timer):
                 if waiting:

@@ -19,13 +19,13 @@ class Unavailable(OutlastError):
     """The server cannot take this now."""
 
 
-class Problem(BaseModel):
+class ErrorBody(BaseModel):
     error: str = Field(description="A name for programs, such as RequestConflict or NotPending.")
     detail: str
 
 
 DESCRIBED: dict[int | str, dict[str, Any]] = {
-    status: {"model": Problem, "description": description}
+    status: {"model": ErrorBody, "description": description}
     for status, description in {
         400: "The body cannot be read.",
         401: "The token or the sign-in is missing or wrong.",

@@ -11,11 +11,10 @@ from outlast import events as ev
 from outlast.agent import Agent
 from outlast.errors import SessionNotFound, UsageError
 from outlast.journal import Store, Summary
-from outlast.runner import Runner as LibraryRunner
-from outlast.runner import by_name
-from outlast.runtime.notifications import Receiver
+from outlast.runner import Runner, by_name
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
+from outlast.service.notifications import Receiver
 from outlast.session import Session
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 _ENDS_DRAFT = (ev.Replied, ev.Retrying, ev.Billed, ev.InFlightStart, ev.InFlightEnd, ev.TurnEnd, ev.Finished)
 
 
-class Runner:
+class ServerRunner:
     """With no agent, or with a `fleet`, it runs no turns."""
 
     def __init__(
@@ -46,7 +45,7 @@ class Runner:
         self._deps, self._fleet, self._places = deps, fleet, turns + queue
         self._own = {} if fleet else self.agents
         # Half of the queue is kept for new messages.
-        self._runner = LibraryRunner(
+        self._runner = Runner(
             self._own.values(),
             store=store,
             deps=deps,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outlast import events as ev
-from outlast.core.answers import answer_text
+from outlast.core.prompt.answers import answer_text
 from outlast.messages import NO_USAGE, Usage
 
 

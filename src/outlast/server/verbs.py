@@ -12,14 +12,14 @@ from outlast.journal import Summary
 from outlast.runtime.sessions.tenancy import checked_context
 from outlast.server import schemas
 from outlast.server.callers import Access, Admitted
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Accepted, Cancelled, Id, Key, PendingId
 from outlast.session import Prompt, Session
 from outlast.toolsets.values import MAX_NAME_LENGTH
 
 
 async def session_for_message(
-    runner: Runner, deps: Any, access: Access, id: str, agent: str | None, claimed: dict[str, Any] | None
+    runner: ServerRunner, deps: Any, access: Access, id: str, agent: str | None, claimed: dict[str, Any] | None
 ) -> Session[Any]:
     """The session that a caller's message goes to, which may be a new one. `claimed` is the context in the request."""
     context, summary = access.context(claimed), await runner.store.summary(id)
@@ -51,12 +51,12 @@ async def _check_context(session: Session[Any], context: Mapping[str, Any]) -> N
         )
 
 
-async def send(runner: Runner, session: Session[Any], prompt: Prompt, key: str | None) -> None:
+async def send(runner: ServerRunner, session: Session[Any], prompt: Prompt, key: str | None) -> None:
     with runner.place_for(session.id):
         await session.send(prompt, key)
 
 
-def add_routes(router: APIRouter, runner: Runner, deps: Any) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     def woken(id: str) -> Accepted:
         runner.wake(id)
         return Accepted(session_id=id)

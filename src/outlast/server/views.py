@@ -16,15 +16,15 @@ from outlast.core.text import digest
 from outlast.journal import SessionState, attachments
 from outlast.journal.listing import PageQuery
 from outlast.journal.pages import read_page
-from outlast.runtime.firings import list_schedules
 from outlast.server.callers import Admitted
 from outlast.server.page import cards
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
 from outlast.server.page.story import Line, Stories, Story, damaged
 from outlast.server.page.window import ROWS, Window
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
+from outlast.service.firings import list_schedules
 
 CARDS = 50
 """How many cards make a page."""
@@ -38,7 +38,7 @@ def shell(status: int = 200, headers: Mapping[str, str] | None = None) -> Respon
     return HTMLResponse(html, status, {"Content-Security-Policy": policy, **(headers or {})})
 
 
-def add_routes(router: APIRouter, runner: Runner) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     get, stories = partial(router.get, include_in_schema=False), Stories(runner.store)
     attention = Attention(runner, stories)
 
@@ -77,7 +77,7 @@ def add_routes(router: APIRouter, runner: Runner) -> None:
     ) -> dict[str, str]:
         """Each of these cards as it is now: still open, or else its outcome."""
         parts = []
-        for each in map(cards.Watch.parse, watch):
+        for each in map(cards.CardReference.parse, watch):
             if not (is_session_id(each.session) and is_session_id(each.owner or each.session)):
                 raise HTTPException(422, "query.watch: It names no session.")
             summary = await runner.store.summary(each.session)

@@ -3,7 +3,6 @@
 from outlast.messages import ToolCall
 from outlast.testing.clocks import Clock
 from outlast.testing.crashes import CrashTestFailed, Trial, crash_test, crash_test_async
-from outlast.testing.recorded import replay
-from outlast.testing.scripted import ScriptedModel
+from outlast.testing.scripted import ScriptedModel, replay
 
 __all__ = ["Clock", "CrashTestFailed", "ScriptedModel", "ToolCall", "Trial", "crash_test", "crash_test_async", "replay"]

@@ -24,10 +24,10 @@ from outlast.journal import FileStore, Log, Writer, codec
 from outlast.messages import Reply
 from outlast.models import Model, Request
 from outlast.runtime import jobs
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
 from outlast.runtime.operations import attempts
-from outlast.runtime.scope import Scope
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
 from outlast.toolsets.context import Steps
@@ -90,8 +90,8 @@ class Process:
         finally:
             attempts.watcher.reset(previous)
 
-    def _watch(self, scope: Scope, tool: AnyTool) -> AnyTool:
-        if scope.journal.store is not self.store:
+    def _watch(self, run: AgentRun, tool: AnyTool) -> AnyTool:
+        if run.journal.store is not self.store:
             return tool  # It belongs to another session, which one of the tools runs.
 
         async def body(**arguments: Any) -> Any:
@@ -202,13 +202,13 @@ class _Store(FileStore):
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
         if self._process.dead:
             raise SessionBusy("The process is dead.")
-        return _Writer(await super().acquire(root_id, takeover), self._process)
+        return _KillingWriter(await super().acquire(root_id, takeover), self._process)
 
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         return None if self._process.dead else await super().post(root_id, item, claim)
 
 
-class _Writer:
+class _KillingWriter:
     def __init__(self, writer: Writer, process: Process) -> None:
         self._writer, self._process = writer, process
 

@@ -1,4 +1,4 @@
-"""Replay the model replies of a recorded session and of its sub-agents."""
+"""Reading the model replies of a recorded session and of its sub-agents."""
 
 import asyncio
 import copy
@@ -9,30 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from outlast import events as ev
-from outlast.errors import ModelError, SessionNotFound, UsageError
+from outlast.errors import ModelError, SessionNotFound
 from outlast.journal import Store, StoreLike, codec, open_store
 from outlast.messages import Call, Reply, ToolCall, ToolMessage, text_of
-from outlast.models import Prices, Request
+from outlast.models import Request
 from outlast.runtime.definition import AgentDefinition
-from outlast.testing.scripted import ScriptedModel
 
 A = TypeVar("A", bound=AgentDefinition)
-
-
-def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None) -> A:
-    """A copy of the agent in which it and each sub-agent give the replies of a recorded session.
-
-    Args:
-        journal: The path of a `.jsonl` journal, or the id of a session in `store`.
-    """
-    sessions = read_tree(journal, store)
-    if sessions[0].agent != agent.name:
-        raise UsageError(f"The recording is of the agent {sessions[0].agent!r}, not of {agent.name!r}.")
-
-    def change(twin: AgentDefinition) -> None:
-        twin.model = RecordedModel(sessions, twin.name)
-
-    return copy_tree(agent, change)
 
 
 def copy_tree(agent: A, change: Callable[[AgentDefinition], None]) -> A:
@@ -50,7 +33,7 @@ def copy_tree(agent: A, change: Callable[[AgentDefinition], None]) -> A:
     return root
 
 
-class Recorded:
+class RecordedTurns:
     """The prompts and model replies of one journal."""
 
     def __init__(self, events: list[ev.Event]) -> None:
@@ -84,27 +67,7 @@ class Recorded:
         return ToolCall(call.label, call.name, call.arguments)
 
 
-class RecordedModel(ScriptedModel):
-    """Replays one agent. If it had several sessions, the first message of a request tells them apart."""
-
-    prices = Prices(0, 0)
-    """So that a replay works under `Limits.dollars`. The recorded dollars are kept."""
-
-    def __init__(self, sessions: list[Recorded], agent: str) -> None:
-        self._agent, self._sessions = agent, [session for session in sessions if session.agent == agent]
-        super().__init__((), summary=next((session.summary for session in self._sessions if session.summary), None))
-
-    def _line(self, request: Request) -> Any:
-        if request.purpose == "summary":
-            return super()._line(request)
-        opening = text_of(getattr(request.messages[0], "content", ""))
-        fitting = [session for session in self._sessions if opening in session.prompts or len(self._sessions) == 1]
-        if not fitting:
-            raise ModelError(f"The recording has no session of {self._agent} that begins with {opening[:100]!r}.")
-        return min(fitting, key=lambda session: session.prompts[:1] != [opening]).reply(request)
-
-
-def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[Recorded]:
+def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[RecordedTurns]:
     """Read a session's recording, followed by those of its descendants."""
     path = Path(journal)
     source, id = (path.parent, path.stem) if path.suffix == ".jsonl" and store is None else (store, str(journal))
@@ -112,9 +75,9 @@ def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[Recorde
         return thread.submit(asyncio.run, _read(open_store(source), id)).result()
 
 
-async def _read(store: Store, id: str) -> list[Recorded]:
+async def _read(store: Store, id: str) -> list[RecordedTurns]:
     events = [event async for event in codec.scan(store, id)]
     if not events:
         raise SessionNotFound(f"There is no session {id} at {store.locate(id)}.")
     made = [event.agent_id for event in events if isinstance(event, ev.ChildConfirmed)]
-    return [Recorded(events), *[session for child in made for session in await _read(store, child)]]
+    return [RecordedTurns(events), *[session for child in made for session in await _read(store, child)]]

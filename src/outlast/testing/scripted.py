@@ -1,12 +1,15 @@
-"""A model that follows a script."""
+"""A model that follows a script, or a recording."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from outlast.errors import ModelError, UsageError
 from outlast.journal import StoreLike
-from outlast.messages import NO_USAGE, Reply, Text, ToolCall, Usage
-from outlast.models import Model, Request
+from outlast.messages import NO_USAGE, Reply, Text, ToolCall, Usage, text_of
+from outlast.models import Model, Prices, Request
+from outlast.runtime.definition import AgentDefinition
+from outlast.testing.recorded import A, RecordedTurns, copy_tree, read_tree
 
 Line = str | ToolCall | Sequence[ToolCall | str] | Reply
 
@@ -45,8 +48,6 @@ class ScriptedModel(Model):
             journal: The path of a `.jsonl` journal, or the id of a session in `store`.
             agent: The name of a sub-agent, to get its replies instead of the root agent's.
         """
-        from outlast.testing.recorded import RecordedModel, read_tree
-
         sessions = read_tree(journal, store)
         if agent is not None and all(session.agent != agent for session in sessions):
             raise UsageError(f"No agent named {agent!r} took part in the recording.")
@@ -76,3 +77,39 @@ class ScriptedModel(Model):
             return Reply((Text(line),), "end", self._usage)
         parts = [line] if isinstance(line, ToolCall) else line
         return Reply(tuple(Text(part) if isinstance(part, str) else part for part in parts), "tool_use", self._usage)
+
+
+class RecordedModel(ScriptedModel):
+    """Replays one agent. If it had several sessions, the first message of a request tells them apart."""
+
+    prices = Prices(0, 0)
+    """So that a replay works under `Limits.dollars`. The recorded dollars are kept."""
+
+    def __init__(self, sessions: list[RecordedTurns], agent: str) -> None:
+        self._agent, self._sessions = agent, [session for session in sessions if session.agent == agent]
+        super().__init__((), summary=next((session.summary for session in self._sessions if session.summary), None))
+
+    def _line(self, request: Request) -> Any:
+        if request.purpose == "summary":
+            return super()._line(request)
+        opening = text_of(getattr(request.messages[0], "content", ""))
+        fitting = [session for session in self._sessions if opening in session.prompts or len(self._sessions) == 1]
+        if not fitting:
+            raise ModelError(f"The recording has no session of {self._agent} that begins with {opening[:100]!r}.")
+        return min(fitting, key=lambda session: session.prompts[:1] != [opening]).reply(request)
+
+
+def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None) -> A:
+    """A copy of the agent in which it and each sub-agent give the replies of a recorded session.
+
+    Args:
+        journal: The path of a `.jsonl` journal, or the id of a session in `store`.
+    """
+    sessions = read_tree(journal, store)
+    if sessions[0].agent != agent.name:
+        raise UsageError(f"The recording is of the agent {sessions[0].agent!r}, not of {agent.name!r}.")
+
+    def change(twin: AgentDefinition) -> None:
+        twin.model = RecordedModel(sessions, twin.name)
+
+    return copy_tree(agent, change)

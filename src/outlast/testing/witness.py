@@ -7,9 +7,9 @@ from typing import Any
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.text import clip
-from outlast.core.timeline import Timeline
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.messages import Call, text_of
+from outlast.reports.timeline import Timeline
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext
 

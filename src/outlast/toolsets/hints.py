@@ -22,7 +22,6 @@ from outlast.errors import UsageError
 from outlast.toolsets.annotations import Names, declared_parameters, portable
 from outlast.toolsets.docstrings import split_docstring
 from outlast.toolsets.json_text import decode_json_text
-from outlast.toolsets.tool import Tool
 
 _ABSENT: Any = object()
 """The default of a key that `**options: Unpack[...]` does not require. It is never passed to the function."""
@@ -62,7 +61,7 @@ class Signature:
         fields: dict[str, Any] = {}
         typed_dicts: dict[type, Any] = {}
         try:
-            layers = list(_layers(function))
+            layers = list(layers_of(function))
             names, declared = Names(layers[-1]), declared_parameters(layers[-1])
             unbound = list(_unbound(declared, layers, names))
             self.bound: dict[str, Any] = {}
@@ -92,12 +91,10 @@ class Signature:
         return {name: value for name, field in self._names.items() if (value := getattr(parsed, field)) is not _ABSENT}
 
 
-def _layers(function: Any) -> Iterator[Any]:
+def layers_of(function: Any) -> Iterator[Any]:
     """The callable, then what it wraps, and so on down to the function that declares the parameters."""
     while True:
         yield function
-        if isinstance(function, Tool):
-            raise TypeError(f"it wraps {function!r}, whose options would be lost; wrap the plain function instead")
         if isinstance(function, functools.partial):
             function = function.func
         elif inspect.ismethod(function):

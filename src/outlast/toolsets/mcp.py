@@ -20,10 +20,10 @@ from outlast.core.ids import NAME
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.toolsets.json_text import decode_json_text
-from outlast.toolsets.mcp_link import Connection, Link
+from outlast.toolsets.mcp_link import Link, ReconnectingLink
 from outlast.toolsets.mcp_options import ErrorResult, NotSent
 from outlast.toolsets.mcp_results import output_of
-from outlast.toolsets.mcp_transports import Command, Endpoint
+from outlast.toolsets.mcp_transports import Command, HttpAddress
 from outlast.toolsets.outcomes import content_of
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, Toolset, problem_with
 
@@ -76,7 +76,7 @@ class MCPServer(Toolset):
         name: str | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
-        self._target: Command | Endpoint
+        self._target: Command | HttpAddress
         # A name reaches the journal, so it takes nothing from arguments, paths or queries, which may hold secrets.
         if url and not (command or args or env or cwd):
             if not re.match(r"https?://[^/?#\[]|https?://\[[^/]+\]", url):
@@ -84,7 +84,7 @@ class MCPServer(Toolset):
             for header, value in (headers or {}).items():
                 if not (isinstance(value, str) and re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value)):
                     raise UsageError(f"The header {header!r} must be printable ASCII, with no space at either end.")
-            self.name, self._target = name or str(urlsplit(url).hostname), Endpoint(url, dict(headers or {}))
+            self.name, self._target = name or str(urlsplit(url).hostname), HttpAddress(url, dict(headers or {}))
         elif command and not (url or headers):
             if isinstance(args, str) or "://" in str(command):
                 raise UsageError("An MCP server takes a program and a list of its args, or url=... for an address.")
@@ -103,7 +103,7 @@ class MCPServer(Toolset):
         self._each, self._trusted = options.pop("tools", {}), options.pop("trust_hints", False)
         self._connect_timeout = options.pop("connect_timeout", CONNECT_SECONDS)
         self._optional, self._keep_alive = options.pop("optional", False), options.pop("keep_alive", 0)
-        self._shared: dict[asyncio.AbstractEventLoop, Connection] = {}
+        self._shared: dict[asyncio.AbstractEventLoop, ReconnectingLink] = {}
         self._blocks: dict[asyncio.AbstractEventLoop, AsyncExitStack] = {}
         self._all: ToolOptions = options
         if problem := self._problem():
@@ -156,9 +156,9 @@ class MCPServer(Toolset):
                 tools = []
             yield tools
 
-    def _connection(self) -> Connection:
+    def _connection(self) -> ReconnectingLink:
         loop = asyncio.get_running_loop()
-        new = Connection(partial(Link, self.name, self._target, self._connect_timeout), self._keep_alive)
+        new = ReconnectingLink(partial(Link, self.name, self._target, self._connect_timeout), self._keep_alive)
         if not (self._keep_alive or loop in self._blocks):
             return new
         for closed in [each for each in list(self._shared) if each.is_closed()]:

@@ -16,7 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from outlast.core.text import clip, describe, scrub
 from outlast.errors import OutcomeUnknown, OutlastError
 from outlast.toolsets.mcp_options import KEY_FIELD, NO_REAL_ANSWER, ErrorResult, NotSent
-from outlast.toolsets.mcp_transports import Command, Endpoint, over_http, over_stdio
+from outlast.toolsets.mcp_transports import Command, HttpAddress, over_http, over_stdio
 
 CANCEL_SECONDS = 2
 """How long a connection stays open so that a cancellation can reach the server."""
@@ -28,7 +28,7 @@ _statuses: ContextVar[list[int]] = ContextVar("statuses")
 class Link:
     """One connection. The SDK's client cancels the task that entered it when it fails, so it gets a task of its own."""
 
-    def __init__(self, name: str, target: Command | Endpoint, timeout: float) -> None:
+    def __init__(self, name: str, target: Command | HttpAddress, timeout: float) -> None:
         self.name, self._target, self._timeout = name, target, timeout
         self.usable = True
         """False once the connection is lost, or a call was left unanswered on it."""
@@ -119,7 +119,7 @@ class Link:
         statuses = _watch_statuses()
         transport = (
             over_http(self._target, self._timeout, _note_status)
-            if isinstance(self._target, Endpoint)
+            if isinstance(self._target, HttpAddress)
             else over_stdio(self._target, self._on_exit)
         )
         try:
@@ -141,7 +141,7 @@ class Link:
     async def _deliver_cancellations(self, session: ClientSession) -> None:
         if self._calls:
             await self._idle.wait()
-        if self._abandoned_a_call and isinstance(self._target, Endpoint):
+        if self._abandoned_a_call and isinstance(self._target, HttpAddress):
             # The SDK only queues a cancellation. Messages leave in order, so any answer to this shows that it has left.
             with suppress(Exception):
                 await session.send_request(types.PingRequest(), types.EmptyResult)
@@ -169,7 +169,7 @@ class Link:
         return OutcomeUnknown(f"the MCP server {self.name} gave no answer: {said}")
 
 
-class Connection:
+class ReconnectingLink:
     """A link that is replaced whenever it fails, for as long as someone uses it and `keep_alive` seconds more."""
 
     def __init__(self, make_link: Callable[[], Link], keep_alive: float) -> None:

@@ -39,7 +39,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpAddress:
     url: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
 
@@ -122,7 +122,7 @@ def _signal(process: Process, number: int) -> None:
 
 
 @asynccontextmanager
-async def over_http(endpoint: Endpoint, timeout: float, on_status: Callable[[int], None]) -> AsyncIterator[Any]:
+async def over_http(endpoint: HttpAddress, timeout: float, on_status: Callable[[int], None]) -> AsyncIterator[Any]:
     async def on_response(response: httpx2.Response) -> None:
         on_status(response.status_code)
         response.stream = _RepairedBody(httpx2.Response(200, headers=response.headers, stream=response.stream))

@@ -5,14 +5,15 @@ import dataclasses
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, interruptions, mail, pending
-from outlast.core.family import Family
-from outlast.core.state import State
+from outlast.core.calls import actions, interruptions
+from outlast.core.state.session import State
+from outlast.core.tree import mail, pending
+from outlast.core.tree.state import TreeState
 from outlast.journal import FileStore, files
 from outlast.journal.linefile import APPEND, LineFile
 from outlast.runtime import clock
-from outlast.runtime.operations.relations import Relations
-from outlast.runtime.scope import Scope
+from outlast.runtime.agent_run import AgentRun
+from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import ModelCaller
@@ -59,17 +60,17 @@ def retry_everything(real, *args):
     return None
 
 
-@mutant(rules.NO_BLIND_REPEAT, Relations, "matches")
+@mutant(rules.NO_BLIND_REPEAT, RepeatFinder, "matches")
 def open_the_gate(real, *args):
     return iter(())
 
 
-@mutant(rules.NO_BLIND_REPEAT, Scope, "context")
+@mutant(rules.NO_BLIND_REPEAT, AgentRun, "context")
 def reuse_a_key(real, self, call, key, *rest, **options):
     return real(self, call, "one key for all", *rest, **options)
 
 
-@mutant(rules.NO_BLIND_REPEAT, Scope, "context", suits=focused_on("retries"))
+@mutant(rules.NO_BLIND_REPEAT, AgentRun, "context", suits=focused_on("retries"))
 def new_key_for_each_attempt(real, self, call, key, attempt, *rest, **options):
     return real(self, call, key if attempt == 1 else clock.token(), attempt, *rest, **options)
 
@@ -149,7 +150,7 @@ async def make_the_child_first(real, self):
         await real(self)
 
 
-@mutant(rules.OWNED_CHILDREN, Family, "delivery")
+@mutant(rules.OWNED_CHILDREN, TreeState, "delivery")
 def deliver_again(real, self, operation):
     delivered = real(self, operation)
     return delivered if delivered and delivered[0].turn else None
@@ -163,12 +164,12 @@ def record_the_api_key(real, self):
 
 
 @mutant(rules.JOURNAL_IS_DATA, pending, "undecided", suits=focused_on("readers"))
-def ask_tools_while_reading(real, family, *args, **options):
-    for _, call in family.open_operations():
+def ask_tools_while_reading(real, tree_state, *args, **options):
+    for _, call in tree_state.open_operations():
         for kind in KINDS:
             if call.wait and kind.name == call.tool:
                 tool_of(kind).needs_approval(call.arguments)
-    return real(family, *args, **options)
+    return real(tree_state, *args, **options)
 
 
 @mutant(rules.STABLE_PREFIX, ModelCaller, "_request")
@@ -184,13 +185,13 @@ def forget_moved_mail(real, self, event):
 
 
 @mutant(rules.MAIL, mail, "admit")
-def lose_mail_in_mid_turn(real, family, item):
-    return [] if family.root.turn and isinstance(item, ev.MessageQueued) else real(family, item)
+def lose_mail_in_mid_turn(real, tree_state, item):
+    return [] if tree_state.root.turn and isinstance(item, ev.MessageQueued) else real(tree_state, item)
 
 
 @mutant(rules.MAIL, mail, "admit")
-def ignore_cancels(real, family, item):
-    return [] if isinstance(item, ev.TurnStopping) else real(family, item)
+def ignore_cancels(real, tree_state, item):
+    return [] if isinstance(item, ev.TurnStopping) else real(tree_state, item)
 
 
 @mutant(rules.MAIL, State, "apply", suits=focused_on("garbled errors"))
@@ -198,6 +199,6 @@ def forget_to_follow_up(real, self, event):
     real(self, replace(event, follow_up=False) if isinstance(event, ev.Resolved) else event)
 
 
-@mutant(rules.RUNS_END, Family, "runnable")
+@mutant(rules.RUNS_END, TreeState, "runnable")
 def overlook_queued_messages(real, self, state, *now):
     return bool(state.turn) and real(self, state, *now)

@@ -7,14 +7,15 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, mail, steps, tasks, waits
-from outlast.core.decide import Entry
-from outlast.core.family import Family
-from outlast.runtime.operations import calls
-from outlast.runtime.operations.relations import Relations
+from outlast.core.calls import actions, tasks
+from outlast.core.steps import endings, waits
+from outlast.core.tree import mail
+from outlast.core.tree.state import TreeState
+from outlast.core.turns.decide import RunStart
+from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import tree
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.turns import commands
+from outlast.runtime.turns import calls, commands
 from tests.simulation import ledger as rules
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE, UNDONE_ONCE
 from tests.simulation.mutants import planting
@@ -29,12 +30,12 @@ mutant = partial(planting.mutant, suits=lambda seed: has_long_work(seed) and is_
 # Steps
 
 
-@mutant(PAID_ONCE, steps, "continuing", suits=focused_on("partly done"))
+@mutant(PAID_ONCE, endings, "continuing", suits=focused_on("partly done"))
 def start_a_partly_done_call_afresh(real, start, doubt):
     return start
 
 
-@mutant(ACCOUNTED_FOR, steps.Endings, "left_behind", suits=focused_on("partly done"))
+@mutant(ACCOUNTED_FOR, endings.Endings, "left_behind", suits=focused_on("partly done"))
 def hide_what_is_left_behind(real, self):
     return ""
 
@@ -52,17 +53,17 @@ def unwind_after_a_bad_deploy(real, *args):
 # Undo
 
 
-@mutant(UNDO, steps, "to_undo")
+@mutant(UNDO, endings, "to_undo")
 def undo_oldest_first(real, call):
     return real(call)[::-1]
 
 
-@mutant(UNDO, Family, "owes_undo")
+@mutant(UNDO, TreeState, "owes_undo")
 def cancel_without_undoing(real, self, state):
     return False
 
 
-@mutant(UNDONE_ONCE, steps, "continuing", suits=focused_on("lost undos"))
+@mutant(UNDONE_ONCE, endings, "continuing", suits=focused_on("lost undos"))
 def go_on_from_an_undone_step(real, start, doubt):
     return real(start, replace(doubt, steps=tuple(replace(step, undo=None) for step in doubt.steps)))
 
@@ -80,7 +81,7 @@ def wake_early(real, wait, now):
     return real(wait, now and now + timedelta(seconds=0.5))
 
 
-@mutant(rules.RUNS_END, Family, "wake_at", suits=focused_on("sleeps"))
+@mutant(rules.RUNS_END, TreeState, "wake_at", suits=focused_on("sleeps"))
 def forget_when_to_wake(real, self, state):
     return None
 
@@ -106,9 +107,9 @@ def leave_a_signal_queued(real, self, event):
 
 
 @mutant(rules.MAIL, mail, "admit")
-def drop_an_early_signal(real, family, item):
-    awaited = any(operation.kind == "signal" for _, operation in family.open_operations())
-    return [] if isinstance(item, ev.Signalled) and not awaited else real(family, item)
+def drop_an_early_signal(real, tree_state, item):
+    awaited = any(operation.kind == "signal" for _, operation in tree_state.open_operations())
+    return [] if isinstance(item, ev.Signalled) and not awaited else real(tree_state, item)
 
 
 @mutant(FIRST_ANSWER_STANDS, waits, "in_time", suits=focused_on("late signals"))
@@ -127,14 +128,14 @@ def take_expiry_for_approval(real, self, event):
 # Background work
 
 
-@mutant(PAID_ONCE, Relations, "repeated_task", suits=focused_on("background tasks"))
+@mutant(PAID_ONCE, RepeatFinder, "repeated_task", suits=focused_on("background tasks"))
 def run_a_repeat_of_an_open_task(real, *args):
     return None
 
 
 @mutant(rules.MAIL, commands, "entry_for_prompt", suits=focused_on("expiring approvals"))
 def withdraw_a_wait_to_talk(real, *args):
-    return Entry.SUPERSEDE if (entry := real(*args)) is Entry.TALK else entry
+    return RunStart.SUPERSEDE if (entry := real(*args)) is RunStart.TALK else entry
 
 
 @mutant(rules.EVERY_CALL_ANSWERED, tasks, "notice", suits=focused_on("background tasks"))

@@ -5,8 +5,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import amendments, interruptions, mail, starting
-from outlast.runtime.operations.relations import Relations
+from outlast.core.calls import interruptions, starting
+from outlast.core.operations import amendments
+from outlast.core.tree import mail
+from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import snapshots
 from outlast.toolsets import outcomes
 from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONCE
@@ -20,7 +22,7 @@ mutant = partial(planting.mutant, suits=is_about_calls)
 # The first three were faults of the first release.
 
 
-@mutant(PAID_ONCE, Relations, "verifier", suits=focused_on("namesakes"))
+@mutant(PAID_ONCE, RepeatFinder, "verifier", suits=focused_on("namesakes"))
 def ask_a_namesakes_verify(real, self, doubt):
     return self.tool if self.tool.verifiable and doubt.tool == self.tool.name else None
 
@@ -49,7 +51,7 @@ def run_the_original_of_an_edit(real, operation):
     return edit and replace(edit, arguments=operation.arguments)
 
 
-@mutant(PAID_ONCE, Relations, "matches")
+@mutant(PAID_ONCE, RepeatFinder, "matches")
 def hold_nothing(real, *args):
     return iter(())
 
@@ -63,17 +65,17 @@ async def leave_doubts_out_of_a_snapshot(real, *args):
     return found
 
 
-@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("renames"))
+@mutant(PAID_ONCE, RepeatFinder, "_relation", suits=focused_on("renames"))
 def forget_aliases(real, self, doubt):
     return real(self, doubt) if doubt.tool not in self.tool.names[1:] else None
 
 
-@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("renames with no alias"))
+@mutant(PAID_ONCE, RepeatFinder, "_relation", suits=focused_on("renames with no alias"))
 def forget_vanished_tools(real, self, doubt):
     return None if (relation := real(self, doubt)) == "vanished" else relation
 
 
-@mutant(PAID_ONCE, Relations, "_relation", suits=focused_on("retrying namesakes"))
+@mutant(PAID_ONCE, RepeatFinder, "_relation", suits=focused_on("retrying namesakes"))
 def lend_a_key_to_a_namesake(real, self, doubt):
     return "same" if (relation := real(self, doubt)) == "namesake" else relation
 

@@ -27,12 +27,12 @@ def charge(order: int, dollars: int) -> str:
     return f"Charged ${dollars}."
 
 
-class ScriptedModel(BaseChatModel):
+class ScriptedChatModel(BaseChatModel):
     @property
     def _llm_type(self) -> str:
         return "scripted"
 
-    def bind_tools(self, tools: Any, **options: Any) -> "ScriptedModel":
+    def bind_tools(self, tools: Any, **options: Any) -> "ScriptedChatModel":
         return self
 
     def _generate(self, messages: list[BaseMessage], *arguments: Any, **options: Any) -> ChatResult:
@@ -48,7 +48,7 @@ class ScriptedModel(BaseChatModel):
 def main(action: str, *flags: str) -> None:
     with SqliteSaver.from_conn_string("checkpoints.db") as checkpointer, tracing_context(enabled=False):
         middleware = [GuardMiddleware()] if "--guard" in flags else []
-        agent: Any = create_agent(ScriptedModel(), [charge], checkpointer=checkpointer, middleware=middleware)
+        agent: Any = create_agent(ScriptedChatModel(), [charge], checkpointer=checkpointer, middleware=middleware)
         prompt = {"messages": [("user", "Charge order 1001.")]} if action == "start" else None
         state = agent.invoke(prompt, {"configurable": {"thread_id": "order-1001"}}, durability="sync")
     if interrupts := state.get("__interrupt__"):

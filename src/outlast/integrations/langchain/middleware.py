@@ -19,13 +19,13 @@ from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
 from outlast.errors import OutcomeUnknown
 from outlast.guard import Guard, Held
-from outlast.guard.host import Host, HostCall, Recorded, blocking
+from outlast.guard.host import Host, HostCall, RecordedResult, blocking
 from outlast.integrations.langchain import results
-from outlast.integrations.langchain.pause import Pause
+from outlast.integrations.langchain.pause import NodePause
 from outlast.integrations.shared import (
-    Call,
+    CallRef,
     Delivered,
-    Entry,
+    HostMessage,
     Results,
     dangling,
     missing_scope,
@@ -181,9 +181,9 @@ class _GuardedCall:
     def __init__(self, request: ToolCallRequest) -> None:
         config, asked = request.runtime.config, request.tool_call
         self._request, scope = request, _scope(config)
-        self.call = call = Call(asked["id"] or "", asked["name"], asked["args"])
+        self.call = call = CallRef(asked["id"] or "", asked["name"], asked["args"])
         self.node = scope, str(id(config.get("configurable", {}).get("__pregel_scratchpad", request)))
-        self.pause = Pause(config, scope, call)
+        self.pause = NodePause(config, scope, call)
         function = getattr(request.tool, "func", None)
         self._definition = function if isinstance(function, Tool) else None
         self.host_call = HostCall(scope, call.tool, call.arguments, call.id, definition=self._definition)
@@ -212,10 +212,10 @@ class _GuardedCall:
             callbacks = [*(callbacks or ()), errors]
         return request.override(tool=tool.model_copy(update={"callbacks": callbacks}))
 
-    def result(self, answer: _Attempt | Recorded) -> Any:
-        if not (answer.is_error if isinstance(answer, Recorded) else answer.failure()):
+    def result(self, answer: _Attempt | RecordedResult) -> Any:
+        if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
             self._delivered.since.add((self._step, self.call.id))
-        return results.decode(answer, self.call) if isinstance(answer, Recorded) else answer.result
+        return results.decode(answer, self.call) if isinstance(answer, RecordedResult) else answer.result
 
     def pause_or_tell(self, error: Held | OutcomeUnknown) -> Any:
         if isinstance(error, Held) and self.pause.checkpointer:
@@ -264,10 +264,10 @@ def _saves_each_step(config: RunnableConfig) -> bool:
     return bool(settings.get("__pregel_checkpointer")) and settings.get("__pregel_durability") != "exit"
 
 
-def _entry(message: object) -> Entry:
+def _entry(message: object) -> HostMessage:
     if isinstance(message, AIMessage):
-        return Entry([Call(call["id"] or "", call["name"], call["args"]) for call in message.tool_calls])
-    return Entry(answers=[message.tool_call_id] if isinstance(message, ToolMessage) else ())
+        return HostMessage([CallRef(call["id"] or "", call["name"], call["args"]) for call in message.tool_calls])
+    return HostMessage(answers=[message.tool_call_id] if isinstance(message, ToolMessage) else ())
 
 
 def _successes(messages: Iterable[object]) -> list[str]:
@@ -280,7 +280,7 @@ def _by_turn(messages: Sequence[object]) -> Results:
     return Results(_successes(messages[:turn]), _successes(messages[turn:]))
 
 
-def _history_up_to(call: Call, state: Any) -> list[Any]:
+def _history_up_to(call: CallRef, state: Any) -> list[Any]:
     """The messages up to the reply that made this call. A graph may keep them under any key, or not at all."""
     fields = state if isinstance(state, Mapping) else getattr(state, "__dict__", {"messages": state})
     for messages in (each for each in (fields.get("messages"), *fields.values()) if isinstance(each, list)):

@@ -15,15 +15,15 @@ from langgraph.types import Interrupt
 from outlast.core.values import Pending
 from outlast.errors import UsageError
 from outlast.guard.host import Host
-from outlast.integrations.shared import Call, fingerprint, pass_on, question, read_answer
+from outlast.integrations.shared import CallRef, fingerprint, pass_on, question, read_answer
 
 _BY_ID = "This step has had that answer before. To give it again, use Command(resume={interrupt.id: answer})."
 
 
-class Pause:
+class NodePause:
     """The pause of one tool call, in one run of its node."""
 
-    def __init__(self, config: RunnableConfig, scope: str, call: Call) -> None:
+    def __init__(self, config: RunnableConfig, scope: str, call: CallRef) -> None:
         self._settings, self._scope, self._call = config.get("configurable", {}), scope, call
         self.checkpointer: BaseCheckpointSaver[Any] | None = self._settings.get("__pregel_checkpointer") or None
         self._scratchpad: Any = self._settings.get("__pregel_scratchpad")

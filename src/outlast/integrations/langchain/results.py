@@ -8,8 +8,8 @@ from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
-from outlast.guard.host import Recorded
-from outlast.integrations.shared import Call
+from outlast.guard.host import RecordedResult
+from outlast.integrations.shared import CallRef
 
 _TAG = "langgraph_serialized"
 _SERIALIZER = JsonPlusSerializer()
@@ -28,7 +28,7 @@ def encode(result: Any, call_id: str) -> Any:
     return {"text": text, _TAG: [call_id, kind, base64.b64encode(data).decode()]}
 
 
-def decode(recorded: Recorded, call: Call) -> Any:
+def decode(recorded: RecordedResult, call: CallRef) -> Any:
     if not (isinstance(recorded.value, dict) and _TAG in recorded.value):
         status = "error" if recorded.is_error else "success"
         return ToolMessage(recorded.text, tool_call_id=call.id, name=call.tool, status=status)
@@ -40,7 +40,7 @@ def decode(recorded: Recorded, call: Call) -> Any:
     return result
 
 
-def message_for(recorded: Recorded, call: Call) -> ToolMessage:
+def message_for(recorded: RecordedResult, call: CallRef) -> ToolMessage:
     """Only the part of a recorded result that the model sees."""
     messages = (each for each in _messages(decode(recorded, call)) if isinstance(each, ToolMessage))
     own = next((message for message in messages if message.tool_call_id == call.id), None)

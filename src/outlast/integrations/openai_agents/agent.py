@@ -11,8 +11,15 @@ from outlast.errors import UsageError
 from outlast.guard import Guard
 from outlast.guard.host import Host
 from outlast.integrations.openai_agents import runs
-from outlast.integrations.openai_agents.tools import NO_RESULT, Attempt, OutlastTool, SubAgentPaused, decode, guarded
-from outlast.integrations.shared import Call, Entry, dangling, reply_id
+from outlast.integrations.openai_agents.tools import (
+    NO_RESULT,
+    HandlerOutcome,
+    OutlastTool,
+    SubAgentPaused,
+    decode,
+    guarded,
+)
+from outlast.integrations.shared import CallRef, HostMessage, dangling, reply_id
 from outlast.toolsets.tool import Tool, ToolOptions
 
 AgentT = TypeVar("AgentT", bound=Agent[Any])
@@ -30,7 +37,10 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     """
     if not isinstance(agent, Agent):
         raise UsageError(f"guard_agent takes an agents.Agent, not {type(agent).__name__}.")
-    _guard(agent, Host(guard, tools, passes=[SubAgentPaused], encode=Attempt.encode, error_of=Attempt.failure))
+    _guard(
+        agent,
+        Host(guard, tools, passes=[SubAgentPaused], encode=HandlerOutcome.encode, error_of=HandlerOutcome.failure),
+    )
     return agent
 
 
@@ -86,7 +96,7 @@ class _Hooks(AgentHooks[Any]):
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
         run = runs.run_of(context)
         calls = [item for item in response.output if item.type == "function_call"]
-        run.reply = reply_id(run.position or 0, [Call(call.call_id, call.name, call.arguments) for call in calls])
+        run.reply = reply_id(run.position or 0, [CallRef(call.call_id, call.name, call.arguments) for call in calls])
         await self.own.on_llm_end(context, agent, response)
 
     async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
@@ -115,10 +125,10 @@ def _is_output(item: Any) -> bool:
     return isinstance(item, dict) and item.get("type") == "function_call_output"
 
 
-def _entry(item: Any) -> Entry:
+def _entry(item: Any) -> HostMessage:
     if isinstance(item, dict) and item.get("type") == "function_call":
-        return Entry([Call(item["call_id"], ".".join(filter(None, (item.get("namespace"), item["name"]))))])
-    return Entry(answers=[item["call_id"]] if _is_output(item) else ())
+        return HostMessage([CallRef(item["call_id"], ".".join(filter(None, (item.get("namespace"), item["name"]))))])
+    return HostMessage(answers=[item["call_id"]] if _is_output(item) else ())
 
 
 def _successes(items: list[Any]) -> list[str]:

@@ -14,7 +14,7 @@ _NOTES = "outlast_note"
 
 
 @dataclass
-class Run:
+class HostRun:
     scope: str
     results: Results = field(default_factory=Results)
     position: int | None = None
@@ -23,18 +23,18 @@ class Run:
 
 
 # The SDK gives each hook and tool a context object of its own. All those of one run share its approvals.
-_runs: dict[int, Run] = {}
+_runs: dict[int, HostRun] = {}
 
 
 def begin(context: RunContextWrapper[Any]) -> None:
     """Take note of the run that is calling, if it is new."""
     if (key := id(context._approvals)) not in _runs and (config := _callers_config()):
-        _runs[key] = Run(scope_of(config))
+        _runs[key] = HostRun(scope_of(config))
         weakref.finalize(context, _runs.pop, key, None)
 
 
-def run_of(context: RunContextWrapper[Any]) -> Run:
-    return _runs.get(id(context._approvals)) or Run(scope_of(getattr(context, "run_config", None)))
+def run_of(context: RunContextWrapper[Any]) -> HostRun:
+    return _runs.get(id(context._approvals)) or HostRun(scope_of(getattr(context, "run_config", None)))
 
 
 def scope_of(config: RunConfig | None) -> str:

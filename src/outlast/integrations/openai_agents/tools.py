@@ -15,7 +15,7 @@ from agents.tool_context import ToolContext
 
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.guard import Held
-from outlast.guard.host import Host, HostCall, Recorded
+from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations.openai_agents import runs
 from outlast.integrations.shared import not_run, pass_on, with_context
 from outlast.toolsets.hints import to_json
@@ -31,7 +31,7 @@ class SubAgentPaused(Exception):
 
 
 @dataclass
-class Attempt:
+class HandlerOutcome:
     output: Any = None
     error: BaseException | None = None
     """What the tool raised, if the SDK has made `output` of it."""
@@ -57,7 +57,7 @@ def _is_json(value: Any) -> bool:
         return False
 
 
-def decode(recorded: Recorded) -> Any:
+def decode(recorded: RecordedResult) -> Any:
     if recorded.is_error:
         return NO_RESULT + recorded.text
     if not (isinstance(recorded.value, dict) and _TAG in recorded.value):
@@ -81,7 +81,7 @@ class OutlastTool(FunctionTool):
         return cls(tool.name, tool.description, schema, unguarded, strict_json_schema=False, definition=tool)
 
 
-_attempt: ContextVar[Attempt] = ContextVar("attempt")
+_attempt: ContextVar[HandlerOutcome] = ContextVar("attempt")
 
 
 def guarded(tool: FunctionTool, agent: AgentBase[Any], host: Host) -> FunctionTool:
@@ -130,7 +130,7 @@ class _Calls:
             if note.pending_id:  # Only an approval resumes a paused call.
                 await pass_on(self._host, run.scope, note.pending_id, True)
 
-        async def run_tool(arguments: dict[str, Any]) -> Attempt:
+        async def run_tool(arguments: dict[str, Any]) -> HandlerOutcome:
             return await self._attempt(context, input if arguments == given else json.dumps(arguments))
 
         handler: Any = self._function(self._definition, context) if self._definition else run_tool
@@ -142,12 +142,12 @@ class _Calls:
             return paused.args[0]
         except (Held, OutcomeUnknown) as error:  # The SDK pauses only before a call, and only once for it.
             answer = not_run(error)
-        if not (answer.is_error if isinstance(answer, Recorded) else answer.error):
+        if not (answer.is_error if isinstance(answer, RecordedResult) else answer.error):
             run.results.unsaved = [*run.results.unsaved, call_id]
-        return decode(answer) if isinstance(answer, Recorded) else answer.output
+        return decode(answer) if isinstance(answer, RecordedResult) else answer.output
 
-    async def _attempt(self, context: ToolContext[Any], input: str) -> Attempt:
-        attempt = Attempt(has_schema=self._tool.output_json_schema is not None)
+    async def _attempt(self, context: ToolContext[Any], input: str) -> HandlerOutcome:
+        attempt = HandlerOutcome(has_schema=self._tool.output_json_schema is not None)
         token = _attempt.set(attempt)
         try:
             attempt.output = await self._tool.on_invoke_tool(context, input)
@@ -163,19 +163,19 @@ class _Calls:
     def _function(tool: AnyTool, context: ToolContext[Any]) -> Any:
         """The handler for a `@tool` function. Its errors become text for the model, as those of the SDK's tools do."""
 
-        def failed(error: Exception) -> Attempt:
+        def failed(error: Exception) -> HandlerOutcome:
             text = not_run(error).text if isinstance(error, OutcomeUnknown) else None
-            return Attempt(text or default_tool_error_function(context, error), error)
+            return HandlerOutcome(text or default_tool_error_function(context, error), error)
 
-        def run(arguments: dict[str, Any]) -> Attempt:
+        def run(arguments: dict[str, Any]) -> HandlerOutcome:
             try:
-                return Attempt(tool.function(**with_context(tool, arguments)))
+                return HandlerOutcome(tool.function(**with_context(tool, arguments)))
             except Exception as error:
                 return failed(error)
 
-        async def run_async(arguments: dict[str, Any]) -> Attempt:
+        async def run_async(arguments: dict[str, Any]) -> HandlerOutcome:
             try:
-                return Attempt(await tool.function(**with_context(tool, arguments)))
+                return HandlerOutcome(await tool.function(**with_context(tool, arguments)))
             except Exception as error:
                 return failed(error)
 

@@ -16,7 +16,7 @@ from outlast.journal.summary import Closing, last_line, newest_format, read_clos
 SIZE = "select coalesce(max(stop), 0) from outlast.chunks where session_id = $1"
 
 
-class Run(Protocol):
+class RunTransaction(Protocol):
     def __call__(self, work: Callable[[Cursor], Awaitable[Any]], *, patient: bool = True) -> Awaitable[Any]: ...
 
 
@@ -43,7 +43,9 @@ def _in_utc(time: datetime) -> datetime:
 
 
 class PostgresWriter:
-    def __init__(self, run: Run, lease: Lease, forget: Callable[[], object], predecessor_may_be_alive: bool) -> None:
+    def __init__(
+        self, run: RunTransaction, lease: Lease, forget: Callable[[], object], predecessor_may_be_alive: bool
+    ) -> None:
         self._run, self._lease, self._forget = run, lease, forget
         self.predecessor_may_be_alive = predecessor_may_be_alive
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from outlast.errors import UsageError
 from outlast.journal.disk import may_block
 from outlast.runtime import event_loops
-from outlast.runtime.guarded.invocation import Ending, Handler, Invocation, running
+from outlast.runtime.guarded.invocation import Handler, HandlerResult, Invocation, running
 from outlast.runtime.guarded.requests import Conventions, HostCall, guarded_tool
 from outlast.runtime.guarded.scopes import Scopes
 from outlast.toolsets.tool import AnyTool, ToolContext, ToolOptions
@@ -24,7 +24,7 @@ T = TypeVar("T")
 KEPT_TOOLS = 512
 
 
-class Caller:
+class GuardedCaller:
     """A handler is a function of the arguments to run with."""
 
     def __init__(self, scopes: Scopes, options: Mapping[str, ToolOptions], deps: Any, conventions: Conventions) -> None:
@@ -84,7 +84,7 @@ async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
     return ending.deliver()
 
 
-async def _advance_alone(invocation: Invocation) -> Ending | None:
+async def _advance_alone(invocation: Invocation) -> HandlerResult | None:
     may_block.set(True)  # `blocking` runs this in a copy of the caller's context.
     return await invocation.advance()
 

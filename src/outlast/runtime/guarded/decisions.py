@@ -6,27 +6,30 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, ids, pending, waits
-from outlast.core.doubts import closing_result, doubt_about, doubt_id
-from outlast.core.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
-from outlast.core.gate import Match
-from outlast.core.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
-from outlast.core.operation import Operation
-from outlast.core.shared import Shared
+from outlast.core import ids
+from outlast.core.calls import actions
+from outlast.core.calls.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
+from outlast.core.calls.gate import Match
+from outlast.core.operations.doubts import closing_result, doubt_about, doubt_id
+from outlast.core.operations.operation import Operation
+from outlast.core.state.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
+from outlast.core.state.shared import SharedState
+from outlast.core.steps import waits
+from outlast.core.tree import pending
 from outlast.core.values import Pending
 from outlast.messages import text_of
 from outlast.runtime import clock
 from outlast.runtime.guarded import repeats
-from outlast.runtime.guarded.requests import HostCall, Recorded
+from outlast.runtime.guarded.requests import HostCall, RecordedResult
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations import late_results
 from outlast.runtime.operations.arguments import validated_arguments
 from outlast.runtime.sessions import owners
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.tool import AnyTool
 
 
-class Replay(NamedTuple):
+class ReturnRecorded(NamedTuple):
     """Return the result that has this `seq`."""
 
     seq: int
@@ -61,7 +64,7 @@ class NotHeld:
 
 
 Decision = (
-    Recorded | Pending | Replay | FinishedElsewhere | WaitFor | Start | Concluded | NotHeld
+    RecordedResult | Pending | ReturnRecorded | FinishedElsewhere | WaitFor | Start | Concluded | NotHeld
     | Verify | Pause | CheckApproval
 )  # fmt: skip
 
@@ -72,7 +75,7 @@ class Decider:
     def __init__(self, request: HostCall, tool: AnyTool, session_id: str, around: tuple[str, ...]) -> None:
         self._request, self._tool, self._around = request, tool, around
         self._given, self._shown = dict(request.arguments), Counter([*(request.seen or ()), *request.unsaved])
-        self.facts = Facts(session_id, "", Shared(), tool, verifier=self._verifier)
+        self.facts = Facts(session_id, "", SharedState(), tool, verifier=self._verifier)
         if tool.approval is True:
             self.facts.needs_approval = True
         self.operation: Operation | None = None
@@ -96,8 +99,8 @@ class Decider:
 
     # Finding the operation
 
-    def _find(self, tree: Tree) -> GuardedCall | Decision:
-        calls, request = calls_of(tree.family), self._request
+    def _find(self, tree: TreeWriter) -> GuardedCall | Decision:
+        calls, request = calls_of(tree.state), self._request
         if (known := self.operation) and known.id in tree.root.state.open:
             return calls.calls[known.id]
         if known:
@@ -110,7 +113,7 @@ class Decider:
                 if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
                     kept = (id for id, each in calls.calls.items() if each.is_undelivered and self._is_equal(each))
                     tree.record(tree.root, [ev.Seen(id) for id in kept])
-                    return Replay(seq)
+                    return ReturnRecorded(seq)
         call = self._same_call(calls) or self._propose(tree)
         claim = self._claim(call)
         if (claim.call_id, claim.reply, claim.shown) not in [(c.call_id, c.reply, c.shown) for c in call.claims]:
@@ -139,11 +142,11 @@ class Decider:
         known = call.operation.id in self._around or call.shows_in(self._shown)
         return known or call.is_sibling(request.call_id, request.reply, self._given)
 
-    def _propose(self, tree: Tree) -> GuardedCall:
+    def _propose(self, tree: TreeWriter) -> GuardedCall:
         state, name = tree.root.state, self._tool.name
         id = ids.call_id(state.start.nonce, state.seq + 1, 0, (name, self._given))
         tree.root.record(ev.Proposed(id, "guarded", name, self._given, as_of=state.seq))
-        return calls_of(tree.family).calls[id]
+        return calls_of(tree.state).calls[id]
 
     def _claim(self, call: GuardedCall, repeated: str | None = None) -> ev.Claimed:
         request = self._request
@@ -157,19 +160,19 @@ class Decider:
         others += (each for each in call.behind if each.id not in calls.calls and success(each))
         return list(repeats.matches(self._tool, call, self.arguments, others, calls, self.facts.session_id))
 
-    def decide(self, tree: Tree, owner: str, only_check: bool = False) -> Decision:
+    def decide(self, tree: TreeWriter, owner: str, only_check: bool = False) -> Decision:
         """Record what needs no user code, and say what the caller must do next."""
         if not isinstance(call := self._find(tree), GuardedCall):
             return call
         operation, facts = call.operation, self.facts
         if under_way(operation) and not self._attending:
             return WaitFor(operation.id)
-        facts.shared, facts.is_open = tree.root.state.shared, tree.family.is_open
+        facts.shared, facts.is_open = tree.root.state.shared, tree.state.is_open
         while True:
             facts.problem = None  # A person's edit may just have been recorded.
             self.arguments = validated_arguments(self._tool, operation, facts)
             gated = not (operation.started or self._tool.read_only or facts.problem)
-            matches = self._matches(call, calls_of(tree.family)) if gated else []
+            matches = self._matches(call, calls_of(tree.state)) if gated else []
             if running := next((match.operation for match in matches if under_way(match.operation)), None):
                 if all(each.id != running.id for each in call.behind):
                     tree.root.record(self._claim(call, running.id))
@@ -200,14 +203,14 @@ class Decider:
                 case _:
                     raise TypeError(f"A guarded call cannot be told to {type(action).__name__}.")
 
-    def _hold(self, tree: Tree, operation: Operation, wait: ev.CallWaiting) -> Pending:
+    def _hold(self, tree: TreeWriter, operation: Operation, wait: ev.CallWaiting) -> Pending:
         if wait.kind == "repeat":  # An answer that was meant for the doubt must not free the call from this question.
             wait = replace(wait, question=f"{wait.question}.again")
         if operation.wait is None or operation.wait.question != wait.question:
             tree.root.record(wait)
-        return next(question.pending for question in pending.holding_up(tree.family) if question.operation is operation)
+        return next(question.pending for question in pending.holding_up(tree.state) if question.operation is operation)
 
-    def _close(self, tree: Tree, call: GuardedCall, result: ev.CallResult, matches: list[Match]) -> Decision:
+    def _close(self, tree: TreeWriter, call: GuardedCall, result: ev.CallResult, matches: list[Match]) -> Decision:
         """Give the operation a result that no attempt has just returned."""
         operation, attempted = call.operation, self._attending
         if not (result.is_error or operation.started):
@@ -220,14 +223,14 @@ class Decider:
         self.leave()
         self.operation = None
         if not (attempted and result.is_error):
-            return Recorded.of(result)
+            return RecordedResult.of(result)
         if operation.unresolved and self._tool.if_interrupted == "ask":
             return self.decide(tree, "")  # As a new call, which the gate holds behind the doubt.
         return Concluded()
 
     # The end of an attempt
 
-    def conclude(self, tree: Tree, start: ev.CallStarted, outcome: Returned | str, left_running: bool) -> bool:
+    def conclude(self, tree: TreeWriter, start: ev.CallStarted, outcome: Returned | str, left_running: bool) -> bool:
         """Record how an attempt ended. False if `decide` has more to do, since the outcome is unknown."""
         if (operation := self._running(tree, start)) is None:
             if isinstance(outcome, Returned):  # This process lost its owner lock, and its call was taken for dead.
@@ -243,17 +246,17 @@ class Decider:
         self.result = operation.result
         return operation.result is not None
 
-    def give_up(self, tree: Tree) -> None:
+    def give_up(self, tree: TreeWriter) -> None:
         """End an operation whose caller will neither verify nor retry it."""
         if self.operation and self._attending and (operation := tree.root.state.open.get(self.operation.id)):
             tree.root.record(closing_result(operation, "exception-before-results"))
 
-    def keep_undelivered(self, tree: Tree, result: ev.CallResult) -> None:
+    def keep_undelivered(self, tree: TreeWriter, result: ev.CallResult) -> None:
         """The caller was cancelled before it got this result, which must therefore still answer or hold a repeat."""
         id = self._propose(tree).operation.id
         tree.record(tree.root, [ev.Claimed(id, None, shown=0), replace(result, call=id)])
 
-    def hand_back(self, tree: Tree, start: ev.CallStarted) -> None:
+    def hand_back(self, tree: TreeWriter, start: ev.CallStarted) -> None:
         """The attempt neither failed nor finished. The host may make the call again, under its key and its approval."""
         if (operation := self._running(tree, start)) and operation.unresolved:
             self.give_up(tree)  # The attempt before this one is still in doubt.
@@ -261,6 +264,6 @@ class Decider:
             tree.root.record(ev.CallWaiting(operation.id, operation.tool, kind="host"))
 
     @staticmethod
-    def _running(tree: Tree, start: ev.CallStarted) -> Operation | None:
+    def _running(tree: TreeWriter, start: ev.CallStarted) -> Operation | None:
         operation = tree.root.state.open.get(start.call)
         return operation if operation and operation.attempt == start.attempt else None

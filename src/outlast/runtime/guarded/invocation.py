@@ -11,21 +11,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from outlast import events as ev
-from outlast.core.doubts import doubt_id
-from outlast.core.facts import CheckApproval, Pause, Returned, Verify
-from outlast.core.family import Family
-from outlast.core.guarded import under_way
+from outlast.core.calls.facts import CheckApproval, Pause, Returned, Verify
+from outlast.core.operations.doubts import doubt_id
+from outlast.core.state.guarded import under_way
 from outlast.core.text import as_json, clip, describe
+from outlast.core.tree.state import TreeState
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import OutcomeUnknown, OutlastError
 from outlast.runtime import clock, tracing
 from outlast.runtime.guarded import decisions
-from outlast.runtime.guarded.requests import Conventions, Held, HostCall, Recorded
+from outlast.runtime.guarded.requests import Conventions, Held, HostCall, RecordedResult
 from outlast.runtime.guarded.scopes import ScopeJournal
 from outlast.runtime.jobs import Job
 from outlast.runtime.operations import attempts, late_results
 from outlast.runtime.sessions.journal import Journal, log
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets import uncertainty
 from outlast.toolsets.tool import AnyTool, ToolContext
 
@@ -40,7 +40,7 @@ running: ContextVar[tuple[ToolContext, ...]] = ContextVar("guarded_calls", defau
 
 
 @dataclass
-class Ending:
+class HandlerResult:
     """What the caller gets: a value, or an exception."""
 
     value: Any = None
@@ -53,7 +53,7 @@ class Ending:
 
 
 class Invocation:
-    """Call `advance` until it gives an `Ending`. Each time that it gives None, make an attempt."""
+    """Call `advance` until it gives an `HandlerResult`. Each time that it gives None, make an attempt."""
 
     def __init__(
         self, scope: ScopeJournal, request: HostCall, tool: AnyTool, conventions: Conventions, deps: Any
@@ -63,7 +63,7 @@ class Invocation:
         self.decider = decisions.Decider(request, tool, scope.id, tuple(each.call_id for each in self._around))
         self._start: decisions.Start | None = None
         """The attempt whose end is not yet on record."""
-        self._ending: Ending | None = None
+        self._ending: HandlerResult | None = None
         self._ambient = sys.exception()
         self._stopped: tuple[str, Job] | None = None
         """Why the attempt was stopped before it had ended, and its job."""
@@ -71,7 +71,7 @@ class Invocation:
         """Whether the work may go on after its handler has been cancelled."""
         self._waiting_until: float | None = None
 
-    async def advance(self, only_check: bool = False) -> Ending | None:
+    async def advance(self, only_check: bool = False) -> HandlerResult | None:
         try:
             concluded = await _uninterrupted(self._conclude(self._start.event)) if self._start else False
             if concluded:
@@ -82,7 +82,7 @@ class Invocation:
                 await _uninterrupted(self._withdraw())
             raise
 
-    async def _next(self, only_check: bool) -> Ending | None:
+    async def _next(self, only_check: bool) -> HandlerResult | None:
         facts = self.decider.facts
         while True:
             match decision := await self._scope.write(
@@ -90,18 +90,18 @@ class Invocation:
             ):
                 case decisions.Start() | decisions.NotHeld():
                     return None
-                case Recorded():
-                    return Ending(decision)
+                case RecordedResult():
+                    return HandlerResult(decision)
                 case Pending():
                     raise Held(decision, self._request.scope) from (self._ending.error if self._ending else None)
                 case decisions.Concluded():
                     return self._ending
-                case decisions.Replay() | decisions.FinishedElsewhere():
+                case decisions.ReturnRecorded() | decisions.FinishedElsewhere():
                     if result := await self._look_up(decision):
-                        return Ending(Recorded.of(result))
+                        return HandlerResult(RecordedResult.of(result))
                 case decisions.WaitFor():
                     if not await self._wait_for(decision.id):
-                        return Ending(Recorded(_STILL_RUNNING, is_error=True))
+                        return HandlerResult(RecordedResult(_STILL_RUNNING, is_error=True))
                 case Verify():
                     await self._verify(decision.doubt)
                 case Pause():
@@ -113,7 +113,7 @@ class Invocation:
                     context = self._context(asking.id, asking.key, 1) if asking else self._context("", "", 1)
                     facts.needs_approval = attempts.needs_approval(self._tool, self.decider.arguments, context)
 
-    def _decide(self, owner: str, only_check: bool, tree: Tree) -> decisions.Decision | None:
+    def _decide(self, owner: str, only_check: bool, tree: TreeWriter) -> decisions.Decision | None:
         if tree.halt:  # The caller was cancelled while it waited for the writer.
             return None
         if isinstance(decision := self.decider.decide(tree, owner, only_check), decisions.Start):
@@ -130,9 +130,9 @@ class Invocation:
         elif self._ending:
             await self._scope.write(self.decider.give_up)
 
-    async def _look_up(self, wanted: decisions.Replay | decisions.FinishedElsewhere) -> ev.CallResult | None:
+    async def _look_up(self, wanted: decisions.ReturnRecorded | decisions.FinishedElsewhere) -> ev.CallResult | None:
         """None if another caller's attempt failed or is in doubt, so that this call has to be judged afresh."""
-        if isinstance(wanted, decisions.Replay):
+        if isinstance(wanted, decisions.ReturnRecorded):
             return await self._scope.result(wanted.seq)
         async for event in self._scope.events(wanted.offset):
             if isinstance(event, ev.CallResult) and event.call == wanted.id:
@@ -140,8 +140,8 @@ class Invocation:
         return None
 
     async def _wait_for(self, id: str) -> bool:
-        def is_running(family: Family) -> bool:
-            return id in family.root.open and under_way(family.root.open[id]) and id not in family.abandoned
+        def is_running(tree_state: TreeState) -> bool:
+            return id in tree_state.root.open and under_way(tree_state.root.open[id]) and id not in tree_state.abandoned
 
         now, pause = asyncio.get_running_loop().time, 0.005
         self._waiting_until = self._waiting_until or now() + RUNNING_SECONDS
@@ -167,11 +167,11 @@ class Invocation:
         return ToolContext(key, attempt, self._scope.id, self._deps, self._scope.id, call, tool=self._tool.name)
 
     @contextmanager
-    def attempt(self) -> Iterator[Ending]:
-        """Call the handler inside this, and put its value in the `Ending`. Whatever it raises is kept there."""
+    def attempt(self) -> Iterator[HandlerResult]:
+        """Call the handler inside this, and put its value in the `HandlerResult`. Whatever it raises is kept there."""
         if self._start is None or (operation := self.decider.operation) is None:
             raise TypeError("An attempt needs a start.")
-        start, self._ending = self._start.event, Ending()
+        start, self._ending = self._start.event, HandlerResult()
         token = running.set((*self._around, self._context(start.call, self._start.key, start.attempt)))
         with tracing.guarded_call(self._scope.id, operation, self._request.call_id) as span:
             try:
@@ -203,7 +203,7 @@ class Invocation:
         self._stopped = ("it was cancelled" if in_time else f"it timed out after {timeout} s", job)
         raise OutcomeUnknown(f"The call to {self._tool.name} may have taken effect: {self._stopped[0]}.")
 
-    def _outcome(self, ending: Ending) -> Returned | str:
+    def _outcome(self, ending: HandlerResult) -> Returned | str:
         from outlast.toolsets.hints import jsonable
 
         error, conventions = ending.error, self._conventions
@@ -222,9 +222,9 @@ class Invocation:
     def _late_outcome(self, job: Job) -> Returned | str:
         if job.cancelled or isinstance(error := job.ending.exception(), self._conventions.passes):
             return "it was interrupted"
-        return self._outcome(Ending(error=error) if error else Ending(job.ending.result()))
+        return self._outcome(HandlerResult(error=error) if error else HandlerResult(job.ending.result()))
 
-    def _left_running(self, ending: Ending, job: Job | None) -> bool:
+    def _left_running(self, ending: HandlerResult, job: Job | None) -> bool:
         """If so, `verify` cannot rule the call out, since its effect may be yet to come."""
         if job:
             return self._may_outlive or not job.ending.done()
@@ -235,14 +235,14 @@ class Invocation:
 
     async def _conclude(self, start: ev.CallStarted) -> bool:
         """Record how the attempt ended. True if its own result or exception is the answer."""
-        ending, scope, decider = self._ending or Ending(), self._scope, self.decider
+        ending, scope, decider = self._ending or HandlerResult(), self._scope, self.decider
         stopped, job = self._stopped or (None, None)
         paused = isinstance(ending.error, self._conventions.passes)
         outcome = "it was paused" if paused else stopped or self._outcome(ending)
 
         left_running = isinstance(outcome, str) and self._left_running(ending, job)
 
-        def record(tree: Tree) -> bool:
+        def record(tree: TreeWriter) -> bool:
             if paused:
                 decider.hand_back(tree, start)
             elif not decider.conclude(tree, start, outcome, left_running):

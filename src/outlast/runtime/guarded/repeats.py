@@ -10,10 +10,10 @@ from decimal import Decimal
 from typing import Any
 
 from outlast import events as ev
-from outlast.core.doubts import ANY_TOOL, doubt_about
-from outlast.core.gate import Gate, Match
-from outlast.core.guarded import GuardedCall, GuardedCalls, success, under_way
-from outlast.core.operation import Operation
+from outlast.core.calls.gate import Gate, Match
+from outlast.core.operations.doubts import ANY_TOOL, doubt_about
+from outlast.core.operations.operation import Operation
+from outlast.core.state.guarded import GuardedCall, GuardedCalls, success, under_way
 from outlast.runtime.guarded.requests import is_validated_by_host
 from outlast.toolsets.tool import AnyTool
 

@@ -80,7 +80,7 @@ def checked_ids(seen: Sequence[str]) -> list[str]:
     return list(seen)
 
 
-class Recorded(NamedTuple):
+class RecordedResult(NamedTuple):
     """What to tell the model about a call whose handler did not run just now."""
 
     value: Any
@@ -91,7 +91,7 @@ class Recorded(NamedTuple):
         return self.value if isinstance(self.value, str) else as_json(self.value)
 
     @classmethod
-    def of(cls, event: ev.CallResult | ev.Resolved) -> "Recorded":
+    def of(cls, event: ev.CallResult | ev.Resolved) -> "RecordedResult":
         text = text_of(event.content)
         return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error)
 

@@ -14,16 +14,16 @@ from functools import cached_property
 from typing import TypeVar
 
 from outlast import events as ev
-from outlast.core.family import Family
-from outlast.core.guarded import GuardedCalls
+from outlast.core.state.guarded import GuardedCalls
 from outlast.core.text import clip
+from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, SessionBusy, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.journal.owners import OwnerLocks
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.recovery import recover
-from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
 T = TypeVar("T")
 KEPT_SCOPES = 256
@@ -41,8 +41,8 @@ def session_id(scope: str) -> str:
     return "-".join(filter(None, ("scope", readable, exact)))
 
 
-def calls_of(family: Family) -> GuardedCalls:
-    return family.root.guarded or GuardedCalls()
+def calls_of(tree_state: TreeState) -> GuardedCalls:
+    return tree_state.root.guarded or GuardedCalls()
 
 
 class ScopeJournal:
@@ -83,13 +83,13 @@ class ScopeJournal:
             else:
                 mine.set_result(None)
 
-    async def read(self, look: Callable[[Family], T]) -> T:
+    async def read(self, look: Callable[[TreeState], T]) -> T:
         async with self._turn():
-            view = View(self._journal)
+            view = TreeReader(self._journal)
             await view.load()
-            return look(view.family)
+            return look(view.state)
 
-    async def write(self, work: Callable[[Tree], T]) -> T:
+    async def write(self, work: Callable[[TreeWriter], T]) -> T:
         """Do `work` as the writer, once dead owners' calls are on record as doubts. What it records is then durable."""
 
         async def recover_and_work() -> T:
@@ -97,12 +97,12 @@ class ScopeJournal:
             locking.check_open(state)
             recover(tree)
             result = work(tree)
-            if state.run_end is None or state.run_end.seq != state.seq:
+            if state.last_stop is None or state.last_stop.seq != state.seq:
                 tree.end_run(tree.root, "idle")
             return result
 
         async with self._turn():
-            tree = Tree(self._journal)
+            tree = TreeWriter(self._journal)
             return await locking.write(tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS)
 
     async def events(self, offset: int = 0) -> AsyncIterator[ev.Event]:

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.doubts import refusal
-from outlast.core.facts import Returned
-from outlast.core.operation import Operation
+from outlast.core.calls.facts import Returned
+from outlast.core.operations.doubts import refusal
+from outlast.core.operations.operation import Operation
 from outlast.core.text import as_json, clip
 from outlast.messages import ToolCall, text_of
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks.asking import Asker, plain
 from outlast.runtime.jobs import called
-from outlast.runtime.scope import Scope
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hook, Refuse, Replace
 from outlast.toolsets.outcomes import content_of
@@ -25,16 +25,16 @@ _CUT_MARGIN = 100
 """A long cause reaches a hook cut short, and no hook can recognise half a card number. So its end is dropped."""
 
 
-def is_disabled(scope: Scope, tool: AnyTool) -> bool:
-    return scope.tools.get(tool.name) is tool and not scope.state.open_turn.enabled.get(tool.name, True)
+def is_disabled(run: AgentRun, tool: AnyTool) -> bool:
+    return run.tools.get(tool.name) is tool and not run.state.open_turn.enabled.get(tool.name, True)
 
 
-def is_private_switch(scope: Scope, tool: AnyTool) -> bool:
+def is_private_switch(run: AgentRun, tool: AnyTool) -> bool:
     """Whether it has an `enabled` that was not asked when the turn began, since only a step knows of the tool."""
-    return tool.enabled is not None and scope.tools.get(tool.name) is not tool
+    return tool.enabled is not None and run.tools.get(tool.name) is not tool
 
 
-async def check(scope: Scope, operation: Operation, tool: AnyTool, asker: Asker) -> ev.Event:
+async def check(run: AgentRun, operation: Operation, tool: AnyTool, asker: Asker) -> ev.Event:
     """The answer of all the hooks about a call whose arguments are valid."""
     from outlast.toolsets.hints import jsonable
 
@@ -47,12 +47,12 @@ async def check(scope: Scope, operation: Operation, tool: AnyTool, asker: Asker)
         tool.validate(replaced)
         return replaced
 
-    if is_private_switch(scope, tool):
+    if is_private_switch(run, tool):
         answer = await asker.ask(partial(_if_enabled, tool), None, fitting)
         if isinstance(answer, Refuse):
             return refusal(operation, DISABLED)
     arguments = operation.arguments
-    for hook in scope.call_hooks:
+    for hook in run.call_hooks:
         # A hook judges the values that the tool would get: the number 500, even if the model wrote "500".
         validated = jsonable(tool.validate(arguments))
         shown = ToolCall(operation.id, tool.name, msgspec.json.decode(as_json(validated)))

@@ -6,9 +6,9 @@ from typing import Any
 from outlast import events as ev
 from outlast.errors import UsageError
 from outlast.messages import Content
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks.asking import Asker, plain
 from outlast.runtime.jobs import called
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.locking import check_open
 from outlast.toolsets.hooks import Refuse
@@ -18,13 +18,13 @@ Caller = Callable[..., Awaitable[Any]]
 
 
 async def checked(
-    scope: Scope, content: Content, request_id: str | None, call: Caller = called
+    run: AgentRun, content: Content, request_id: str | None, call: Caller = called
 ) -> ev.MessageQueued | ev.InputRefused:
     """The input as it may be stored."""
-    if (hook := scope.agent.hooks.input) is None:
+    if (hook := run.agent.hooks.input) is None:
         return ev.MessageQueued(content, request_id)
-    await scope.make_deps()
-    answer = await Asker("input", scope.context(), call).ask(hook, plain(content), prompt_of)
+    await run.make_deps()
+    answer = await Asker("input", run.context(), call).ask(hook, plain(content), prompt_of)
     if isinstance(answer, Refuse):
         return ev.InputRefused(answer.reason, request_id)
     if answer is None or answer.value == content:
@@ -32,43 +32,43 @@ async def checked(
     return ev.MessageQueued(answer.value, request_id, "replaced")
 
 
-async def check_queue(scope: Scope, call: Caller = called) -> ev.InputRefused | None:
+async def check_queue(run: AgentRun, call: Caller = called) -> ev.InputRefused | None:
     """Check the queued messages that the hook has not seen, with any that come meanwhile. Returns the last refusal."""
     refusal = None
-    while messages := scope.state.unchecked:
+    while messages := run.state.unchecked:
         for message in messages:
-            await scope.journal.sync()
-            item = await checked(scope, message.content, message.request_id, call)
+            await run.journal.sync()
+            item = await checked(run, message.content, message.request_id, call)
             if isinstance(item, ev.InputRefused):
-                refusal = scope.journal.record(ev.InputRefused(item.reason, item.request_id, message.seq))
+                refusal = run.journal.record(ev.InputRefused(item.reason, item.request_id, message.seq))
             else:
-                scope.journal.record(ev.InputChecked(message.seq, item.content if item.hook == "replaced" else None))
+                run.journal.record(ev.InputChecked(message.seq, item.content if item.hook == "replaced" else None))
     return refusal
 
 
-async def check_before_turn(scope: Scope) -> ev.InputRefused | None:
+async def check_before_turn(run: AgentRun) -> ev.InputRefused | None:
     """A new turn begins by delivering the queue."""
-    if not (scope.agent.hooks.input and scope.state.unchecked):
+    if not (run.agent.hooks.input and run.state.unchecked):
         return None
-    await scope.make_deps()
-    async with scope.tree.editing(scope.journal, "checking its messages"):
-        return await check_queue(scope)
+    await run.make_deps()
+    async with run.tree.editing(run.journal, "checking its messages"):
+        return await check_queue(run)
 
 
-async def record_refusal(scope: Scope, refusal: ev.InputRefused) -> None:
-    async with scope.tree.editing(scope.journal, "refusing an input"):
-        scope.journal.record(refusal)
+async def record_refusal(run: AgentRun, refusal: ev.InputRefused) -> None:
+    async with run.tree.editing(run.journal, "refusing an input"):
+        run.journal.record(refusal)
 
 
-async def send(scope: Scope, content: Content, request_id: str | None, as_writer: bool) -> None:
+async def send(run: AgentRun, content: Content, request_id: str | None, as_writer: bool) -> None:
     """`Session.send`, for a session that has its agent's code."""
-    state = scope.state
+    state = run.state
     if inbox.seen_before(state, request_id, content):
         refusal = state.refusals.get(request_id or "")
     else:
         check_open(state)
-        item = await checked(scope, content, request_id)
-        await (inbox.queue(scope.tree, item) if as_writer else inbox.send(scope.journal, item))
+        item = await checked(run, content, request_id)
+        await (inbox.queue(run.tree, item) if as_writer else inbox.send(run.journal, item))
         refusal = item if isinstance(item, ev.InputRefused) else None
     if refusal:
         raise UsageError(f"The message was refused: {refusal.reason}")

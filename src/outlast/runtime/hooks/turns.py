@@ -3,25 +3,25 @@
 from outlast import events as ev
 from outlast.core.text import scrub
 from outlast.errors import UsageError
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks.asking import HOOK_SECONDS
-from outlast.runtime.scope import Scope
 
 
-async def prepare(scope: Scope) -> None:
+async def prepare(run: AgentRun) -> None:
     """Ask for what this turn has not recorded yet. An error fails the run, and the turn stays resumable."""
-    turn, write = scope.state.open_turn, scope.agent.instructions
-    switches = {name: tool.enabled for name, tool in scope.tools.items() if tool.enabled and name not in turn.enabled}
+    turn, write = run.state.open_turn, run.agent.instructions
+    switches = {name: tool.enabled for name, tool in run.tools.items() if tool.enabled and name not in turn.enabled}
     if not switches and (isinstance(write, str) or turn.instructions is not None):
         return
-    await scope.journal.sync()
+    await run.journal.sync()
     instructions = None
     if not isinstance(write, str) and turn.instructions is None:
-        instructions = await scope.called(write, scope.context(), timeout=HOOK_SECONDS)
+        instructions = await run.called(write, run.context(), timeout=HOOK_SECONDS)
         if not isinstance(instructions, str):
             raise UsageError(f"The instructions function must return a string, not {type(instructions).__name__}.")
     enabled = {
-        name: bool(await scope.called(switch, scope.context(tool=name), timeout=HOOK_SECONDS))
+        name: bool(await run.called(switch, run.context(tool=name), timeout=HOOK_SECONDS))
         for name, switch in switches.items()
     }
-    unchanged = instructions == scope.state.instructions
-    scope.journal.record(ev.TurnPrepared(enabled, None if unchanged else scrub(instructions), unchanged))
+    unchanged = instructions == run.state.instructions
+    run.journal.record(ev.TurnPrepared(enabled, None if unchanged else scrub(instructions), unchanged))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from outlast.core import starting
-from outlast.core.facts import Facts
-from outlast.core.operation import Operation
+from outlast.core.calls import starting
+from outlast.core.calls.facts import Facts
+from outlast.core.operations.operation import Operation
 from outlast.toolsets.tool import AnyTool
 
 

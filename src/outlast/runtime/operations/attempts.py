@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.facts import Returned
+from outlast.core.calls.facts import Returned
 from outlast.core.text import as_json, clip, describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import UsageError
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext
@@ -24,7 +24,7 @@ from outlast.toolsets.values import json_value
 
 VERIFY_SECONDS = 60
 
-watcher: ContextVar[Callable[[Scope, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
+watcher: ContextVar[Callable[[AgentRun, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
 """Gives the tool whose code is really called. A crash test sets it, to see every call, step, undo and `verify`."""
 
 
@@ -36,8 +36,8 @@ class Attempt:
         arguments = arguments | dict.fromkeys(tool.parameters.context_parameters, context)
         self.job = Job(partial(tool.function, **arguments), tool.is_async)
 
-    async def wait(self, scope: Scope, give_up: Callable[[], bool]) -> Returned | str:
-        in_time = await scope.watch(self.job, give_up, self._tool.timeout)
+    async def wait(self, run: AgentRun, give_up: Callable[[], bool]) -> Returned | str:
+        in_time = await run.watch(self.job, give_up, self._tool.timeout)
         outcome = self.outcome() if self.job.ending.done() else None
         # An error raised on the way out of an interruption says nothing about the effect.
         if outcome is None or (not in_time and (isinstance(outcome, str) or outcome.is_error)):

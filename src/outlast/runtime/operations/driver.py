@@ -9,23 +9,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import actions, interruptions, waits
-from outlast.core.context import to_show
-from outlast.core.doubts import doubt_about, doubt_id
-from outlast.core.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Returned, Run, Verify
-from outlast.core.operation import Operation
-from outlast.core.steps import Ending
+from outlast.core.calls import actions, interruptions
+from outlast.core.calls.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Returned, Run, Verify
+from outlast.core.operations.doubts import doubt_about, doubt_id
+from outlast.core.operations.operation import Operation
+from outlast.core.state.history import to_show
+from outlast.core.steps import waits
+from outlast.core.steps.endings import Ending
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import JournalWriteError
 from outlast.runtime import clock, tracing
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.builtin_tools import BuiltinCall
 from outlast.runtime.hooks import calls as hooks
 from outlast.runtime.hooks.asking import Asker
-from outlast.runtime.jobs import Bell, Interrupted
+from outlast.runtime.jobs import Interrupted, Wakeup
 from outlast.runtime.operations import attempts, late_results
 from outlast.runtime.operations.arguments import validated_arguments
-from outlast.runtime.operations.relations import Relations
-from outlast.runtime.scope import Scope
+from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import inbox
 from outlast.toolsets.tool import AnyTool, ToolContext
 
@@ -39,39 +40,39 @@ class Driver:
 
     def __init__(
         self,
-        scope: Scope,
+        run: AgentRun,
         operation: Operation,
-        relations: Relations | None,
+        relations: RepeatFinder | None,
         may_move: Callable[[], bool],
         must_stop: Callable[[], bool],
         ending: Ending | None = None,
     ) -> None:
-        self.scope, self.operation, self._relations = scope, operation, relations
+        self.run, self.operation, self._relations = run, operation, relations
         self.may_move, self.must_stop = may_move, must_stop
         self.tool = relations.tool if relations else None
         self.arguments: dict[str, Any] = {}
         """Validated."""
         self._slots: asyncio.Semaphore | None = None
-        family = scope.tree.family
-        self.facts = Facts(scope.journal.id, scope.owner, family.root.shared, self.tool, ending=ending)
-        self.facts.is_open = family.is_open
+        tree_state = run.tree.state
+        self.facts = Facts(run.journal.id, run.owner, tree_state.root.shared, self.tool, ending=ending)
+        self.facts.is_open = tree_state.is_open
         if relations:
             self.facts.verifier = relations.verifier
-            self.facts.has_checks = bool(scope.call_hooks) or hooks.is_private_switch(scope, relations.tool)
+            self.facts.has_checks = bool(run.call_hooks) or hooks.is_private_switch(run, relations.tool)
         self.validate()
 
-    async def run(self) -> None:
+    async def drive(self) -> None:
         """Return when the operation has its result, is blocked, or may not move. All that was recorded is durable."""
         try:
             while self._movable():  # An answer may come during the sync.
                 while self._movable():
                     await self.act(self.decide())
-                await self.scope.journal.sync()
+                await self.run.journal.sync()
         finally:
             if self._slots:
                 self._slots.release()
         if self.operation.result and (self.operation.receipt or self.operation.kind == "undo"):
-            self.scope.tree.notify()
+            self.run.tree.notify()
 
     async def verify_only(self) -> None:
         """Let `verify` settle the operation's doubt if it can, and do nothing else."""
@@ -81,13 +82,13 @@ class Driver:
             await self.act(action)
 
     def _movable(self) -> bool:
-        operation, scope = self.operation, self.scope
+        operation, run = self.operation, self.run
         if operation.result or not self.may_move():
             return False
         if operation.wait is None and operation.child is None:  # Nothing can block it, so the time is not needed.
             return True
         closes_anyway = self.facts.ending and operation.parent and operation.wait and not operation.unresolved
-        return bool(closes_anyway) or not scope.tree.family.blocked(scope.state, operation, clock.now())
+        return bool(closes_anyway) or not run.tree.state.blocked(run.state, operation, clock.now())
 
     # Facts
 
@@ -97,20 +98,20 @@ class Driver:
         if operation.call and operation.call.fault:
             facts.problem = operation.call.fault
         elif tool is None:
-            known = ", ".join(tool.name for tool in self.scope.offered) or "none"
+            known = ", ".join(tool.name for tool in self.run.offered) or "none"
             facts.problem = f"There is no tool named {operation.tool}, so it was not run. The tools are: {known}."
-        elif tool.enabled and not operation.started and hooks.is_disabled(self.scope, tool):
+        elif tool.enabled and not operation.started and hooks.is_disabled(self.run, tool):
             facts.problem = hooks.DISABLED
         else:
             self.arguments = validated_arguments(tool, operation, facts)
 
     def decide(self) -> Action:
-        operation, facts, relations, family = self.operation, self.facts, self._relations, self.scope.tree.family
+        operation, facts, relations, tree_state = self.operation, self.facts, self._relations, self.run.tree.state
         if relations and not facts.problem:
-            if family.root.doubts:
+            if tree_state.root.doubts:
                 facts.earlier = partial(relations.matches, operation.arguments, self.arguments)
-            if family.root.format > 1:
-                facts.open_undos = family.open_undos(relations.tool.names)
+            if tree_state.root.format > 1:
+                facts.open_undos = tree_state.open_undos(relations.tool.names)
                 unanswered = operation.call and not (operation.started or operation.receipt)
                 facts.open_task = relations.repeated_task(operation, self.arguments) if unanswered else None
         return actions.next_action(operation, facts, clock.now())
@@ -118,14 +119,14 @@ class Driver:
     # Actions
 
     async def act(self, action: Action) -> None:
-        scope = self.scope
+        run = self.run
         match action:
             case list():
                 self.record(action)
                 if isinstance(action[-1], ev.CallEdited):
                     self.validate()
             case Run():
-                if await self.take_slot(scope.tool_slots):
+                if await self.take_slot(run.tool_slots):
                     await self._attempt(action.events)
             case Verify():
                 await self._verify(action.doubt)
@@ -136,25 +137,25 @@ class Driver:
             case Pause():
                 await self._pause(action)
             case Builtin() if self.tool:
-                call = dict.fromkeys(self.tool.parameters.context_parameters, BuiltinCall(scope, self.operation))
-                events = await self.tool.function(**self.arguments, **call)
-                scope.tree.record(scope.journal, events)
+                call = BuiltinCall(run.journal, run.agent.limits, self.operation)
+                events = await self.tool.function(call, **self.arguments)
+                run.tree.record(run.journal, events)
                 if len(events) > 1:
-                    scope.tree.notify()
+                    run.tree.notify()
             case waits.Expire():
                 await self._expire(action.mail)
             case _:
                 raise TypeError(f"A {self.operation.kind} cannot be told to {type(action).__name__}.")
 
     def record(self, events: Iterable[ev.Event]) -> None:
-        scope, operation = self.scope, self.operation
-        scope.tree.record(scope.journal, map(self._cut_to_size, events) if operation.call else events)
+        run, operation = self.run, self.operation
+        run.tree.record(run.journal, map(self._cut_to_size, events) if operation.call else events)
         if operation.receipt and not operation.started:
-            scope.tree.wake()  # The model can be asked now.
+            run.tree.wake()  # The model can be asked now.
 
     def _cut_to_size(self, event: ev.Event) -> ev.Event:
         if isinstance(event, ev.CallResult) and event.call == self.operation.id:
-            shown = to_show(event.content, self.scope.agent.limits.result_chars)
+            shown = to_show(event.content, self.run.agent.limits.result_chars)
             return event if shown is None else replace(event, shown=shown)
         return event
 
@@ -164,96 +165,94 @@ class Driver:
             return True
         at_once = not slots.locked()
         if not at_once:
-            await self.scope.journal.sync()
+            await self.run.journal.sync()
         await slots.acquire()
         self._slots = slots
         return at_once
 
     def context(self) -> ToolContext:
         operation, name = self.operation, self.tool.name if self.tool else self.operation.tool
-        return self.scope.context(operation.id, operation.key, operation.attempt or 1, tool=name)
+        return self.run.context(operation.id, operation.key, operation.attempt or 1, tool=name)
 
     async def _check(self, tool: AnyTool) -> None:
-        await self.scope.journal.sync()
+        await self.run.journal.sync()
         with suppress(Interrupted):
-            asker = Asker("call", self.context(), self.scope.called)
-            self.record([await hooks.check(self.scope, self.operation, tool, asker)])
+            asker = Asker("call", self.context(), self.run.called)
+            self.record([await hooks.check(self.run, self.operation, tool, asker)])
             self.validate()
 
     async def _expire(self, mail: ev.Expired) -> None:
-        tree = self.scope.tree
-        await self.scope.journal.sync()  # Or a crash could lose the wait, and its expiry would end the next one early.
+        tree = self.run.tree
+        await self.run.journal.sync()  # Or a crash could lose the wait, and its expiry would end the next one early.
         async with tree.expiring:
             await inbox.post(tree.root.store, tree.root.id, mail, inbox.claim_of(mail))
             await tree.read_mail(even_if_unannounced=True)
 
     async def _pause(self, pause: Pause) -> None:
-        await self.scope.journal.sync()
-        loop, bell = asyncio.get_running_loop(), Bell()
+        await self.run.journal.sync()
+        loop, wakeup = asyncio.get_running_loop(), Wakeup()
         deadline = loop.time() + pause.seconds
         while self.may_move() and not self.operation.happened and not self.must_stop():
             if loop.time() >= deadline:
                 self.facts.paused.add(pause.name)
                 self.facts.verified.pop(pause.name, None)
                 return
-            await self.scope.tree.sleep(bell, deadline)
+            await self.run.tree.sleep(wakeup, deadline)
 
     async def _verify(self, doubt: ev.Doubted) -> None:
-        scope, tool = self.scope, self._relations and self._relations.verifier(doubt)
-        await scope.journal.sync()
+        run, tool = self.run, self._relations and self._relations.verifier(doubt)
+        await run.journal.sync()
         asked_at = clock.now()
         found = None
         if tool:
-            context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
-            watched = attempts.watcher.get()(scope, tool)
-            found = await attempts.verify(watched, doubt, context, lambda job, s: scope.watch(job, self.must_stop, s))
+            context = run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
+            watched = attempts.watcher.get()(run, tool)
+            found = await attempts.verify(watched, doubt, context, lambda job, s: run.watch(job, self.must_stop, s))
         if self.must_stop() and found is None:
             return  # It was interrupted, and has not had its chance.
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
         if isinstance(found, Happened):
-            context = scope.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, doubt.tool)
-            content, _, form = await hooks.result(
-                scope.result_hooks_for(doubt), context, attempts.returned(found.output)
-            )
-            scope.tree.admit(ev.Resolved(doubt.call, True, "verify", content, form=form))
+            context = run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, doubt.tool)
+            content, _, form = await hooks.result(run.result_hooks_for(doubt), context, attempts.returned(found.output))
+            run.tree.admit(ev.Resolved(doubt.call, True, "verify", content, form=form))
 
     async def _attempt(self, events: list[ev.Event]) -> None:
-        scope, operation, tool = self.scope, self.operation, self.tool
-        scope.tree.record(scope.journal, events)
+        run, operation, tool = self.run, self.operation, self.tool
+        run.tree.record(run.journal, events)
         if tool is None or (start := operation.started) is None:
             raise TypeError("An attempt needs a tool and a start.")
-        if len(scope.state.open) > 1:
+        if len(run.state.open) > 1:
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
-        await scope.journal.sync()
+        await run.journal.sync()
         context = self.context()
-        watched = attempts.watcher.get()(scope, tool)
-        with tracing.tool_call(scope, operation) as span:
+        watched = attempts.watcher.get()(run, tool)
+        with tracing.tool_call(run, operation) as span:
             attempt = attempts.Attempt(watched, self.arguments, context, operation.kind == "step")
-            outcome = await attempt.wait(scope, self.must_stop)
+            outcome = await attempt.wait(run, self.must_stop)
             left_running = not attempt.job.ending.done()
-            if scope.result_hooks:
-                outcome = await hooks.outcome(scope.result_hooks, self.context(), outcome)
+            if run.result_hooks:
+                outcome = await hooks.outcome(run.result_hooks, self.context(), outcome)
             if span:
                 span.returned(operation, outcome)
         try:
             self._conclude(outcome, left_running)
-            await scope.journal.sync()
+            await run.journal.sync()
         except JournalWriteError:
             if not start.read_only:
-                await late_results.post(scope.journal.store, scope.tree.root.id, start, outcome)
+                await late_results.post(run.journal.store, run.tree.root.id, start, outcome)
             raise
         finally:
             if left_running and not start.read_only:
-                check = partial(hooks.result, scope.result_hooks, context)
-                late_results.post_when_done(scope.tree.root, start, attempt.job, attempt.outcome, check)
+                check = partial(hooks.result, run.result_hooks, context)
+                late_results.post_when_done(run.tree.root, start, attempt.job, attempt.outcome, check)
         if not operation.result:
             self.validate()  # The tool may have changed the objects that it was given.
 
     def _conclude(self, outcome: Returned | str, left_running: bool) -> None:
-        scope, operation, facts = self.scope, self.operation, self.facts
+        run, operation, facts = self.run, self.operation, self.facts
         if isinstance(outcome, Returned):
             self.record(actions.finish(operation, outcome, facts))
         elif operation.may_be_acting:
-            self.record([doubt_about(operation, scope.journal.id, scope.owner, outcome, left_running)])
+            self.record([doubt_about(operation, run.journal.id, run.owner, outcome, left_running)])
         else:
             facts.interruption = outcome

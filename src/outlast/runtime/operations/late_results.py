@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from outlast import events as ev
-from outlast.core.facts import Returned
+from outlast.core.calls.facts import Returned
 from outlast.errors import OutlastError
 from outlast.journal import Store
 from outlast.runtime.jobs import Job, left_running

@@ -5,25 +5,26 @@ from itertools import islice
 from typing import Any
 
 from outlast import events as ev
-from outlast.core.doubts import ANY_TOOL, sub_agent_of
-from outlast.core.gate import Gate, Match, Relation, frozen
-from outlast.core.operation import Operation
+from outlast.core.calls.gate import Gate, Match, Relation
+from outlast.core.equality import frozen
+from outlast.core.operations.doubts import ANY_TOOL, sub_agent_of
+from outlast.core.operations.operation import Operation
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
-from outlast.runtime.scope import Scope
 from outlast.toolsets.tool import AnyTool
 
 
-class Relations:
+class RepeatFinder:
     """For the calls of one tool in one scope. `within` is the resumable tool that a private step's tool belongs to."""
 
-    def __init__(self, scope: Scope, tool: AnyTool, within: AnyTool | None = None) -> None:
-        self._scope, self.tool, self._within = scope, tool, within
+    def __init__(self, run: AgentRun, tool: AnyTool, within: AnyTool | None = None) -> None:
+        self._run, self.tool, self._within = run, tool, within
         self._gate, self._indexed = Gate(tool), 0
         self._task_arguments: dict[str, dict[str, Any] | None] = {}
 
     def matches(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[Match]:
         """Each doubt's arguments are validated once, however many calls are compared with it."""
-        doubts = self._scope.tree.root.state.doubts
+        doubts = self._run.tree.root.state.doubts
         for operation in reversed(list(islice(reversed(doubts.values()), len(doubts) - self._indexed))):
             if (doubt := operation.doubt) and (relation := self._relation(doubt)):
                 self._gate.add(operation, doubt, relation, self._validated(doubt.arguments))
@@ -37,10 +38,10 @@ class Relations:
 
     def repeated_task(self, operation: Operation, validated: dict[str, Any]) -> Operation | None:
         """The background call that this one repeats, if the model has not yet been sent that call's outcome."""
-        family, identity = self._scope.tree.family, self.tool.identity
-        for state in (family.root, *family.children.values()):
+        tree_state, identity = self._run.tree.state, self.tool.identity
+        for state in (tree_state.root, *tree_state.children.values()):
             for task in state.turn.tasks.values() if state.turn else ():
-                if task.tool not in self.tool.names or (state is self._scope.state and task.seq >= operation.seq):
+                if task.tool not in self.tool.names or (state is self._run.state and task.seq >= operation.seq):
                     continue
                 if task.id not in self._task_arguments:
                     self._task_arguments[task.id] = self._validated(task.arguments)
@@ -66,25 +67,25 @@ class Relations:
 
     def _maker(self, doubt: ev.Doubted) -> AnyTool | None:
         """The tool that made this call, as it is defined now, if it can be reached from here."""
-        agent, scope = self._agent_of(doubt), self._scope
+        agent, run = self._agent_of(doubt), self._run
         if doubt.within is not None:
             # Such a tool is known only to the body that it is a step of.
             same_body = self._within and doubt.within in self._within.names and doubt.tool in self.tool.names
-            return self.tool if same_body and agent and _tool_of(scope, agent, doubt.within) is self._within else None
-        return _tool_of(scope, agent, doubt.tool) if agent else None
+            return self.tool if same_body and agent and _tool_of(run, agent, doubt.within) is self._within else None
+        return _tool_of(run, agent, doubt.tool) if agent else None
 
     def _is_gone(self, doubt: ev.Doubted) -> bool:
         agent = self._agent_of(doubt)
         if agent is None:
             return True
-        if agent.toolsets and agent is not self._scope.agent:
+        if agent.toolsets and agent is not self._run.agent:
             return False  # It may be on a server that is not connected from here.
         if doubt.within is not None and self._within and doubt.within in self._within.names:
             return True  # The body may have renamed the step's function.
-        return _tool_of(self._scope, agent, doubt.within or doubt.tool) is None
+        return _tool_of(self._run, agent, doubt.within or doubt.tool) is None
 
     def _agent_of(self, doubt: ev.Doubted) -> AgentDefinition | None:
-        root = self._scope
+        root = self._run
         while root.parent:
             root = root.parent
         if doubt.owner is not None:
@@ -95,8 +96,8 @@ class Relations:
         name = sub_agent_of(doubt) if doubt.session_id != root.journal.id else None
         if name is None:
             return root.agent
-        if doubt.session_id == self._scope.journal.id:
-            return self._scope.agent
+        if doubt.session_id == self._run.journal.id:
+            return self._run.agent
         named = {id(agent): agent for agent in _below(root.agent) if agent.name.lstrip("_-") == name}
         return next(iter(named.values())) if len(named) == 1 else None
 
@@ -108,14 +109,14 @@ def _below(agent: AgentDefinition) -> list[AgentDefinition]:
     return found
 
 
-def _tool_of(scope: Scope, agent: AgentDefinition, name: str) -> AnyTool | None:
-    if agent is scope.agent:
-        return scope.tool(name)
+def _tool_of(run: AgentRun, agent: AgentDefinition, name: str) -> AnyTool | None:
+    if agent is run.agent:
+        return run.tool(name)
     if found := next((item for item in agent.functions if name in item.names), None):
         return found
     # Two agents that share a server share its tools.
-    tool = scope.tool(name)
-    from_a_server = tool is not None and tool.kind == "function" and tool not in scope.agent.tools
-    if from_a_server and all(toolset in agent.toolsets for toolset in scope.agent.toolsets):
+    tool = run.tool(name)
+    from_a_server = tool is not None and tool.kind == "function" and tool not in run.agent.tools
+    if from_a_server and all(toolset in agent.toolsets for toolset in run.agent.toolsets):
         return tool
-    return _tool_of(scope.parent, agent, name) if scope.parent else None
+    return _tool_of(run.parent, agent, name) if run.parent else None

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from outlast.core.state import State
+from outlast.core.state.session import State
 from outlast.errors import JournalWriteError, StoreError
 from outlast.journal import Store, attachments
 from outlast.journal.data import Blobs

@@ -3,19 +3,20 @@
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import steps, tasks
-from outlast.core.actions import closing_events
-from outlast.core.answers import answer_text
-from outlast.core.decide import reconciliations
-from outlast.core.doubts import refusal, signature, synthetic
-from outlast.core.facts import Facts
-from outlast.core.operation import Operation
-from outlast.core.state import TurnRecord
+from outlast.core.calls import tasks
+from outlast.core.calls.actions import closing_events
+from outlast.core.calls.facts import Facts
+from outlast.core.operations.doubts import refusal, signature, synthetic
+from outlast.core.operations.operation import Operation
+from outlast.core.prompt.answers import answer_text
+from outlast.core.state.session import TurnRecord
+from outlast.core.steps import endings
 from outlast.core.text import clip
+from outlast.core.turns.decide import reconciliations
 from outlast.messages import text_of
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 
 
 def reconcile(journal: Journal) -> None:
@@ -23,7 +24,7 @@ def reconcile(journal: Journal) -> None:
         journal.record(event)
 
 
-async def close_turn(tree: Tree, journal: Journal, why: ev.TurnStopping) -> None:
+async def close_turn(tree: TreeWriter, journal: Journal, why: ev.TurnStopping) -> None:
     """Answer every open call, children first, and end the turn. No tool of it may be running."""
     state = journal.state
     turn = state.open_turn
@@ -32,7 +33,7 @@ async def close_turn(tree: Tree, journal: Journal, why: ev.TurnStopping) -> None
             journal.record(await close_delegation(tree, journal, call, why))
             await tree.drop_child(call)
         else:
-            owner, ending = tree.family.owner(state), steps.Ending(why.reconcile)
+            owner, ending = tree.state.owner(state), endings.Ending(why.reconcile)
             facts = Facts(journal.id, owner, tree.root.state.shared, None, ending=ending)
             tree.record(journal, closing_events(call, facts))
     reconcile(journal)
@@ -41,11 +42,11 @@ async def close_turn(tree: Tree, journal: Journal, why: ev.TurnStopping) -> None
     journal.record(ev.TurnEnd(why.status, why.reason))
 
 
-async def close_delegation(tree: Tree, journal: Journal, call: Operation, why: ev.TurnStopping) -> ev.CallResult:
+async def close_delegation(tree: TreeWriter, journal: Journal, call: Operation, why: ev.TurnStopping) -> ev.CallResult:
     """Cancel the child's turn if it is open, and say how the delegation went."""
     agent_id = call.child.agent_id if call.child else ""
     handle, child = journal.state.handles.get(agent_id), tree.children.get(agent_id)
-    if child and (child.state.turn or not child.state.run_end):
+    if child and (child.state.turn or not child.state.last_stop):
         async with tree.editing(child, "closing its turn"):
             if turn := child.state.turn:
                 stopping = ev.TurnStopping(turn.seq, "cancelled", why.reason, why.reconcile)
@@ -54,7 +55,7 @@ async def close_delegation(tree: Tree, journal: Journal, call: Operation, why: e
         journal.record(ev.ChildConfirmed(call.id, agent_id))
     if not child:
         return lost_delegation(call, why.reconcile)
-    if delivered := tree.family.delivery(call):
+    if delivered := tree.state.delivery(call):
         return await delegation_result(tree, call, child, delivered[1], why.reconcile)
     settlement = ev.Settlement("undelivered" if call.child and call.child.follow_up else "cancelled")
     return _from_child(synthetic(call, why.reconcile, "not_started"), agent_id, settlement)
@@ -68,7 +69,7 @@ def lost_delegation(call: Operation, reason: ev.ReconciliationReason) -> ev.Call
 
 
 async def delegation_result(
-    tree: Tree, call: Operation, child: Journal, record: TurnRecord, reason: ev.ReconciliationReason
+    tree: TreeWriter, call: Operation, child: Journal, record: TurnRecord, reason: ev.ReconciliationReason
 ) -> ev.CallResult:
     end = record.end or ev.TurnEnd("cancelled")
     if end.status == "completed":
@@ -82,7 +83,7 @@ async def delegation_result(
         settlement = ev.Settlement("cancelled", record.usage)
     notes = "".join(
         f"\n[Outlast] Its call {clip(signature(doubt), 300)} has an unknown outcome: it may have taken effect."
-        for doubt in tree.family.doubts(live=True)
+        for doubt in tree.state.doubts(live=True)
         if doubt.session_id == child.id
     )
     return _from_child(replace(result, content=text_of(result.content) + notes), child.id, settlement)

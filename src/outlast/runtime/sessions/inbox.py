@@ -7,10 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import mail, pending, tokens
-from outlast.core.pending import Question
-from outlast.core.state import ANY_TEXT, State, fingerprint
+from outlast.core import tokens
+from outlast.core.state.session import ANY_TEXT, State, fingerprint
 from outlast.core.text import digest
+from outlast.core.tree import mail, pending
+from outlast.core.tree.pending import PendingItem
 from outlast.errors import NotPending, RequestConflict, UsageError
 from outlast.journal import Store, codec
 from outlast.messages import Content
@@ -18,7 +19,7 @@ from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_open, deliver_mail
 from outlast.runtime.sessions.moved_mail import check_in_time
-from outlast.runtime.sessions.tree import Tree, View
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
 _ANSWER_TRIES = 100
 Input = ev.MessageQueued | ev.InputRefused
@@ -52,7 +53,7 @@ def _conflict(request_id: str | None, what: str) -> RequestConflict:
     return RequestConflict(f"The request id {request_id!r} was already used with another {what}.")
 
 
-async def queue(tree: Tree, item: Input) -> None:
+async def queue(tree: TreeWriter, item: Input) -> None:
     """Add a message as the writer. A session's first message takes this way, since its sender makes the session."""
     if not _is_recorded(tree.root.state, item):
         check_open(tree.root.state)
@@ -112,7 +113,7 @@ def claim_of(answer: ev.Decided | ev.Resolved | ev.Answered | ev.Expired, doubt:
 
 
 async def answer(
-    view: View, pending_id: str, reply: Callable[[Question], ev.Decided | ev.Resolved | ev.Answered]
+    view: TreeReader, pending_id: str, reply: Callable[[PendingItem], ev.Decided | ev.Resolved | ev.Answered]
 ) -> None:
     """Record the answer that `reply` makes for a pending question, or raise `NotPending`."""
     root = view.root
@@ -120,7 +121,7 @@ async def answer(
         check_open(root.state)
         summary = await root.store.summary(root.id)
         await view.load()
-        question = pending.find(view.family, pending_id, live=summary is not None and summary.state == "running")
+        question = pending.find(view.state, pending_id, live=summary is not None and summary.state == "running")
         if (expiry := question.pending.expires_at) and expiry < clock.now():
             raise NotPending(f"{pending_id!r} expired at {expiry:%Y-%m-%d %H:%M:%S %Z}.")
         made = reply(question)
@@ -135,17 +136,17 @@ async def answer(
     raise NotPending(f"{pending_id!r} was decided by someone else first, or withdrawn.")
 
 
-async def _counts(view: View, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:
+async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:
     """Whether an item that has been posted is in the journal, or will be admitted when it is read."""
     await view.load()
-    unrecorded = doubt is not None and any(each.call == doubt.call for each in view.family.interrupted())
-    if unrecorded or mail.admit(view.family, item):
+    unrecorded = doubt is not None and any(each.call == doubt.call for each in view.state.interrupted())
+    if unrecorded or mail.admit(view.state, item):
         return True
     await view.root.refresh()  # A child, read after the root, may already have acted on this very answer.
     return item.item in view.root.state.items
 
 
-async def complete(view: View, token: str, value: Any, error: str | None) -> None:
+async def complete(view: TreeReader, token: str, value: Any, error: str | None) -> None:
     """Answer a callback. The same answer again changes nothing."""
     root = view.root
     for _ in range(_ANSWER_TRIES):
@@ -159,7 +160,7 @@ async def complete(view: View, token: str, value: Any, error: str | None) -> Non
             raise NotPending(f"This callback {how}.")
         check_open(root.state)
         made = ev.Answered(issued.call, token, value, error)
-        if not mail.admit(view.family, item := sealed(made)):
+        if not mail.admit(view.state, item := sealed(made)):
             raise NotPending("This callback has expired.")
         rival = await post(root.store, root.id, item, claim_of(made))
         await deliver_mail(root)

@@ -11,8 +11,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.operation import Inconsistent
-from outlast.core.state import MarkNeeded, State
+from outlast.core.operations.operation import Inconsistent
+from outlast.core.state.session import MarkNeeded, State
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
 from outlast.journal.data import read_line

@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from outlast.core.family import Family
-from outlast.core.guarded import under_way
-from outlast.core.state import State
+from outlast.core.state.guarded import under_way
+from outlast.core.state.session import State
+from outlast.core.tree.state import TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tenancy import ANYONE, Tenant
-from outlast.runtime.sessions.tree import Tree
+from outlast.runtime.sessions.tree import TreeWriter
 
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ def check_open(state: State) -> None:
         raise SessionEnded(f"Session {state.id} {how}, and takes nothing more.")
 
 
-def check_no_guarded_call(family: Family) -> None:
+def check_no_guarded_call(tree_state: TreeState) -> None:
     """A guarded call runs without the writer, so holding the writer does not show that a scope is at rest."""
-    for operation in family.root.open.values():
-        if operation.kind == "guarded" and under_way(operation) and operation.id not in family.abandoned:
+    for operation in tree_state.root.open.values():
+        if operation.kind == "guarded" and under_way(operation) and operation.id not in tree_state.abandoned:
             raise SessionBusy(
-                f"A call to {operation.tool} is running in {family.root.id}. Try again when it has ended."
+                f"A call to {operation.tool} is running in {tree_state.root.id}. Try again when it has ended."
             )
 
 
@@ -57,7 +57,7 @@ def check_root(journal: Journal, agent: str | None = None, may_create: bool = Fa
 
 
 async def write(
-    tree: Tree,
+    tree: TreeWriter,
     work: Callable[[], Awaitable[T]],
     *,
     agent: str | None = None,
@@ -101,7 +101,7 @@ async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writ
         try:
             return await root.store.acquire(root.id, takeover)
         except SessionBusy:
-            if not patience or waited >= (max(patience, 2) if root.state.run_end else patience):
+            if not patience or waited >= (max(patience, 2) if root.state.last_stop else patience):
                 raise
         pause = 0.002 if root.state.guarded else 0.02  # A busy scope's writer is free only for moments.
         await asyncio.sleep(pause)
@@ -110,7 +110,7 @@ async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writ
 
 
 async def _hold(
-    tree: Tree,
+    tree: TreeWriter,
     writer: Writer,
     work: Callable[[], Awaitable[T]],
     agent: str | None = None,
@@ -145,10 +145,10 @@ async def _hold(
             await writer.release()
 
 
-def _can_close(tree: Tree) -> bool:
+def _can_close(tree: TreeWriter) -> bool:
     """A turn that is stopping can be closed by any writer, unless it needs the agent's code for an undo."""
     state = tree.root.state
-    return bool(state.turn and state.turn.stopping) and not tree.family.owes_undo(state)
+    return bool(state.turn and state.turn.stopping) and not tree.state.owes_undo(state)
 
 
 async def _nothing() -> None:
@@ -159,7 +159,7 @@ async def deliver_mail(root: Journal) -> None:
     """Move the inbox into the journal, unless another writer is there to do it."""
     try:
         while await root.store.inbox(root.id):
-            await _hold(Tree(root), await root.store.acquire(root.id), _nothing)
+            await _hold(TreeWriter(root), await root.store.acquire(root.id), _nothing)
             if root.state.end:
                 return
     except (SessionBusy, JournalTooNew):

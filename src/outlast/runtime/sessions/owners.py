@@ -2,7 +2,7 @@
 
 import os
 
-from outlast.core.guarded import under_way
+from outlast.core.state.guarded import under_way
 from outlast.journal.owners import OwnerLocks
 from outlast.runtime.sessions.journal import Journal
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from outlast.core import packing
-from outlast.core.state import State
+from outlast.core.state import packing
+from outlast.core.state.session import State
 from outlast.journal import Store
 from outlast.journal.data import Snapshots, read_line
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from outlast import events as ev
-from outlast.core.state import State
+from outlast.core.state.session import State
 from outlast.core.text import as_json
 from outlast.errors import SessionExists, SessionNotFound, UsageError
 from outlast.runtime import clock

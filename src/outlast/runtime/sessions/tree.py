@@ -8,29 +8,29 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import mail, pending
-from outlast.core.family import Family
-from outlast.core.operation import Operation
-from outlast.core.shared import ROOT_EVENTS, AboutOperation
+from outlast.core.operations.operation import Operation
+from outlast.core.state.shared import ROOT_EVENTS, AboutOperation
 from outlast.core.text import clip
 from outlast.core.tokens import mask
+from outlast.core.tree import mail, pending
+from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Writer, codec
 from outlast.messages import Text
 from outlast.runtime import clock
-from outlast.runtime.jobs import Bell
+from outlast.runtime.jobs import Wakeup
 from outlast.runtime.sessions import owners
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
 
 
-class View:
+class TreeReader:
     """The tree as any reader may see it."""
 
     def __init__(self, root: Journal) -> None:
         self.root = root
-        self.family = Family(root.state)
+        self.state = TreeState(root.state)
         self.children: dict[str, Journal] = {}
         self.unreadable: dict[str, str] = {}
         """Why, for each child whose journal is missing or damaged."""
@@ -38,9 +38,9 @@ class View:
     async def load(self) -> None:
         await self.root.refresh()
         abandoned = await owners.abandoned_calls(self.root) if self.root.state.guarded else {}
-        self.family, self.children = Family(self.root.state), {}
-        self.family.abandoned = abandoned
-        for _, operation in self.family.open_operations():  # It descends into each child as that is added.
+        self.state, self.children = TreeState(self.root.state), {}
+        self.state.abandoned = abandoned
+        for _, operation in self.state.open_operations():  # It descends into each child as that is added.
             if operation.child:
                 await self.load_child(operation.child.agent_id)
 
@@ -61,14 +61,14 @@ class View:
 
     def adopt(self, child: Journal) -> None:
         self.children[child.id] = child
-        self.family.adopt(child.id, child.state)
+        self.state.adopt(child.id, child.state)
         self.unreadable.pop(child.id, None)
 
     def journal(self, session_id: str) -> Journal:
         return self.children.get(session_id, self.root)
 
 
-class Tree(View):
+class TreeWriter(TreeReader):
     """The tree as its writer holds it. The runtime's tasks are never cancelled: they are woken, and look at `halt`."""
 
     writer: Writer
@@ -83,7 +83,7 @@ class Tree(View):
         self.expiring = asyncio.Lock()
         """Each post reads the whole inbox, so waits that fall due together send their expiries one at a time."""
         self._alarm: datetime | None = None
-        self._sleepers: dict[Bell, None] = {}  # Ordered, so that a run can be repeated.
+        self._sleepers: dict[Wakeup, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
         self._graces: list[asyncio.TimerHandle] = []
 
@@ -104,7 +104,7 @@ class Tree(View):
 
     async def drop_child(self, operation: Operation) -> None:
         if operation.child and (child := self.children.pop(operation.child.agent_id, None)):
-            del self.family.children[child.id]
+            del self.state.children[child.id]
             await child.close()
 
     # Waiting and waking
@@ -118,8 +118,8 @@ class Tree(View):
         self.interrupt("failed")
 
     def wake(self) -> None:
-        for bell in self._sleepers:
-            bell.ring()
+        for wakeup in self._sleepers:
+            wakeup.wake()
 
     def notify(self) -> None:
         """Say that a blocked operation may have been freed."""
@@ -132,14 +132,14 @@ class Tree(View):
         if deadline and (self._alarm is None or deadline < self._alarm):
             self._alarm = deadline
 
-    async def sleep(self, bell: Bell, deadline: float | None = None) -> None:
+    async def sleep(self, wakeup: Wakeup, deadline: float | None = None) -> None:
         """Return when the bell rings, on `wake`, or at a time on the loop's clock."""
-        timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, bell.ring)
-        self._sleepers[bell] = None
+        timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, wakeup.wake)
+        self._sleepers[wakeup] = None
         try:
-            await bell.sleep()
+            await wakeup.sleep()
         finally:
-            del self._sleepers[bell]
+            del self._sleepers[wakeup]
             if timer:
                 timer.cancel()
 
@@ -160,28 +160,28 @@ class Tree(View):
     def _record_in_root(self, event: ev.Event) -> None:
         event = self.root.record(event)
         if self.children and isinstance(event, AboutOperation):
-            self.family.forward(event)
+            self.state.forward(event)
 
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
-        state, family, wake_at = journal.state, self.family, None
+        state, tree_state, wake_at = journal.state, self.state, None
         if state.guarded:
-            journal.record(state.guarded.closing_line(pending.undecided(family), state.format))
+            journal.record(state.guarded.closing_line(pending.undecided(tree_state), state.format))
             return
         if not state.turn:
             end = state.last and state.last.record.end
             reason, detail = (end.status, end.reason) if end else ("idle", None)
-        elif family.waiting(state) and not (reason == "failed" and family.runnable(state, clock.now())):
-            reason, detail, wake_at = "waiting", None, family.wake_at(state)
-        undecided = len(pending.undecided(family)) if journal is self.root else 0
-        runnable = family.runnable(state) or reason == "failed"
+        elif tree_state.waiting(state) and not (reason == "failed" and tree_state.runnable(state, clock.now())):
+            reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
+        undecided = len(pending.undecided(tree_state)) if journal is self.root else 0
+        runnable = tree_state.runnable(state) or reason == "failed"
         journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at, state.format))
         journal.timed_from = None
 
     @asynccontextmanager
     async def editing(self, journal: Journal, context: str) -> AsyncIterator[None]:
         """Write without running the turn. A session that had crashed still shows as crashed afterwards."""
-        before = journal.state.run_end
+        before = journal.state.last_stop
         if before:
             journal.record(ev.InFlightStart(context))
         yield
@@ -198,7 +198,7 @@ class Tree(View):
 
     def admit(self, item: ev.Posted) -> None:
         """Record it in the root, unless its moment has passed."""
-        for event in mail.admit(self.family, item):
+        for event in mail.admit(self.state, item):
             self._record_in_root(event)
             if isinstance(event, ev.SuspendRequested):
                 self._graces.append(asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended"))
@@ -209,7 +209,7 @@ class Tree(View):
             if not (even_if_unannounced or self.writer.has_mail()):
                 return
             items = await self.root.store.inbox(self.root.id)
-            if self.root.state.run_end:
+            if self.root.state.last_stop:
                 return  # The run is over. The inbox is read again after the lock is released.
             for decoded in [codec.decode_mail(item, self.root.id) for item in items]:
                 self.admit(decoded)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from outlast import events as ev
-from outlast.core.pending import Question
 from outlast.core.text import clip
+from outlast.core.tree.pending import PendingItem
 from outlast.errors import UsageError
 
 _VERBS = {
@@ -14,12 +14,12 @@ _VERBS = {
 }
 
 
-def _wrong_verb(question: Question) -> UsageError:
+def _wrong_verb(question: PendingItem) -> UsageError:
     return UsageError(f"{question.pending.id} is {_VERBS[question.pending.kind]}.")
 
 
 def decision(
-    question: Question,
+    question: PendingItem,
     approved: bool,
     reason: str | None,
     by: str | None = None,
@@ -42,7 +42,7 @@ def decision(
 
 
 def resolution(
-    question: Question, found: tuple[Any, bool, ev.ValueForm] | None, follow_up: bool, by: str | None = None
+    question: PendingItem, found: tuple[Any, bool, ev.ValueForm] | None, follow_up: bool, by: str | None = None
 ) -> ev.Resolved:
     """`found` is the result of a call that happened."""
     if (doubt := question.doubt) is None:
@@ -60,7 +60,7 @@ def resolution(
     )
 
 
-def answer(question: Question, value: Any, by: str | None = None) -> ev.Answered:
+def answer(question: PendingItem, value: Any, by: str | None = None) -> ev.Answered:
     import jsonschema
 
     operation, wait, schema = question.operation, question.wait, question.pending.schema

@@ -3,87 +3,87 @@
 from typing import Any
 
 from outlast import events as ev
-from outlast.core import pending
-from outlast.core.answers import answer_text
-from outlast.core.decide import Entry, entry_for_prompt, entry_for_resume
-from outlast.core.state import TurnRecord
+from outlast.core.prompt.answers import answer_text
+from outlast.core.state.session import TurnRecord
+from outlast.core.tree import pending
+from outlast.core.turns.decide import RunStart, entry_for_prompt, entry_for_resume
 from outlast.core.values import Result
 from outlast.errors import OutlastError
 from outlast.messages import Content
 from outlast.runtime import clock
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.closing import answer_of
 from outlast.runtime.sessions.locking import check_open
 from outlast.runtime.turns import loop
 
 
-async def run(scope: Scope, prompt: Content, request_id: str | None) -> Result[Any]:
-    state, tree = scope.state, scope.tree
+async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Result[Any]:
+    state, tree = run.state, run.tree
     if request_id is not None and inbox.seen_before(state, request_id, prompt):
         if not state.requests[request_id][1]:  # It was sent as a message, and is still queued.
-            await resume(scope)
+            await resume(run)
         record = state.requests[request_id][1]
-        return await (result(scope, record) if record and record.end else resume(scope))
+        return await (result(run, record) if record and record.end else resume(run))
     check_open(state)
-    first = await inputs.checked(scope, prompt, request_id)
+    first = await inputs.checked(run, prompt, request_id)
     if isinstance(first, ev.InputRefused):
-        await inputs.record_refusal(scope, first)
-        return await result(scope, TurnRecord.refused(first))
-    entry = entry_for_prompt(tree.family, first.content, request_id, clock.now())
-    if entry is Entry.TALK:
+        await inputs.record_refusal(run, first)
+        return await result(run, TurnRecord.refused(first))
+    entry = entry_for_prompt(tree.state, first.content, request_id, clock.now())
+    if entry is RunStart.TALK:
         await inbox.queue(tree, first)
-    if entry not in (Entry.START, Entry.SUPERSEDE):
-        outcome = await resume(scope)
+    if entry not in (RunStart.START, RunStart.SUPERSEDE):
+        outcome = await resume(run)
         # The turn that was being undone has ended, and the prompt starts the next one.
-        return await resume(scope) if entry is Entry.TALK and not state.turn and state.queue else outcome
+        return await resume(run) if entry is RunStart.TALK and not state.turn and state.queue else outcome
     async with tree.watching_mail():
-        if entry is Entry.START or await loop.supersede(scope):
-            await inputs.check_before_turn(scope)
-            await loop.start_turn(scope, first)
-    return await result(scope)
+        if entry is RunStart.START or await loop.supersede(run):
+            await inputs.check_before_turn(run)
+            await loop.start_turn(run, first)
+    return await result(run)
 
 
-async def resume(scope: Scope) -> Result[Any]:
-    tree, state = scope.tree, scope.state
+async def resume(run: AgentRun) -> Result[Any]:
+    tree, state = run.tree, run.state
     if state.end and (state.end.reason == "moved" or state.end.detail == "deleted"):
         check_open(state)
     async with tree.watching_mail():
-        match entry_for_resume(tree.family, clock.now()):
-            case Entry.RESUME:
-                await loop.resume_turn(scope)
-            case Entry.START:
-                if (refusal := await inputs.check_before_turn(scope)) and not tree.family.runnable(state):
-                    return await result(scope, TurnRecord.refused(refusal))
-                await loop.start_turn(scope, None)
-            case Entry.END_RUN:
-                tree.end_run(scope.journal, "idle")
-    return await result(scope)
+        match entry_for_resume(tree.state, clock.now()):
+            case RunStart.RESUME:
+                await loop.resume_turn(run)
+            case RunStart.START:
+                if (refusal := await inputs.check_before_turn(run)) and not tree.state.runnable(state):
+                    return await result(run, TurnRecord.refused(refusal))
+                await loop.start_turn(run, None)
+            case RunStart.END_RUN:
+                tree.end_run(run.journal, "idle")
+    return await result(run)
 
 
-async def result(scope: Scope, record: TurnRecord | None = None) -> Result[Any]:
+async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]:
     """Of this turn, or else of the newest."""
-    state, family = scope.state, scope.tree.family
+    state, tree_state = run.state, run.tree.state
     record = record or (state.last.record if state.last else TurnRecord(end=ev.TurnEnd("stopped", "no_turn")))
-    unknown = [pending.unknown(doubt) for doubt in family.doubts(live=True)]
+    unknown = [pending.unknown(doubt) for doubt in tree_state.doubts(live=True)]
     if record.end is None:
-        waiting, last = family.waiting(state), state.open_turn.last_reply
+        waiting, last = tree_state.waiting(state), state.open_turn.last_reply
         return Result(
             "waiting" if waiting else "suspended",
             None,
             state.id,
-            pending=[question.pending for question in pending.holding_up(family)],
-            usage=family.usage(state),
+            pending=[question.pending for question in pending.holding_up(tree_state)],
+            usage=tree_state.usage(state),
             unknown=unknown,
-            wake_at=family.wake_at(state) if waiting else None,
+            wake_at=tree_state.wake_at(state) if waiting else None,
             reply=(answer_text(last.parts) or None) if last else None,
         )
     output = None
     if record.end.status == "completed":
-        text = await answer_of(scope.journal, record)
+        text = await answer_of(run.journal, record)
         try:
-            output = scope.agent.parse_output(text)
+            output = run.agent.parse_output(text)
         except ValueError as error:
             raise OutlastError(f"The recorded answer does not fit the agent's output type: {error}") from error
     return Result(record.end.status, output, state.id, record.end.reason, usage=record.usage, unknown=unknown)

@@ -3,26 +3,26 @@
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import delegation
-from outlast.runtime.operations.calls import CallDriver
-from outlast.runtime.scope import Scope
+from outlast.core.turns import delegation
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.sessions import closing
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tenancy import Tenant
+from outlast.runtime.turns.calls import CallDriver
 
 
-async def reach(driver: CallDriver) -> Scope | None:
+async def reach(driver: CallDriver) -> AgentRun | None:
     """The scope in which the child can run. None if the call has been moved on in some other way."""
-    scope, call, tree = driver.scope, driver.operation, driver.scope.tree
+    run, call, tree = driver.run, driver.operation, driver.run.tree
     if call.child is None:
         await _prepare(driver)
         return None
-    agent = scope.agent.subagent(call.tool)
-    if why := delegation.reason_to_close(tree.family, scope.state, call, agent is not None):
-        await _settle(driver, await closing.close_delegation(tree, scope.journal, call, why))
+    agent = run.agent.subagent(call.tool)
+    if why := delegation.reason_to_close(tree.state, run.state, call, agent is not None):
+        await _settle(driver, await closing.close_delegation(tree, run.journal, call, why))
     elif agent and (child := await _confirmed_child(driver, call.child)):
-        child.listeners = agent.listeners(scope.journal.listeners)
-        return Scope(tree, child, agent, scope.deps, scope, call)
+        child.listeners = agent.listeners(run.journal.listeners)
+        return AgentRun(tree, child, agent, run.deps, run, call)
     else:
         await _settle(driver, closing.lost_delegation(call, "exception-before-results"))
     return None
@@ -30,8 +30,8 @@ async def reach(driver: CallDriver) -> Scope | None:
 
 async def report(driver: CallDriver, child: Journal) -> None:
     """Give the call the result of the child's turn."""
-    call, tree = driver.operation, driver.scope.tree
-    if delivered := tree.family.delivery(call):
+    call, tree = driver.operation, driver.run.tree
+    if delivered := tree.state.delivery(call):
         await _settle(
             driver, await closing.delegation_result(tree, call, child, delivered[1], "exception-before-results")
         )
@@ -39,12 +39,12 @@ async def report(driver: CallDriver, child: Journal) -> None:
 
 async def _settle(driver: CallDriver, result: ev.CallResult) -> None:
     driver.record([result])
-    await driver.scope.tree.drop_child(driver.operation)
+    await driver.run.tree.drop_child(driver.operation)
 
 
 async def _prepare(driver: CallDriver) -> None:
-    scope, call, tree = driver.scope, driver.operation, driver.scope.tree
-    driver.record([event := delegation.prepare(call, scope.state, scope.depth, **driver.arguments)])
+    run, call, tree = driver.run, driver.operation, driver.run.tree
+    driver.record([event := delegation.prepare(call, run.state, run.depth, **driver.arguments)])
     if isinstance(event, ev.ChildPrepared) and event.follow_up:
         child = await tree.load_child(event.agent_id)
         if child is None or child.state.end:
@@ -56,10 +56,10 @@ async def _prepare(driver: CallDriver) -> None:
 
 async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Journal | None:
     """The child's journal, made and confirmed if need be. None if it is lost."""
-    scope, call, agent_id = driver.scope, driver.operation, prepared.agent_id
-    tree, journal = scope.tree, scope.journal
+    run, call, agent_id = driver.run, driver.operation, prepared.agent_id
+    tree, journal = run.tree, run.journal
     await journal.sync()
-    child, handle = tree.children.get(agent_id), scope.state.handles.get(agent_id)
+    child, handle = tree.children.get(agent_id), run.state.handles.get(agent_id)
     if not handle or handle.phase != "starting":
         return child
     if child is None:
@@ -68,7 +68,7 @@ async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Jo
         child = Journal(journal.store, agent_id, tree.root)
         tree.adopt(child)
         await child.open(tree.writer)
-        first = Tenant(created_by=scope.state.start.created_by).first_line(agent_id, prepared.tool)
+        first = Tenant(created_by=run.state.start.created_by).first_line(agent_id, prepared.tool)
         child.record(replace(first, parent=journal.id, root=tree.root.id, heard=call.as_of))
         child.listeners = journal.listeners
         await child.sync()

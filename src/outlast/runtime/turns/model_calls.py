@@ -7,57 +7,55 @@ import msgspec
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import compaction, remedies
-from outlast.core.compaction import Cut
-from outlast.core.replies import record_of
+from outlast.core.prompt import compaction, remedies
+from outlast.core.prompt.compaction import Cut
+from outlast.core.prompt.replies import record_of
 from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import Reply, UserMessage
 from outlast.models.base import AttachmentTooLarge, Memo, Model, Request, RequestTooLarge, ToolSpec
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import replies
 from outlast.runtime.jobs import Interrupted
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.turns.sending import Sender
 
 
 class ModelCaller:
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._sender = scope, Sender(scope, scope.journal.record)
+    def __init__(self, run: AgentRun) -> None:
+        self._run, self._sender = run, Sender(run, run.journal.record)
         # A reader that does not know `Replied.model` takes this for each reply's author. For a list of models it
         # matches none of them, so that reader sends no reasoning to the wrong one.
-        self._name = ", ".join([model.name for model in scope.agent.models])
+        self._name = ", ".join([model.name for model in run.agent.models])
         self._specs: list[ToolSpec] = []
         self._prefix = ""
         self._prefix_bytes = self._tool_count = 0
-        self._cache_key = digest(scope.state.start.nonce)
-        self._compact_at = scope.agent.limits.context_tokens
+        self._cache_key = digest(run.state.start.nonce)
+        self._compact_at = run.agent.limits.context_tokens
 
     async def ask(self) -> None:
         """Record a reply, or a change that the next request needs, or nothing if the turn is paused."""
-        scope = self._scope
-        if self._compact_at is not None and scope.state.context.tokens >= self._compact_at:
+        run = self._run
+        if self._compact_at is not None and run.state.context.tokens >= self._compact_at:
             await self._compact_early()
             return
-        root = scope.tree.root.state
+        root = run.tree.root.state
         as_of = root.seq if root.doubts else 0
         request = self._request()
-        await scope.journal.sync()
+        await run.journal.sync()
         await self._sender.in_order(partial(self._ask_model, request, as_of))
 
     def _request(self) -> Request:
-        scope, state, agent = self._scope, self._scope.state, self._scope.agent
+        run, state, agent = self._run, self._run.state, self._run.agent
         schema = agent.output.schema if agent.output else None
         instructions = agent.instructions if isinstance(agent.instructions, str) else state.instructions
-        if not self._prefix or self._tool_count != len(scope.tools):
-            self._tool_count = len(scope.tools)
-            self._specs = [
-                ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in scope.offered
-            ]
+        if not self._prefix or self._tool_count != len(run.tools):
+            self._tool_count = len(run.tools)
+            self._specs = [ToolSpec(tool.name, scrub(tool.description), tool.parameters.schema) for tool in run.offered]
             self._prefix = digest(instructions, self._specs, schema)
             self._prefix_bytes = len(msgspec.json.encode((instructions, self._specs, schema)))
         if (state.configured.model, state.configured.prefix) != (self._name, self._prefix):
-            scope.journal.record(ev.Configured(self._name, self._prefix))
+            run.journal.record(ev.Configured(self._name, self._prefix))
         return Request(
             messages=state.context.messages,
             instructions=instructions,
@@ -70,14 +68,14 @@ class ModelCaller:
 
     def _memo(self, model: Model) -> Memo:
         """Each model of a list has its own, since two of them may use the same keys for different bytes."""
-        memos, key = self._scope.state.context.memo, id(model)
+        memos, key = self._run.state.context.memo, id(model)
         if key not in memos:
             memos[key] = (Memo(), model)  # Holding the model keeps its id from being used again.
         memo: Memo = memos[key][0]
         return memo
 
     async def _ask_model(self, request: Request, as_of: int, model: Model) -> None:
-        scope, state, root = self._scope, self._scope.state, self._scope.tree.root.state
+        run, state, root = self._run, self._run.state, self._run.tree.root.state
         limits = model.size_limits
         too_large = limits is not None and remedies.exceeds(state.context.load, limits, self._prefix_bytes)
         if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
@@ -87,17 +85,17 @@ class ModelCaller:
         except ModelError as error:
             await self._mend(error, model)
             return
-        if reply and scope.checks_replies:
+        if reply and run.checks_replies:
             reply = await self._checked(reply, model)
         if reply:
             event = record_of(
                 reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of
             )
-            scope.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
+            run.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
 
     async def _checked(self, reply: Reply, model: Model) -> Reply | None:
         try:
-            return await replies.checked(self._scope, reply)
+            return await replies.checked(self._run, reply)
         except Interrupted:
             self._sender.bill(reply.usage, reply.model or model.name, "The turn stopped before its output hook ended.")
             return None
@@ -106,7 +104,7 @@ class ModelCaller:
         """Change the history so that the next request may pass, or raise the error with advice."""
         if error.kind in ("transient", "fatal"):
             raise error
-        state, root, id = self._scope.state, self._scope.tree.root.state, self._scope.journal.id
+        state, root, id = self._run.state, self._run.tree.root.state, self._run.journal.id
         if isinstance(error, AttachmentTooLarge):
             options = remedies.for_one_attachment(state)
         elif isinstance(error, RequestTooLarge):
@@ -123,37 +121,37 @@ class ModelCaller:
 
     async def _apply(self, options: Iterable[remedies.Remedy]) -> bool:
         """Record the first remedy that works. False if none does, and the turn can still go on."""
-        scope = self._scope
+        run = self._run
         for remedy in options:
             if not isinstance(remedy, Cut):
-                scope.journal.record(remedy)
+                run.journal.record(remedy)
                 return True
-            if await self._compact(remedy) or scope.paused or scope.overspent:
+            if await self._compact(remedy) or run.paused or run.overspent:
                 return True
             if remedy.shrinks(excerpts := remedy.event()):
-                scope.journal.record(excerpts)
+                run.journal.record(excerpts)
                 return True
         return False
 
     async def _compact_early(self) -> None:
-        scope = self._scope
-        cut = compaction.worthwhile_cut(scope.state, scope.tree.root.state)
+        run = self._run
+        cut = compaction.worthwhile_cut(run.state, run.tree.root.state)
         if cut and await self._compact(cut):
-            self._compact_at = scope.agent.limits.context_tokens
+            self._compact_at = run.agent.limits.context_tokens
         else:
-            self._compact_at = compaction.next_try(scope.state.context.tokens)
+            self._compact_at = compaction.next_try(run.state.context.tokens)
 
     async def _compact(self, cut: Cut) -> bool:
         """Record a summary, if a model gives one that is shorter than what it replaces."""
-        scope = self._scope
-        await scope.journal.sync()
+        run = self._run
+        await run.journal.sync()
         try:
             event = await summarise(self._sender, cut, must_shrink=True)
         except ModelError as error:
-            log.info("No summary for session %s: %s", scope.journal.id, error)
+            log.info("No summary for session %s: %s", run.journal.id, error)
             return False
         if event:
-            scope.journal.record(event)
+            run.journal.record(event)
         return event is not None
 
 
@@ -176,11 +174,11 @@ async def summarise(sender: Sender, cut: Cut, must_shrink: bool = False) -> ev.C
     return await sender.in_order(ask)
 
 
-async def compact_on_request(scope: Scope, cut: Cut) -> bool:
+async def compact_on_request(run: AgentRun, cut: Cut) -> bool:
     """Summarise while no turn is running. What the attempts cost is recorded even if they all fail."""
-    tree, events = scope.tree, list[ev.Event]()
+    tree, events = run.tree, list[ev.Event]()
     try:
-        if event := await summarise(Sender(scope, events.append), cut):
+        if event := await summarise(Sender(run, events.append), cut):
             events.append(event)
     finally:
         if events:

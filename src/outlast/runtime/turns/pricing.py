@@ -8,15 +8,15 @@ from outlast.errors import UsageError
 from outlast.messages import NO_USAGE, Usage
 from outlast.models.base import Model
 from outlast.models.prices import Prices, checked_prices, listed_dollars
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
-from outlast.runtime.scope import Scope
 
 
 class Pricing:
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._is_limited = scope, _is_limited(scope)
-        self.is_on = self._is_limited or any(map(_declared, scope.agent.models))
+    def __init__(self, run: AgentRun) -> None:
+        self._run, self._is_limited = run, _is_limited(run)
+        self.is_on = self._is_limited or any(map(_declared, run.agent.models))
         self.ready = not self.is_on
 
     async def prepare(self) -> bool:
@@ -24,11 +24,11 @@ class Pricing:
 
         The price list takes seconds to load, so this runs in a thread.
         """
-        scope = self._scope
-        models = _models_below(scope.agent) if self._is_limited else list(scope.agent.models)
+        run = self._run
+        models = _models_below(run.agent) if self._is_limited else list(run.agent.models)
         if unpriced := [model for model in models if not isinstance(_declared(model), Prices)]:
             job = Job(partial(self._require_listed, unpriced), is_async=False)
-            if not await scope.watch(job, lambda: scope.paused):
+            if not await run.watch(job, lambda: run.paused):
                 return False
             job.future.result()
         self.ready = True
@@ -62,8 +62,8 @@ def _declared(model: Model) -> Prices | bool | None:
         return None  # A user's class may have an attribute of this name for a purpose of its own.
 
 
-def _is_limited(scope: Scope | None) -> bool:
-    return scope is not None and (scope.agent.limits.dollars is not None or _is_limited(scope.parent))
+def _is_limited(run: AgentRun | None) -> bool:
+    return run is not None and (run.agent.limits.dollars is not None or _is_limited(run.parent))
 
 
 def _models_below(agent: AgentDefinition) -> list[Model]:

@@ -4,22 +4,22 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 
-from outlast.core.operation import Operation
+from outlast.core.operations.operation import Operation
 from outlast.errors import JournalWriteError, OutlastError, StoreError
 from outlast.runtime import clock
-from outlast.runtime.jobs import Bell
-from outlast.runtime.operations.calls import CallDriver
-from outlast.runtime.operations.relations import Relations
-from outlast.runtime.scope import Scope
+from outlast.runtime.agent_run import AgentRun
+from outlast.runtime.jobs import Wakeup
+from outlast.runtime.operations.relations import RepeatFinder
+from outlast.runtime.turns.calls import CallDriver
 
 
 class Scheduler:
-    def __init__(self, scope: Scope, delegate: Callable[[CallDriver], Awaitable[None]]) -> None:
-        self._scope, self._tree, self._delegate = scope, scope.tree, delegate
-        self._relations: dict[str, Relations] = {}
+    def __init__(self, run: AgentRun, delegate: Callable[[CallDriver], Awaitable[None]]) -> None:
+        self._run, self._tree, self._delegate = run, run.tree, delegate
+        self._relations: dict[str, RepeatFinder] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._errors: list[OutlastError] = []
-        self._changed = Bell()
+        self._changed = Wakeup()
         # A call sees the context variables of its turn, never those of whatever freed it.
         self._context = contextvars.copy_context()
 
@@ -28,19 +28,19 @@ class Scheduler:
         return bool(self._tasks)
 
     def driver(self, call: Operation) -> CallDriver:
-        if call.tool not in self._relations and (tool := self._scope.tool(call.tool)):
-            self._relations[call.tool] = Relations(self._scope, tool)
-        return CallDriver(self._scope, call, self._relations.get(call.tool), self._delegate)
+        if call.tool not in self._relations and (tool := self._run.tool(call.tool)):
+            self._relations[call.tool] = RepeatFinder(self._run, tool)
+        return CallDriver(self._run, call, self._relations.get(call.tool), self._delegate)
 
     async def work(self) -> None:
         """Move the open calls on, and return when the turn may have something new to decide."""
-        calls = self._scope.state.open_turn.open
+        calls = self._run.state.open_turn.open
         if len(calls) == 1 and not self._tasks:
             [call] = calls.values()
-            tool = self._scope.tool(call.tool)
+            tool = self._run.tool(call.tool)
             if not call.receipt and not (tool and tool.background):  # The usual case needs no task.
                 self._tree.watchers.pop(self.start, None)  # Or a notification would give it a second driver.
-                return await self.driver(call).run()
+                return await self.driver(call).drive()
         self.start()
         if self._tasks:
             await self._tree.sleep(self._changed)
@@ -49,24 +49,24 @@ class Scheduler:
 
     def start(self) -> None:
         """Give each call that can move a task, now and whenever one is freed."""
-        scope, tree = self._scope, self._tree
+        run, tree = self._run, self._tree
         tree.watchers[self.start] = None
-        if self._errors or not scope.state.turn or (scope.paused and not scope.undoing):
+        if self._errors or not run.state.turn or (run.paused and not run.undoing):
             return
         now = clock.now()
-        for id, call in scope.state.turn.open.items():
+        for id, call in run.state.turn.open.items():
             if id in self._tasks:
                 continue
-            if tree.family.blocked(scope.state, call, now):
-                tree.notify_at(tree.family.deadline(scope.state, call))
+            if tree.state.blocked(run.state, call, now):
+                tree.notify_at(tree.state.deadline(run.state, call))
             else:
-                self._tasks[id] = asyncio.create_task(self._run(call), context=self._context.copy())
+                self._tasks[id] = asyncio.create_task(self._drive(call), context=self._context.copy())
 
-    async def _run(self, call: Operation) -> None:
-        scope, tree = self._scope, self._tree
+    async def _drive(self, call: Operation) -> None:
+        run, tree = self._run, self._tree
         try:
-            await self.driver(call).run()
-            tree.notify_at(tree.family.deadline(scope.state, call))
+            await self.driver(call).drive()
+            tree.notify_at(tree.state.deadline(run.state, call))
         except BaseException as error:
             # One child's provider or toolset being down is no reason to leave its siblings' calls in doubt.
             if isinstance(error, OutlastError) and not isinstance(error, JournalWriteError | StoreError):
@@ -75,9 +75,9 @@ class Scheduler:
                 tree.fail(error)
         finally:
             del self._tasks[call.id]
-            turn = scope.state.turn
+            turn = run.state.turn
             if not self._tasks or (turn and turn.tasks):
-                self._changed.ring()
+                self._changed.wake()
 
     async def finish(self) -> None:
         """Start nothing more, and wait for the calls that are running. Raises the first error among them."""

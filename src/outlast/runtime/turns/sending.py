@@ -8,14 +8,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core import replies, tokens
+from outlast.core import tokens
+from outlast.core.prompt import replies
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Reply, Usage
 from outlast.models.base import BilledError, Memo, Model, RefusalUnderstood, Request
 from outlast.runtime import tracing
+from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job
-from outlast.runtime.scope import Scope
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.turns.pricing import Pricing
 
@@ -30,9 +31,9 @@ MAX_UNDERSTOOD_REFUSALS = 10
 class Sender:
     """Sends the requests of one agent, from the start or resume of a turn until that run ends."""
 
-    def __init__(self, scope: Scope, record: Callable[[ev.Billed], object]) -> None:
-        self._scope, self._record, self._models = scope, record, scope.agent.models
-        self._pricing = Pricing(scope)
+    def __init__(self, run: AgentRun, record: Callable[[ev.Billed], object]) -> None:
+        self._run, self._record, self._models = run, record, run.agent.models
+        self._pricing = Pricing(run)
         self._failing: set[int] = set()
         """The ids of the models whose last request failed. While another can take over, they get no retries."""
 
@@ -44,8 +45,8 @@ class Sender:
         errors: list[ModelError] = []
         for model in self._models:
             if errors:
-                log.warning("Session %s falls back to %s: %s", self._scope.journal.id, model.name, errors[-1])
-                self._scope.journal.emit(ev.Retrying(str(errors[-1]), 0))
+                log.warning("Session %s falls back to %s: %s", self._run.journal.id, model.name, errors[-1])
+                self._run.journal.emit(ev.Retrying(str(errors[-1]), 0))
             try:
                 return await ask(model)
             except ModelError as error:
@@ -58,23 +59,23 @@ class Sender:
 
     async def send(self, model: Model, request: Request, memo: Memo) -> Reply | None:
         """The model's reply, checked and priced. None if the turn was paused first, or failures used up its budget."""
-        scope, failures, understood = self._scope, 0, 0
-        while not scope.paused:
+        run, failures, understood = self._run, 0, 0
+        while not run.paused:
             try:
                 return await self._attempt(model, memo.lend(request))
             except ModelError as error:
                 if isinstance(error, RefusalUnderstood) and (understood := understood + 1) <= MAX_UNDERSTOOD_REFUSALS:
-                    scope.journal.emit(ev.Retrying(str(error), 0))
+                    run.journal.emit(ev.Retrying(str(error), 0))
                     continue
                 if isinstance(error, BilledError) and self.bill(error.usage, model.name, str(error)):
-                    await scope.journal.sync()
-                    if scope.overspent:
+                    await run.journal.sync()
+                    if run.overspent:
                         return None
                 if (delay := self._delay(model, error, failures)) is None:
                     raise
-                scope.journal.emit(ev.Retrying(str(error), delay))
+                run.journal.emit(ev.Retrying(str(error), delay))
             failures += 1
-            await scope.watch(Job(partial(asyncio.sleep, delay), is_async=True), lambda: scope.paused)
+            await run.watch(Job(partial(asyncio.sleep, delay), is_async=True), lambda: run.paused)
         return None
 
     def bill(self, usage: Usage, model: str, reason: str) -> bool:
@@ -92,37 +93,37 @@ class Sender:
             longest = LONGEST_PAUSE_WITH_FALLBACK if has_fallback else LONGEST_PAUSE
             return error.retry_after if error.retry_after <= longest else None
         # Sessions that failed together spread out, by their nonces.
-        jitter = 0.75 + int(digest(self._scope.state.start.nonce, failures)[:2], 16) / 1024
+        jitter = 0.75 + int(digest(self._run.state.start.nonce, failures)[:2], 16) / 1024
         return min(0.5 * 2.0 ** min(failures, 6), 30) * jitter
 
     async def _attempt(self, model: Model, request: Request) -> Reply | None:
         """A request has no effects, so a pause stops it at once."""
-        scope = self._scope
+        run = self._run
         if not self._pricing.ready and not await self._pricing.prepare():
             return None
         job = Job(partial(self._call, model, request), is_async=True)
-        await scope.watch(job, lambda: scope.paused)
+        await run.watch(job, lambda: run.paused)
         if job.future.done() and not job.future.cancelled():
             reply: Reply = job.future.result()
             self._failing.discard(id(model))
             return reply
-        if scope.paused:
+        if run.paused:
             return None
         raise ModelError(f"{model.name} raised CancelledError, though nothing had cancelled its request.")
 
     async def _call(self, model: Model, request: Request) -> Reply:
-        journal, pricing = self._scope.journal, self._pricing
+        journal, pricing = self._run.journal, self._pricing
 
         held_back = ""
 
         def on_text(text: str) -> None:
             nonlocal held_back
-            if journal.listeners and text and request.purpose == "turn" and not self._scope.checks_replies:
+            if journal.listeners and text and request.purpose == "turn" and not self._run.checks_replies:
                 text, held_back = tokens.split_unfinished(held_back + scrub(text))
                 if text:
                     journal.emit(ev.TextDelta(text))
 
-        with tracing.model_call(self._scope, model, request) as span:
+        with tracing.model_call(self._run, model, request) as span:
             try:
                 reply = replies.checked(await model.reply(request, on_text), model.name)
                 if held_back:

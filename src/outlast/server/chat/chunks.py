@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outlast.server.chat.conversation import FINAL_STATES, Message, Part
+from outlast.server.chat.conversation import FINAL_STATES, ChatMessage, Part
 
 Chunk = dict[str, Any]
 
@@ -15,7 +15,7 @@ class ClientCopy:
     It starts empty, except after an approval or an answer: the client then keeps its `parts` and adds to them.
     """
 
-    def __init__(self, message: Message, parts: Sequence[Part] = ()) -> None:
+    def __init__(self, message: ChatMessage, parts: Sequence[Part] = ()) -> None:
         self.message = message
         self._calls = {part["toolCallId"]: part for part in parts if "toolCallId" in part}
         self._already_has = Counter(part["type"] for part in parts if part.get("state") != "streaming")

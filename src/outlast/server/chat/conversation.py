@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.answers import answer_text
+from outlast.core.prompt.answers import answer_text
 from outlast.core.values import Pending
 from outlast.messages import AssistantMessage, Attachment, Call, Content, Opaque, Text, UserMessage, text_of
 
@@ -22,7 +22,7 @@ FINAL_STATES = ("output-available", "output-error", "output-denied")
 
 
 @dataclass(eq=False)
-class Message:
+class ChatMessage:
     id: str
     role: str
     seq: int
@@ -33,17 +33,17 @@ class Message:
 
 class Conversation:
     def __init__(self) -> None:
-        self.messages: list[Message] = []
-        self.queued: dict[int, Message] = {}
+        self.messages: list[ChatMessage] = []
+        self.queued: dict[int, ChatMessage] = {}
         """The user's messages that the model has not been given, by `seq`."""
         self.received: dict[str, int] = {}
         """For each request id and each answered pending id, the `seq` of its event."""
         self.refusals: dict[str, str] = {}
         self.seq = self.turn_seq = self.replied_seq = self.failed_seq = 0
-        self.run_end: ev.InFlightEnd | None = None
+        self.last_stop: ev.InFlightEnd | None = None
         """The newest event, if it ends a run."""
         self.in_turn = False
-        self._calls: dict[str, tuple[Message, Part]] = {}
+        self._calls: dict[str, tuple[ChatMessage, Part]] = {}
         self._steps: dict[str, ev.Proposed] = {}
         self._nested: set[str] = set()
         self._requests: dict[str, Part] = {}
@@ -91,7 +91,7 @@ class Conversation:
                 self._apply_answer(id)
 
     def _track_run(self, event: ev.Event) -> None:
-        self.run_end = event if isinstance(event, ev.InFlightEnd) else None
+        self.last_stop = event if isinstance(event, ev.InFlightEnd) else None
         if isinstance(event, ev.InFlightStart):
             self._only_mail = None
             self._set_status("running")
@@ -109,16 +109,16 @@ class Conversation:
 
     # Messages
 
-    def _user_message(self, event: ev.Event, content: Content, request_id: str | None) -> Message:
+    def _user_message(self, event: ev.Event, content: Content, request_id: str | None) -> ChatMessage:
         """A chat sends each message's own id as its request id, so the id survives a reload."""
         id = request_id or f"outlast-{event.seq}-user"
         self.received[id] = event.seq
-        return Message(id, "user", event.seq, _content_parts(content))
+        return ChatMessage(id, "user", event.seq, _content_parts(content))
 
     def _begin_answer(self, event: ev.Event) -> None:
         for message in self.queued.values():
             message.seq = event.seq  # A rewind goes by when a message was delivered.
-        self.messages += [*self.queued.values(), Message(f"outlast-{event.seq}", "assistant", event.seq)]
+        self.messages += [*self.queued.values(), ChatMessage(f"outlast-{event.seq}", "assistant", event.seq)]
         self.queued = {}
         self._set_status("running")
 
@@ -143,7 +143,7 @@ class Conversation:
         else:
             self._operation(ev.CallResult(imported.label, imported.name, imported.content, imported.is_error))
 
-    def answer_to(self, id: str) -> Message | None:
+    def answer_to(self, id: str) -> ChatMessage | None:
         """The assistant's message that has this id, or that follows the user's message with it."""
         found = None
         for message in reversed(self.messages):
@@ -179,7 +179,7 @@ class Conversation:
         if asks and isinstance(event, ev.CallWaiting):
             self._requests[event.question or event.call] = _ask(part, event.question or event.call, event.detail)
 
-    def _append(self, part: Part, message: Message | None = None) -> Part:
+    def _append(self, part: Part, message: ChatMessage | None = None) -> Part:
         """A request from inside a call gets a new step: the SDK sends no approval while a call of its step is open."""
         message = message or self.messages[-1]
         last_id = message.parts[-1].get("toolCallId") if message.parts else None
@@ -216,7 +216,7 @@ class Conversation:
             if id not in asked:
                 _fail(self._requests.pop(id), "This was withdrawn, or has expired.")
 
-    def keep_relayed(self, part: Part, message: Message | None = None) -> None:
+    def keep_relayed(self, part: Part, message: ChatMessage | None = None) -> None:
         if self.messages and part["toolCallId"] not in self._calls:
             id = part["toolCallId"].removeprefix(RELAYED)
             self._requests[id] = self._append(part, message)

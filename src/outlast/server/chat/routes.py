@@ -16,10 +16,10 @@ from outlast.messages import Attachment
 from outlast.server import schemas, verbs
 from outlast.server.api import EVENT_STREAM, questions
 from outlast.server.callers import Access, Admitted
-from outlast.server.chat.conversation import QUESTION, RELAYED, Conversation, Message, Part
+from outlast.server.chat.conversation import QUESTION, RELAYED, ChatMessage, Conversation, Part
 from outlast.server.chat.stream import Until, Wanted, frames, relay_pending, with_data
 from outlast.server.feed import Stream
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
 from outlast.toolsets.outcomes import prompt_of
 
@@ -71,7 +71,7 @@ class History(BaseModel):
     messages: list[dict[str, Any]] = Field(description="The AI SDK's `UIMessage`s.")
 
 
-def add_routes(router: APIRouter, runner: Runner, deps: Any) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     def respond(summary: Summary, wanted: Wanted) -> Response:
         response = Stream(runner.feed, frames(runner, summary, wanted), "text/event-stream")
         response.headers["x-vercel-ai-ui-message-stream"] = "v1"
@@ -124,7 +124,7 @@ def add_routes(router: APIRouter, runner: Runner, deps: Any) -> None:
         return respond(summary, Wanted(until, access.operator))
 
 
-async def _read(runner: Runner, summary: Summary) -> Conversation:
+async def _read(runner: ServerRunner, summary: Summary) -> Conversation:
     conversation = Conversation()
     async for event in codec.scan(runner.store, summary.id, attachments=False):
         conversation.add(event)
@@ -133,7 +133,7 @@ async def _read(runner: Runner, summary: Summary) -> Conversation:
     return conversation
 
 
-def _shown(conversation: Conversation) -> list[Message]:
+def _shown(conversation: Conversation) -> list[ChatMessage]:
     return [*conversation.messages, *conversation.queued.values()]
 
 
@@ -144,13 +144,13 @@ def _valid(part: Part) -> Part:
     return {name: value for name, value in part.items() if name != "approval"}
 
 
-def _check_not_edited(request: ChatRequest, message: UIMessage, recorded: Message) -> None:
+def _check_not_edited(request: ChatRequest, message: UIMessage, recorded: ChatMessage) -> None:
     texts = [part.get("text") for part in recorded.parts]
     if request.trigger == "submit-message" and texts != [part.text for part in message.parts]:
         raise RequestConflict("A message cannot be edited, since its turn may have had effects. Send a new one.")
 
 
-async def _decide(runner: Runner, access: Access, summary: Summary, parts: Sequence[UIPart]) -> list[str]:
+async def _decide(runner: ServerRunner, access: Access, summary: Summary, parts: Sequence[UIPart]) -> list[str]:
     """Record the approvals and answers in a client's message, and return their ids.
 
     Only what is pending now counts. The rest is the client's copy of the past, which the stream corrects.

@@ -14,8 +14,8 @@ from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
-from outlast.server.chat.conversation import FINAL_STATES, RELAYED, Conversation, Message, Part
-from outlast.server.runner import Runner
+from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, Conversation, Part
+from outlast.server.runner import ServerRunner
 
 Until = Literal["wait", "person", "end"]
 
@@ -36,7 +36,7 @@ class Wanted:
     """A failure up to this `seq` is being retried, and does not end the stream."""
 
 
-async def relay_pending(runner: Runner, summary: Summary, conversation: Conversation) -> list[Pending]:
+async def relay_pending(runner: ServerRunner, summary: Summary, conversation: Conversation) -> list[Pending]:
     """What a person can decide now. The sub-agents' part of it is added to the conversation."""
     may_ask = conversation.in_turn and not summary.parent
     pending = await runner.session(summary).pending() if may_ask else []
@@ -44,7 +44,7 @@ async def relay_pending(runner: Runner, summary: Summary, conversation: Conversa
     return pending
 
 
-async def with_data(runner: Runner, summary: Summary, part: Part) -> Part:
+async def with_data(runner: ServerRunner, summary: Summary, part: Part) -> Part:
     """A file's bytes go in its URL, since an `<img>` could not send the caller's bearer token to fetch them."""
     if part["type"] != "file":
         return part
@@ -54,7 +54,7 @@ async def with_data(runner: Runner, summary: Summary, part: Part) -> Part:
     return part | {"url": f"data:{part['mediaType']};base64,{data}"}
 
 
-async def frames(runner: Runner, summary: Summary, wanted: Wanted) -> AsyncGenerator[bytes]:
+async def frames(runner: ServerRunner, summary: Summary, wanted: Wanted) -> AsyncGenerator[bytes]:
     async def encoded(chunks: Iterable[Chunk]) -> bytes:
         lines = [msgspec.json.encode(await with_data(runner, summary, chunk)) for chunk in chunks]
         return on_one_line(b"".join(b"data: %b\n\n" % line for line in lines))
@@ -115,7 +115,7 @@ class _Follower:
         if self._copy and draft and is_next_reply and not self._is_superseded():
             yield from self._copy.show_draft(draft)
 
-    def _next_messages(self) -> list[Message]:
+    def _next_messages(self) -> list[ChatMessage]:
         """A client can take several messages from a resumed stream, but only one in answer to a POST."""
         conversation = self.conversation
         if self._wanted.message_id:
@@ -126,7 +126,7 @@ class _Follower:
             return []
         return [message for message in conversation.messages if message.role == "assistant" and message.seq >= first]
 
-    def _keep_relayed(self, message: Message) -> None:
+    def _keep_relayed(self, message: ChatMessage) -> None:
         """The client may still show a sub-agent's request that is no longer pending, and so is not in the fold."""
         for part in self._wanted.has:
             is_settled = part.get("state") in FINAL_STATES and part.get("providerExecuted")
@@ -138,7 +138,7 @@ class _Follower:
         return self._copy is not None and self.conversation.messages[-1:] != [self._copy.message]
 
     def _has_failed(self) -> bool:
-        conversation, end = self.conversation, self.conversation.run_end
+        conversation, end = self.conversation, self.conversation.last_stop
         since = max([self._wanted.failed_seq, *(conversation.received.get(id, 0) for id in self._wanted.sent)])
         return end is not None and end.reason == "failed" and conversation.failed_seq > since
 
@@ -160,12 +160,12 @@ class _Follower:
             return True
         if not all(id in self.conversation.received for id in self._wanted.sent):
             return False
-        end = self.conversation.run_end
+        end = self.conversation.last_stop
         return (end is not None and not end.runnable) or self._has_failed() or self._is_complete()
 
     def stays(self, pending: Sequence[Pending]) -> bool:
         """Whether the stream stays open through the wait that the turn has come to."""
-        end, until = self.conversation.run_end, self._wanted.until
+        end, until = self.conversation.last_stop, self._wanted.until
         if end is None or end.reason != "waiting" or until == "wait" or self._is_complete():
             return False
         kinds = {each.kind for each in pending}
@@ -179,8 +179,8 @@ class _Follower:
             yield from self._copy.drop_draft()
         if (refusal := self._refusal()) is not None:
             yield _error(f"The message was refused: {refusal}")
-        elif self._has_failed() and self.conversation.run_end:
-            yield _error(f"The turn failed, and can be resumed: {self.conversation.run_end.detail}")
+        elif self._has_failed() and self.conversation.last_stop:
+            yield _error(f"The turn failed, and can be resumed: {self.conversation.last_stop.detail}")
         else:
             reason = {"completed": "stop", "waiting": "tool-calls"}.get(metadata.get("status", ""), "other")
             yield {"type": "finish", "finishReason": reason} | ({"messageMetadata": metadata} if metadata else {})

@@ -10,7 +10,7 @@ from outlast.journal.pages import read_unsettled
 from outlast.runtime.sessions.journal import Journal
 from outlast.server.page.cards import Card, cards_of
 from outlast.server.page.story import Stories
-from outlast.server.runner import Runner
+from outlast.server.runner import ServerRunner
 
 CHANGED_SECONDS, ROUTINE_SECONDS = 2.0, 0.2
 """How long one request may spend on sessions that have changed, and on those that may have. The next one goes on."""
@@ -23,7 +23,7 @@ class _Reading(NamedTuple):
 
 
 class Attention:
-    def __init__(self, runner: Runner, stories: Stories) -> None:
+    def __init__(self, runner: ServerRunner, stories: Stories) -> None:
         self._runner, self._stories = runner, stories
         self._readings: dict[str, _Reading] = {}
         self._journal = lru_cache(128)(lambda id: (Journal(runner.store, id), asyncio.Lock()))

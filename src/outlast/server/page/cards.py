@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from markupsafe import Markup
 
-from outlast.core import pending
-from outlast.core.family import Family
 from outlast.core.ids import step_id
-from outlast.core.pending import Question
+from outlast.core.tree import pending
+from outlast.core.tree.pending import PendingItem
+from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged
 from outlast.journal import Summary
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import View
+from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import may_ask
 from outlast.server.page import choices
 from outlast.server.page.render import call_text, render
@@ -44,7 +44,7 @@ class Card:
         return f"{list(KINDS).index(self.kind)}.{self.since.timestamp():018.6f}.{self.key}"
 
 
-class Watch(NamedTuple):
+class CardReference(NamedTuple):
     """What a browser keeps about a card, so that any server can later say what became of it."""
 
     session: str
@@ -65,22 +65,22 @@ class Watch(NamedTuple):
         return "/".join(map(str, self))
 
     @classmethod
-    def parse(cls, text: str) -> "Watch":
+    def parse(cls, text: str) -> "CardReference":
         session, pending_id, seq, owner, owner_seq, calls = text.split("/")
         return cls(session, pending_id, int(seq), owner, int(owner_seq), calls)
 
 
 async def cards_of(stories: Stories, journal: Journal, summary: Summary, can_resume: bool) -> list[Card]:
-    cards, view = [], View(journal)
+    cards, view = [], TreeReader(journal)
     try:
         if may_ask(summary):
             await view.load()
-            questions = [] if journal.state.end else pending.undecided(view.family, summary.state == "running")
-            cards = [await _question_card(stories, summary, view.family, each, questions) for each in questions]
+            questions = [] if journal.state.end else pending.undecided(view.state, summary.state == "running")
+            cards = [await _question_card(stories, summary, view.state, each, questions) for each in questions]
     except JournalDamaged as error:
         summary = damaged(summary, error)
     if summary.state in TROUBLE and not summary.parent:
-        watch, turn = Watch(summary.id), journal.state.turn
+        watch, turn = CardReference(summary.id), journal.state.turn
         html = render("failure", summary=summary, watch=watch, can_resume=can_resume, turn=turn and turn.seq)
         words = f"{summary.id} {summary.agent} {summary.state} {summary.detail or ''}".lower()
         cards.insert(0, Card(watch.key, "failure", summary.agent, summary.updated, words, html))
@@ -88,10 +88,10 @@ async def cards_of(stories: Stories, journal: Journal, summary: Summary, can_res
 
 
 async def _question_card(
-    stories: Stories, summary: Summary, family: Family, question: Question, others: list[Question]
+    stories: Stories, summary: Summary, tree_state: TreeState, question: PendingItem, others: list[PendingItem]
 ) -> Card:
     asked, operation, doubt = question.pending, question.operation, question.doubt
-    states = (family.root, *family.children.values())
+    states = (tree_state.root, *tree_state.children.values())
     owner = next((state for state in states if operation and operation.id in state.open), None)
     owner_id = owner.id if owner else asked.session_id
     ids = ([doubt.call] if doubt else []) + ([operation.id] if operation else [])
@@ -101,7 +101,7 @@ async def _question_card(
     root, owner_story = await stories.of(summary), await stories.named(owner_id)
     known = next((state for state in states if state.id == owner_id), None)
     owner_seq = known.seq if known else owner_story.tally.seq if owner_story else 0
-    watch = Watch(summary.id, asked.id, family.root.seq, owner_id, owner_seq, ",".join(ids))
+    watch = CardReference(summary.id, asked.id, tree_state.root.seq, owner_id, owner_seq, ",".join(ids))
     waiting_since = question.wait.ts if question.wait and question.wait.seq else None
     since = waiting_since or (call and (call.started or call.asked.ts)) or summary.updated
     freed = [other.pending.held for other in others if other.pending.held and doubt and other.doubt is doubt]
@@ -115,9 +115,9 @@ async def _question_card(
         session_id=summary.id,
         is_scope=summary.is_scope,
         trouble=doubt.kind if doubt else None,
-        runs_again=bool(doubt) and _runs_again(family, ids[0]),
+        runs_again=bool(doubt) and _runs_again(tree_state, ids[0]),
         freed=freed,
-        is_idle=family.root.turn is None,
+        is_idle=tree_state.root.turn is None,
         said_since=said_since[-1].entry.body if said_since else None,
     )
     is_question = asked.kind == "question"
@@ -162,9 +162,9 @@ async def _late_call(stories: Stories, session_id: str, id: str) -> CallStory | 
     return None
 
 
-def _runs_again(family: Family, id: str) -> bool:
+def _runs_again(tree_state: TreeState, id: str) -> bool:
     """Whether a call starts again once it is said not to have happened. One whose result has been given does not."""
-    operation, turn = family.find(id), family.root.turn
+    operation, turn = tree_state.find(id), tree_state.root.turn
     return operation is not None and (operation.kind == "undo" or not (turn and turn.stopping))
 
 
@@ -194,7 +194,7 @@ def _fields(schema: dict[str, Any]) -> list[Field]:
     return parts or [field(None, top, True)]
 
 
-async def outcome(stories: Stories, summary: Summary | None, watch: Watch, open_keys: Iterable[str]) -> Markup:
+async def outcome(stories: Stories, summary: Summary | None, watch: CardReference, open_keys: Iterable[str]) -> Markup:
     """What takes the place of a card's buttons once it is no longer open."""
     entries, final = [], True
     if summary and summary.state != "deleted" and watch.calls:

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.timeline import Entry, Timeline
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Store, Summary, attachments, codec
 from outlast.messages import NO_USAGE, Attachment, Call, Usage, text_of
+from outlast.reports.timeline import Entry, Timeline
 from outlast.server.page.render import call_text
 from outlast.server.tally import Tally
 

@@ -1,0 +1,1 @@
+"""Work on a whole session: rewind, fork, import, move, delete and salvage."""

@@ -1,0 +1,91 @@
+"""Deleting sessions. This decides whether one may go, and the store removes it."""
+
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
+from typing import NamedTuple
+
+from outlast.core.tree import pending
+from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageError
+from outlast.journal import Store
+from outlast.journal.data import Deletion
+from outlast.journal.summary import Summary
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.locking import check_no_guarded_call, check_root
+from outlast.runtime.sessions.tree import TreeReader
+
+_PAGE = 500
+
+
+class Pruned(NamedTuple):
+    id: str
+    kept_because: str | None
+    """None if it was deleted, or would have been."""
+
+
+async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journal], object] = check_root) -> None:
+    """`check` raises if the session is not the caller's to delete."""
+    deleting, view = _deleting(store), TreeReader(Journal(store, root_id))  # Its own, so no `Session` keeps the text.
+    try:
+        await view.load()
+    except JournalDamaged as error:
+        if isinstance(error, JournalTooNew) or not force:
+            raise
+        await view.root.read_first_line()
+        if view.root.state.seq:
+            check(view.root)
+    else:
+        check(view.root)
+        check_no_guarded_call(view.state)
+    if not force and (reason := await _reason_to_keep(view)):
+        raise UsageError(f"Session {root_id} was not deleted, because {reason}. Use force to delete it all the same.")
+    await deleting.delete(root_id, None if force else view.root.size)
+
+
+async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[Pruned]:
+    """Delete the roots that were last written before a time and have nothing open. Yields each one of that age."""
+    deleting, after = _deleting(store), ""
+    if not dry_run:
+        await deleting.finish_deletions()
+    while page := await store.summaries(after=after, limit=_PAGE):
+        after = page[-1].id
+        for summary in page:
+            if summary.updated < before and summary.state != "deleted":
+                try:
+                    reason = await _prune_one(store, summary, dry_run)
+                except (JournalDamaged, SessionBusy) as error:
+                    reason = str(error).removesuffix(".")
+                yield Pruned(summary.id, reason)
+
+
+async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None:
+    if listed.is_scope:  # Its host may come back at any time, and a tombstone would refuse all its calls.
+        return "it is a guard's scope"
+    view = TreeReader(Journal(store, listed.id))
+    await view.load()
+    now = await store.summary(listed.id)
+    if now is None or now.updated != listed.updated:
+        return "it has just been used"
+    if (reason := await _reason_to_keep(view)) is None and not dry_run:
+        await _deleting(store).delete(listed.id, view.root.size)
+    return reason
+
+
+async def _reason_to_keep(view: TreeReader) -> str | None:
+    root, state = view.root, view.root.state
+    if state.end and state.end.reason == "moved":
+        if state.end.arriving:
+            return f"it has not finished arriving from {state.end.detail}"
+        return f"it was moved to {state.end.detail}, and `outlast copy` needs it if that move has not finished"
+    if state.turn or state.open:
+        return "it has an open turn" if state.turn else "it has an open call"
+    if pending.undecided(view.state):
+        return "the outcome of a call is unknown"
+    if not state.end and (view.state.runnable(state) or await root.store.inbox(root.id)):
+        return "it has a message or an answer that it has not acted on"
+    return None
+
+
+def _deleting(store: Store) -> Deletion:
+    if not isinstance(store, Deletion):
+        raise UsageError(f"A {type(store).__name__} cannot delete sessions.")
+    return store

@@ -1,0 +1,211 @@
+"""Changing which history a session has: rewind, fork, import, and ending it."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.admin.rewind_notice import calls_since
+from outlast.core import ids
+from outlast.core.state.history import to_show
+from outlast.errors import JournalDamaged, UsageError
+from outlast.journal import Store, attachments, codec
+from outlast.messages import AssistantMessage, Call, Message, Text, ToolMessage
+from outlast.runtime import clock
+from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.sessions.blobs import JournalBlobs
+from outlast.runtime.sessions.closing import close_turn
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.tenancy import ANYONE, Tenant
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
+
+_CONTENT = (
+    ev.TurnStart | ev.MessageQueued | ev.Replied | ev.CallResult | ev.Notice | ev.Compacted | ev.Imported | ev.Rewound
+)
+
+
+def check_nothing_to_undo(tree: TreeWriter) -> None:
+    if tree.state.owes_undo(tree.root.state):
+        raise UsageError(
+            f"Session {tree.root.id} was cancelled, and still has steps to undo. Resume it with its agent first, "
+            "and answer whatever it then asks."
+        )
+
+
+async def cancel_open_turn(tree: TreeWriter, reason: str) -> None:
+    if turn := tree.root.state.turn:
+        recover(tree)
+        await close_turn(
+            tree, tree.root, turn.stopping or tree.root.record(ev.TurnStopping(turn.seq, "cancelled", reason))
+        )
+
+
+async def end(tree: TreeWriter, journal: Journal) -> None:
+    """End a session whose turn is closed, its children first."""
+    for handle in journal.state.handles:
+        if child := await tree.load_child(handle.identity.id):
+            await child.open(tree.writer)
+            await end(tree, child)
+            await child.close()
+    if not journal.state.end:
+        journal.record(ev.SessionEnd("ended", format=journal.state.format))
+        await journal.sync()
+
+
+async def set_context(tree: TreeWriter, context: dict[str, Any]) -> None:
+    root = tree.root
+    check_open(root.state)
+    if root.state.turn:
+        raise UsageError(f"Session {root.id} has an open turn. Change its context once that has ended, or cancel it.")
+    async with tree.editing(root, "changing its context"):
+        root.record(ev.ContextSet(context))
+
+
+async def check_checkpoint(journal: Journal, seq: int) -> None:
+    if not isinstance(seq, int) or not isinstance(await journal.event(seq), ev.Checkpoint):
+        events = codec.scan(journal.store, journal.id, attachments=False)
+        found = [event.seq async for event in events if isinstance(event, ev.Checkpoint)]
+        raise UsageError(f"{seq!r} is not a checkpoint of session {journal.id}. Its latest are {found[-20:]}.")
+
+
+async def rewind(tree: TreeWriter, to: int) -> None:
+    root = tree.root
+    check_open(root.state)
+    check_nothing_to_undo(tree)
+    await check_checkpoint(root, to)
+    if root.state.turn:
+        async with tree.editing(root, "closing its turn"):
+            await cancel_open_turn(tree, "rewound")
+    await root.reload(to)
+    await tree.load()
+    notice = await calls_since(root, to)
+    async with tree.editing(root, "rewinding"):
+        root.record(ev.Rewound(to, notice))
+
+
+async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event], salvaged_from: str = "") -> None:
+    """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat.
+
+    Its attachments become its own blobs, if its first line's format allows that. Only a salvage gives references.
+    """
+
+    async def batches() -> AsyncIterator[bytes]:
+        batch, seq, format, blobs = bytearray(), 0, 1, JournalBlobs(store)
+        async for given in events:
+            seq, format = seq + 1, given.format if isinstance(given, ev.SessionStart) else format
+            event = given if given.seq else codec.scrubbed(replace(given, seq=seq, ts=clock.now()))
+            if attachments.MARK in (line := codec.encode(event)):
+                event = await _with_what_is_left(store, salvaged_from, event) if salvaged_from else event
+                line = codec.encode(blobs.set_apart(event) if format >= attachments.FORMAT else event)
+                await blobs.store_all(session_id)
+            batch += line
+            if len(batch) > 2**22:
+                yield bytes(batch)
+                batch.clear()
+        if batch:
+            yield bytes(batch)
+
+    await store.create(session_id, batches())
+
+
+async def _with_what_is_left(store: Store, root_id: str, event: ev.Event) -> ev.Event:
+    """The event with the bytes of its attachments, and a note in place of each that is missing or damaged."""
+    for attachment in attachments.within(event):
+        with suppress(JournalDamaged):
+            await attachments.load(store, root_id, [attachment])
+    note = Text("[Outlast] An attachment was lost here.")
+    return attachments.replaced(event, lambda attachment: note if attachment.blob else attachment)
+
+
+async def forked(source: TreeReader, at: int, new_id: str, live: bool) -> AsyncIterator[ev.Event]:
+    root, state = source.root, source.root.state
+    doubts = source.state.doubts(live=False)
+    if live:
+        running = {doubt.call for doubt in source.state.interrupted()}
+        cause = f"it was still running in session {root.id} when this one was forked from it"
+        doubts = [replace(d, cause=cause, left_running=True) if d.call in running else d for d in doubts]
+    doubts = list({doubt.call: doubt for doubt in (*doubts, *source.state.partly_done())}.values())
+    told = [(d.doubt, d.resolution) for d in state.doubts.values() if d.doubt and d.resolution and d.resolution.news]
+    # What follows may include events that need the source's format, and lines cannot be added among the copied ones.
+    format = max([state.format, *(doubt.needs_format for doubt in doubts)])
+    yield Tenant(state.session_context, state.start.created_by).first_line(new_id, state.start.agent, format)
+    changed = False
+    async for event in codec.scan(root.store, root.id, after=1):
+        if event.seq == at:
+            break
+        changed |= isinstance(event, ev.ContextSet)
+        yield event
+    yield ev.InFlightStart(f"forking {root.id} at {at}")
+    yield ev.Forked(root.id)
+    if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
+        yield ev.ContextSet(state.session_context)
+    for target in sorted(state.withheld):
+        if target < at:
+            yield ev.Withheld(target)
+    for doubt in doubts:
+        yield replace(doubt, seq=0)
+    for doubt, resolution in told:
+        yield replace(doubt, seq=0)
+        yield replace(resolution, seq=0, follow_up=False)
+    if notice := await calls_since(root, at):
+        yield ev.Notice("history", notice)
+    yield ev.InFlightEnd("idle", undecided=len(doubts), format=format)
+
+
+async def imported(
+    session_id: str, agent: AgentDefinition, messages: Iterable[Message], tenant: Tenant = ANYONE
+) -> AsyncIterator[ev.Event]:
+    from outlast.history.convert import is_made_up
+
+    messages = list(messages)
+    format = attachments.FORMAT if any(map(attachments.within, messages)) else 1
+    yield (start := tenant.first_line(session_id, agent.name, format))
+    nonce = start.nonce
+    yield ev.InFlightStart("importing a history")
+    calls: dict[str, Call] = {}
+    unknown: list[Call] = []
+    message = None
+    for index, message in enumerate(messages):
+        if isinstance(message, AssistantMessage):
+            parts = tuple(
+                replace(part, id=ids.call_id(nonce, -index, position)) if isinstance(part, Call) else part
+                for position, part in enumerate(message.parts)
+            )
+            calls, message = (
+                {part.label: part for part in parts if isinstance(part, Call)},
+                replace(message, parts=parts),
+            )
+        elif isinstance(message, ToolMessage) and is_made_up(message):
+            unknown.append(calls[message.label])
+        shown = to_show(message.content, agent.limits.result_chars) if isinstance(message, ToolMessage) else None
+        yield ev.Imported(message, shown)
+    for call in unknown:
+        yield ev.Doubted(
+            call.id, session_id, call.name, call.arguments, "", "the imported history had no result for it"
+        )
+    if unknown:
+        labels, names = [call.label for call in unknown], [call.name for call in unknown]
+        yield ev.ReconciliationEvent(len(unknown), labels, names, "unknown", int(clock.now().timestamp() * 1000))
+    unanswered = message is not None and not isinstance(message, AssistantMessage)
+    if unanswered:
+        yield ev.Checkpoint()
+        yield ev.TurnStart()
+    yield ev.InFlightEnd("suspended" if unanswered else "idle", unanswered, len(unknown), format=start.format)
+
+
+async def withhold(tree: TreeWriter, session_id: str, seq: int) -> None:
+    journal = tree.root if session_id == tree.root.id else tree.children.get(session_id)
+    if journal is None and (journal := await tree.load_child(session_id)):
+        await journal.open(tree.writer)
+    if journal is None:
+        raise JournalDamaged(tree.unreadable[session_id])
+    check_open(journal.state)
+    event = await journal.event(seq) if isinstance(seq, int) else None
+    if not isinstance(event, _CONTENT) or (isinstance(event, ev.TurnStart) and event.prompt is None):
+        raise UsageError(f"Event {seq!r} of session {session_id} holds no prompt, message, reply or result.")
+    async with tree.editing(journal, "withholding"):
+        journal.record(ev.Withheld(seq))

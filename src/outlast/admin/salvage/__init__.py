@@ -1,0 +1,1 @@
+"""Making a new session from a damaged one."""

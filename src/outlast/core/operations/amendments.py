@@ -1,0 +1,66 @@
+"""Calls that run with other arguments than were asked for, because a person or a hook changed them."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.operations.doubts import call_text
+from outlast.core.operations.operation import Operation
+from outlast.messages import Text, ToolMessage
+
+UNFIT_EDIT = "The edited arguments cannot run. Edit them again, or deny the call."
+"""How the request that follows such an edit begins."""
+
+
+def unapplied(operation: Operation) -> ev.CallEdited | None:
+    """A person's edit is in the root's journal. This event brings it into the journal of the call."""
+    wait = operation.wait
+    answer = operation.answers.get(wait.question) if wait else None
+    if not isinstance(answer, ev.Decided) or answer.arguments is None:
+        return None
+    if operation.edit and operation.edit.decision == answer.seq:
+        return None
+    return ev.CallEdited(operation.id, answer.arguments, answer.seq)
+
+
+def approves(operation: Operation, asked: ev.CallWaiting, shown: dict[str, Any] | None) -> bool:
+    """Whether the answer to this request covers the call's present arguments. An edit approves only itself."""
+    answer, edit = operation.answers[asked.question], operation.edit
+    if isinstance(answer, ev.Decided) and answer.arguments is not None:
+        applied = edit is not None and edit.decision == answer.seq
+        return applied and (asked.arguments is None or _knew_defaults(operation, asked, answer.arguments, shown or {}))
+    return asked.arguments in (None, shown)
+
+
+def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, Any], shown: dict[str, Any]) -> bool:
+    """Whether each argument that an edit leaves out was shown with this default, or was dropped from the call.
+
+    Any other is a default that a deploy has added or changed, and which nobody has approved.
+    """
+    seen: dict[str, Any] = {}
+    for request in reversed(operation.questions.values()):
+        if request.waits_for == "approval" and request.seq <= asked.seq:
+            seen = (request.arguments or {}) | seen
+            if not (request.detail or "").startswith(UNFIT_EDIT):  # Those show no defaults, so the one before counts.
+                break
+    original = (operation.call or operation.proposal or operation).arguments
+    defaults = (name for name in shown if name not in edit and name not in original)
+    return all(name in seen and seen[name] == shown[name] for name in defaults)
+
+
+def note(call: Operation) -> str:
+    """What the model must know of changes to a call and its steps. It would otherwise report what it had asked for."""
+    return "".join(
+        f"[Outlast] {'A person' if each.edit.decision else 'The application'} changed "
+        f"{'this call' if each is call else f'the step {each.name!r}'} to {call_text(each.tool, each.arguments)}.\n"
+        for each in (call, *call.steps.values())
+        if each.edit
+    )
+
+
+def noted(call: Operation, message: ToolMessage) -> ToolMessage:
+    if not (call.edit or call.steps) or not (text := note(call)):
+        return message
+    content = message.content
+    return replace(message, content=text + content if isinstance(content, str) else (Text(text), *content))

@@ -1,0 +1,1 @@
+"""The fold: what a journal's events add up to."""

@@ -1,0 +1,1 @@
+"""What comes next for the steps and waits of a resumable call."""

@@ -1,0 +1,260 @@
+"""Resumable calls: what is left to undo, and what a call leaves behind when it ends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import ids
+from outlast.core.operations.doubts import call_text, closing_result, doubt_about, synthetic
+from outlast.core.operations.operation import Operation
+from outlast.core.state.shared import SharedState
+from outlast.core.steps import waits
+from outlast.core.text import as_json, clip
+from outlast.messages import Content, text_of
+
+_LISTED = 20
+
+
+class Ending(NamedTuple):
+    """An operation is to end without running any further."""
+
+    reason: ev.ReconciliationReason
+    settles_doubts: bool = False
+    """Whether an undo follows. A step in doubt is then settled first, since it could land after the undo."""
+
+
+class Enter(NamedTuple):
+    """Record these, and run the body from its top."""
+
+    events: list[ev.Event]
+
+
+class Unwind:
+    """Settle the open steps, and then undo the finished ones."""
+
+
+def belongs_to(step: Operation, call: Operation) -> bool:
+    """Whether the call is this step's parent, or the partly done call that its parent continues."""
+    parent = step.parent
+    return parent is not None and call.id in (parent.id, parent.started and parent.started.continues)
+
+
+def continuing(start: ev.CallStarted, doubt: ev.Doubted) -> ev.CallStarted:
+    """The start of a call that goes on from the steps of a partly done one."""
+    return replace(start, continues=doubt.call, steps=doubt.steps)
+
+
+def _ran(step: Operation) -> bool:
+    """Whether the step itself had an effect. One that was answered from another call did not."""
+    if not step.started or step.started.read_only:
+        return False
+    return _success(step) is not None
+
+
+def _success(step: Operation) -> ev.CallResult | ev.Resolved | None:
+    return next((found for found in (step.result, step.happened) if found and not found.is_error), None)
+
+
+def value_of(step: Operation) -> Any:
+    """The JSON form of what a step returned. None if it has no usable value."""
+    if (found := _success(step)) is None or found.form == "unusable":
+        return None
+    return msgspec.json.decode(text_of(found.content)) if found.form == "json" else text_of(found.content)
+
+
+def _undone(call: Operation, step: Operation) -> bool:
+    undo = call.undos.get(step.name)
+    return undo is not None and _success(undo) is not None
+
+
+def _needs_undo(call: Operation, step: Operation) -> bool:
+    """Whether the step has an undo that has no result yet, and has had its effect or may have."""
+    undo = call.undos.get(step.name)
+    if not step.started or not step.started.undoable or (undo and undo.result):
+        return False
+    return not step.result or _ran(step)
+
+
+def owes_undo(call: Operation) -> bool:
+    return any(_needs_undo(call, step) for step in call.steps.values())
+
+
+def to_undo(call: Operation) -> list[Operation]:
+    """The finished steps that are still to be undone, newest first."""
+    finished = [(step.result.seq, step) for step in call.steps.values() if step.result and _needs_undo(call, step)]
+    return [step for _, step in sorted(finished, key=lambda entry: -entry[0])]
+
+
+def undo_of(call: Operation, step: Operation) -> ev.Proposed:
+    private = bool(step.proposal and step.proposal.private)
+    id = ids.step_id(call.id, "undo", step.name)
+    return ev.Proposed(id, "undo", step.tool, step.arguments, call.id, step.name, private=private)
+
+
+@dataclass(frozen=True)
+class Endings:
+    """The events for each way in which a resumable call that has started can end."""
+
+    call: Operation
+    session_id: str
+    owner: str
+    shared: SharedState
+
+    def completed(self, content: Content) -> list[ev.Event]:
+        if note := self._undone_note():  # A person said that a stuck call was finished, after a cancel began its undo.
+            content = text_of(content) + note
+        unknown = [step for step in self.call.steps.values() if step.unresolved]
+        if unknown:
+            names = ", ".join(repr(step.name) for step in unknown[:_LISTED])
+            content = f"{text_of(content)}\n[Outlast] These of its steps may have taken effect: {names}."
+        result = ev.CallResult(self.call.id, self.call.tool, content)
+        own = [*self._void_tokens(), *_settled(self.call, result)]
+        return [*self._close_steps("loop-exit-with-tool-use"), *own, *self._hand_over(result), result]
+
+    def stuck(self, why: str) -> list[ev.Event]:
+        """Nothing runs and nothing is undone until a person has looked: a bad deploy must not unwind every call."""
+        return [self.doubt("stuck", why), ev.CallWaiting(self.call.id, self.call.tool, doubt=self.call.id)]
+
+    def ended_early(
+        self, reason: ev.ReconciliationReason | None, why: str = "The call was given up."
+    ) -> list[ev.Event]:
+        """`reason` is None if the call failed, and is not being ended with its turn."""
+        call, left, notes = self.call, self.left_behind(), self._undone_note()
+        if left:
+            notes += f"\n[Outlast] The call is partly done: {left}. Do not simply repeat it."
+        if call.failure is not None or reason is None:
+            text = call.failure or (text_of(call.happened.content) if call.happened else why)
+            result = ev.CallResult(call.id, call.tool, text + notes, is_error=True)
+        else:
+            result = synthetic(call, reason, "unknown" if left else "not_started")
+            if not left:
+                result = replace(result, content=f"[not_started] The call to {call.tool} ended early, with no effect.")
+            result = replace(result, content=text_of(result.content) + notes)
+        own: list[ev.Event] = [self.doubt("partial", f"it is partly done: {left}")] if left else self._void_tokens()
+        own += [] if left else _settled(call, result)
+        return [*self._close_steps(reason or "exception-before-results"), *own, *self._hand_over(result), result]
+
+    def doubt(self, kind: Literal["partial", "stuck"], cause: str) -> ev.Doubted:
+        doubt = doubt_about(self.call, self.session_id, self.owner, cause)
+        # An answer names its doubt by the attempt. A new question needs a new number, or a late "give it up" for a
+        # stuck call would settle what the call left behind, and a repeat would start over.
+        last = self.call.doubt
+        least = last.attempt + bool(self.call.resolution or last.kind != kind) if last else 0
+        return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, least))
+
+    def left_behind(self) -> str:
+        """In words, the effects that stand and the callbacks that may still come. Empty if there are none."""
+        left = []
+        for step in self._finished_steps():
+            if step.doubt:
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} may have taken effect")
+            elif step.undo and step.kind == "step":
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran, and may have been undone")
+            elif step.effect:
+                left.append(f"{clip(call_text(step.tool, step.arguments), 200)} ran and was not undone")
+            elif step.kind == "token" and self._outstanding(step):
+                left.append(f"the callback {step.name!r} is outstanding")
+        return "; ".join(left[:_LISTED]) + (f"; and {len(left) - _LISTED} more" if len(left) > _LISTED else "")
+
+    def _undone_note(self) -> str:
+        undone = [repr(step.name) for step in self.call.steps.values() if _undone(self.call, step)]
+        return f"\n[Outlast] These steps were undone: {', '.join(undone[:_LISTED])}." if undone else ""
+
+    def _finished_steps(self) -> Iterator[ev.FinishedStep]:
+        """What a later call need not do again: this call's steps, and those that it had inherited itself."""
+        call = self.call
+        inherited = {step.name: step for step in call.started.steps} if call.started else {}
+        for step in call.steps.values():
+            earlier, result = inherited.get(step.name), _success(step)
+            if _is_unknown(step):
+                yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
+            elif step.abandoned and step.kind != "step":
+                pass  # A later call must wait afresh.
+            elif result:
+                undos = self._undos_that_void(step)
+                if not any(map(_success, undos)):
+                    finished = _finished(step, result, earlier if not step.started else None, undos)
+                    yield _as_it_ran(finished, step, earlier)
+            elif earlier and not step.started:
+                continue  # It never ran here, so what was inherited still stands.
+            inherited.pop(step.name, None)
+        yield from inherited.values()
+
+    def _undos_that_void(self, step: Operation) -> list[Operation]:
+        """The undos after which a finished step says nothing of the next try.
+
+        A step has its own. The answer to a wait may be about any work that came before it, and the answer to a
+        callback is about the steps that were given its token.
+        """
+        call = self.call
+        if step.kind == "step" or not call.undos:
+            return [call.undos[step.name]] if step.name in call.undos else []
+        if step.kind != "token":
+            # In a damaged journal an undo's step may be lost. It may have come before the wait, so it counts.
+            return [
+                undo for name, undo in call.undos.items() if name not in call.steps or call.steps[name].seq < step.seq
+            ]
+        token = text_of(step.result.content) if step.result else ""
+        if not (issued := self.shared.tokens.get(token)) or issued.answer is None:
+            return []
+        users = [each.name for each in call.steps.values() if _ran(each) and token in as_json(each.arguments)]
+        undos = [undo for name in users if (undo := call.undos.get(name)) and (_success(undo) or _is_unknown(undo))]
+        return undos if len(undos) == len(users) else []
+
+    def _outstanding(self, step: ev.FinishedStep) -> bool:
+        token = self.shared.tokens.get(text_of(step.content))
+        return token is not None and token.answer is None
+
+    def _void_tokens(self) -> list[ev.Event]:
+        tokens = (step for step in self._finished_steps() if step.kind == "token" and self._outstanding(step))
+        return [ev.Expired(self.call.id, text_of(step.content)) for step in tokens]
+
+    def _close_steps(self, reason: ev.ReconciliationReason) -> Iterator[ev.Event]:
+        for step in (*self.call.steps.values(), *self.call.undos.values()):
+            if not step.result:
+                yield from (*waits.withdrawal(step), closing_result(step, reason))
+
+    def _hand_over(self, result: ev.CallResult) -> list[ev.Event]:
+        """The call that this one continued is over too. Whatever it left behind is now this call's."""
+        earlier = self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
+        return _settled(earlier, result) if earlier else []
+
+
+def _is_unknown(operation: Operation) -> bool:
+    return bool(operation.unresolved or operation.may_be_acting)
+
+
+def _finished(
+    step: Operation, result: ev.CallResult | ev.Resolved, inherited: ev.FinishedStep | None, undos: list[Operation]
+) -> ev.FinishedStep:
+    effect = step.kind == "step" and not (step.started and step.started.read_only)
+    return ev.FinishedStep(
+        step.name,
+        step.kind,
+        step.tool,
+        step.arguments,
+        result.content,
+        result.form,
+        effect=inherited.effect or bool(inherited.doubt) if inherited else effect,
+        undo=next((undo.id for undo in undos if _is_unknown(undo)), None),
+    )
+
+
+def _as_it_ran(finished: ev.FinishedStep, step: Operation, earlier: ev.FinishedStep | None) -> ev.FinishedStep:
+    """An edited step keeps both the arguments that it ran with and those that its body gives."""
+    if step.edit and step.proposal:
+        return replace(finished, asked=step.proposal.arguments)
+    if earlier and earlier.asked is not None and not step.started:
+        return replace(finished, arguments=earlier.arguments, asked=earlier.asked)
+    return finished
+
+
+def _settled(call: Operation, result: ev.CallResult) -> list[ev.Event]:
+    """Close a resumable call's doubt, so that no later call goes on from the steps that it lists."""
+    if call.doubt is None or call.happened:
+        return []
+    return [ev.Resolved(call.id, True, "retry", result.content, result.is_error, overrides=bool(call.resolution))]

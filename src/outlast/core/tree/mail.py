@@ -1,0 +1,86 @@
+"""What an inbox item adds to the journal. Mail can be late or come twice, so each item is judged when it is read."""
+
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core import ids
+from outlast.core.operations.operation import Answer, Operation
+from outlast.core.steps import waits
+from outlast.core.tree import notifications, pending
+from outlast.core.tree.state import TreeState
+
+
+def admit(tree: TreeState, mail: ev.Posted) -> list[ev.Event]:
+    """The events to record in the root for this mail: none if its moment has passed."""
+    root = tree.root
+    if root.has_ended or mail.item in root.items:
+        return []
+    match mail:
+        case ev.MessageQueued() | ev.InputRefused():
+            counts = mail.request_id not in root.requests
+        case ev.Signalled():
+            counts = mail.request_id not in root.shared.signal_requests
+        case ev.TurnStopping() | ev.SuspendRequested():
+            turn = root.turn
+            undoing = isinstance(mail, ev.SuspendRequested) and tree.owes_undo(root)
+            counts = turn is not None and turn.seq == mail.turn and (undoing or not turn.stopping)
+        case ev.Notified():
+            counts = mail.delivery not in root.shared.notified
+        case ev.GaveUp():
+            counts = mail.turn == notifications.work_in_hand(root)
+        case ev.Resolved():
+            return _resolution(tree, mail)
+        case _:
+            counts = _is_awaited(tree, mail)
+    return [mail] if counts else []
+
+
+def _is_awaited(tree: TreeState, mail: Answer) -> bool:
+    if isinstance(mail, ev.Decided):
+        waiting = (q.wait for q in pending.holding_up(tree) if q.operation and q.operation.id == mail.call)
+        return any(wait and wait.question == mail.question and waits.in_time(mail, wait) for wait in waiting)
+    if token := tree.root.shared.tokens.get(mail.question):
+        if token.answer:
+            return False
+        waiting = (operation.wait for _, operation in tree.open_operations())
+        wait = next((wait for wait in waiting if wait and wait.question == mail.question), None)
+        return wait is None or isinstance(mail, ev.Expired) or waits.in_time(mail, wait)
+    operation = tree.find(mail.call)
+    wait = operation.wait if operation else None
+    if not operation or not wait or wait.question != mail.question:
+        return False
+    if waits.answer_to(operation, wait, tree.root.shared):
+        return False
+    return isinstance(mail, ev.Expired) or waits.in_time(mail, wait)
+
+
+def _resolution(tree: TreeState, mail: ev.Resolved) -> list[ev.Event]:
+    operation = tree.root.doubts.get(mail.call)
+    if operation is None or operation.doubt is None:
+        return []
+    mail = replace(mail, news=not tree.is_open(mail.call))
+    if mail.by == "late_result" and not mail.is_error and operation.ruled_out:
+        ran = mail.ran or operation.ruled_out[0]  # An older Outlast does not say which attempt it was.
+        if ran in operation.ruled_out:
+            return _contradiction(tree, operation, operation.doubt, replace(mail, ran=ran))
+    stale = (operation.resolution and not mail.overrides) or mail.attempt not in (None, operation.doubt.attempt)
+    return [] if stale else [mail]
+
+
+def _contradiction(tree: TreeState, operation: Operation, doubt: ev.Doubted, late: ev.Resolved) -> list[ev.Event]:
+    """A call returned after it had been declared not to have happened. Its result outranks that opinion."""
+    late = replace(late, overrides=operation.resolution is not None)
+    own = tree.find(operation.id)
+    if operation.repeated or (own and own.repeated):
+        trouble = "It has been repeated, so it may have taken effect twice"
+    elif doubt.kind == "step" and not _is_part_of_open_call(tree, operation.id):
+        trouble = "The call that it was a step of has ended, so nothing has undone it or gone on from it"
+    else:
+        return [late]
+    cause = f"it returned a result after it had been declared not to have happened. {trouble}"
+    id = ids.step_id(doubt.call, "conflict", str(late.ran))
+    return [replace(doubt, call=id, cause=cause, attempt=1, policy="ask", left_running=False, kind="conflict"), late]
+
+
+def _is_part_of_open_call(tree: TreeState, step_id: str) -> bool:
+    return any(step.id == step_id for _, call in tree.open_operations() for step in call.steps.values())

@@ -1,0 +1,123 @@
+"""What a person can answer, and which answer each pending id takes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from outlast import events as ev
+from outlast.core.operations.doubts import call_text, doubt_id, signature
+from outlast.core.operations.operation import Operation
+from outlast.core.state.session import State
+from outlast.core.tree.state import TreeState
+from outlast.core.values import Pending
+from outlast.errors import NotPending
+from outlast.messages import ToolCall
+
+_HELD = (
+    "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
+    'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
+)
+
+
+class PendingItem(NamedTuple):
+    pending: Pending
+    operation: Operation | None = None
+    """The operation that an approval, a denial or an answer would free."""
+    wait: ev.CallWaiting | None = None
+    doubt: ev.Doubted | None = None
+    """The doubt that a resolution would settle."""
+
+
+def holding_up(tree: TreeState) -> Iterator[PendingItem]:
+    """What the open turn waits for."""
+    for state, operation in _asking(tree, tree.root):
+        if (wait := operation.wait) is None:
+            continue
+        if wait.waits_for == "doubt":
+            doubt = tree.root.doubts[wait.doubt or ""].unresolved
+            if doubt and wait.doubt == operation.id:
+                yield PendingItem(unknown(doubt), doubt=doubt)
+            elif doubt:
+                held = ToolCall(operation.id, operation.tool, operation.arguments)
+                hold = unknown(doubt, held)
+                if operation.edit:  # A slow answer to a hold from before the edit must not free this one.
+                    hold = replace(hold, id=f"{hold.id}.{operation.edit.seq}")
+                yield PendingItem(hold, operation, wait, doubt)
+        elif wait.waits_for in ("approval", "repeat", "question"):
+            yield PendingItem(_request(state, operation, wait), operation, wait)
+
+
+def _asking(tree: TreeState, state: State, stopping: bool = False) -> Iterator[tuple[State, Operation]]:
+    """The blocked operations. In a turn that is stopping, only those that an undo waits for still need an answer."""
+    stopping = stopping or bool(state.turn and state.turn.stopping)
+    for operation in state.open.values():
+        above = operation.parent or operation
+        if delivered := tree.delivery(operation):
+            yield from _asking(tree, delivered[0], stopping or operation.cancelled)
+        elif above.cancelled or not tree.blocked(state, operation):
+            continue
+        elif operation.parent and above.wait and above.wait.on and operation.id not in above.wait.on:
+            continue  # The body no longer reaches this step, so an answer would free nothing.
+        elif not stopping or (above.wait and above.wait.kind == "undo" and operation.id in above.wait.on):
+            yield state, operation
+
+
+def undecided(tree: TreeState, live: bool = True) -> list[PendingItem]:
+    """What the turn waits for, and then the unknown outcomes that hold nothing up."""
+    questions = list(holding_up(tree))
+    covered = {question.doubt.call for question in questions if question.doubt}
+    return questions + [PendingItem(unknown(d), doubt=d) for d in tree.doubts(live) if d.call not in covered]
+
+
+def find(tree: TreeState, pending_id: str, live: bool) -> PendingItem:
+    questions = list(holding_up(tree)) + [PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts(live)]
+    for question in questions:
+        if question.pending.id == pending_id:
+            return question
+    now = ", ".join(question.pending.id for question in undecided(tree, live)[:10]) or "nothing"
+    raise NotPending(
+        f"{pending_id!r} is not pending in session {tree.root.id}: it is unknown, already decided or withdrawn. "
+        f"Pending now: {now}."
+    )
+
+
+def _request(state: State, operation: Operation, wait: ev.CallWaiting) -> Pending:
+    id, arguments = wait.question or operation.id, operation.arguments
+    if wait.kind == "question" and (parent := operation.parent):
+        text, schema = arguments["question"], arguments["schema"]
+        return Pending(
+            id, "question", parent.tool, parent.arguments, state.id, message=text, schema=schema, expires_at=wait.until
+        )
+    shown = arguments if wait.arguments is None else wait.arguments
+    message = wait.detail or "This call needs approval."
+    return Pending(id, "approval", operation.tool, shown, state.id, message=message, expires_at=wait.until)
+
+
+def unknown(doubt: ev.Doubted, held: ToolCall | None = None) -> Pending:
+    id = doubt_id(doubt)
+    return Pending(
+        id=f"{id}-{held.id}" if held else id,
+        kind="unknown_outcome",
+        tool=doubt.tool,
+        arguments=doubt.arguments,
+        session_id=doubt.session_id,
+        held=held,
+        message=f"{_describe(doubt)} {_HELD}" if held else _describe(doubt),
+        idempotency_key=doubt.key or None,
+        still_running=doubt.left_running,
+    )
+
+
+def _describe(doubt: ev.Doubted) -> str:
+    call = call_text(doubt.tool, doubt.arguments)
+    match doubt.kind:
+        case "conflict":
+            return f"The call {call} needs checking: {doubt.cause}. Resolve this once you have looked into it."
+        case "stuck":
+            return f"The call {call} cannot go on: {doubt.cause}. Approve to try it again, or deny to give it up."
+        case "undo":
+            return f"The undo of {call} did not finish: {doubt.cause}. Approve to run it again, or deny to abandon it."
+        case "partial":
+            return f"The call {call} ended early, and {doubt.cause}."
+    running = " It may still be running." if doubt.left_running else ""
+    return f"The call {signature(doubt)} may have taken effect: {doubt.cause}.{running}"

@@ -1,0 +1,182 @@
+"""A root with its working children: which operations are blocked, and so whether a turn can move."""
+
+from collections.abc import Container, Iterator
+from datetime import datetime
+
+from outlast import events as ev
+from outlast.core.operations.doubts import CRASH, doubt_about
+from outlast.core.operations.operation import Operation
+from outlast.core.state.session import State, TurnRecord
+from outlast.core.state.shared import AboutOperation
+from outlast.core.steps import endings, waits
+from outlast.messages import NO_USAGE, Usage
+
+
+class TreeState:
+    """Where a method takes `now`, leaving it out means that no deadline counts as passed."""
+
+    def __init__(self, root: State) -> None:
+        self.root = root
+        self.children: dict[str, State] = {}
+        """Each readable child that an open call delegates to, at any depth."""
+        self.abandoned: dict[str, bool] = {}
+        """The guarded calls whose owner is no longer there to finish them, each with whether it may still act."""
+
+    def adopt(self, id: str, child: State) -> None:
+        """Add a child that has just been folded, and give its operations what the root has recorded about them."""
+        self.children[id] = child
+        for operation in _with_steps(child):
+            for event in self.root.shared.for_children.get(operation.id, ()):
+                operation.apply(event)
+
+    def forward(self, event: AboutOperation) -> None:
+        """Do the same for an event that the root has just recorded."""
+        for child in self.children.values():
+            if operation := child.open.get(event.call):
+                operation.apply(event)
+
+    def owner(self, state: State) -> str:
+        """Which agent runs this session: the names of the sub-agents from the root down, joined by `/`."""
+        if state is self.root:
+            return ""
+        above = self.owner(self.children.get(state.start.parent or "", self.root))
+        return f"{above}/{state.start.agent}".removeprefix("/")
+
+    def delivery(self, operation: Operation) -> tuple[State, TurnRecord] | None:
+        """The child, and its turn for this call, once the message has reached it."""
+        child = self.children.get(operation.child.agent_id) if operation.child else None
+        record = child.requests.get(operation.key, ("", None))[1] if child else None
+        return (child, record) if child and record else None
+
+    def open_operations(self, state: State | None = None) -> Iterator[tuple[State, Operation]]:
+        state = state or self.root
+        for operation in state.open.values():
+            yield state, operation
+            if delivered := self.delivery(operation):
+                yield from self.open_operations(delivered[0])
+
+    def find(self, id: str) -> Operation | None:
+        """The open operation of this id."""
+        return next((state.open[id] for state in (self.root, *self.children.values()) if id in state.open), None)
+
+    def is_open(self, id: str) -> bool:
+        return self.find(id) is not None
+
+    def open_undos(self, names: Container[str]) -> tuple[str, ...]:
+        """The undos that have no result yet, of a tool with any of these names."""
+        states = (self.root, *self.children.values())
+        return tuple(undo.id for state in states for undo in state.undos.values() if undo.tool in names)
+
+    # Waiting
+
+    def blocked(self, state: State, operation: Operation, now: datetime | None = None) -> bool:
+        """Whether the operation can move only after an answer, a deadline or another operation."""
+        if operation.wait is None and operation.child is None:
+            return False
+        ending = operation.cancelled or bool(operation.call and state.turn and state.turn.stopping)
+        if delivered := self.delivery(operation):
+            child = delivered[0]
+            told = not ending or bool(child.turn and child.turn.stopping)
+            return told and child.last_stop is not None and self.waiting(child, now)
+        wait = operation.wait
+        if wait is None or waits.is_due(wait, now) or operation.cancelled or (ending and wait.kind != "undo"):
+            return False
+        if wait.kind in ("operations", "undo"):
+            return self._waits_for_others(state, operation, wait, now)
+        if operation.questions.get(wait.question) is wait and waits.answer_to(operation, wait, self.root.shared):
+            return False
+        if wait.doubt is None or wait.kind == "repeat":
+            return True
+        # A reader may see a child that is ahead of the root that it read.
+        earlier = self.root.doubts.get(wait.doubt)
+        return earlier is not None and not earlier.resolution
+
+    def _waits_for_others(self, state: State, operation: Operation, wait: ev.CallWaiting, now: datetime | None) -> bool:
+        if operation.resumable:  # Its steps move only while it does.
+            own = [state.open.get(id) for id in wait.on]
+            return bool(own) and all(step and self.blocked(state, step, now) for step in own)
+        if wait.kind == "operations" and state.queue:  # A message ends the model's wait for its tasks.
+            return False
+        return all(map(self.is_open, wait.on))
+
+    def waiting(self, state: State, now: datetime | None = None) -> bool:
+        """Whether the open turn can do nothing for now."""
+        turn = state.turn
+        if not turn or not turn.open or (turn.stopping and not self.owes_undo(state)):
+            return False
+        if turn.stopping:
+            model_has_work = False
+        elif turn.unanswered:
+            model_has_work = turn.talks and bool(state.queue)
+        else:
+            model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(state.queue or turn.finished_tasks)
+        return not model_has_work and all(self.blocked(state, operation, now) for operation in turn.open.values())
+
+    def runnable(self, state: State, now: datetime | None = None) -> bool:
+        if state.end:
+            return False
+        return not self.waiting(state, now) if state.turn else bool(state.queue or state.shared.follow_up)
+
+    def wake_at(self, state: State) -> datetime | None:
+        """The first deadline among the waits that hold the turn up."""
+        operations = state.turn.open.values() if state.turn else ()
+        return min(filter(None, (self.deadline(state, operation) for operation in operations)), default=None)
+
+    def deadline(self, state: State, operation: Operation) -> datetime | None:
+        if delivered := self.delivery(operation):
+            return self.wake_at(delivered[0])
+        if (wait := operation.wait) is None or not (operation.resumable and wait.on):
+            return wait.until if wait else None
+        own = (self.deadline(state, state.open[id]) for id in wait.on if id in state.open)
+        return min(filter(None, own), default=None)
+
+    def owes_undo(self, state: State) -> bool:
+        """Whether the turn was cancelled, and cannot end before an agent's code has undone some steps."""
+        stopping = state.turn and state.turn.stopping
+        return bool(stopping and stopping.reason == "cancelled" and self._has_steps_to_undo(state))
+
+    def _has_steps_to_undo(self, state: State) -> bool:
+        return any(map(self.must_undo, state.turn.open.values() if state.turn else ()))
+
+    def must_undo(self, call: Operation) -> bool:
+        """Whether cancelling the turn leaves this call, or a sub-agent below it, with steps to undo."""
+        if call.cancelled:
+            return False
+        if delivered := self.delivery(call):
+            child = delivered[0]
+            return self.owes_undo(child) if child.turn and child.turn.stopping else self._has_steps_to_undo(child)
+        return call.resumable and not call.happened and endings.owes_undo(call)
+
+    def usage(self, state: State) -> Usage:
+        """Of the open turn so far, with the children whose results it does not have yet."""
+        deliveries = (self.delivery(operation) for _, operation in self.open_operations(state))
+        own = state.turn.record.usage if state.turn else NO_USAGE
+        return sum((delivered[1].usage for delivered in deliveries if delivered), own)
+
+    # Doubts
+
+    def doubts(self, live: bool) -> list[ev.Doubted]:
+        """The unresolved ones. With no `live` writer, the calls that have started are among them."""
+        unresolved = {id: doubt for id, operation in self.root.doubts.items() if (doubt := operation.unresolved)}
+        live = live and not self.root.guarded  # A guarded call depends on its owner, not on the writer.
+        return list((unresolved if live else unresolved | {d.call: d for d in self.interrupted()}).values())
+
+    def interrupted(self) -> Iterator[ev.Doubted]:
+        """The doubts that a dead writer left unrecorded."""
+        for state, operation in self.open_operations():
+            if operation.may_be_acting and (operation.kind != "guarded" or operation.id in self.abandoned):
+                yield doubt_about(operation, state.id, self.owner(state), CRASH, bool(self.abandoned.get(operation.id)))
+
+    def partly_done(self) -> Iterator[ev.Doubted]:
+        """The doubts that the open resumable calls would leave if they ended now."""
+        for state, operation in self.open_operations():
+            body = endings.Endings(operation, state.id, self.owner(state), self.root.shared)
+            if operation.resumable and (left := body.left_behind()):
+                yield body.doubt("partial", f"it is partly done: {left}")
+
+
+def _with_steps(state: State) -> Iterator[Operation]:
+    """The open operations, and the finished steps of those that are resumable."""
+    for operation in state.open.values():
+        yield operation
+        yield from (step for step in (*operation.steps.values(), *operation.undos.values()) if step.result)

@@ -1,0 +1,1 @@
+"""What a journal says, in the forms that people read."""

@@ -1,0 +1,110 @@
+"""A journal in words, for people. Titles and bodies hold text from users, models and tools: escape both."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from outlast import events as ev
+from outlast.core.operations.operation import WAIT_KINDS
+from outlast.core.text import as_json
+from outlast.core.tokens import mask
+from outlast.messages import AssistantMessage, Call, Opaque, Text, Usage
+from outlast.reports import wording
+from outlast.reports.wording import Kind as Kind
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    seq: int
+    ts: datetime
+    kind: Kind
+    title: str
+    body: str = ""
+    seconds: float | None = None
+    """How long the reply, the call or the wait took."""
+    usage: Usage | None = None
+    child: str | None = None
+    """The session of the sub-agent that this is about."""
+    operation: str | None = None
+    """The id of the call, step, undo or wait that this is about. A result has the same one as its call."""
+    parent: str | None = None
+    """For a step, an undo or a wait: the id of the resumable call that it belongs to."""
+    operation_kind: ev.OperationKind | None = None
+    """Set with `parent`."""
+    until: datetime | None = None
+    """The deadline of a wait that begins here."""
+
+
+class Timeline:
+    """Feed it one journal's events in order. It also works from the middle, knowing less.
+
+    Callback tokens are masked, unless `tokens` is true.
+    """
+
+    def __init__(self, tokens: bool = False) -> None:
+        self._tokens = tokens
+        self._in_flight = False
+        self._previous: datetime | None = None
+        self._began: dict[str, datetime] = {}
+        self._children: dict[str, str] = {}
+        self._proposals: dict[str, ev.Proposed] = {}
+
+    def feed(self, event: ev.Event) -> list[Entry]:
+        entries = list(self._entries(event))
+        if not isinstance(event, ev.Checkpoint):  # The next process may write one before it says that it has begun.
+            self._previous = event.ts
+        return entries if self._tokens else [replace(e, title=mask(e.title), body=mask(e.body)) for e in entries]
+
+    def _entries(self, event: ev.Event) -> Iterator[Entry]:
+        if isinstance(event, ev.InFlightStart | ev.InFlightEnd):
+            died = self._in_flight and isinstance(event, ev.InFlightStart)
+            self._in_flight = isinstance(event, ev.InFlightStart)
+            if died:  # Nothing records a death, so it bears the time of the process's last line.
+                title = "The process died, and another took over"
+                yield Entry(event.seq, self._previous or event.ts, "crash", title, getattr(event, "context", ""))
+                return
+        if isinstance(event, ev.Replied):
+            empty = Entry(event.seq, event.ts, "note", "The model's reply was empty", event.detail or "")
+            first, *others = _reply(event, event.parts) or [empty]
+            yield replace(first, seconds=_between(self._previous, event), usage=event.usage)
+            yield from others
+        elif isinstance(event, ev.Imported) and isinstance(event.message, AssistantMessage):
+            yield from _reply(event, event.message.parts)
+        elif id := getattr(event, "call", None):
+            yield from self._about_operation(event, id)
+        elif row := wording.row(event):
+            yield Entry(event.seq, event.ts, *row)
+
+    def _about_operation(self, event: ev.Event, id: str) -> Iterator[Entry]:
+        seconds = child = None
+        if isinstance(event, ev.Proposed):
+            self._proposals[id] = event
+        proposal = self._proposals.get(id)
+        if isinstance(event, ev.CallStarted) or (isinstance(event, ev.Proposed) and event.kind in WAIT_KINDS):
+            self._began[id] = event.ts
+        elif isinstance(event, ev.ChildPrepared):
+            self._began[id] = event.ts
+            child = self._children[id] = event.agent_id
+        elif isinstance(event, ev.CallResult):
+            seconds, child = _between(self._began.pop(id, None), event), self._children.pop(id, None)
+            self._proposals.pop(id, None)
+        if row := wording.row(event, proposal):
+            parent, kind = (proposal.parent, proposal.kind) if proposal and proposal.parent else (None, None)
+            yield Entry(
+                event.seq, event.ts, *row, seconds, None, child, id, parent, kind, getattr(event, "until", None)
+            )
+
+
+def _between(start: datetime | None, event: ev.Event) -> float | None:
+    return None if start is None else (event.ts - start).total_seconds()
+
+
+def _reply(event: ev.Event, parts: tuple[Text | Call | Opaque, ...]) -> list[Entry]:
+    return [
+        Entry(event.seq, event.ts, "assistant", "Assistant", part.text)
+        if isinstance(part, Text)
+        else Entry(event.seq, event.ts, "call", part.name, as_json(part.arguments), operation=part.id)
+        for part in parts
+        if isinstance(part, Call) or (isinstance(part, Text) and part.text.strip())
+    ]

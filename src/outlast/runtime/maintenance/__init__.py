@@ -1,1 +1,0 @@
-"""Work on a whole session: rewind, fork, import, move and salvage."""

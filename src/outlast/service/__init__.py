@@ -1,0 +1,1 @@
+"""What keeps a store's sessions moving: schedules, retries and notifications."""
