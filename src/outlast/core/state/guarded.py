@@ -7,15 +7,12 @@ no more than a digest of it is kept, so the state stays small however long the j
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outlast import events as ev
 from outlast.core.operations.operation import Inconsistent, Operation
 from outlast.core.state.packing import Archive
 from outlast.core.text import digest
-
-if TYPE_CHECKING:
-    pass
 
 
 def under_way(operation: Operation) -> bool:
@@ -179,9 +176,8 @@ class GuardedCalls:
             and any(isinstance(answer, ev.Decided) and not answer.approved for answer in operation.answers.values())
         ]
 
-    def closing_line(self, questions: "Sequence[PendingItem]", format: int) -> ev.InFlightEnd:
+    def closing_line(self, waiting: bool, undecided: int, format: int) -> ev.InFlightEnd:
         """A running call counts as undecided. If its process is killed, nothing else would put the scope on a list."""
         running = sum(call.operation.may_be_acting for call in self.calls.values())
-        reason: ev.RestReason = "waiting" if any(question.operation for question in questions) else "idle"
         detail = f"{running} started, with no result yet" if running else None
-        return ev.InFlightEnd(reason, False, len(questions) + running, detail, None, format)
+        return ev.InFlightEnd("waiting" if waiting else "idle", False, undecided + running, detail, None, format)

@@ -166,7 +166,8 @@ class TreeWriter(TreeReader):
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
         state, tree_state, wake_at = journal.state, self.state, None
         if state.guarded:
-            journal.record(state.guarded.closing_line(pending.undecided(tree_state), state.format))
+            items = pending.undecided(tree_state)
+            journal.record(state.guarded.closing_line(any(item.operation for item in items), len(items), state.format))
             return
         if not state.turn:
             end = state.last and state.last.record.end
