@@ -1,20 +1,18 @@
-"""What a journal holds, one event a line, and the three live events that a stream adds.
-
-An older Outlast ignores fields that it does not know. So an event whose meaning it would miss says that it
-`needs_format` 2, and the journal gets a `format` line first, at which the older reader stops.
-"""
+"""What a journal holds, one event a line, and the three live events that a stream adds."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from outlast.messages import NO_USAGE, Call, Content, Message, Opaque, Stop, Text, Usage
 
-FORMAT = 2
-"""The newest journal format that this version reads and writes."""
+FORMAT = 3
+"""The journal format that this version writes. It reads every earlier one too."""
 GUARD = "(guard)"
 """What the journal of a guard's scope names as its agent. No agent can have this name, so nothing resumes a scope."""
+UNKNOWN_AGENT = "?"
+"""Stands for a name that is not known, in the `owner` of a doubt. No agent can have this name."""
 
 Policy = Literal["report", "retry", "ask"]
 """What to do about a call that started and has no result: tell the model, run it again, or ask a person."""
@@ -48,9 +46,6 @@ _UNSTAMPED = datetime.min.replace(tzinfo=UTC)
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="type"):
     """The base of all events. `type` names the kind of event, as its line in the journal does."""
 
-    since: ClassVar[int] = 1
-    """The format that introduced this type."""
-
     seq: int = 0
     """Its place in its journal, from 1. A live event has 0."""
     ts: Instant = _UNSTAMPED
@@ -63,11 +58,6 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag
     def type(self) -> str:
         """Its name in the journal, such as `call_result`."""
         return str(self.__struct_config__.tag)
-
-    @property
-    def needs_format(self) -> int:
-        """The oldest format whose readers understand this event."""
-        return self.since
 
 
 class Mail(Event, frozen=True, kw_only=True):
@@ -95,14 +85,12 @@ class SessionStart(Event, frozen=True, tag="session_start"):
     heard: int = 0
     """For a child: its model is told only of the resolutions that the root records after this `seq`."""
     context: dict[str, Any] | None = None
-    """What the application knows of the session, such as its user. A line that has one is of format 2."""
+    """What the application knows of the session, such as its user."""
     created_by: str | None = None
 
 
 class ContextSet(Event, frozen=True, tag="context_set"):
     """The session's context is replaced. A rewind does not take this back."""
-
-    since = 2
 
     context: dict[str, Any]
 
@@ -134,7 +122,7 @@ class InFlightEnd(Event, frozen=True, tag="in_flight_end"):
     detail: str | None = None
     wake_at: Instant | None = None
     """When a waiting turn can next move by itself."""
-    format: int = 1
+    format: int = field(default_factory=lambda: FORMAT)
     """The journal's format, so that a list need not look for a `format` line."""
 
 
@@ -143,7 +131,7 @@ class SessionEnd(Event, frozen=True, tag="session_end"):
 
     reason: Literal["ended", "moved"]
     detail: str | None = None
-    format: int = 1
+    format: int = field(default_factory=lambda: FORMAT)
     arriving: bool = False
     """Whether this copy only holds the session's place until it has been moved here from `detail`."""
 
@@ -160,15 +148,9 @@ class TurnStart(Event, frozen=True, tag="turn_start"):
     """Whether a message gets a reply while the turn waits."""
     hook: HookAnswer | None = None
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.talks or self.hook == "replaced" else 1
-
 
 class TurnPrepared(Event, frozen=True, tag="turn_prepared"):
     """What the `enabled` and `instructions` functions have answered for this turn."""
-
-    since = 2
 
     enabled: dict[str, bool]
     instructions: str | None = None
@@ -183,15 +165,9 @@ class MessageQueued(Mail, frozen=True, tag="message"):
     request_id: str | None = None
     hook: HookAnswer | None = None
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.hook == "replaced" else 1
-
 
 class InputChecked(Event, frozen=True, tag="input_checked"):
     """The `input` hook has seen the queued message `target`. The model gets `content` in its place, if there is any."""
-
-    since = 2
 
     target: int
     content: Content | None = None
@@ -199,8 +175,6 @@ class InputChecked(Event, frozen=True, tag="input_checked"):
 
 class InputRefused(Mail, frozen=True, tag="input_refused"):
     """The `input` hook has refused a prompt or a message. No model gets it."""
-
-    since = 2
 
     reason: str
     request_id: str | None = None
@@ -229,10 +203,6 @@ class Notice(Event, frozen=True, tag="notice"):
     heard: int = 0
     """The model has now been told of the resolutions up to this `seq` of the root."""
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.topic == "tasks" else 1
-
 
 class Replied(Event, frozen=True, tag="reply"):
     """The model has replied. Each call in the reply is proposed as an operation."""
@@ -251,8 +221,6 @@ class Replied(Event, frozen=True, tag="reply"):
 
 class Billed(Event, frozen=True, tag="billed"):
     """A request was paid for but gave nothing to keep: a failed attempt, or a summary that was not used."""
-
-    since = 2
 
     usage: Usage
     model: str
@@ -302,8 +270,6 @@ class TurnEnd(Event, frozen=True, tag="turn_end"):
 class Proposed(Event, frozen=True, tag="proposed"):
     """A guarded call, or else a step, an undo or a wait of the resumable call `parent`."""
 
-    since = 2
-
     call: str
     kind: OperationKind
     tool: str
@@ -331,8 +297,7 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     doubt: str | None = None
     """The call whose outcome must be settled first, which may be this one."""
     detail: str | None = None
-    kind: WaitKind | None = None
-    """Format 1 has none: read `waits_for`."""
+    kind: WaitKind = field(default_factory=lambda: "doubt")  # A plain default would be left out of the line.
     question: str = ""
     """The name that an answer must give. An answer frees no other wait of the same operation."""
     arguments: dict[str, Any] | None = None
@@ -342,27 +307,19 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     """The operations that it waits for. It goes on as soon as one of them can."""
 
     @property
-    def waits_for(self) -> WaitKind:
-        """The kind of wait, in any format."""
-        return self.kind or ("doubt" if self.doubt else "approval")
-
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.kind else 1
+    def takes_answer(self) -> bool:
+        """Whether an answer under the name `question` ends it. The call's own doubt takes a resolution instead."""
+        return self.kind not in ("timer", "operations", "undo", "host") and self.doubt != self.call
 
 
 class CallChecked(Event, frozen=True, tag="call_checked"):
     """The `call` hooks have let an operation pass with the arguments that it has."""
-
-    since = 2
 
     call: str
 
 
 class CallEdited(Event, frozen=True, tag="call_edited"):
     """These arguments take the place of all those that a call or a step was asked for with."""
-
-    since = 2
 
     call: str
     arguments: dict[str, Any]
@@ -414,15 +371,9 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     owner: str | None = None
     """For a guarded call, which runs with no writer: the owner lock of the process that runs it."""
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.resumable else 1
-
 
 class BodyEntered(Event, frozen=True, tag="body_entered"):
     """The body of a resumable call runs again from its top. This is not a new attempt."""
-
-    since = 2
 
     call: str
 
@@ -430,16 +381,12 @@ class BodyEntered(Event, frozen=True, tag="body_entered"):
 class BodyFailed(Event, frozen=True, tag="body_failed"):
     """The body of a resumable call raised, so its finished steps are to be undone."""
 
-    since = 2
-
     call: str
     error: str
 
 
 class Abandoned(Event, frozen=True, tag="abandoned"):
     """A body has cancelled its await of this step or wait, so no later run of the body gets the result either."""
-
-    since = 2
 
     parent: str
     name: str
@@ -450,8 +397,6 @@ class Abandoned(Event, frozen=True, tag="abandoned"):
 class CallReceipt(Event, frozen=True, tag="call_receipt"):
     """The model gets this in place of the call's result, and the call goes on in the background."""
 
-    since = 2
-
     call: str
     tool: str
     content: str
@@ -459,8 +404,6 @@ class CallReceipt(Event, frozen=True, tag="call_receipt"):
 
 class TaskCancelled(Event, frozen=True, tag="task_cancelled"):
     """The model has cancelled a background call."""
-
-    since = 2
 
     call: str
 
@@ -515,8 +458,6 @@ class CallResult(Event, frozen=True, tag="call_result"):
 class Claimed(Event, frozen=True, tag="claimed"):
     """The host asks for a guarded call. It may ask for the same one again, under another id."""
 
-    since = 2
-
     call: str
     call_id: str | None = None
     """The host's id for the call."""
@@ -530,8 +471,6 @@ class Claimed(Event, frozen=True, tag="claimed"):
 
 class Seen(Event, frozen=True, tag="seen"):
     """The result of a guarded call has shown in the host's history, so a repeat of it is a new action."""
-
-    since = 2
 
     call: str
 
@@ -554,8 +493,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     policy: Policy = "report"
     left_running: bool = False
     """Whether the attempt may still be running, in a thread or in a process that lost its lock."""
-    owner: str | None = None
-    """Whose tool made the call: the path of sub-agent names below the root. Format 1 may have none."""
+    owner: str = UNKNOWN_AGENT
+    """Whose tool made the call: the path of sub-agent names below the root."""
     identity: tuple[str, ...] | None = None
     kind: Literal["call", "step", "undo", "partial", "stuck", "conflict"] = "call"
     """`partial` and `stuck` are resumable calls that ended early, or whose body no longer fits the journal.
@@ -566,10 +505,6 @@ class Doubted(Event, frozen=True, tag="doubt"):
     within: str | None = None
     """For a step whose tool is private: the name of the resumable tool that it belongs to."""
     steps: tuple[FinishedStep, ...] = ()
-
-    @property
-    def needs_format(self) -> int:
-        return 1 if self.kind == "call" else 2
 
 
 class Resolved(Mail, frozen=True, tag="resolution"):
@@ -594,15 +529,9 @@ class Resolved(Mail, frozen=True, tag="resolution"):
     person: str | None = None
     """Who said so."""
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.overrides or self.follow_up else 1
-
 
 class Repeated(Event, frozen=True, tag="repeated"):
     """The call `by` starts because `call` is said not to have happened, although `call` may still be running."""
-
-    since = 2
 
     call: str
     by: str
@@ -619,15 +548,9 @@ class Decided(Mail, frozen=True, tag="decision"):
     arguments: dict[str, Any] | None = None
     """What is approved in place of the arguments that the call has."""
 
-    @property
-    def needs_format(self) -> int:
-        return 2 if self.question or self.arguments is not None else 1
-
 
 class Answered(Mail, frozen=True, tag="answer"):
     """The value that a question, a callback or a wait for a signal receives."""
-
-    since = 2
 
     call: str
     question: str
@@ -642,16 +565,12 @@ class Answered(Mail, frozen=True, tag="answer"):
 class Expired(Mail, frozen=True, tag="expired"):
     """A wait takes no answer any more."""
 
-    since = 2
-
     call: str
     question: str
 
 
 class Signalled(Mail, frozen=True, tag="signal"):
     """A value joins the queue of this name."""
-
-    since = 2
 
     name: str
     value: Any = None
@@ -663,8 +582,6 @@ class Signalled(Mail, frozen=True, tag="signal"):
 class TokenIssued(Event, frozen=True, tag="token_issued"):
     """A callback's token can take one answer."""
 
-    since = 2
-
     call: str
     token: str
 
@@ -672,16 +589,12 @@ class TokenIssued(Event, frozen=True, tag="token_issued"):
 class GaveUp(Mail, frozen=True, tag="gave_up"):
     """A runner has stopped trying to resume the work that began at event `turn`."""
 
-    since = 2
-
     turn: int
     reason: str
 
 
 class Notified(Mail, frozen=True, tag="notified"):
     """A receiver has taken a notification."""
-
-    since = 2
 
     notification: str
     receiver: str
@@ -710,8 +623,6 @@ class ReasoningDropped(Event, frozen=True, tag="reasoning_dropped"):
 
 class AttachmentsDropped(Event, frozen=True, tag="attachments_dropped"):
     """Some attachments are left out of later requests, which would be too large with them."""
-
-    since = 2
 
     places: tuple[tuple[int, int], ...]
     """For each, the `seq` of its message and its index among that message's parts."""

@@ -317,7 +317,7 @@ async def test_refusals_make_no_session(any_store, ledger):
         await salvage(store, "s", "s")
 
     async def newer():
-        yield lines[0].replace(b'"format":1', b'"format":99')
+        yield lines[0].replace(b'"format":3', b'"format":99')
 
     await store.create("newer", newer())
     done = await asyncio.to_thread(outlast, "newer", "--store", any_store)

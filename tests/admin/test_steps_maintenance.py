@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from outlast import Agent, Happened, JournalTooNew, NotHappened, OutcomeUnknown, Session, complete, tool
+from outlast import Agent, Happened, JournalTooNew, NotHappened, OutcomeUnknown, complete
 from outlast import events as ev
 from outlast.admin.salvage.command import salvage
 from outlast.admin.salvage.readable import ReadableEvents
@@ -129,13 +129,7 @@ async def test_a_doubt_keeps_its_fields_and_the_journal_declares_only_the_format
     partial, step = [event for event in new if event.type == "doubt"]
     assert (step.kind, step.within, step.identity, step.owner, step.key) == ("step", "ship", ("order",), "", old.key)
     assert [(each.name, each.doubt) for each in partial.steps] == [("book", None), ("bill", old.call)]
-    assert (new[0].format, new[-1].format) == (2, 2)
-
-    await Agent(Watched([call("pay")], "Paid."), tools=[tool(lambda: 1, name="pay")]).run(
-        "Go", session="p", store=tmp_path
-    )
-    await salvage(session.store, "p", "plain")
-    assert {getattr(event, "format", 1) for event in await events_of(Session("plain", store=tmp_path))} == {1}
+    assert (new[0].format, new[-1].format) == (3, 3)
 
 
 async def test_salvage_keeps_the_context_and_the_signals_that_no_wait_has_taken(tmp_path):

@@ -516,17 +516,6 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-async def test_a_journal_raises_its_format_only_before_a_line_that_needs_it(tmp_path):
-    clerk = Agent(Watched(REFUND, "Paid."), name="clerk", tools=[Bank().tool(approval=True)])
-    desk = session(tmp_path, Watched("Hello.", [call("clerk", message="Go")]), subagents=[clerk])
-    await desk.run("Hi")
-    assert {line.get("format", 1) for line in lines_of(tmp_path / "s.jsonl")} == {1}
-    [pending] = (await desk.run("Go")).pending
-    child = [line["type"] for line in lines_of(tmp_path / f"{pending.session_id}.jsonl")]
-    assert child.index("format") + 1 == child.index("call_waiting")
-    assert len(await events_of(desk, "format")) == 1
-
-
 @pytest.mark.parametrize("where", ["root", "child", "inbox"])
 async def test_a_newer_format_is_refused_and_nothing_changes(tmp_path, where):
     bank = Bank()

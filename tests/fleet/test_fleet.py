@@ -16,7 +16,6 @@ from outlast.fleet import Fleet, GivenUp
 from outlast.fleet.worker import run_worker
 from outlast.journal.postgres import PostgresStore
 from outlast.testing import ScriptedModel
-from tests.compat.conftest import released_source  # noqa: F401
 from tests.fleet import shop
 from tests.fleet.chaos import chaos
 from tests.fleet.rig import Rig, follow_the_plan, until
@@ -96,7 +95,7 @@ async def test_a_frozen_worker_is_taken_over_and_does_nothing_more_on_waking(rig
     frozen.terminate()
     assert await asyncio.to_thread(frozen.wait) == 0
     since = {event.type async for event in rig.session("s").events(before)}
-    assert since <= {"in_flight_start", "format", "resolution", "in_flight_end"}  # At most its late result.
+    assert since <= {"in_flight_start", "resolution", "in_flight_end"}  # At most its late result.
     assert rig.effects() == {"a": 1, "b": 1, "c": 1}
 
 
@@ -326,23 +325,6 @@ async def test_workers_fire_each_instant_of_a_schedule_once(rig):
         assert len(await rig.events(summary.id, "call_started")) == 1
     keys = [line["key"] for line in rig.ledger()]
     assert len(keys) == len(set(keys)) >= 3
-
-
-async def test_a_new_worker_takes_up_what_the_first_release_gave_up_as_damaged(rig, released_source):  # noqa: F811
-    (rig.folder / "old_shop.py").write_text(
-        "from outlast import Agent\nfrom outlast.testing import ScriptedModel\n"
-        "agent = Agent(ScriptedModel(['Hello.']), name='shop')\n"
-    )
-    await rig.fleet.submit("<charge a>", session="journal", request_id="r", context={"user": "ann"})
-    await rig.fleet.submit("<charge b>", session="mail", request_id="r")
-    await rig.store.post("mail", b'{"type":"mail","format":2,"event":{"type":"signal","name":"n","item":"i"}}')
-    [old] = await rig.start(1, *PATIENT, agent=f"{rig.folder}/old_shop.py:agent", PYTHONPATH=str(released_source))
-    assert [await closed(rig, id) for id in ("journal", "mail")] == ["FAILED"] * 2
-    old.kill()
-
-    await rig.start(1)
-    await until(lambda: rig.effects() == {"a": 1, "b": 1})
-    assert [(await rig.fleet.result(id, "r")).status for id in ("journal", "mail")] == ["completed"] * 2
 
 
 async def test_a_session_that_is_too_new_is_left_to_a_newer_worker(rig):

@@ -122,7 +122,6 @@ def reader(folder):
         state = State(event.to for event in events if isinstance(event, ev.Rewound))
         for event in events:
             state.apply(codec.decoder.decode(codec.encode(event)))
-            assert event.needs_format <= state.format
         assert_sendable(state.context.messages)
 
     rng = random.Random(0)

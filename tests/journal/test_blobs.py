@@ -49,7 +49,7 @@ async def test_models_listeners_and_readers_get_the_bytes_that_the_journal_only_
     assert [each for event in heard for each in attachments.within(event)][:2] == all_three[:2]
     assert await store.blob_names("s") == sorted(map(name_of, all_three))
     lines = await read_all(store)
-    assert b"cGljdHVy" not in lines and lines.index(b'"type":"format"') < lines.index(b'"blob"')
+    assert b"cGljdHVy" not in lines and b'"blob"' in lines
     [reference, *_] = [
         a async for event in codec.scan(store, "s", attachments=False) for a in attachments.within(event)
     ]
@@ -71,7 +71,6 @@ async def test_a_sub_agents_attachments_belong_to_the_root(tmp_path):
     [result] = await events_of(Session(child.agent_id, store=tmp_path), "call_result")
     assert attachments.within(result) == [picture(1)]
     assert await FileStore(tmp_path).blob_names("s") == [name_of(picture(1))]
-    assert await events_of(Session("s", store=tmp_path), "format")
 
 
 async def test_opening_reads_only_the_live_attachments_and_a_rewind_brings_back_the_others(tmp_path, either_way):
@@ -109,7 +108,7 @@ async def test_no_line_names_a_blob_that_was_not_stored(tmp_path):
 async def test_a_store_without_blobs_keeps_them_inline_in_the_first_format(tmp_path, either_way):
     model, store = Watched("Seen.", "Yes.", "Yes."), FileStore(tmp_path)
     await Agent(model).run([picture(1)], session="s", store=ReleasedStore(store))
-    assert not await store.blob_names("s") and not await events_of(Session("s", store=store), "format")
+    assert not await store.blob_names("s")
     for prompt in [picture(2)], "Both?":
         await Agent(model).run(prompt, session="s", store=store)
     assert sent(model) == [picture(1), picture(2)] and await store.blob_names("s") == [name_of(picture(2))]

@@ -75,7 +75,7 @@ def test_the_form_of_a_journal(journal):
     ]  # fmt: skip
     assert [event["seq"] for event in events] == list(range(1, 12))
     assert {datetime.fromisoformat(event["ts"]).utcoffset() for event in events} == {timedelta(0)}
-    assert (events[0]["format"], stat.S_IMODE(journal.stat().st_mode)) == (1, 0o600)
+    assert (events[0]["format"], stat.S_IMODE(journal.stat().st_mode)) == (3, 0o600)
 
 
 async def test_a_step_takes_two_syncs_and_the_start_is_synced_before_the_tool_runs(tmp_path):
@@ -135,7 +135,7 @@ async def test_a_resaved_or_torn_journal_reads_like_a_clean_one(journal, resave)
         (6, lambda line: b'{"x":' * 100_000 + b"\n", "line 6"),
         (8, lambda line: line.replace(b'"call":"', b'"call":"x'), "line 8, is damaged: call x"),
         (11, lambda line: b"junk\n", "line 11"),
-        (1, lambda line: line.replace(b'"format":1', b'"format":99'), "format 99.*upgrade"),
+        (1, lambda line: line.replace(b'"format":3', b'"format":99'), "format 99.*upgrade"),
         (1, lambda line: b'{"type":"session_start","format":99}\n', "format 99.*upgrade"),
         (1, lambda line: line.replace(b'"id":"s"', b'"id":"copied"'), "journal of session copied"),
     ],

@@ -145,7 +145,7 @@ async def test_a_deleted_session_shows_as_such_and_takes_nothing(desk):
 async def test_a_session_of_a_newer_format_shows_as_too_new(desk):
     await desk.run("hello")
     journal = desk.store / "s.jsonl"
-    (desk.store / "newer.jsonl").write_text(journal.read_text().replace('"format":1', '"format":99', 1))
+    (desk.store / "newer.jsonl").write_text(journal.read_text().replace('"format":3', '"format":99', 1))
     assert (await desk.settled("newer"))["state"] == "too_new"
     assert (await desk.http.get("/pending")).json()["sessions"] == []
 

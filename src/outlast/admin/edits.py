@@ -52,7 +52,7 @@ async def end(tree: TreeWriter, journal: Journal) -> None:
             await end(tree, child)
             await child.close()
     if not journal.state.end:
-        journal.record(ev.SessionEnd("ended", format=journal.state.format))
+        journal.record(ev.SessionEnd("ended"))
         await journal.sync()
 
 
@@ -90,17 +90,17 @@ async def rewind(tree: TreeWriter, to: int) -> None:
 async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event], salvaged_from: str = "") -> None:
     """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat.
 
-    Its attachments become its own blobs, if its first line's format allows that. Only a salvage gives references.
+    Its attachments become its own blobs. Only a salvage gives references.
     """
 
     async def batches() -> AsyncIterator[bytes]:
-        batch, seq, format, blobs = bytearray(), 0, 1, JournalBlobs(store)
+        batch, seq, blobs = bytearray(), 0, JournalBlobs(store)
         async for given in events:
-            seq, format = seq + 1, given.format if isinstance(given, ev.SessionStart) else format
+            seq += 1
             event = given if given.seq else codec.scrubbed(replace(given, seq=seq, ts=clock.now()))
             if attachments.MARK in (line := codec.encode(event)):
                 event = await _with_what_is_left(store, salvaged_from, event) if salvaged_from else event
-                line = codec.encode(blobs.set_apart(event) if format >= attachments.FORMAT else event)
+                line = codec.encode(blobs.set_apart(event))
                 await blobs.store_all(session_id)
             batch += line
             if len(batch) > 2**22:
@@ -130,9 +130,7 @@ async def forked(source: TreeReader, at: int, new_id: str, live: bool) -> AsyncI
         doubts = [replace(d, cause=cause, left_running=True) if d.call in running else d for d in doubts]
     doubts = list({doubt.call: doubt for doubt in (*doubts, *source.state.partly_done())}.values())
     told = [(d.doubt, d.resolution) for d in state.doubts.values() if d.doubt and d.resolution and d.resolution.news]
-    # What follows may include events that need the source's format, and lines cannot be added among the copied ones.
-    format = max([state.format, *(doubt.needs_format for doubt in doubts)])
-    yield Tenant(state.session_context, state.start.created_by).first_line(new_id, state.start.agent, format)
+    yield Tenant(state.session_context, state.start.created_by).first_line(new_id, state.start.agent)
     changed = False
     async for event in codec.scan(root.store, root.id, after=1):
         if event.seq == at:
@@ -153,7 +151,7 @@ async def forked(source: TreeReader, at: int, new_id: str, live: bool) -> AsyncI
         yield replace(resolution, seq=0, follow_up=False)
     if notice := await calls_since(root, at):
         yield ev.Notice("history", notice)
-    yield ev.InFlightEnd("idle", undecided=len(doubts), format=format)
+    yield ev.InFlightEnd("idle", undecided=len(doubts))
 
 
 async def imported(
@@ -161,9 +159,7 @@ async def imported(
 ) -> AsyncIterator[ev.Event]:
     from outlast.history.convert import is_made_up
 
-    messages = list(messages)
-    format = attachments.FORMAT if any(map(attachments.within, messages)) else 1
-    yield (start := tenant.first_line(session_id, agent.name, format))
+    yield (start := tenant.first_line(session_id, agent.name))
     nonce = start.nonce
     yield ev.InFlightStart("importing a history")
     calls: dict[str, Call] = {}
@@ -184,9 +180,8 @@ async def imported(
         shown = to_show(message.content, agent.limits.result_chars) if isinstance(message, ToolMessage) else None
         yield ev.Imported(message, shown)
     for call in unknown:
-        yield ev.Doubted(
-            call.id, session_id, call.name, call.arguments, "", "the imported history had no result for it"
-        )
+        cause = "the imported history had no result for it"
+        yield ev.Doubted(call.id, session_id, call.name, call.arguments, "", cause, owner="")
     if unknown:
         labels, names = [call.label for call in unknown], [call.name for call in unknown]
         yield ev.ReconciliationEvent(len(unknown), labels, names, "unknown", int(clock.now().timestamp() * 1000))
@@ -194,7 +189,7 @@ async def imported(
     if unanswered:
         yield ev.Checkpoint()
         yield ev.TurnStart()
-    yield ev.InFlightEnd("suspended" if unanswered else "idle", unanswered, len(unknown), format=start.format)
+    yield ev.InFlightEnd("suspended" if unanswered else "idle", unanswered, len(unknown))
 
 
 async def withhold(tree: TreeWriter, session_id: str, seq: int) -> None:
@@ -207,5 +202,8 @@ async def withhold(tree: TreeWriter, session_id: str, seq: int) -> None:
     event = await journal.event(seq) if isinstance(seq, int) else None
     if not isinstance(event, _CONTENT) or (isinstance(event, ev.TurnStart) and event.prompt is None):
         raise UsageError(f"Event {seq!r} of session {session_id} holds no prompt, message, reply or result.")
+    if tree.root.state.format < ev.FORMAT:  # The root's `format` line comes first, and must not be left as its last.
+        async with tree.editing(tree.root, "raising its format"):
+            pass
     async with tree.editing(journal, "withholding"):
         journal.record(ev.Withheld(seq))

@@ -113,7 +113,7 @@ async def _reserve(root: Journal, destination: Store) -> None:
 
 def _arriving(root: Journal, seq: int) -> bytes:
     here = root.store.locate(root.id)
-    return codec.encode(ev.SessionEnd("moved", here, root.state.format, arriving=True, seq=seq, ts=clock.now()))
+    return codec.encode(ev.SessionEnd("moved", here, arriving=True, seq=seq, ts=clock.now()))
 
 
 async def _copy_tombstone(source: Store, destination: Store, root_id: str) -> Moved:
@@ -147,7 +147,7 @@ async def _close(tree: TreeWriter, where: str) -> None:
         async with tree.editing(root, context):
             recover(tree)
             await tree.read_mail()
-    root.record(ev.SessionEnd("moved", where, root.state.format))
+    root.record(ev.SessionEnd("moved", where))
     await root.sync()
 
 

@@ -12,8 +12,6 @@ from outlast.journal.store import Store
 from outlast.messages import Attachment, Text, as_reference
 
 T = TypeVar("T")
-FORMAT = 2
-"""The format that a journal needs before a line with a reference."""
 MARK = b'"attachment"'
 """A line without these bytes has no attachment, and looking for them is cheaper than looking through its event."""
 

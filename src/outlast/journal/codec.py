@@ -1,5 +1,6 @@
 """Events as lines, and a journal's bytes as events."""
 
+import asyncio
 import codecs
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -16,10 +17,12 @@ from outlast.journal.attachments import MARK, load, within
 from outlast.journal.data import Snapshots, is_deleted, read_line
 from outlast.journal.store import Store
 from outlast.journal.summary import parse, read_head
+from outlast.journal.upgrades import UPGRADES, upgraded
 
 E = TypeVar("E", bound=ev.Event)
 _encoder = msgspec.json.Encoder()
 decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
+_DEPEND_ON_FORMAT = frozenset({ev.SessionStart, ev.FormatRaised, ev.InFlightEnd, ev.SessionEnd, *UPGRADES})
 
 
 class Place(NamedTuple):
@@ -40,14 +43,14 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-class _NewerMail(msgspec.Struct, tag_field="type", tag="mail"):
-    """Mail that needs a format above 1. An older reader refuses this type, where it would ignore a new field."""
+class _VersionedMail(msgspec.Struct, tag_field="type", tag="mail"):
+    """An inbox item with its format, so that an older reader refuses it. Earlier formats also have bare events."""
 
     format: int
     event: ev.Posted
 
 
-_mail_decoder: msgspec.json.Decoder[ev.Posted | _NewerMail] = msgspec.json.Decoder(ev.Posted | _NewerMail)
+_mail_decoder: msgspec.json.Decoder[ev.Posted | _VersionedMail] = msgspec.json.Decoder(ev.Posted | _VersionedMail)
 
 
 def encode(event: ev.Event) -> bytes:
@@ -60,7 +63,7 @@ def scrubbed(event: E) -> E:
 
 
 def encode_mail(mail: ev.Posted) -> bytes:
-    return _encoder.encode(_NewerMail(mail.needs_format, mail) if mail.needs_format > 1 else mail)
+    return _encoder.encode(_VersionedMail(ev.FORMAT, mail))
 
 
 def decode_mail(item: bytes, root_id: str) -> ev.Posted:
@@ -72,7 +75,7 @@ def decode_mail(item: bytes, root_id: str) -> ev.Posted:
             f"An item in the inbox of session {root_id} is damaged: {error}. "
             "Nothing was changed. `outlast salvage` makes a working session without it."
         ) from error
-    return mail.event if isinstance(mail, _NewerMail) else mail
+    return mail.event if isinstance(mail, _VersionedMail) else mail
 
 
 def split(chunk: bytes) -> list[bytes]:
@@ -101,17 +104,20 @@ def check_format(line: bytes, what: str) -> None:
             raise too_new(what, format)
 
 
+def decode_line(line: bytes) -> ev.Event:
+    return upgraded(decoder.decode(line))
+
+
 def decode(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
-    """Each event with its line number."""
+    """Each event, in the present format, with its line number."""
     with suppress(ValueError, RecursionError):
         events = decoder.decode_lines(chunk)
-        if len(events) == chunk.count(b"\n") and not (b'"format"' in chunk and any(map(_is_newer, events))):
+        places = [at for at, event in enumerate(events) if type(event) in _DEPEND_ON_FORMAT]
+        if len(events) == chunk.count(b"\n") and all(getattr(events[at], "format", 1) <= ev.FORMAT for at in places):
+            for at in places:
+                events[at] = upgraded(events[at])
             return enumerate(events, lines_before + 1)
     return _decode_each(chunk, where, lines_before)
-
-
-def _is_newer(event: ev.Event) -> bool:
-    return getattr(event, "format", 1) > ev.FORMAT
 
 
 def _decode_each(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[int, ev.Event]]:
@@ -121,7 +127,7 @@ def _decode_each(chunk: bytes, where: str, lines_before: int) -> Iterator[tuple[
             continue
         check_format(line, f"{where}, line {number},")
         try:
-            event = decoder.decode(line)
+            event = decode_line(line)
         except (ValueError, RecursionError) as error:
             raise damaged(where, number, error) from error
         yield number, event
@@ -131,6 +137,37 @@ async def chunks(store: Store, session_id: str, offset: int = 0) -> AsyncIterato
     while chunk := await store.read(session_id, offset):
         offset += len(chunk)
         yield chunk
+
+
+class Follower:
+    """Reads a journal from one line on. Each `read` goes on from where the last one ended."""
+
+    def __init__(self, store: Store, session_id: str, start: Place = FIRST_LINE) -> None:
+        self._store, self._id, self.where = store, session_id, store.locate(session_id)
+        self.seq, self.offset, self.lines = start.seq - 1, start.offset, start.lines_before
+        """The last event given, and the bytes and lines before the chunk in hand."""
+
+    async def read(self, last_line: bytes = b"") -> AsyncIterator[tuple[bytes, Iterator[tuple[int, ev.Event]]]]:
+        """Each new chunk, with its events and their line numbers. Take all of those before the next chunk.
+
+        `last_line` is what must come just before. A writer whose sync has failed takes its last lines back.
+        """
+        async for chunk in chunks(self._store, self._id, self.offset - len(last_line)):
+            if not chunk.startswith(last_line):
+                break
+            new, last_line = chunk[len(last_line) :], b""
+            yield new, self._events(new)
+            self.offset, self.lines = self.offset + len(new), self.lines + new.count(b"\n")
+            await asyncio.sleep(0)
+        if last_line:
+            raise damaged(self.where, self.lines, "it has changed since it was read")
+
+    def _events(self, chunk: bytes) -> Iterator[tuple[int, ev.Event]]:
+        for numbered in decode(chunk, self.where, self.lines):
+            if (seq := numbered[1].seq) != self.seq + 1:
+                raise damaged(self.where, numbered[0], f"seq is {seq} where {self.seq + 1} belongs")
+            self.seq = seq
+            yield numbered
 
 
 async def scan(
@@ -146,29 +183,26 @@ async def scan(
 
     Without `attachments`, those that are blobs stay references. `start` is a known line at or before the first wanted.
     """
-    where, root_id, next_look = store.locate(session_id), None, time.monotonic() + _DELETION_LOOK_SECONDS
-    seq, offset, lines = start or await _seek(store, session_id, after)
+    root_id, next_look = None, time.monotonic() + _DELETION_LOOK_SECONDS
+    follower = Follower(store, session_id, start or await _seek(store, session_id, after))
     while True:
-        async for chunk in chunks(store, session_id, offset):
+        async for chunk, events in follower.read():
             loading = attachments and MARK in chunk
-            for number, event in decode(chunk, where, lines):
-                if event.seq != seq:
-                    raise damaged(where, number, f"seq is {event.seq} where {seq} belongs")
-                if seq > after:
+            for _, event in events:
+                if event.seq > after:
                     if loading and (found := within(event)):
                         root_id = root_id or await _root_of(store, session_id)
                         await load(store, root_id, found)
                     yield event
-                follow, seq = follow and not isinstance(event, ev.SessionEnd), seq + 1
-            offset, lines = offset + len(chunk), lines + chunk.count(b"\n")
+                follow = follow and not isinstance(event, ev.SessionEnd)
         if not follow:
             return
-        if offset and time.monotonic() >= next_look:
+        if follower.offset and time.monotonic() >= next_look:
             next_look = time.monotonic() + _DELETION_LOOK_SECONDS
             if await is_deleted(store, session_id):  # Its tombstone is shorter than what has been read.
-                yield ev.SessionEnd("ended", "deleted", seq=seq, ts=datetime.now(UTC))
+                yield ev.SessionEnd("ended", "deleted", seq=follower.seq + 1, ts=datetime.now(UTC))
                 return
-        await store.wait(session_id, offset)
+        await store.wait(session_id, follower.offset)
 
 
 async def _root_of(store: Store, session_id: str) -> str:

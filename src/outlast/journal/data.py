@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 import msgspec
 
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, StoreError, UsageError
+from outlast.events import FORMAT
 from outlast.journal.store import Store
 from outlast.journal.summary import Summary
 
@@ -159,9 +160,9 @@ def changed_meanwhile(root_id: str) -> SessionBusy:
 
 
 def tombstone(summary: Summary) -> bytes:
-    """In format 1, so that every release takes it for an ended session and runs nothing under its id."""
+    """An ended session, so that nothing runs under its id."""
     now = datetime.now(UTC)
-    start = {"type": "session_start", "seq": 1, "ts": now, "format": 1, "id": summary.id, "agent": summary.agent}
+    start = {"type": "session_start", "seq": 1, "ts": now, "format": FORMAT, "id": summary.id, "agent": summary.agent}
     end = {"type": "session_end", "seq": 2, "ts": now, "reason": "ended", "detail": "deleted", "deleted": True}
     owner = {"created_by": summary.created_by} if summary.created_by else {}
     return msgspec.json.Encoder().encode_lines([start | {"nonce": ""} | owner, end])

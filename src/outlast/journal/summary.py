@@ -111,9 +111,6 @@ def read_closing(line: bytes) -> Closing | None:
     return parse(line, _closings)
 
 
-Rest, read_rest = Closing, read_closing  # The names that users' own stores may import.
-
-
 def last_line(lines: bytes) -> bytes:
     return lines.rstrip().rpartition(b"\n")[2]
 

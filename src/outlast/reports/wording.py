@@ -113,7 +113,7 @@ def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row 
 
 
 def _waiting(event: ev.CallWaiting, tool: str) -> Row | None:
-    match event.waits_for:
+    match event.kind:
         case "approval":
             return "waiting", f"{tool} needs approval", f"{event.detail or ''} {_until(event.until)}".strip()
         case "doubt" if event.doubt == event.call:

@@ -61,7 +61,7 @@ class AgentRun:
         while root.parent:
             root = root.parent
         agent: AgentDefinition | None = root.agent
-        for name in filter(None, (doubt.owner or "").split("/")):
+        for name in filter(None, doubt.owner.split("/")):
             if agent := agent and agent.subagent(name):
                 hooks = _chain(agent.hooks.result, hooks)
         return hooks

@@ -29,32 +29,29 @@ class Draft:
     retries: int = 0
 
 
-class _Reader:
+class _Subscriber:
+    """Puts a session's live events in their places among the stored ones."""
+
     def __init__(self, store: Store, session_id: str) -> None:
-        self._store, self._id = store, session_id
-        self.offset = self.seq = self._lines = self._replied = 0
+        self.follower = codec.Follower(store, session_id)
+        self.seq = self._replied = 0
         self.ended = False
         self.live: deque[tuple[int, ev.Event]] = deque(maxlen=LIVE_BACKLOG)
         """Each with the `seq` that it follows."""
         self.wakeup = asyncio.Event()
 
     async def read(self) -> AsyncIterator[list[ev.Event]]:
-        where = self._store.locate(self._id)
-        async for chunk in codec.chunks(self._store, self._id, self.offset):
+        async for _chunk, events in self.follower.read():
             batch: list[ev.Event] = []
             try:
-                for number, event in codec.decode(chunk, where, self._lines):
-                    if event.seq != self.seq + 1:
-                        raise codec.damaged(where, number, f"seq is {event.seq} where {self.seq + 1} belongs")
+                for _, event in events:
                     batch += (*self.due(), event)
                     self.seq, self.ended = event.seq, isinstance(event, ev.SessionEnd)
                     self._replied = event.seq if isinstance(event, ev.Replied) else self._replied
             except JournalDamaged:
                 yield batch
                 raise
-            self.offset, self._lines = self.offset + len(chunk), self._lines + chunk.count(b"\n")
             yield batch
-            await asyncio.sleep(0)
 
     def due(self) -> Iterator[ev.Event]:
         """The live events whose place has come. Those of a reply that has already been given are dropped."""
@@ -67,7 +64,7 @@ class _Reader:
 class Feed:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._readers: dict[str, set[_Reader]] = {}
+        self._readers: dict[str, set[_Subscriber]] = {}
         self._drafts: dict[str, Draft] = {}
         self.closed = asyncio.Event()
 
@@ -108,7 +105,7 @@ class Feed:
 
         An empty batch comes when the reader first catches up, and after each `idle` seconds with no such batch.
         """
-        reader, loop = _Reader(self._store, session_id), asyncio.get_running_loop()
+        reader, loop = _Subscriber(self._store, session_id), asyncio.get_running_loop()
         self._readers.setdefault(session_id, set()).add(reader)
         grown: asyncio.Task[None] | None = None
         timer: asyncio.TimerHandle | None = None
@@ -132,7 +129,7 @@ class Feed:
                 if reader.ended:
                     return
                 if not grown:
-                    grown = asyncio.create_task(self._growth(session_id, reader.offset))
+                    grown = asyncio.create_task(self._growth(session_id, reader.follower.offset))
                     grown.add_done_callback(lambda _: reader.wakeup.set())
                 await reader.wakeup.wait()
         finally:

@@ -89,7 +89,7 @@ async def give_up(store: Store, session_id: str, reason: str) -> None:
 
 def asks_a_person(event: ev.Event) -> bool:
     if isinstance(event, ev.CallWaiting):
-        return event.waits_for in ("approval", "doubt", "repeat")
+        return event.kind in ("approval", "doubt", "repeat")
     return isinstance(event, ev.Proposed) and event.kind == "question"
 
 

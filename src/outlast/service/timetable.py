@@ -95,7 +95,7 @@ class _Keeper:
             return last
         instant = self._began.replace(microsecond=0)
         instant = max(instant, last + timedelta(seconds=1)) if last else instant
-        await self._create(instant, [ev.SessionEnd("ended", firings.ADDED, format=2)])
+        await self._create(instant, [ev.SessionEnd("ended", firings.ADDED)])
         return instant
 
     async def _fire(self, last: datetime, now: datetime) -> datetime:
@@ -110,11 +110,11 @@ class _Keeper:
         if earlier.unfinished:
             why = f"{earlier.unfinished.id} had not finished ({earlier.unfinished.state})"
             log.warning("The firing %s is skipped: %s.", id, why)
-            await self._create(instant, [ev.SessionEnd("ended", firings.SKIPPED + why, format=2)])
+            await self._create(instant, [ev.SessionEnd("ended", firings.SKIPPED + why)])
             return instant
         inherited = await earlier.inheritance(self._store)
         prompt = ev.MessageQueued(str(scrub(self._schedule.prompt)))
-        closing = ev.InFlightEnd("idle", runnable=True, undecided=sum(not freed for _, freed in inherited), format=2)
+        closing = ev.InFlightEnd("idle", runnable=True, undecided=sum(not freed for _, freed in inherited))
         doubts = [replace(event, seq=0) for pair in inherited for event in pair if event]
         await self._create(instant, [ev.InFlightStart("firing a schedule"), *doubts, prompt, closing])
         return instant
@@ -123,7 +123,7 @@ class _Keeper:
         id, context = firings.id_of(self._prefix, instant), firings.context_of(self._schedule, instant)
 
         async def journal() -> AsyncIterator[ev.Event]:
-            for event in (ev.SessionStart(2, id, self._agent, clock.token(), context=context), *events):
+            for event in (ev.SessionStart(ev.FORMAT, id, self._agent, clock.token(), context=context), *events):
                 yield event
 
         await edits.create(self._store, id, journal())

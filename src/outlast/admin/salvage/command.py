@@ -51,7 +51,9 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
         if not ids.NAME.fullmatch(agent or root.agent):
             raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
         family = await _family(store, root)
-        start = root.start or ev.SessionStart(1, "", "", "")  # Its other fields, such as the context, carry over.
+        start = root.start or ev.SessionStart(
+            ev.FORMAT, "", "", ""
+        )  # Its other fields, such as the context, carry over.
         plan = Salvage(family, replace(start, id=new_id, agent=agent or root.agent, nonce=clock.token()))
         events = plan.events(await _mail(store, root))
         await edits.create(store, new_id, _stamped(events), salvaged_from=session_id)
@@ -85,8 +87,7 @@ async def _family(store: Store, root: ReadableEvents) -> list[ReadableEvents]:
             if id not in seen and ((lines := await _lines(store, id)) or existed):
                 seen.add(id)
                 family.append(child := ReadableEvents(id, lines))
-                named = child.agent and parent.owner is not None
-                child.owner = f"{parent.owner}/{child.agent}".removeprefix("/") if named else None
+                child.owner = f"{parent.owner}/{child.agent or ev.UNKNOWN_AGENT}".removeprefix("/")
                 if not lines:
                     child.losses.append(Loss(id, None, "this sub-agent's journal is missing"))
     return family

@@ -8,23 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-import msgspec
-
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.operations.operation import Operation
 from outlast.core.text import clip
-from outlast.errors import JournalTooNew
+from outlast.journal import codec
 from outlast.messages import AssistantMessage, Call
 
-_decoder: msgspec.json.Decoder[ev.Event] = msgspec.json.Decoder(ev.Stored)
 _UNREADABLE = (ValueError, RecursionError)
 _OPENING = re.compile(rb'\{"type":"')
 _MOST_OPENINGS = 16
-
-
-class _FormatField(msgspec.Struct):
-    format: int
 
 
 @dataclass(frozen=True)
@@ -59,8 +52,8 @@ class ReadableEvents:
         self.forked_at = max((event.seq for event in self.events if isinstance(event, ev.Forked)), default=0)
         self.starts = {e.call: e for e in self.events if isinstance(e, ev.CallStarted | ev.ChildPrepared)}
         self.results = {event.call: event for event in self.events if isinstance(event, ev.CallResult)}
-        self.owner: str | None = ""
-        """The path of its agent below the root, as in a doubt. None if a name on that path is lost."""
+        self.owner = ""
+        """The path of its agent below the root, as in a doubt."""
         self.operations: dict[str, Operation] = {}
         """In the order of their proposals, each with as much as can be read of it."""
         for event in self.events:
@@ -106,7 +99,8 @@ class ReadableEvents:
             if not line.strip():
                 continue
             self._first_line = self._first_line or line
-            self._check_format(line, number)
+            if b'"format"' in line:
+                codec.check_format(line, f"Session {self.id}, line {number},")
             try:
                 events, bad_end = [_event(line)], False
             except _UNREADABLE as error:
@@ -147,17 +141,9 @@ class ReadableEvents:
         match = re.search(rb'"%b":"([\w-]{1,64})"' % field.encode(), self._first_line)
         return match[1].decode() if match else ""
 
-    def _check_format(self, line: bytes, number: int) -> None:
-        with suppress(*_UNREADABLE):
-            if b'"format"' in line and (format := msgspec.json.decode(line, type=_FormatField).format) > ev.FORMAT:
-                raise JournalTooNew(
-                    f"Session {self.id}, line {number}, has format {format}, and this Outlast reads format "
-                    f"{ev.FORMAT}: upgrade it."
-                )
-
 
 def _event(line: bytes) -> ev.Event:
-    event = _decoder.decode(line)
+    event = codec.decode_line(line)
     if event.seq < 1:
         raise ValueError("it has no seq")
     calls = calls_in(event)

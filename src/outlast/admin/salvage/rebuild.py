@@ -65,12 +65,10 @@ class Salvage:
         self.left_out = Counter(
             e.type for e in (*root.events, *unread) if (e.type, e.seq or getattr(e, "item", 1)) not in copied
         )
-        # The oldest format that will do, so that a session stays open to the release that wrote it.
-        format = max(self._start.format, *(event.needs_format for event in draft.events))
-        events, state = _mended([replace(self._start, format=format), *draft.events[1:]], self._start.nonce)
+        events, state = _mended([replace(self._start, format=ev.FORMAT), *draft.events[1:]], self._start.nonce)
         reason: ev.RestReason = "suspended" if state.turn else "idle"
         runnable = bool(state.turn or state.queue)
-        return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), format=format, seq=state.seq + 1)]
+        return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), seq=state.seq + 1)]
 
     def _notice(self) -> str:
         lines = ["[Outlast] This conversation was restored from a damaged record, so parts of it may be missing."]

@@ -168,4 +168,4 @@ def request_approval(
 
 
 def last_approval(operation: Operation) -> ev.CallWaiting | None:
-    return next((wait for wait in reversed(operation.questions.values()) if wait.waits_for == "approval"), None)
+    return next((wait for wait in reversed(operation.questions.values()) if wait.kind == "approval"), None)

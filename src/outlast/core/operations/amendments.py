@@ -40,7 +40,7 @@ def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, 
     """
     seen: dict[str, Any] = {}
     for request in reversed(operation.questions.values()):
-        if request.waits_for == "approval" and request.seq <= asked.seq:
+        if request.kind == "approval" and request.seq <= asked.seq:
             seen = (request.arguments or {}) | seen
             if not (request.detail or "").startswith(UNFIT_EDIT):  # Those show no defaults, so the one before counts.
                 break

@@ -1,7 +1,5 @@
 """A doubt says that an operation may have taken effect. How one is recorded, and how it is put into words."""
 
-import re
-
 from outlast import events as ev
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.reconciliation import synthetic_result
@@ -12,7 +10,6 @@ from outlast.messages import Call, text_of
 MAX_ATTEMPTS = 3
 ANY_TOOL = "*"
 CRASH = "its process stopped before a result was recorded"
-_CHILD_ID = re.compile(r"(.*?)-?[0-9a-f]{16}")
 
 
 def doubt_about(
@@ -40,12 +37,6 @@ def doubt_about(
 def doubt_id(doubt: ev.Doubted) -> str:
     """Each attempt is a new question, so that a slow answer about the last one cannot free this one."""
     return doubt.call if doubt.attempt == 1 else f"{doubt.call}.{doubt.attempt}"
-
-
-def sub_agent_of(doubt: ev.Doubted) -> str | None:
-    """For a doubt that names no owner: the name in its session's id, or None if that is no sub-agent's id."""
-    match = _CHILD_ID.fullmatch(doubt.session_id)
-    return match[1] if match else None
 
 
 def trusts_absence(doubt: ev.Doubted) -> bool:

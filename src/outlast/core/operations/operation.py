@@ -199,7 +199,7 @@ class Operation:
     def _waiting(self, event: ev.CallWaiting) -> None:
         self._move(Trigger.WAIT)
         self.wait, self.entries = event, 0
-        if event.question or (event.kind is None and event.doubt != self.id):  # Format 1 does not name its question.
+        if event.takes_answer:
             self.questions[event.question] = event
 
     def _edited(self, event: ev.CallEdited) -> None:

@@ -176,8 +176,8 @@ class GuardedCalls:
             and any(isinstance(answer, ev.Decided) and not answer.approved for answer in operation.answers.values())
         ]
 
-    def closing_line(self, waiting: bool, undecided: int, format: int) -> ev.InFlightEnd:
+    def closing_line(self, waiting: bool, undecided: int) -> ev.InFlightEnd:
         """A running call counts as undecided. If its process is killed, nothing else would put the scope on a list."""
         running = sum(call.operation.may_be_acting for call in self.calls.values())
         detail = f"{running} started, with no result yet" if running else None
-        return ev.InFlightEnd("waiting" if waiting else "idle", False, undecided + running, detail, None, format)
+        return ev.InFlightEnd("waiting" if waiting else "idle", False, undecided + running, detail)

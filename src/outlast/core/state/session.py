@@ -95,8 +95,8 @@ class Turn:
 class State:
     def __init__(self, marks: Iterable[int] = ()) -> None:
         self.seq = 0
-        self.format = 1
-        self.start = ev.SessionStart(1, "", "", "")
+        self.format = ev.FORMAT
+        self.start = ev.SessionStart(ev.FORMAT, "", "", "")
         self.last_stop: ev.InFlightEnd | None = None
         """How the last writer's run ended. None while one is running, and also if its process died."""
         self.end: ev.SessionEnd | None = None
@@ -186,6 +186,7 @@ class State:
 
     def _format(self, event: ev.FormatRaised) -> None:
         self.format = max(self.format, event.format)
+        self.last_stop = None  # As for a checkpoint.
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
         self.last_stop = None  # A crash may keep this line and lose the `in_flight_start` after it.

@@ -60,7 +60,7 @@ def _resolution(tree: TreeState, mail: ev.Resolved) -> list[ev.Event]:
         return []
     mail = replace(mail, news=not tree.is_open(mail.call))
     if mail.by == "late_result" and not mail.is_error and operation.ruled_out:
-        ran = mail.ran or operation.ruled_out[0]  # An older Outlast does not say which attempt it was.
+        ran = mail.ran or operation.ruled_out[0]  # If it names no attempt, assume the worst.
         if ran in operation.ruled_out:
             return _contradiction(tree, operation, operation.doubt, replace(mail, ran=ran))
     stale = (operation.resolution and not mail.overrides) or mail.attempt not in (None, operation.doubt.attempt)

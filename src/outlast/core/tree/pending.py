@@ -33,7 +33,7 @@ def holding_up(tree: TreeState) -> Iterator[PendingItem]:
     for state, operation in _asking(tree, tree.root):
         if (wait := operation.wait) is None:
             continue
-        if wait.waits_for == "doubt":
+        if wait.kind == "doubt":
             doubt = tree.root.doubts[wait.doubt or ""].unresolved
             if doubt and wait.doubt == operation.id:
                 yield PendingItem(unknown(doubt), doubt=doubt)
@@ -43,7 +43,7 @@ def holding_up(tree: TreeState) -> Iterator[PendingItem]:
                 if operation.edit:  # A slow answer to a hold from before the edit must not free this one.
                     hold = replace(hold, id=f"{hold.id}.{operation.edit.seq}")
                 yield PendingItem(hold, operation, wait, doubt)
-        elif wait.waits_for in ("approval", "repeat", "question"):
+        elif wait.kind in ("approval", "repeat", "question"):
             yield PendingItem(_request(state, operation, wait), operation, wait)
 
 

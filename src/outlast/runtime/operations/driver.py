@@ -110,10 +110,9 @@ class Driver:
         if relations and not facts.problem:
             if tree_state.root.doubts:
                 facts.earlier = partial(relations.matches, operation.arguments, self.arguments)
-            if tree_state.root.format > 1:
-                facts.open_undos = tree_state.open_undos(relations.tool.names)
-                unanswered = operation.call and not (operation.started or operation.receipt)
-                facts.open_task = relations.repeated_task(operation, self.arguments) if unanswered else None
+            facts.open_undos = tree_state.open_undos(relations.tool.names)
+            unanswered = operation.call and not (operation.started or operation.receipt)
+            facts.open_task = relations.repeated_task(operation, self.arguments) if unanswered else None
         return actions.next_action(operation, facts, clock.now())
 
     # Actions

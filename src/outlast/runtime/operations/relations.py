@@ -7,7 +7,7 @@ from typing import Any
 from outlast import events as ev
 from outlast.core.calls.gate import Gate, Match, Relation
 from outlast.core.equality import frozen
-from outlast.core.operations.doubts import ANY_TOOL, sub_agent_of
+from outlast.core.operations.doubts import ANY_TOOL
 from outlast.core.operations.operation import Operation
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
@@ -86,27 +86,14 @@ class RepeatFinder:
 
     def _agent_of(self, doubt: ev.Doubted) -> AgentDefinition | None:
         root = self._run
+        if doubt.session_id == root.journal.id:
+            return root.agent
         while root.parent:
             root = root.parent
-        if doubt.owner is not None:
-            agent: AgentDefinition | None = root.agent
-            for part in filter(None, doubt.owner.split("/")):
-                agent = agent and agent.subagent(part)
-            return agent
-        name = sub_agent_of(doubt) if doubt.session_id != root.journal.id else None
-        if name is None:
-            return root.agent
-        if doubt.session_id == self._run.journal.id:
-            return self._run.agent
-        named = {id(agent): agent for agent in _below(root.agent) if agent.name.lstrip("_-") == name}
-        return next(iter(named.values())) if len(named) == 1 else None
-
-
-def _below(agent: AgentDefinition) -> list[AgentDefinition]:
-    found = list(agent.subagents)
-    for each in found:
-        found += (child for child in each.subagents if child not in found)
-    return found
+        agent: AgentDefinition | None = root.agent
+        for part in filter(None, doubt.owner.split("/")):
+            agent = agent and agent.subagent(part)
+        return agent
 
 
 def _tool_of(run: AgentRun, agent: AgentDefinition, name: str) -> AnyTool | None:

@@ -61,7 +61,8 @@ class Journal:
 
     async def _try_reading_on(self) -> bool:
         try:
-            return await self._read_on()
+            await self._read_on()
+            return True
         except (MarkNeeded, JournalDamaged):
             return False  # What looks like damage may be a torn tail that a writer replaced between two reads.
         except BaseException:
@@ -80,28 +81,25 @@ class Journal:
                 raise
             await self.reload(*marks)  # Another rewind landed between the two passes.
 
-    async def _read_on(self) -> bool:
-        """False if the line that was read last is gone, as after a failed sync."""
-        where, overlap, self._has_begun = self.store.locate(self.id), self._last_line, True
-        async for chunk in codec.chunks(self.store, self.id, self.size - len(overlap)):
-            if not chunk.startswith(overlap):
-                return False
-            new, overlap = chunk[len(overlap) :], b""
-            starts = list(accumulate((len(line) + 1 for line in new.split(b"\n")), initial=self.size))
-            for number, event in codec.decode(new, where, self._lines):
+    async def _read_on(self) -> None:
+        follower = codec.Follower(self.store, self.id, codec.Place(self.state.seq + 1, self.size, self._lines))
+        self._has_begun = True
+        async for chunk, events in follower.read(self._last_line):
+            starts = list(accumulate((len(line) + 1 for line in chunk.split(b"\n")), initial=self.size))
+            for number, event in events:
                 self._index.note(event, starts[number - self._lines - 1], starts[number - self._lines], number - 1)
                 try:
                     self.state.apply(event)
                 except (Inconsistent, HandleError) as error:
-                    raise codec.damaged(where, number, error) from error
+                    raise codec.damaged(follower.where, number, error) from error
                 if event.seq == 1 and self.state.id != self.id:
-                    raise JournalDamaged(f"{where} is the journal of session {self.state.id}: give it that name back.")
-            self.size, self._lines = self.size + len(new), self._lines + new.count(b"\n")
-            self._last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 :]
+                    raise JournalDamaged(
+                        f"{follower.where} is the journal of session {self.state.id}: give it that name back."
+                    )
+            self.size, self._lines = self.size + len(chunk), self._lines + chunk.count(b"\n")
+            self._last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 :] or self._last_line
             self._synced = self.state.seq
-            self._blobs.has_references |= attachments.MARK in new
-            await asyncio.sleep(0)
-        return not overlap
+            self._blobs.has_references |= attachments.MARK in chunk
 
     async def read_first_line(self) -> None:
         """Fold no more than that, if it can be read. It says whose session this is, even if the rest is damaged."""
@@ -172,8 +170,8 @@ class Journal:
     def record(self, event: E) -> E:
         if self._failure:
             raise self._failure
-        if event.needs_format > self.state.format:
-            self._raise_format(event.needs_format)
+        if self.state.format < ev.FORMAT and not isinstance(event, ev.FormatRaised):
+            self._raise_format()
         event = replace(event, seq=self.state.seq + 1, ts=clock.now())
         if self.timed_from is not None:
             event = replace(event, elapsed=round(asyncio.get_running_loop().time() - self.timed_from, 3))
@@ -183,9 +181,6 @@ class Journal:
             event = codec.scrubbed(event)
             line = codec.encode(event)
         if attachments.MARK in line and (stored := self._blobs.set_apart(event)) is not event:
-            if self.state.format < attachments.FORMAT:
-                self._raise_format(attachments.FORMAT)
-                return self.record(event)
             line = codec.encode(stored)
         try:
             self.state.apply(event)
@@ -195,11 +190,11 @@ class Journal:
         self._unsynced.append((event, line))
         return event
 
-    def _raise_format(self, format: int) -> None:
+    def _raise_format(self) -> None:
         # The root goes first. An older Outlast would take a child that it cannot read for a lost one, and go on.
-        if self.root and self.root.state.format < format:
-            self.root.record(ev.FormatRaised(format))
-        self.record(ev.FormatRaised(format))
+        for journal in filter(None, (self.root, self)):
+            if journal.state.format < ev.FORMAT and not journal.state.end:  # Only closing lines may follow an end.
+                journal.record(ev.FormatRaised(ev.FORMAT))
 
     async def sync(self) -> None:
         """Return once all that is recorded is durable. Whatever is recorded during one sync shares the next."""

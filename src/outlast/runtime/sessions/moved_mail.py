@@ -6,12 +6,11 @@ So the order of the inbox tells each sender at once whether its item counts, eve
 
 from itertools import takewhile
 
-from outlast import events as ev
 from outlast.errors import SessionEnded
-from outlast.journal import Store, codec
+from outlast.journal import Store
 
-# As mail it is a suspend of no turn, so every release can read it and none acts on it.
-_SEAL = codec.encode_mail(ev.SuspendRequested(0, 0, item="seal"))
+# As mail it is a suspend of no turn, which does nothing. Stored seals are found by these very bytes.
+_SEAL = b'{"type":"suspend","turn":0,"grace":0,"item":"seal"}'
 
 
 async def seal_inbox(store: Store, root_id: str) -> list[bytes]:

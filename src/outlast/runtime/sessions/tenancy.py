@@ -19,11 +19,11 @@ class Tenant(NamedTuple):
     context: dict[str, Any] | None = None
     created_by: str | None = None
 
-    def first_line(self, session_id: str, agent: str, format: int = 1) -> ev.SessionStart:
+    def first_line(self, session_id: str, agent: str) -> ev.SessionStart:
         check_not_a_firing(session_id)
         # The context shares the first line, so no crash can leave a session without it.
-        format, context = max(format, 2 if self.context else 1), self.context or None
-        return ev.SessionStart(format, session_id, agent, clock.token(), context=context, created_by=self.created_by)
+        context = self.context or None
+        return ev.SessionStart(ev.FORMAT, session_id, agent, clock.token(), context=context, created_by=self.created_by)
 
     def check_creator(self, start: ev.SessionStart, where: str, creating: bool = False) -> None:
         """Another person's session looks like no session, except to someone who tries to create its id."""

@@ -167,7 +167,7 @@ class TreeWriter(TreeReader):
         state, tree_state, wake_at = journal.state, self.state, None
         if state.guarded:
             items = pending.undecided(tree_state)
-            journal.record(state.guarded.closing_line(any(item.operation for item in items), len(items), state.format))
+            journal.record(state.guarded.closing_line(any(item.operation for item in items), len(items)))
             return
         if not state.turn:
             end = state.last and state.last.record.end
@@ -176,7 +176,7 @@ class TreeWriter(TreeReader):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
         undecided = len(pending.undecided(tree_state)) if journal is self.root else 0
         runnable = tree_state.runnable(state) or reason == "failed"
-        journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at, state.format))
+        journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at))
         journal.timed_from = None
 
     @asynccontextmanager

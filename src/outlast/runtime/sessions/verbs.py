@@ -26,7 +26,7 @@ def decision(
     arguments: dict[str, Any] | None = None,
 ) -> ev.Decided | ev.Resolved:
     operation, wait, doubt = question.operation, question.wait, question.doubt
-    if arguments is not None and not (operation and wait and wait.waits_for == "approval" and not operation.started):
+    if arguments is not None and not (operation and wait and wait.kind == "approval" and not operation.started):
         raise UsageError(
             f"{question.pending.id} takes no arguments. Only a call that waits for approval, and has never started, "
             "can be edited."

@@ -163,7 +163,7 @@ class Conversation:
                 asked = _question_part(event.call, event.arguments["question"], event.arguments["schema"])
                 self._requests[event.call] = self._append(asked)
             return
-        asks = isinstance(event, ev.CallWaiting) and event.waits_for in ("approval", "repeat")
+        asks = isinstance(event, ev.CallWaiting) and event.kind in ("approval", "repeat")
         if asks and event.call not in self._calls:  # A step shows only once it needs a person.
             step = self._steps[event.call]
             self._append(_tool_part(step.call, step.tool, step.arguments))

@@ -121,7 +121,7 @@ async def _question_card(
         said_since=said_since[-1].entry.body if said_since else None,
     )
     is_question = asked.kind == "question"
-    editable = operation and question.wait and question.wait.waits_for == "approval" and not operation.started
+    editable = operation and question.wait and question.wait.kind == "approval" and not operation.started
     html = render(
         "card",
         case=case,
