@@ -1,7 +1,4 @@
-"""A user's program, with a `Model` and a `Store` of its own, written against the release.
-
-It runs under both versions, so it must use nothing newer. If a change to Outlast needs an edit here, that change breaks
-users' programs too.
+"""A user's program, with a `Model` and a `Store` of its own. It also runs under old releases, to write fixtures.
 
 A prompt is a plan, such as `<pay a> <clerk big b>`: pay order a, then have the sub-agent pay order b with `big`.
 """
@@ -17,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 import outlast
-from outlast import Agent, Happened, Model, NotHappened, OutlastError, Session, ToolCall, ToolContext, Usage, tool
+from outlast import Agent, Happened, Model, NotHappened, Session, ToolCall, ToolContext, Usage, tool
 from outlast.journal import open_store
 from outlast.messages import AssistantMessage, Reply, Text, UserMessage, text_of
 
@@ -46,10 +43,10 @@ class Stubborn(Model):
 
 
 class OwnStore:
-    """It has the released methods and no others. With `appends`, its process is killed after that many."""
+    """It has the required methods and no others."""
 
-    def __init__(self, inner, appends=None):
-        self._inner, self.appends_left = inner, appends
+    def __init__(self, inner):
+        self._inner = inner
 
     def locate(self, session_id):
         return self._inner.locate(session_id)
@@ -64,7 +61,7 @@ class OwnStore:
         await self._inner.create(session_id, lines, replacing)
 
     async def acquire(self, root_id, takeover=None):
-        return OwnWriter(await self._inner.acquire(root_id, takeover), self)
+        return OwnWriter(await self._inner.acquire(root_id, takeover))
 
     async def post(self, root_id, item, claim=None):
         return await self._inner.post(root_id, item, claim)
@@ -80,11 +77,11 @@ class OwnStore:
 
 
 class OwnWriter:
-    def __init__(self, inner, store):
-        self._inner, self._store = inner, store
+    def __init__(self, inner):
+        self._inner = inner
 
     async def open(self, session_id, size):
-        return OwnLog(await self._inner.open(session_id, size), self._store)
+        return OwnLog(await self._inner.open(session_id, size))
 
     def has_mail(self):
         return self._inner.has_mail()
@@ -97,27 +94,23 @@ class OwnWriter:
 
 
 class OwnLog:
-    def __init__(self, inner, store):
-        self._inner, self._store = inner, store
+    def __init__(self, inner):
+        self._inner = inner
 
     async def append(self, lines):
         await self._inner.append(lines)
-        if self._store.appends_left is not None:
-            self._store.appends_left -= 1
-            if not self._store.appends_left:
-                die()
 
     async def close(self):
         await self._inner.close()
 
 
 class Shop:
-    """`kill` is "before" or "after" the next payment, or a number of appends."""
+    """`kill` is "before" or "after" the next payment."""
 
     def __init__(self, store, folder, session="s", kill=None, own_store=False):
         self.folder, self.kill, self.store = Path(folder), kill, open_store(store)
-        if own_store or isinstance(kill, int):
-            self.store = OwnStore(self.store, kill if isinstance(kill, int) else None)
+        if own_store:
+            self.store = OwnStore(self.store)
         tools = [
             self._payment("pay"),
             self._payment("again", if_interrupted="retry"),
@@ -125,22 +118,54 @@ class Shop:
             self._payment("checked", verify=lambda ctx, arguments: self._look_up(arguments["order"])),
             self._payment("big", approval=True),
         ]
+        if hasattr(outlast, "Guard"):  # The first release has neither guards nor steps.
+            tools.append(self._instalments())
         self.agent = Agent(Stubborn(), tools=tools, subagents=[Agent(Stubborn(), name="clerk", tools=tools)])
         self.session = self.agent.session(session, store=self.store)
 
+    def _pay(self, name, order, cents, key):
+        if self.kill == "before":
+            die()
+        allowed = name != "big" or (self.folder / f"approved-{order}").exists()
+        line = {"tool": name, "order": order, "cents": cents, "key": key, "allowed": allowed}
+        with open(self.folder / "ledger", "a") as ledger:
+            ledger.write(json.dumps(line) + "\n")
+        if self.kill == "after":
+            die()
+        return f"done:{order}."
+
     def _payment(self, name, **options):
         def pay(order: str, ctx: ToolContext, cents: int = 500) -> str:
-            if self.kill == "before":
-                die()
-            allowed = name != "big" or (self.folder / f"approved-{order}").exists()
-            line = {"tool": name, "order": order, "cents": cents, "key": ctx.idempotency_key, "allowed": allowed}
-            with open(self.folder / "ledger", "a") as ledger:
-                ledger.write(json.dumps(line) + "\n")
-            if self.kill == "after":
-                die()
-            return f"done:{order}."
+            return self._pay(name, order, cents, ctx.idempotency_key)
 
         return tool(pay, name=name, **options)
+
+    def _instalments(self):
+        @tool(resumable=True)
+        async def instalments(order: str, ctx: ToolContext) -> str:
+            await ctx.step("deposit", self._payment("part"), order=f"{order}-deposit")
+            await ctx.sleep("month", 30 * 24 * 3600)
+            return await ctx.step("balance", self._payment("part"), order=order)
+
+        return instalments
+
+    async def guarded(self, name, order):
+        """Make a guarded call in the scope of that order. Returns its result, or the question that holds it."""
+
+        def pay(order: str) -> str:
+            return self._pay(name, order, 500, outlast.current_key())
+
+        guard, guarded = outlast.Guard(store=self.store), tool(pay, name=name, approval=name == "big")
+        self.session = guard.session(order)
+        try:
+            return await guard.call(guarded, {"order": order}, scope=order, call_id="call_1")
+        except outlast.Held as held:
+            return held.pending
+
+    async def finish_guarded(self, name, order):
+        if not isinstance(held := await self.guarded(name, order), str):
+            await self.answer(held.id, held.kind, order)
+        return await self.guarded(name, order)
 
     def _look_up(self, order):
         ledger = self.folder / "ledger"
@@ -189,16 +214,25 @@ class Shop:
             result = await self.resume()
         return result
 
-    async def work(self, prompts):
-        """Finish these sessions beside other processes that do the same. Returns the errors that it met."""
-        met = []
-        for id, prompt in prompts.items():
+    async def end(self):
+        await self.session.end()
+
+    async def delete(self):
+        await self.session.delete()
+
+    async def survey(self):
+        """The state of each root session, and what it waits for."""
+        return {
+            summary.id: {"state": summary.state, "pending": await Session(summary.id, store=self.store).pending()}
+            for summary in await self.store.summaries()
+        }
+
+    async def finish_all(self, ids):
+        outputs = {}
+        for id in ids:
             self.session = self.agent.session(id, store=self.store)
-            try:
-                await self.finish(prompt)
-            except OutlastError as error:
-                met.append(describe(error))
-        return met
+            outputs[id] = (await self.finish()).output
+        return outputs
 
     async def journals(self):
         """The type of each event, for the session and then for each of its children."""
@@ -217,15 +251,7 @@ class Shop:
         return {summary.id: summary.state for summary in await self.store.summaries()}
 
 
-def describe(error):
-    return {"message": str(error), "kinds": [kind.__name__ for kind in type(error).__mro__]}
-
-
 def main():
     source, action, arguments, options = json.loads(sys.argv[1])
     assert Path(outlast.__file__).is_relative_to(source), f"this is the Outlast at {outlast.__file__}"
-    try:
-        answer = {"value": asyncio.run(getattr(Shop(**options), action)(*arguments))}
-    except OutlastError as error:
-        answer = describe(error)
-    print(msgspec.json.encode(answer).decode())
+    print(msgspec.json.encode(asyncio.run(getattr(Shop(**options), action)(*arguments))).decode())

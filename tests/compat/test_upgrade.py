@@ -1,120 +1,145 @@
-"""Sessions that the release left crashed or waiting go on under this version, as they would have under the release."""
+"""What a release stored opens whole, and goes on as it would have under that release. See `write_fixtures.py`."""
 
+import json
 import shutil
-from dataclasses import replace
-from itertools import count
+from datetime import timedelta
+from pathlib import Path
 
+import msgspec
 import pytest
 
-from tests.compat.versions import KILLED
-from tests.support.postgres import sql
+from outlast import Session, SessionEnded, events
+from outlast.journal import codec, open_store
+from outlast.testing import Clock
+from tests.compat.shop import Shop
+from tests.compat.versions import ROOT, Version
+from tests.support.agents import events_of
+from tests.support.postgres import skip_the_grace
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIRST, SECOND = "release-a91251a", "release-fe4edff"
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
+second_release = pytest.mark.parametrize("release", [SECOND])
 
 
-def answer_all(version, questions):
-    for question in questions:
-        version("answer", question["id"], question["kind"], question["arguments"]["order"])
+class Restored:
+    """A copy of a release's store and ledger. `was` is what that release said of them."""
+
+    def __init__(self, store, folder, was):
+        self.store, self.folder, self.was = open_store(store), folder, was
+        self.books = Version(ROOT / "src", store, folder)
+        (folder / "ledger").write_text("".join(json.dumps(line) + "\n" for line in was["ledger"]))
+        for name in was["approved"]:
+            (folder / name).touch()
+
+    def shop(self, id="s"):
+        return Shop(self.store, self.folder, id)
+
+    async def stored(self, id):
+        return b"".join([chunk async for chunk in codec.chunks(self.store, id)])
+
+    async def tree(self, id):
+        prepared = await events_of(Session(id, store=self.store), "child_prepared")
+        return [id, *dict.fromkeys(event.agent_id for event in prepared)]
 
 
-def crashed(moment):
-    def leave(old, plan):
-        assert old("run", plan, kill=moment) == KILLED
-
-    return leave
-
-
-def waiting(old, plan):
-    assert old("run", plan)["status"] == "waiting"
-
-
-def waiting_after_a_crash(moment):
-    def leave(old, plan):
-        crashed(moment)(old, plan)
-        assert old("resume")["status"] == "waiting"
-
-    return leave
+@pytest.fixture(params=["files", pytest.param("postgres", marks=pytest.mark.slow)])
+def old(request, release, tmp_path):
+    if request.param == "files":
+        store = str(shutil.copytree(FIXTURES / release / "files", tmp_path / "store"))
+    else:
+        store = request.getfixturevalue("postgres_url")
+        request.getfixturevalue("postgres_cluster").restore(store, (FIXTURES / release / "postgres.sql").read_bytes())
+        skip_the_grace(store)
+    return Restored(store, tmp_path, json.loads((FIXTURES / release / f"{request.param}.json").read_text()))
 
 
-def answered_but_unread(first):
-    def leave(old, plan):
-        first(old, plan)
-        answer_all(old, old("pending"))
-
-    return leave
+def plain(value):
+    return msgspec.json.decode(msgspec.json.encode(value))
 
 
-def crashed_once_approved(old, plan):
-    answered_but_unread(waiting)(old, plan)
-    assert old("resume", kill="after") == KILLED
+@each_release
+async def test_each_session_opens_whole_with_its_state_pending_ids_and_keys(old):
+    now = plain(await old.shop().survey())
+    assert now.keys() == old.was["sessions"].keys()
+    for id, was in old.was["sessions"].items():
+        assert now[id]["state"] == was["state"], id
+        for before, after in zip(was["pending"], now[id]["pending"], strict=True):
+            assert all(after[field] == before[field] for field in before if field != "message"), (before, after)
+        for journal in await old.tree(id):
+            assert len(await events_of(Session(journal, store=old.store))) == (await old.stored(journal)).count(b"\n")
 
 
-# The tool, how the release leaves its call, and the kinds of question that are then open.
-CASES = {
-    "crashed after paying": ("pay", crashed("after"), ["unknown_outcome"]),
-    "crashed before paying": ("pay", crashed("before"), ["unknown_outcome"]),
-    "crashed, to be retried": ("again", crashed("after"), ["unknown_outcome"]),
-    "crashed, to be verified": ("checked", crashed("before"), ["unknown_outcome"]),
-    "crashed once approved": ("big", crashed_once_approved, ["unknown_outcome"]),
-    "approval": ("big", waiting, ["approval"]),
-    "doubt": ("asks", waiting_after_a_crash("before"), ["unknown_outcome"]),
-    "held call that happened": ("pay", waiting_after_a_crash("after"), ["unknown_outcome"]),
-    "held call that did not": ("pay", waiting_after_a_crash("before"), ["unknown_outcome"]),
-    "unread approval": ("big", answered_but_unread(waiting), []),
-    "unread resolution": ("asks", answered_but_unread(waiting_after_a_crash("before")), []),
-}
+@each_release
+async def test_each_goes_on_with_the_effects_and_keys_that_the_release_would_have_had(old):
+    ids = old.was["unfinished"]
+    assert await old.shop().finish_all(ids) == {id: f"done:{id}." for id in ids}
+    effects = old.books.effects()
+    assert {id: effects[id] for id in ids} == {id: 0 if id.startswith("bad") else 1 for id in ids}
+    assert old.books.ledger() == old.was["ledger_once_finished"]
+    assert len(await events_of(Session("crashed-mail", store=old.store), "message")) == 1
 
 
-def copy_of(version, folder):
-    """The same version, on a copy of its store and its ledger."""
-    shutil.copytree(version.folder, folder, dirs_exist_ok=True)
-    if "://" not in version.store:
-        return replace(version, store=str(folder / "store"), folder=folder)
-    server, _, database = version.store.rpartition("/")
-    sql(f"{server}/postgres", f"create database {database}_copy template {database}")
-    return replace(version, store=f"{version.store}_copy", folder=folder)
+@each_release
+async def test_a_writer_marks_an_old_journal_once_before_its_first_event(old):
+    before = {id: await old.stored(id) for id in await old.tree("approval-in-clerk")}
+    await old.shop("approval-in-clerk").finish()
+    marks = []
+    for id, lines in before.items():
+        now = await old.stored(id)
+        assert now.startswith(lines)
+        mark, *others = map(json.loads, now[len(lines) :].splitlines())
+        assert (mark["type"], mark["format"]) == ("format", events.FORMAT)
+        assert others and all(line["type"] != "format" for line in others)
+        marks.append(codec.decode_line(json.dumps(mark).encode()).ts)
+    assert len(marks) == 2 and marks == sorted(marks)
 
 
-@pytest.mark.parametrize("where", ["", pytest.param("clerk ", marks=pytest.mark.slow)], ids=["root", "sub-agent"])
-@pytest.mark.parametrize("case", CASES)
-def test_a_session_keeps_its_pending_ids_and_keys(old, new, case, where, tmp_path_factory):
-    name, leave, kinds = CASES[case]
-    leave(old, f"<{where}{name} a>")
-    questions, control = old("pending"), copy_of(old, tmp_path_factory.mktemp("control"))
-    assert [question["kind"] for question in questions] == kinds
-
-    for was, now in zip(questions, new("pending"), strict=True):
-        assert all(now[field] == was[field] for field in was if field != "message"), (was, now)
-    if not case.startswith("crashed"):
-        answer_all(new, questions)
-        answer_all(control, questions)
-    assert new("finish")["output"] == control("finish")["output"] == "done:a."
-    assert new.effects() == {"a": 1}
-    assert new.ledger() == control.ledger()
+@each_release
+async def test_an_edit_of_a_child_marks_its_root_and_leaves_it_at_rest(old):
+    root, child = (Session(id, store=old.store) for id in await old.tree("completed"))
+    [result] = await events_of(child, "call_result")
+    await child.withhold(result.seq)
+    assert (await events_of(root, "format"))[-1].format == events.FORMAT
+    assert (await old.store.summary("completed")).state == "completed"
 
 
-def test_unread_messages_and_denials_arrive_once(old, new):
-    answered_but_unread(waiting)(old, "<big bad>")
-    old("send", "<pay b>")
-    new("send", "<pay b>")
-    assert new("finish")["output"] == "done:bad. done:b."
-    assert new.effects() == {"b": 1}
-    assert new("journals")[0].count("message") == 1
+@each_release
+async def test_a_finished_request_returns_its_result_and_writes_nothing(old):
+    before, was = await old.stored("completed"), old.was["completed"]
+    now = plain(await old.shop("completed").run("<clerk pay completed>"))
+    assert all(now[field] == was[field] for field in ("status", "output", "session_id"))
+    assert now["usage"].items() >= was["usage"].items()
+    with pytest.raises(SessionEnded):
+        await old.shop("ended").run("<pay more>")
+    assert (await old.stored("completed"), old.books.ledger()) == (before, old.was["ledger"])
 
 
-def test_a_request_id_still_returns_its_recorded_result(old, new):
-    was, before = old("run", "<pay a>"), old("journals")
-    now = new("run", "<pay a>")
-    assert {field: now[field] for field in was} == was
-    assert (new.effects(), new("journals")) == ({"a": 1}, before)
+@second_release
+async def test_a_sleeper_wakes_on_time_and_repeats_no_step(old):
+    wake_at = (await old.store.summary("sleeping")).wake_at
+    with Clock(wake_at - timedelta(hours=1)) as clock:
+        assert (await old.shop("sleeping").resume()).wake_at == wake_at
+        assert old.books.ledger() == old.was["ledger"]
+        clock.advance(3600)
+        assert (await old.shop("sleeping").resume()).output == "done:sleeping."
+    assert (old.books.effects()["sleeping-deposit"], old.books.effects()["sleeping"]) == (1, 1)
 
 
-@pytest.mark.slow
-def test_the_release_is_killed_after_each_append(old, new):
-    plans = {}
-    for n in count(1):
-        plan = f"<pay a{n}> <clerk big b{n}> <again c{n}> <big bad{n}> <clerk asks d{n}> <checked e{n}>"
-        plans[f"s{n}"] = plan
-        if old("finish", plan, session=f"s{n}", kill=n) != KILLED:
-            break
-    assert len(plans) > 15
-    assert new("work", plans) == []
-    assert new.effects() == {f"{order}{n}": 1 for order in "abcde" for n in range(1, len(plans) + 1)}
+@second_release
+async def test_a_deleted_session_stays_deleted(old):
+    with pytest.raises(SessionEnded, match="deleted"):
+        await old.shop("deleted").run("<clerk pay deleted>")
+    assert old.books.ledger() == old.was["ledger"]
+
+
+@second_release
+async def test_guarded_calls_take_effect_once(old):
+    orders = {"guard-done": "pay", "guard-approval": "big", "guard-before": "pay", "guard-after": "pay"}
+    for order, name in orders.items():
+        assert await old.shop().finish_guarded(name, order) == f"done:{order}."
+        assert old.books.effects()[order] == 1
+    asked = [each for session in old.was["sessions"].values() for each in session["pending"]]
+    [cut_off] = [each for each in asked if each["arguments"] == {"order": "guard-before"}]
+    [paid] = [line for line in old.books.ledger() if line["order"] == "guard-before"]
+    assert paid["key"] == cut_off["idempotency_key"]

@@ -12,17 +12,8 @@ from pathlib import Path
 from tests.support import forks
 from tests.support.postgres import skip_the_grace
 
-RELEASE = "a91251ada2f3f169be9ada8f73da1c5dd83234db"
 ROOT = Path(__file__).parents[2]
 KILLED = "killed"
-
-
-class Refused(Exception):
-    """The process raised an `OutlastError`. `kinds` names its class and that class's bases."""
-
-    def __init__(self, message, kinds):
-        super().__init__(f"{kinds[0]}: {message}")
-        self.kinds = set(kinds)
 
 
 def python(source, *arguments, preload=()):
@@ -72,7 +63,4 @@ def outcome(process):
     if process.returncode == -signal.SIGKILL:
         return KILLED
     assert process.returncode == 0, "the process failed: its traceback is in the captured standard error"
-    answer = json.loads(printed)
-    if "kinds" in answer:
-        raise Refused(**answer)
-    return answer["value"]
+    return json.loads(printed)

@@ -398,10 +398,10 @@ async def test_ids_come_back_as_text_from_a_database_with_no_encoding(connect, p
 
 async def test_a_newer_schema_is_refused_and_left_alone(connect, postgres_url):
     await connect().read("s")
-    sql(postgres_url, "update outlast.version set number = 2")
-    with pytest.raises(StoreError, match="schema version 2"):
+    sql(postgres_url, "update outlast.version set number = 99")
+    with pytest.raises(StoreError, match="schema version 99"):
         await connect().acquire("s")
-    assert sql(postgres_url, "select number, (select count(*) from outlast.trees) from outlast.version") == [(2, 0)]
+    assert sql(postgres_url, "select number, (select count(*) from outlast.trees) from outlast.version") == [(99, 0)]
 
 
 async def test_missing_rights_are_named_and_an_empty_schema_of_ones_own_is_enough(connect, postgres_url):
@@ -470,7 +470,7 @@ def write_as_first_release(url, session_id, reason):
     sql(url, f"select outlast.append({'%s, ' * 10}%s)", session_id, epoch, session_id, len(lines), lines, *listing)
 
 
-async def test_many_stores_migrate_once_and_the_first_release_goes_on_writing(connect, postgres_url):
+async def test_many_stores_migrate_once_and_keep_the_rights_of_other_roles(connect, postgres_url):
     as_first_release(postgres_url)
     sql(postgres_url, f"create role writer login password '{PASSWORD}'; grant usage on schema outlast to writer")
     sql(postgres_url, "grant all on all tables in schema outlast to writer")
@@ -478,15 +478,22 @@ async def test_many_stores_migrate_once_and_the_first_release_goes_on_writing(co
     assert {tuple(summary.id for summary in page.sessions) for page in pages} == {("crashed", "done", "paused")}
     numbers = [number for (number,) in sql(postgres_url, "select number from outlast.migrations order by 1")]
     assert numbers == list(range(2, len(schema.migrations()) + 1))
-    assert sql(postgres_url, "select number from outlast.version") == [(1,)]
+    assert sql(postgres_url, "select number from outlast.version") == [(len(schema.migrations()),)]
 
-    url = postgres_url.replace("//postgres:", "//writer:")
-    for session_id, reason in ("later", "suspended"), ("lost", None):
-        write_as_first_release(url, session_id, reason)
-    store = connect(url)
-    assert [summary.id for summary in await store.ready(datetime.now(UTC))] == ["paused", "crashed", "later", "lost"]
-    assert (await store.page(PageQuery())).counts == {"suspended": 2, "completed": 1, "crashed": 2}
-    assert [(await store.acquire(id)).predecessor_may_be_alive for id in ("crashed", "lost")] == [False, True]
+    store = connect(postgres_url.replace("//postgres:", "//writer:"))
+    await store.create("later", pieces(head("later"), rest("suspended", runnable=True)))
+    assert [summary.id for summary in await store.ready(datetime.now(UTC))] == ["paused", "crashed", "later"]
+    assert (await store.page(PageQuery())).counts == {"suspended": 2, "completed": 1, "crashed": 1}
+    assert not (await store.acquire("crashed")).predecessor_may_be_alive
+
+
+async def test_a_migration_wakes_what_the_first_release_gave_up_as_damaged(connect, postgres_url):
+    as_first_release(postgres_url)
+    sql(postgres_url, "update outlast.sessions set given_up = 'why' where id in ('paused', 'crashed')")
+    sql(postgres_url, "update outlast.sessions set reason = 'damaged' where id = 'paused'; delete from outlast.outbox")
+    store = connect()
+    assert list(await store.outbox()) == ["paused"]
+    assert [await store.given_up(id) for id in ("paused", "crashed")] == [None, "why"]
 
 
 async def test_a_migration_gives_way_to_writers_and_one_that_fails_changes_nothing(connect, postgres_url, monkeypatch):
@@ -509,8 +516,6 @@ async def test_only_a_release_that_reads_a_format_can_list_it_as_damaged(connect
     for session_id, format in ("ours", events.FORMAT), ("theirs", events.FORMAT + 1):
         await store.create(session_id, pieces(head(session_id), line("format", format=format), closing))
         await store.give_up(session_id, "why", damaged=True)
-    # The first release gives up in the same way, but does not say which formats it reads.
-    sql(postgres_url, "update outlast.sessions set rest = '{}', reason = 'damaged' where id = 'theirs'")
     listed = sql(postgres_url, "select id, reason, runnable from outlast.sessions order by id")
     assert listed == [("ours", "damaged", False), ("theirs", "suspended", True)]
 

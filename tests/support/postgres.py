@@ -82,6 +82,13 @@ class Cluster:
         self.stop()
         self.start()
 
+    def dump(self, url):
+        """The database as plain SQL."""
+        return subprocess.check_output([self._programs / "pg_dump", "--no-owner", url])
+
+    def restore(self, url, dump):
+        subprocess.run([self._programs / "psql", "-qX", "-v", "ON_ERROR_STOP=1", url], input=dump, check=True)
+
     def log(self):
         return (self._folder / "log").read_text()
 
@@ -96,7 +103,7 @@ class Cluster:
 
 
 def skip_the_grace(url):
-    """Free the sessions of killed processes at once, also for a release that cannot see that they are dead."""
+    """Free the sessions of killed processes at once."""
     if sql(url, "select to_regclass('outlast.processes')")[0][0]:
         sql(url, "update outlast.processes set grace = '0'")
 

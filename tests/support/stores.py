@@ -9,8 +9,6 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from outlast.errors import SessionBusy
 from tests.support import forks
 
@@ -28,15 +26,12 @@ def open_store(where):
 
 
 class ReleasedStore:
-    """A user's store, written against the first release: it has no optional ability, and knows no `wake_at`."""
+    """A user's store, which has no optional ability."""
 
     def __init__(self, store):
         self._store = store
-        for name in "locate", "read", "wait", "create", "acquire", "post", "inbox", "summary":
+        for name in "locate", "read", "wait", "create", "acquire", "post", "inbox", "summary", "summaries":
             setattr(self, name, getattr(store, name))
-
-    async def summaries(self, **filters):
-        return [replace(summary, wake_at=None) for summary in await self._store.summaries(**filters)]
 
 
 def line(type="note", **fields):

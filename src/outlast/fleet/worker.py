@@ -137,7 +137,7 @@ async def _relay(store: PostgresStore, agent: str, wake: Callable[[str], Awaitab
 
 
 async def _wake_stranded(store: PostgresStore, agent: str) -> None:
-    """Temporal has no timer for a session that fell asleep outside the fleet, or that an old worker handled last."""
+    """Temporal has no timer for a session that fell asleep outside the fleet."""
     while True:
         with suppress(StoreError):  # The relay reports a lost database.
             await store.wake_stranded(agent, clock.now() - _OVERDUE)

@@ -6,13 +6,10 @@ from collections.abc import AsyncGenerator, Callable
 from datetime import UTC, datetime
 from typing import Protocol, runtime_checkable
 
-from msgspec.structs import replace
-
 from outlast.errors import StoreError
-from outlast.journal import codec
 from outlast.journal.listing import Listing
 from outlast.journal.store import Store
-from outlast.journal.summary import Summary, last_line, read_closing
+from outlast.journal.summary import Summary
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 30
 _PAUSE_AFTER_FAILURE = 2
@@ -62,29 +59,11 @@ async def watch_ready(
 
 
 class _Polled:
-    """A `ReadyIndex` over the released `Store` protocol."""
+    """A `ReadyIndex` for a store that has only lists."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._wake_times: dict[tuple[str, datetime], datetime | None] = {}
-        """By id and `updated`, so that a journal is read once for each change."""
 
     async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
-        found = {summary.id: summary for summary in await self._store.summaries(unsettled=True)}
-        wake_times = {}
-        for summary in await self._store.summaries(states=["waiting"]):
-            if agent in (summary.agent, None):
-                wake_at = wake_times[summary.id, summary.updated] = summary.wake_at or await self._wake_time(summary)
-                found[summary.id] = replace(summary, wake_at=wake_at)
-        self._wake_times = wake_times
-        return Listing(found.values()).ready(now, agent)
-
-    async def _wake_time(self, summary: Summary) -> datetime | None:
-        """A store that was written before `Summary.wake_at` leaves it out, so the journal is asked."""
-        if (summary.id, summary.updated) in self._wake_times:
-            return self._wake_times[summary.id, summary.updated]
-        last = b""
-        async for chunk in codec.chunks(self._store, summary.id):
-            last = last_line(chunk) or last
-        closing = read_closing(last)
-        return closing.wake_at if closing else None
+        found = *await self._store.summaries(unsettled=True), *await self._store.summaries(states=["waiting"])
+        return Listing({summary.id: summary for summary in found}.values()).ready(now, agent)

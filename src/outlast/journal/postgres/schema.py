@@ -9,10 +9,6 @@ import psycopg
 
 from outlast.errors import StoreError
 
-_VERSION = 1
-"""The highest `outlast.version.number` that this release can use. Only a migration that would be unsafe for earlier
-releases raises that number. Those that they can live with are only recorded, in `outlast.migrations`."""
-
 # Waiting for less than the server's `deadlock_timeout` means that the migration gives way, and never a writer.
 _LOCK_TABLES = """
     set local lock_timeout = '100ms';
@@ -73,8 +69,8 @@ async def _value(connection: Connection, query: str) -> Any:
 async def _applied(connection: Connection, name: str) -> int:
     if not await _value(connection, "select to_regclass('outlast.version')"):
         return 0
-    if (version := await _value(connection, "select number from outlast.version")) > _VERSION:
-        raise StoreError(f"{name} has schema version {version}, and this Outlast knows only {_VERSION}. Upgrade it.")
+    if (version := await _value(connection, "select number from outlast.version")) > (known := len(migrations())):
+        raise StoreError(f"{name} has schema version {version}, and this Outlast knows only {known}. Upgrade it.")
     if not await _value(connection, "select to_regclass('outlast.migrations')"):
         return 1  # The first release made migration 1, and kept no record.
     return int(await _value(connection, "select max(number) from outlast.migrations"))
@@ -96,4 +92,5 @@ async def _apply(connection: Connection, applied: int) -> None:
     for number, script in enumerate(migrations()[applied:], applied + 1):
         await connection.execute(script.encode())
         await connection.execute("insert into outlast.migrations values (%s)", [number])
+    await connection.execute("update outlast.version set number = %s", [len(migrations())])  # Older releases refuse.
     await connection.execute(_SHARE_NEW_TABLES)

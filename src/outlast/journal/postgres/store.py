@@ -58,9 +58,9 @@ _WAKE_STRANDED = f"""
     select outlast.wake(id) from (
         select id from outlast.sessions
         where is_root and wake_at < $2 and agent = $1 and given_up is null and format <= {FORMAT}
-        union select id from outlast.sessions
-        where given_up is not null and given_up_format = 1 and agent = $1 and (format > 1 or reason = 'damaged')
-    ) as stranded where not exists (select from outlast.outbox where root_id = stranded.id) order by id limit 100
+            and not exists (select from outlast.outbox where root_id = sessions.id)
+        order by id limit 100
+    ) as stranded
 """
 
 _stores: weakref.WeakSet["PostgresStore"] = weakref.WeakSet()
@@ -250,10 +250,7 @@ class PostgresStore(TreeData):
         return bool(await self._rows(_GIVE_UP, root_id, why.encode(), *closing, token))
 
     async def wake_stranded(self, agent: str, due_before: datetime) -> None:
-        """Put in the outbox the agent's roots that Temporal may know nothing of.
-
-        Those are the sleepers that are overdue, and the roots that the first release took for damaged.
-        """
+        """Put in the outbox the agent's sleepers that are overdue, since Temporal may know nothing of them."""
         await self._rows(_WAKE_STRANDED, agent, due_before)
 
     async def given_up(self, root_id: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
+from outlast.events import FORMAT
 from outlast.journal.data import changed_meanwhile
 from outlast.journal.postgres.pool import Cursor, value
 from outlast.journal.postgres.presence import RELEASE, Lease
@@ -100,7 +101,8 @@ class PostgresLog:
             call = "outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
             parameters += (None, None) if self._size else head_columns(self._session_id, first_line(lines))
             parameters += (*closing_columns(closing), bool(closing and closing.runnable))
-        if (format := newest_format(lines)) > 1:
+        # A new row starts at the present format, so a first or closing line that names it changes nothing.
+        if (format := newest_format(lines)) > FORMAT or b'{"type":"format"' in lines:
             call = f"outlast.raise_format({call}, $3, {format})"
         try:
             await self._writer.fenced(f"select {call}", *parameters)
