@@ -2,20 +2,25 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
 
 from outlast import events as ev
 from outlast.admin import deletion, edits
 from outlast.core import tokens
+from outlast.core.ids import check_session_id
 from outlast.core.prompt.compaction import plan_cut
-from outlast.core.steps import waits
-from outlast.core.tree import pending
+from outlast.core.text import scrub
+from outlast.core.tree.pending import PendingItem
 from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
+from outlast.messages import Attachment
+from outlast.reports.pending import pending
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
@@ -25,21 +30,25 @@ from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
+from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
-from outlast.session_base import OutputT as OutputT
-from outlast.session_base import Prompt as Prompt
-from outlast.session_base import SessionBase, checked_request_id
+from outlast.service import notifications
 from outlast.toolsets.outcomes import content_of, prompt_of
 from outlast.toolsets.values import checked_name, json_value
 
 if TYPE_CHECKING:
     from outlast.history import Change, Format
 
+T = TypeVar("T")
+OutputT = TypeVar("OutputT", default=str)
+Prompt = str | Attachment | Sequence[str | Attachment]
+
 GRACE_SECONDS = 10.0
+_POLL_SECONDS = 0.1
 _MAKING_TRIES = 30
 
 
-class Session(SessionBase[OutputT]):
+class Session(Generic[OutputT]):
     """Get one from `Agent.session`. One made without an agent can do all but run turns.
 
     It holds nothing between calls but its folded state, and each call first reads what others have appended.
@@ -61,8 +70,11 @@ class Session(SessionBase[OutputT]):
         context: Mapping[str, Any] | None = None,
         created_by: str | None = None,
     ) -> None:
-        tenant = Tenant(None if context is None else checked_context(context), checked_person(created_by))
-        super().__init__(id, store, agent, deps, tenant)
+        self._tenant = Tenant(None if context is None else checked_context(context), checked_person(created_by))
+        self.id = check_session_id(id)
+        self.store = open_store(store)
+        self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
+        self._idle_journals: list[Journal] = []
 
     def __repr__(self) -> str:
         return f"<Session {self.store.locate(self.id)}>"
@@ -133,10 +145,7 @@ class Session(SessionBase[OutputT]):
             summary = await self.store.summary(self.id)
             only_mail = summary is not None and not summary.agent  # It has no first line yet.
             view = await self._view(journal, may_create=only_mail)
-            questions = pending.undecided(view.state, live=bool(summary and summary.state == "running"))
-            if journal.state.guarded:  # No runner records the expiry of a scope's approvals.
-                questions = [each for each in questions if not (each.wait and waits.is_due(each.wait, clock.now()))]
-            return [] if journal.state.end else [question.pending for question in questions]
+            return [item.pending for item in pending(view.state, summary)]
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
@@ -190,7 +199,7 @@ class Session(SessionBase[OutputT]):
         If the sender may retry, give a `request_id`: each is queued once.
         """
         item = ev.Signalled(
-            checked_name(name, "a signal"), json_value(value, "The signal"), checked_request_id(request_id)
+            checked_name(name, "a signal"), json_value(value, "The signal"), _checked_request_id(request_id)
         )
         with self._journal() as journal:
             await self._view(journal)
@@ -198,7 +207,7 @@ class Session(SessionBase[OutputT]):
 
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
-        content, request_id = prompt_of(text), checked_request_id(request_id)
+        content, request_id = prompt_of(text), _checked_request_id(request_id)
 
         async def deliver(tree: TreeWriter, as_writer: bool = True) -> None:
             if self._agent:
@@ -328,6 +337,105 @@ class Session(SessionBase[OutputT]):
             async for event in self.events():
                 journal.emit(event)
         return repaired.changes
+
+    # Reaching the journal: as a reader, as the writer, or by mail
+
+    async def _advance(
+        self,
+        prompt: Prompt | None = None,
+        request_id: str | None = None,
+        *,
+        listener: Listener | None = None,
+        takeover: int | None = None,
+        in_runner: bool = False,
+    ) -> Result[OutputT]:
+        agent = self._needs_agent()
+        content, request_id = None if prompt is None else prompt_of(prompt), _checked_request_id(request_id)
+
+        def work(tree: TreeWriter) -> Awaitable[Result[OutputT]]:
+            run = AgentRun(tree, tree.root, agent, self._deps)
+            return commands.resume(run) if content is None else commands.start(run, content, request_id)
+
+        listeners, may_create = (listener,) if listener else (), content is not None
+        if agent.on_waiting is None:
+            return await self._write(work, listeners, may_create=may_create, takeover=takeover)
+        async with notifications.around_run(self.store, self.id, agent.on_waiting, wait=not in_runner) as listen:
+            return await self._write(work, (*listeners, listen), may_create=may_create, takeover=takeover)
+
+    async def _stay(
+        self,
+        result: Result[OutputT],
+        prompt: Prompt | None = None,
+        request_id: str | None = None,
+        listener: Listener | None = None,
+    ) -> Result[OutputT]:
+        """No lock is held between the runs, so another process may move the turn on first."""
+        while result.status == "waiting" and not result.pending:
+            await asyncio.sleep(_POLL_SECONDS)
+            now = await self.store.summary(self.id)
+            stands = now and (now.state, now.runnable, now.wake_at, now.undecided)
+            due = result.wake_at is not None and result.wake_at <= clock.now()
+            if due or stands != ("waiting", False, result.wake_at, len(result.unknown)):
+                with suppress(SessionBusy):
+                    result = await self._advance(prompt, request_id, listener=listener)
+        return result
+
+    async def _is_running(self) -> bool:
+        summary = await self.store.summary(self.id)
+        return summary is not None and summary.state == "running"
+
+    def _needs_agent(self) -> AgentDefinition:
+        if self._agent is None:
+            raise UsageError("This needs the agent's code: get the session from agent.session(...).")
+        return self._agent
+
+    @contextmanager
+    def _journal(self, above: tuple[Listener, ...] = ()) -> Iterator[Journal]:
+        """Each use has a folded journal to itself, so a call from another task or thread shares no state."""
+        try:
+            journal = self._idle_journals.pop()
+        except IndexError:
+            journal = Journal(self.store, self.id)
+        journal.listeners = self._agent.listeners(above) if self._agent else above
+        try:
+            yield journal
+        finally:
+            journal.listeners = ()
+            self._idle_journals = [journal]
+
+    async def _view(self, journal: Journal, may_create: bool = False) -> TreeReader:
+        view = TreeReader(journal)
+        await view.load()
+        locking.check_root(journal, self._name, may_create, self._tenant)
+        return view
+
+    async def _write(
+        self, work: Callable[[TreeWriter], Awaitable[T]], listeners: tuple[Listener, ...] = (), **how: Any
+    ) -> T:
+        with self._journal(listeners) as journal:
+            tree = TreeWriter(journal)
+            return await locking.write(tree, lambda: work(tree), agent=self._name, tenant=self._tenant, **how)
+
+    async def _answer(self, id: str, reply: Callable[[PendingItem], ev.Decided | ev.Resolved | ev.Answered]) -> None:
+        with self._journal() as journal:
+            await inbox.answer(await self._view(journal), id, reply)
+
+    async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
+        with self._journal() as journal:
+            await self._view(journal)
+            if not journal.state.has_ended:
+                locking.check_open(journal.state)  # The turn of a moved session goes on elsewhere.
+            if not wanted or not journal.state.turn or journal.state.end:
+                return False
+            await inbox.post(self.store, self.id, mail(journal.state.turn.seq))
+            await locking.deliver_mail(journal)
+            return True
+
+
+def _checked_request_id(request_id: str | None) -> str | None:
+    if not isinstance(request_id, str | None):
+        raise UsageError(f"A request id is a string, not {request_id!r}.")
+    return request_id and str(scrub(request_id))
 
 
 async def complete(token: str, value: Any = None, *, store: StoreLike = None, error: str | None = None) -> None:

@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError
 import pytest
 
 from outlast import OutlastError
-from outlast.cli.demo import Story, demo, guarding
+from outlast.cli.demo import DemoKind, demo, guarding
 
 
 @pytest.mark.slow
@@ -28,5 +28,5 @@ def test_a_missing_extra_is_named_before_the_demo_begins(monkeypatch, capsys):
 
     monkeypatch.setattr(guarding, "version", version)
     with pytest.raises(OutlastError, match="needs the 'langchain' extra"):
-        demo(Story.langgraph)
+        demo(DemoKind.langgraph)
     assert capsys.readouterr().out == ""

@@ -41,7 +41,7 @@ class _NoAnswer(Exception):
 
 
 @dataclass
-class _Trial:
+class _Probe:
     """Runs one check's turn in a session of its own, and notes what the model did."""
 
     model: Model
@@ -74,7 +74,7 @@ class _Trial:
             self.usage += event.usage
 
 
-async def _text(trial: _Trial) -> Verdict:
+async def _text(trial: _Probe) -> Verdict:
     answer = await trial.run("Say hello in one word.")
     if not answer.strip():
         return "failed", "The answer is empty."
@@ -85,7 +85,7 @@ async def _text(trial: _Trial) -> Verdict:
     return "ok", f"The model said {_quoted(answer)}."
 
 
-async def _parallel_calls(trial: _Trial) -> Verdict:
+async def _parallel_calls(trial: _Probe) -> Verdict:
     codes: dict[str, str] = {}
 
     def door_code(door: Literal["front", "back"]) -> str:
@@ -105,7 +105,7 @@ async def _parallel_calls(trial: _Trial) -> Verdict:
     return "ok", "Two calls came in one reply, and the answer has both results."
 
 
-async def _interrupted_call(trial: _Trial) -> Verdict:
+async def _interrupted_call(trial: _Probe) -> Verdict:
     """The history is one that a crash leaves: a call, a result that says it may have run, and then the user."""
 
     def refund(order: int) -> str:
@@ -124,7 +124,7 @@ async def _interrupted_call(trial: _Trial) -> Verdict:
     return "ok", f"The provider took the history. The model said {_quoted(answer)}."
 
 
-async def _image(trial: _Trial) -> Verdict:
+async def _image(trial: _Probe) -> Verdict:
     answer = await trial.run(["What colour is this image? Answer in one word.", Attachment(_green_png(), "image/png")])
     if "green" not in answer.lower():
         return "failed", f"The image is green, but the model said {_quoted(answer)}. It may not see images."
@@ -137,7 +137,7 @@ class Capital:
     in_europe: bool
 
 
-async def _typed_output(trial: _Trial) -> Verdict:
+async def _typed_output(trial: _Probe) -> Verdict:
     def clock() -> str:
         """Get the time."""
         return "12:00"
@@ -149,7 +149,7 @@ async def _typed_output(trial: _Trial) -> Verdict:
     return "ok", f"The answer parsed as {clip(repr(answer), 100)}."
 
 
-CHECKS: dict[str, Callable[[_Trial], Awaitable[Verdict]]] = {
+CHECKS: dict[str, Callable[[_Probe], Awaitable[Verdict]]] = {
     "text": _text,
     "parallel calls": _parallel_calls,
     "interrupted call": _interrupted_call,
@@ -159,7 +159,7 @@ CHECKS: dict[str, Callable[[_Trial], Awaitable[Verdict]]] = {
 
 
 @dataclass
-class _Finding:
+class _CheckResult:
     check: str
     status: Status
     detail: str
@@ -206,19 +206,19 @@ async def _examine_each(models: Sequence[Model], timeout: float, quiet: bool) ->
     return checks
 
 
-async def _examine(model: Model, timeout: float, report: Callable[[_Finding], None]) -> list[_Finding]:
-    findings: list[_Finding] = []
+async def _examine(model: Model, timeout: float, report: Callable[[_CheckResult], None]) -> list[_CheckResult]:
+    findings: list[_CheckResult] = []
     with tempfile.TemporaryDirectory(prefix="outlast-doctor-") as store:
         for name, check in CHECKS.items():
             if findings and findings[0].status == "failed":
-                findings.append(_Finding(name, "skipped", "Plain text must work first."))
+                findings.append(_CheckResult(name, "skipped", "Plain text must work first."))
             else:
-                findings.append(await _run_check(name, check, _Trial(model, timeout, store)))
+                findings.append(await _run_check(name, check, _Probe(model, timeout, store)))
             report(findings[-1])
     return findings
 
 
-async def _run_check(name: str, check: Callable[[_Trial], Awaitable[Verdict]], trial: _Trial) -> _Finding:
+async def _run_check(name: str, check: Callable[[_Probe], Awaitable[Verdict]], trial: _Probe) -> _CheckResult:
     started = time.monotonic()
     try:
         status, detail = await check(trial)
@@ -227,10 +227,10 @@ async def _run_check(name: str, check: Callable[[_Trial], Awaitable[Verdict]], t
     except ModelError as error:
         # The runtime adds advice on how to repair the session, which is of no use for one that is thrown away.
         status, detail = "failed", str(error.__cause__ if isinstance(error.__cause__, ModelError) else error)
-    return _Finding(name, status, detail, round(time.monotonic() - started, 1), trial.usage.total_tokens)
+    return _CheckResult(name, status, detail, round(time.monotonic() - started, 1), trial.usage.total_tokens)
 
 
-def _show(finding: _Finding) -> None:
+def _show(finding: _CheckResult) -> None:
     status = (f"{finding.status:<8}", _COLOURS[finding.status])
     out.line(status, f"{finding.check:<17}{finding.seconds:5.1f}s  {one_line(finding.detail)}")
 

@@ -18,9 +18,10 @@ from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, 
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
 from outlast.core.tokens import mask
-from outlast.core.tree import pending as decidable
+from outlast.core.tree.pending import holding_up
 from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
 from outlast.journal import SessionState, Store, Summary, codec, open_store
+from outlast.reports import pending as decidable
 from outlast.reports.timeline import Entry, Timeline
 from outlast.reports.wording import instant
 from outlast.runtime import clock
@@ -46,7 +47,7 @@ def ls(
     states: Any = state or ()
     if strange := set(states) - set(get_args(SessionState)):
         raise UsageError(f"{min(strange)!r} is not a state. They are: {', '.join(get_args(SessionState))}.")
-    summaries = sorted(asyncio.run(open_store(store).summaries(states=states)), key=lambda summary: summary.updated)
+    summaries = asyncio.run(_summaries(open_store(store), states))
     if as_json:
         out.json(summaries)
     elif not summaries:
@@ -56,6 +57,11 @@ def ls(
         row = f"%-{ids}s  %-{agents}s  %-11s  %-19.19s  %s"
         out.line((row % ("SESSION", "AGENT", "STATE", "UPDATED (UTC)", "NOTE"), BOLD))
         out.line("\n".join([(row % (s.id, s.agent, s.state, s.updated, _note(s))).rstrip() for s in summaries]))
+
+
+async def _summaries(store: Store, states: list[SessionState]) -> list[Summary]:
+    listed = sorted(await store.summaries(states=states), key=lambda summary: summary.updated)
+    return [await decidable.recounted(store, summary) for summary in listed]
 
 
 def _note(summary: Summary) -> str:
@@ -100,18 +106,17 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
     # Print each entry as it is read, so that a damaged journal is shown up to the damage.
     children = await _walk(store, id, entries.append if as_json else lambda entry: _draw(entry, full), tokens)
 
-    findings, questions, waits = [], [], []
+    findings, questions, waits, has_turn = [], [], [], False
     if not summary.parent:  # Only the root's journal records doubts and decisions.
         view = TreeReader(Journal(store, id))
         await view.load()
-        if not view.root.state.end:
-            questions = [each.pending for each in decidable.undecided(view.state, live=summary.state == "running")]
-            waits = open_waits(view)
+        questions = [each.pending for each in decidable.pending(view.state, summary)]
+        waits, has_turn = [] if view.root.state.end else open_waits(view), view.root.state.turn is not None
         if summary.runnable:
             findings = diagnose(view, view.root.state)
     if as_json:
         report = {"timeline": entries, "children": children, "in_flight": findings, "pending": questions}
-        _print_json(plain_data(summary) | report | {"waits": waits}, tokens)
+        _print_json(plain_data(await decidable.recounted(store, summary)) | report | {"waits": waits}, tokens)
         return
     if children:
         out.line("\n", ("Sub-agents", BOLD))
@@ -123,11 +128,11 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
         _draw_findings(summary, findings, len(await store.inbox(id)))
     # Do not ask about the calls that were just explained, since `resume` may settle them without a person.
     explained = [(finding.session_id, finding.tool, finding.arguments) for finding in findings]
-    awaited = [each.pending for each in decidable.holding_up(view.state)] if questions else []
+    awaited = [each.pending for each in holding_up(view.state)] if questions else []
     advice.ask([q for q in questions if q in awaited or (q.session_id, q.tool, q.arguments) not in explained])
-    if summary.is_ready(clock.now()):
+    if summary.is_ready(clock.now()) and not summary.parent:
         advice.resume("\nGo on with:")
-    elif summary.state == "waiting":
+    elif summary.state == "waiting" and has_turn:
         advice.resume("Then go on with:")
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from outlast.core.operations.doubts import refusal
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import NotPending, UsageError
+from outlast.guard import dangling
 from outlast.guard.calls import Guard
-from outlast.runtime.guarded import dangling
 from outlast.runtime.guarded.caller import GuardedCaller, blocking
 from outlast.runtime.guarded.requests import Conventions, Held, HostCall, RecordedResult, checked_ids, checked_options
 from outlast.runtime.guarded.scopes import calls_of

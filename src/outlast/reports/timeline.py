@@ -12,6 +12,7 @@ from outlast.core.text import as_json
 from outlast.core.tokens import mask
 from outlast.messages import AssistantMessage, Call, Opaque, Text, Usage
 from outlast.reports import wording
+from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.wording import Kind as Kind
 
 
@@ -39,24 +40,22 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 class Timeline:
     """Feed it one journal's events in order. It also works from the middle, knowing less.
 
-    Callback tokens are masked, unless `tokens` is true.
+    Callback tokens are masked, unless `tokens` is true. It adds the events to `history`, if one is given.
     """
 
-    def __init__(self, tokens: bool = False) -> None:
+    def __init__(self, tokens: bool = False, history: CallHistory | None = None) -> None:
         self._tokens = tokens
         self._in_flight = False
         self._previous: datetime | None = None
-        self._began: dict[str, datetime] = {}
-        self._children: dict[str, str] = {}
-        self._proposals: dict[str, ev.Proposed] = {}
+        self._history = history or CallHistory(keep_final=False)
 
     def feed(self, event: ev.Event) -> list[Entry]:
-        entries = list(self._entries(event))
+        entries = list(self._entries(event, self._history.add(event)))
         if not isinstance(event, ev.Checkpoint):  # The next process may write one before it says that it has begun.
             self._previous = event.ts
         return entries if self._tokens else [replace(e, title=mask(e.title), body=mask(e.body)) for e in entries]
 
-    def _entries(self, event: ev.Event) -> Iterator[Entry]:
+    def _entries(self, event: ev.Event, calls: list[CallRecord]) -> Iterator[Entry]:
         if isinstance(event, ev.InFlightStart | ev.InFlightEnd):
             died = self._in_flight and isinstance(event, ev.InFlightStart)
             self._in_flight = isinstance(event, ev.InFlightStart)
@@ -72,28 +71,21 @@ class Timeline:
         elif isinstance(event, ev.Imported) and isinstance(event.message, AssistantMessage):
             yield from _reply(event, event.message.parts)
         elif id := getattr(event, "call", None):
-            yield from self._about_operation(event, id)
+            yield from _about_operation(event, id, calls[0] if calls else None)
         elif row := wording.row(event):
             yield Entry(event.seq, event.ts, *row)
 
-    def _about_operation(self, event: ev.Event, id: str) -> Iterator[Entry]:
-        seconds = child = None
-        if isinstance(event, ev.Proposed):
-            self._proposals[id] = event
-        proposal = self._proposals.get(id)
-        if isinstance(event, ev.CallStarted) or (isinstance(event, ev.Proposed) and event.kind in WAIT_KINDS):
-            self._began[id] = event.ts
-        elif isinstance(event, ev.ChildPrepared):
-            self._began[id] = event.ts
-            child = self._children[id] = event.agent_id
-        elif isinstance(event, ev.CallResult):
-            seconds, child = _between(self._began.pop(id, None), event), self._children.pop(id, None)
-            self._proposals.pop(id, None)
-        if row := wording.row(event, proposal):
-            parent, kind = (proposal.parent, proposal.kind) if proposal and proposal.parent else (None, None)
-            yield Entry(
-                event.seq, event.ts, *row, seconds, None, child, id, parent, kind, getattr(event, "until", None)
-            )
+
+def _about_operation(event: ev.Event, id: str, call: CallRecord | None) -> Iterator[Entry]:
+    proposal, seconds, child = call.proposal if call else None, None, None
+    if (row := wording.row(event, proposal)) is None:
+        return
+    if call and event is call.result:
+        seconds = _between(call.asked.ts if call.kind in WAIT_KINDS else call.started_at, event)
+    if call and call.child and isinstance(event, ev.ChildPrepared | ev.CallResult):
+        child = call.child.agent_id
+    parent, kind = (proposal.parent, proposal.kind) if proposal and proposal.parent else (None, None)
+    yield Entry(event.seq, event.ts, *row, seconds, None, child, id, parent, kind, getattr(event, "until", None))
 
 
 def _between(start: datetime | None, event: ev.Event) -> float | None:

@@ -13,6 +13,7 @@ from outlast.core.prompt.answers import answer_text
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError
 from outlast.journal import SessionState, Summary, codec
 from outlast.journal.data import is_deleted, was_deleted
+from outlast.reports.pending import recounted
 from outlast.server import schemas
 from outlast.server.callers import Admitted
 from outlast.server.feed import Stream
@@ -47,7 +48,7 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
                 context = event.context
             if event.seq % 1000 == 0:
                 await asyncio.sleep(0)
-        pending = await questions(runner, summary)
+        pending, summary = await questions(runner, summary), await recounted(runner.store, summary)
     except JournalDamaged as error:
         state: SessionState = "too_new" if isinstance(error, JournalTooNew) else "damaged"
         summary = msgspec.structs.replace(summary, state=state, detail=str(error), runnable=False)
@@ -77,7 +78,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         async for summary in access.sessions(after, limit + 1, state):
             if len(rows) == limit:
                 return SessionPage(sessions=rows, next=rows[-1].id)
-            rows.append(SessionRow.model_validate(summary))
+            rows.append(SessionRow.model_validate(await recounted(runner.store, summary)))
         return SessionPage(sessions=rows, next=None)
 
     @router.get("/sessions/{id}")

@@ -12,6 +12,7 @@ from outlast.agent import Agent
 from outlast.errors import SessionNotFound, UsageError
 from outlast.journal import Store, Summary
 from outlast.runner import Runner, by_name
+from outlast.server.drafts import Draft, Drafts
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.service.notifications import Receiver
@@ -19,8 +20,6 @@ from outlast.session import Session
 
 if TYPE_CHECKING:
     from outlast.journal.postgres import PostgresStore
-
-_ENDS_DRAFT = (ev.Replied, ev.Retrying, ev.Billed, ev.InFlightStart, ev.InFlightEnd, ev.TurnEnd, ev.Finished)
 
 
 class ServerRunner:
@@ -57,9 +56,8 @@ class ServerRunner:
         )
         self._serving = self._stopping = False
         self._arriving: Counter[str] = Counter()
-        self._seqs: dict[str, dict[str, int]] = {}
-        """By running root: the newest `seq` of each session in its tree."""
-        self._drafts: dict[str, tuple[int, list[str]]] = {}
+        self._drafts: dict[str, Drafts] = {}
+        """By running root."""
         # A `Session` keeps its folded state, so that the next use reads only what is new.
         self._session = lru_cache(256)(self._open)
 
@@ -122,22 +120,17 @@ class ServerRunner:
 
     def _relay(self, root_id: str, event: ev.Event) -> None:
         """Streams read stored events from the store. A live one is passed on with the `seq` that it follows."""
-        source, seqs = event.origin or root_id, self._seqs.setdefault(root_id, {})
-        if isinstance(event, ev.TextDelta) and source == root_id:
-            self._drafts.setdefault(root_id, (seqs.get(root_id, 0), []))[1].append(event.text)
-        elif isinstance(event, _ENDS_DRAFT) and source == root_id:
-            self._drafts.pop(root_id, None)
+        source, drafts = event.origin or root_id, self._drafts.get(root_id) or Drafts()
+        self._drafts[root_id] = drafts
+        drafts.add(source, event)
         if isinstance(event, ev.Finished) or (isinstance(event, ev.InFlightEnd) and source == root_id):
-            del self._seqs[root_id]
-        elif event.seq:
-            seqs[source] = event.seq
-        else:
-            self.feed.publish(source, seqs.get(source, 0), event)
+            del self._drafts[root_id]
+        elif not event.seq:
+            self.feed.publish(source, drafts.seqs.get(source, 0), event)
 
-    def draft(self, root_id: str) -> tuple[int, str]:
-        """The `seq` that the reply being written follows, and its text so far, for a reader that came late."""
-        after, pieces = self._drafts.get(root_id, (0, []))
-        return after, "".join(pieces)
+    def draft(self, root_id: str, session_id: str, since: int) -> Draft | None:
+        """The reply that a session's model is writing, if this process runs it and it began after the event `since`."""
+        return self._drafts[root_id].of(session_id, since) if root_id in self._drafts else None
 
     # Starting and stopping
 

@@ -113,12 +113,12 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
     if only := options.get("only"):
         boundaries = [only]
     else:
-        clean = _Runner(agent, prompt, None, options)
+        clean = _TrialRunner(agent, prompt, None, options)
         if (trial := await clean.run()).problems:
             raise CrashTestFailed([trial], 0)
         boundaries, may_miss = clean.reached, clean.has_tasks
     trials = [
-        await _Runner(agent, prompt, name, options, may_miss).run()
+        await _TrialRunner(agent, prompt, name, options, may_miss).run()
         for name in options.get("progress", iter)(boundaries)
     ]
     for warning in dict.fromkeys(warning for trial in trials for warning in trial.warnings):
@@ -128,7 +128,7 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
     return trials
 
 
-class _Runner:
+class _TrialRunner:
     """Runs one trial."""
 
     def __init__(
@@ -137,7 +137,7 @@ class _Runner:
         """With background tasks, timing decides which lines are written, so a run `may_miss` its boundary."""
         self._agent, self._prompt, self._options, self._may_miss = agent, prompt, options, may_miss
         self._witness = Witness(options.get("judge_verify", True))
-        self._trial = Trial(boundary, problems=self._witness.problems, timeline=self._witness.story)
+        self._trial = Trial(boundary, problems=self._witness.problems, timeline=self._witness.timeline)
         self._trial.warnings = self._witness.warnings
         self.reached: list[str] = []
 

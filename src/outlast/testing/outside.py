@@ -27,7 +27,7 @@ class Outside(ExitStack):
 
     async def respond(self, session: Session[Any], result: Result[Any]) -> bool:
         """Give a waiting turn what it waits for, or else let its next deadline pass. False if nothing can move it."""
-        waits = list(self._witness.waits.values())
+        waits = self._witness.waits
         moved = [await self._supplied(session, wait) for wait in waits if self._name(wait) is not None]
         supplied = {wait.call for wait in waits if self._name(wait) is not None}
         moved += [await self._answered(session, each) for each in result.pending if each.id not in supplied]

@@ -43,7 +43,7 @@ class Killed(BaseException):
 
 class Process:
     def __init__(self, folder: str, witness: Witness, crash_at: str | None) -> None:
-        self.store, self.witness, self.crash_at = _Store(folder, self), witness, crash_at
+        self.store, self.witness, self.crash_at = _KillingStore(folder, self), witness, crash_at
         self.boundaries: list[str] = []
         self.dead = False
         self.lock = threading.RLock()
@@ -78,8 +78,8 @@ class Process:
 
     def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
-        agent.model = [_Model(model, self) for model in agent.models]
-        agent.tools = [_Toolset(item, self) if isinstance(item, Toolset) else item for item in agent.tools]
+        agent.model = [_KillableModel(model, self) for model in agent.models]
+        agent.tools = [_KillableToolset(item, self) if isinstance(item, Toolset) else item for item in agent.tools]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class Process:
 
         async def body(**arguments: Any) -> Any:
             context = arguments.pop(_CONTEXT)
-            steps = _Steps(context.steps, self.witness.body_entered(context.call_id))
+            steps = _CountedSteps(context.steps, self.witness.body_entered(context.call_id))
             contexts = dict.fromkeys(tool.parameters.context_parameters, dataclasses.replace(context, steps=steps))
             value = await tool.function(**arguments | contexts)
             self.witness.body_returned(context.call_id)
@@ -160,7 +160,7 @@ class Process:
 
 
 @dataclasses.dataclass
-class _Steps:
+class _CountedSteps:
     """Counts the steps and waits that one run of a body reaches."""
 
     steps: Steps
@@ -171,7 +171,7 @@ class _Steps:
         return await self.steps.reach(kind, name, arguments, **options)
 
 
-class _Model(Model):
+class _KillableModel(Model):
     def __init__(self, model: Model, process: Process) -> None:
         self._model, self._process, self.name, self.retries = model, process, model.name, model.retries
         self.size_limits, self.prices = model.size_limits, model.prices
@@ -182,7 +182,7 @@ class _Model(Model):
         return await self._model.reply(request, lambda text: None if self._process.dead else on_text(text))
 
 
-class _Toolset(Toolset):
+class _KillableToolset(Toolset):
     def __init__(self, toolset: Toolset, process: Process) -> None:
         self._toolset, self._process = toolset, process
 
@@ -194,7 +194,7 @@ class _Toolset(Toolset):
             yield tools
 
 
-class _Store(FileStore):
+class _KillingStore(FileStore):
     def __init__(self, folder: str, process: Process) -> None:
         super().__init__(folder)
         self._process = process
@@ -215,7 +215,7 @@ class _KillingWriter:
     async def open(self, session_id: str, size: int) -> Log:
         if self._process.dead:
             await self._process.halt()
-        return _Log(await self._writer.open(session_id, size), session_id, self._process)
+        return _KillingLog(await self._writer.open(session_id, size), session_id, self._process)
 
     def has_mail(self) -> bool:
         return self._writer.has_mail()
@@ -229,7 +229,7 @@ class _KillingWriter:
         await self._writer.release()
 
 
-class _Log:
+class _KillingLog:
     def __init__(self, log: Log, session_id: str, process: Process) -> None:
         self._log, self._id, self._process = log, session_id, process
 

@@ -1,14 +1,14 @@
 """What really happened in one trial, seen from outside its processes, and whether the journals agree."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from outlast import events as ev
-from outlast.core import ids
 from outlast.core.text import clip
 from outlast.core.values import Happened, NotHappened, Pending
-from outlast.messages import Call, text_of
+from outlast.messages import text_of
+from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.timeline import Timeline
 from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, ToolContext
@@ -35,13 +35,10 @@ class Witness:
     def __init__(self, judge_verify: bool) -> None:
         self.problems: list[str] = []
         self.warnings: list[str] = []
-        self.story: list[str] = []
+        self.timeline: list[str] = []
         self.executions: list[Execution] = []
-        self.calls: dict[str, Call] = {}
-        """Steps, undos and waits are among them."""
-        self.waits: dict[str, ev.Proposed] = {}
-        """The signals, callbacks and questions that are open."""
-        self.has_tasks = False
+        self.calls: dict[str, CallRecord] = {}
+        """Of all the sessions. Steps, undos and waits are among them."""
         self.journals: dict[str, bytes] = {}
         """The bytes that each journal has acknowledged."""
         self._judge_verify = judge_verify
@@ -50,8 +47,6 @@ class Witness:
         self._names: dict[str, str] = {}
         self._paths: dict[str, str] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._nonces: dict[str, str] = {}
-        self._keys: dict[str, str] = {}
         self._starts: dict[tuple[str, str, int], ev.CallStarted] = {}
         self._cleared: set[str] = set()
         self._answered: set[str] = set()
@@ -59,7 +54,18 @@ class Witness:
         """The latest under each key."""
         self._bodies: dict[str, list[Counter[str]]] = {}
         """For each resumable call, what each run of its body reached."""
-        self._timelines: dict[str, Timeline] = {}
+        self._timelines: defaultdict[str, Timeline] = defaultdict(Timeline)
+        self._histories: defaultdict[str, CallHistory] = defaultdict(CallHistory)
+
+    @property
+    def waits(self) -> list[ev.Proposed]:
+        """The signals, callbacks and questions that are open."""
+        proposals = (call.proposal for call in self.calls.values() if not call.result)
+        return [each for each in proposals if each and each.kind in ("signal", "callback", "question")]
+
+    @property
+    def has_tasks(self) -> bool:
+        return any(call.receipt for call in self.calls.values())
 
     def name(self, session_id: str, event: ev.Event) -> str:
         """What to call an event that is about to be appended. It is the same in every run."""
@@ -78,25 +84,19 @@ class Witness:
     def appended(self, session_id: str, event: ev.Event, line: bytes) -> None:
         path = self._paths.get(session_id, "")
         self.journals[session_id] = self.journals.get(session_id, b"") + line
-        for entry in self._timelines.setdefault(session_id, Timeline()).feed(event):
+        calls = self._histories[session_id].add(event)
+        self.calls |= {call.id: call for call in calls}
+        for entry in self._timelines[session_id].feed(event):
             self.tell(f"{path and f'[{path}] '}{entry.kind}: {entry.title}  {entry.body}")
         match event:
             case ev.SessionStart():
-                self._nonces[session_id] = event.nonce
                 self._require(not event.parent or path, f"Owned children: no parent recorded {session_id}.")
             case ev.Replied():
-                for call in (part for part in event.parts if isinstance(part, Call)):
-                    self._counts[f"#{call.name}", path] += 1
-                    name = f"{path and f'{path}/'}{call.name}#{self._counts[f'#{call.name}', path]}"
-                    self.calls[call.id], self._names[call.id] = call, name
-            case ev.Proposed():
-                self.calls[event.call] = Call(event.call, event.call, event.tool, event.arguments)
-                if event.kind in ("signal", "callback", "question"):
-                    self.waits[event.call] = event
-                if event.caution and not event.follows:
-                    self._warn(event.parent or "", f"it reached the new step {event.name!r}. {event.caution}")
-            case ev.CallReceipt():
-                self.has_tasks = True
+                for call in calls:
+                    self._counts[f"#{call.tool}", path] += 1
+                    self._names[call.id] = f"{path and f'{path}/'}{call.tool}#{self._counts[f'#{call.tool}', path]}"
+            case ev.Proposed() if event.caution and not event.follows:
+                self._warn(event.parent or "", f"it reached the new step {event.name!r}. {event.caution}")
             case ev.Doubted():
                 self._doubts[event.key] = event
                 if event.kind == "stuck":
@@ -106,24 +106,23 @@ class Witness:
                 self._require(name not in self._paths.values(), f"Owned children: {name} was started twice.")
                 self._paths[event.agent_id] = name
             case ev.CallStarted():
-                key = self._keys[event.call] = event.key or ids.call_key(self._nonces[session_id], event.call)
-                self._starts[session_id, key, event.attempt] = event
-            case ev.Resolved():
+                self._starts[session_id, calls[0].key, event.attempt] = event
+            case ev.Resolved() if event.call in self.calls:
                 self._resolved(event)
             case ev.CallResult():
                 self._result(event)
 
     def _resolved(self, event: ev.Resolved) -> None:
-        name, key = self._names.get(event.call), self._keys.get(event.call, "")
+        call = self.calls[event.call]
+        name, key = self._names[call.id], call.key
         if not event.happened:
             self._cleared.add(key)
         if event.by != "verify" or not self._judge_verify or event.call in self._bodies:
             return
-        call = self.calls[event.call]
         if event.happened:
             # One that looks up by arguments rightly finds the work of an equal call.
             ran = [self.calls[execution.call] for execution in self.executions]
-            found = any((other.name, other.arguments) == (call.name, call.arguments) for other in ran)
+            found = any((other.tool, other.arguments) == (call.tool, call.arguments) for other in ran)
             self._require(found, f"verify lied: it said Happened of {name}, which had not run.")
         else:
             done = any(execution.returned for execution in self._under(key))
@@ -137,9 +136,8 @@ class Witness:
         name = self._names[event.call]
         self._require(event.call not in self._answered, f"Every call answered: {name} got two results.")
         self._answered.add(event.call)
-        self.waits.pop(event.call, None)
         self._failed |= event.is_error
-        if event.outcome == "not_started" and (key := self._keys.get(event.call, "")) not in self._cleared:
+        if event.outcome == "not_started" and (key := self.calls[event.call].key) not in self._cleared:
             self._require(not self._under(key), f"Only what is proved: {name} ran, and the model was told otherwise.")
 
     def execution(self, tool: AnyTool, context: ToolContext) -> Execution | None:
@@ -217,7 +215,7 @@ class Witness:
         ]
 
     def tell(self, line: str) -> None:
-        self.story.append(clip(" ".join(line[:400].split()), 160))
+        self.timeline.append(clip(" ".join(line[:400].split()), 160))
 
     def _under(self, key: str | None) -> list[Execution]:
         return [execution for execution in self.executions if execution.key == key]

@@ -20,17 +20,17 @@ OWED = ["refund 1001 $25", "refund 1002 $40", "pickup 1003", "refund 1003 $480"]
 _WAITING = exits.BY_STATUS["waiting"]
 
 
-class Story(StrEnum):
+class DemoKind(StrEnum):
     agent = "agent"
     langgraph = "langgraph"
 
 
 @app.command()
 def demo(
-    story: Annotated[Story, typer.Argument(help="Outlast's own agent, or the guard in LangGraph.")] = Story.agent,
+    kind: Annotated[DemoKind, typer.Argument(help="Outlast's own agent, or the guard in LangGraph.")] = DemoKind.agent,
 ) -> None:
     """Watch an agent survive kill -9. It needs no key and no network."""
-    if story is Story.langgraph:
+    if kind is DemoKind.langgraph:
         guarding.check_installed()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up on SIGTERM as on Ctrl-C.
     out.line(("Outlast: agents that outlive their process", BOLD))
@@ -39,7 +39,7 @@ def demo(
         "process of its own, the ledger is a file, and the kills are SIGKILL."
     )
     with tempfile.TemporaryDirectory(prefix="outlast-demo-") as folder:
-        if story is Story.langgraph:
+        if kind is DemoKind.langgraph:
             guarding.tell(Stage(Path(folder), "checkout.py"))
             return
         stage = Stage(Path(folder), "shop.py")

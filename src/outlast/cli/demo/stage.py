@@ -27,12 +27,12 @@ class Stage:
         self._folder, self._store, self._scenes = folder, folder / "store", 0
         shutil.copy(Path(__file__).with_name(program), folder)
 
-    def scene(self, title: str, story: str) -> None:
+    def scene(self, title: str, text: str) -> None:
         if sys.stdout.isatty():
             time.sleep(0.5)
         self._scenes += 1
         out.line("\n", (f"━━ {self._scenes}. {title} ".ljust(out.width, "━"), BOLD))
-        out.prose(story, DIM)
+        out.prose(text, DIM)
 
     def run(self, *command: str, expect: int = 0) -> None:
         with self._start(command) as process:

@@ -15,6 +15,7 @@ from outlast.journal import Summary, attachments
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, Conversation, Part
+from outlast.server.drafts import Draft
 from outlast.server.runner import ServerRunner
 
 Until = Literal["wait", "person", "end"]
@@ -67,7 +68,7 @@ async def frames(runner: ServerRunner, summary: Summary, wanted: Wanted) -> Asyn
                 follower.add(batch)
                 if not (caught_up := caught_up or not batch):
                     continue
-                data = await encoded(follower.update(*runner.draft(summary.id)))
+                data = await encoded(follower.update(runner.draft(summary.id, summary.id, conversation.replied_seq)))
                 if follower.is_at_rest():
                     pending = await relay_pending(runner, summary, conversation)
                     data += await encoded(follower.update())
@@ -100,7 +101,7 @@ class _Follower:
                 self.conversation.add(event)
                 self._session_ended = isinstance(event, ev.SessionEnd)
 
-    def update(self, draft_after: int = 0, draft: str = "") -> Iterator[Chunk]:
+    def update(self, draft: Draft | None = None) -> Iterator[Chunk]:
         if self._copy:
             yield from self._copy.update()
         for message in self._next_messages():
@@ -111,9 +112,8 @@ class _Follower:
             self._keep_relayed(message)
             yield from self._copy.start()
             yield from self._copy.update()
-        is_next_reply = self.conversation.replied_seq <= draft_after <= self.conversation.seq
-        if self._copy and draft and is_next_reply and not self._is_superseded():
-            yield from self._copy.show_draft(draft)
+        if self._copy and draft and draft.pieces and draft.after <= self.conversation.seq and not self._is_superseded():
+            yield from self._copy.show_draft(draft.text)
 
     def _next_messages(self) -> list[ChatMessage]:
         """A client can take several messages from a resumed stream, but only one in answer to a POST."""

@@ -4,6 +4,7 @@ from outlast import events as ev
 from outlast.core.operations.reconciliation import synthetic_result
 from outlast.core.state.guarded import GuardedCall, success
 from outlast.messages import Call
+from outlast.reports.calls import CallHistory
 from outlast.runtime.guarded.requests import RecordedResult
 from outlast.runtime.guarded.scopes import ScopeJournal, calls_of
 from outlast.runtime.sessions.tree import TreeWriter
@@ -32,14 +33,12 @@ async def recorded(scope: ScopeJournal, call_id: str, tool: str, seen: list[str]
     still_matters = await scope.read(lambda tree_state: any(map(is_wanted, calls_of(tree_state).calls.values())))
     if still_matters and (known := await scope.write(from_state)):
         return known
-    operations: set[str] = set()
-    newest, result = None, None
+    history, newest = CallHistory(keep_final=False), None
     async for event in scope.events():
-        if isinstance(event, ev.Proposed) and event.tool == tool:
-            operations.add(event.call)
-        elif isinstance(event, ev.Claimed) and event.call_id == call_id and event.call in operations:
-            newest, result = event.call, result if event.call == newest else None
-        elif isinstance(event, ev.CallResult | ev.Resolved) and event.call == newest:
-            result = event if isinstance(event, ev.CallResult) or event.happened else result
+        for call in history.add(event):
+            if isinstance(event, ev.Claimed) and (call.tool, event.call_id) == (tool, call_id):
+                newest = call
+    outcomes = [each for each in (newest.result, newest.happened) if each] if newest else []
+    result = max(outcomes, key=lambda each: each.seq, default=None)
     # A call that is not on record may have been made before the guard was added.
     return RecordedResult.of(result) if result else synthetic("unknown", "unknown")
