@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
 
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -15,18 +14,6 @@ from outlast.journal import Store, codec
 
 LIVE_BACKLOG = 2000
 """How many live events a reader may fall behind before it loses the oldest."""
-_DRAFTS, _DRAFT_CHARACTERS = 512, 8000
-
-
-@dataclass(slots=True)
-class Draft:
-    """The end of the reply that a model is writing, for those who look now and then and follow no stream."""
-
-    after: int
-    """The `seq` that its newest live event follows."""
-    text: str = ""
-    retry: ev.Retrying | None = None
-    retries: int = 0
 
 
 class _Subscriber:
@@ -65,26 +52,9 @@ class Feed:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._readers: dict[str, set[_Subscriber]] = {}
-        self._drafts: dict[str, Draft] = {}
         self.closed = asyncio.Event()
 
-    def draft(self, session_id: str, since: int) -> Draft | None:
-        """What has been streamed since the event `since`, if this process runs the session."""
-        draft = self._drafts.get(session_id)
-        return draft if draft and draft.after >= since else None
-
-    def _add_to_draft(self, session_id: str, after: int, event: ev.Event) -> None:
-        draft = self._drafts.pop(session_id, None)
-        draft = self._drafts[session_id] = draft if draft and draft.after == after else Draft(after)
-        if isinstance(event, ev.TextDelta):
-            draft.text = (draft.text + event.text)[-_DRAFT_CHARACTERS:]
-        elif isinstance(event, ev.Retrying):
-            draft.text, draft.retry, draft.retries = "", event, draft.retries + 1
-        if len(self._drafts) > _DRAFTS:
-            del self._drafts[next(iter(self._drafts))]
-
     def publish(self, session_id: str, after: int, event: ev.Event) -> None:
-        self._add_to_draft(session_id, after, event)
         for reader in self._readers.get(session_id, ()):
             reader.live.append((after, event))
             reader.wakeup.set()

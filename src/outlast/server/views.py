@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -10,17 +11,17 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
-from outlast import events as ev
 from outlast.core.ids import is_session_id
 from outlast.core.text import digest
 from outlast.journal import SessionState, attachments
 from outlast.journal.listing import PageQuery
 from outlast.journal.pages import read_page
+from outlast.reports.pending import recounted
 from outlast.server.callers import Admitted
 from outlast.server.page import cards
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
-from outlast.server.page.story import Line, Stories, Story, damaged
+from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged
 from outlast.server.page.window import ROWS, Window
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
@@ -39,8 +40,8 @@ def shell(status: int = 200, headers: Mapping[str, str] | None = None) -> Respon
 
 
 def add_routes(router: APIRouter, runner: ServerRunner) -> None:
-    get, stories = partial(router.get, include_in_schema=False), Stories(runner.store)
-    attention = Attention(runner, stories)
+    get, transcripts = partial(router.get, include_in_schema=False), Transcripts(runner.store)
+    attention = Attention(runner, transcripts)
 
     @get("/")
     async def page() -> Response:
@@ -82,7 +83,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
                 raise HTTPException(422, "query.watch: It names no session.")
             summary = await runner.store.summary(each.session)
             now = {card.key: card.html for card in (await attention.of(summary) if summary else ())}
-            parts.append(now.get(each.key) or await cards.outcome(stories, summary, each, now))
+            parts.append(now.get(each.key) or await cards.outcome(transcripts, summary, each, now))
         return {"cards": "".join(parts)}
 
     @get("/view/sessions")
@@ -97,6 +98,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         # A released link may hold a bare id, which is no place in this order.
         query = PageQuery([state] if state else [], agent.strip() or None, q.strip(), after if "~" in after else None)
         found, link = await read_page(runner.store, query), _linker("#/sessions", q=q, agent=agent, state=state)
+        found = replace(found, sessions=[await recounted(runner.store, summary) for summary in found.sessions])
         html = render(
             "sessions", page=found, link=link, q=q, agent=agent, state=state, after=query.after, agents=runner.agents
         )
@@ -119,55 +121,54 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         open: Annotated[str, Query(max_length=2000)] = "",
     ) -> Response:
         summary = await runner.find(id)
-        story = await stories.of(summary)
-        summary = damaged(summary, story.damage) if story.damage else summary
-        window = Window.of(story.rows, q, at, start, count)
+        transcript = await transcripts.of(summary)
+        summary = damaged(summary, transcript.damage) if transcript.damage else summary
+        window = Window.of(transcript.rows, q, at, start, count)
         opened = open.split(",") if open else []
         children = {row.call.id: row.call.child.agent_id for row in window.rows if row.call and row.call.child}
         html = render(
             "session",
             link=_linker(f"#/sessions/{id}", q=q, at=at, start=start, count=count, open=open),
             summary=summary,
-            story=story,
-            usage=await stories.usage(story),
+            transcript=transcript,
+            usage=await transcripts.usage(transcript),
             cards=await attention.of(summary),
             window=window,
             q=q,
             at=at,
             opened=opened,
-            children={call: await stories.named(children[call]) for call in opened if call in children},
-            draft=runner.feed.draft(id, story.replied_at) if summary.state == "running" else None,
+            children={call: await transcripts.named(children[call]) for call in opened if call in children},
+            draft=runner.draft(transcript.root_id, id, transcript.replied_at) if summary.state == "running" else None,
         )
         return _respond(request, view=html, title=id, you=access.by(), start=window.start)
 
-    async def story_of(id: str) -> Story:
-        return await stories.of(await runner.find(id))
+    async def transcript_of(id: str) -> Transcript:
+        return await transcripts.of(await runner.find(id))
 
     @get("/view/sessions/{id}/entries")
     async def entries(id: Id, before: int | None = None) -> dict[str, str]:
-        rows = [row for row in (await story_of(id)).rows if before is None or row.lines[0].entry.seq < before]
+        rows = [row for row in (await transcript_of(id)).rows if before is None or row.lines[0].entry.seq < before]
         return {"entries": render("entries", id=id, rows=rows[-ROWS:])}
 
     @get("/view/sessions/{id}/entries/{seq}")
     async def whole_text(id: Id, seq: int) -> Response:
-        return PlainTextResponse(visible("\n\n".join(line.entry.body for line in _lines(await story_of(id), seq))))
+        return PlainTextResponse(visible("\n\n".join(line.entry.body for line in _lines(await transcript_of(id), seq))))
 
     @get("/view/sessions/{id}/entries/{seq}/{index}")
     async def attachment(id: Id, seq: int, index: Annotated[int, Path(ge=0)]) -> Response:
-        story = await story_of(id)
-        found = _lines(story, seq)[0].attachments[index : index + 1]
+        transcript = await transcript_of(id)
+        found = _lines(transcript, seq)[0].attachments[index : index + 1]
         if not found:
             raise HTTPException(404, f"Event {seq} has no attachment {index}.")
-        start: ev.SessionStart | None = story.start
-        data = await attachments.fetch(runner.store, (start and start.root) or id, found[0])
+        data = await attachments.fetch(runner.store, transcript.root_id, found[0])
         headers = {"Content-Security-Policy": "default-src 'none'; sandbox", "Content-Disposition": "attachment"}
         return Response(data, headers=headers, media_type=found[0].media_type)
 
 
-def _lines(story: Story, seq: int) -> list[Line]:
-    if lines := [line for row in story.rows for line in row.lines if line.entry.seq == seq]:
+def _lines(transcript: Transcript, seq: int) -> list[Line]:
+    if lines := [line for row in transcript.rows for line in row.lines if line.entry.seq == seq]:
         return lines
-    raise HTTPException(404, f"Session {story.id} has no entry {seq}.")
+    raise HTTPException(404, f"Session {transcript.id} has no entry {seq}.")
 
 
 def _linker(path: str, **current: Any) -> Any:

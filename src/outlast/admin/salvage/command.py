@@ -50,16 +50,16 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
             )
         if not ids.NAME.fullmatch(agent or root.agent):
             raise UsageError(f"Session {session_id} has no readable agent name: give a legal one with --agent-name.")
-        family = await _family(store, root)
+        journals = await _read_tree(store, root)
         start = root.start or ev.SessionStart(
             ev.FORMAT, "", "", ""
         )  # Its other fields, such as the context, carry over.
-        plan = Salvage(family, replace(start, id=new_id, agent=agent or root.agent, nonce=clock.token()))
+        plan = Salvage(journals, replace(start, id=new_id, agent=agent or root.agent, nonce=clock.token()))
         events = plan.events(await _mail(store, root))
         await edits.create(store, new_id, _stamped(events), salvaged_from=session_id)
     finally:
         await writer.release()
-    losses = [loss for remains in family for loss in remains.losses]
+    losses = [loss for readable in journals for loss in readable.losses]
     runnable = isinstance(events[-1], ev.InFlightEnd) and events[-1].runnable
     return Report(session_id, new_id, len(root.events), losses, plan.doubts, runnable, dict(plan.left_out))
 
@@ -80,17 +80,17 @@ async def _lines(store: Store, session_id: str, most: int | None = None) -> list
     return lines
 
 
-async def _family(store: Store, root: ReadableEvents) -> list[ReadableEvents]:
-    family, seen = [root], {root.id}
-    for parent in family:
+async def _read_tree(store: Store, root: ReadableEvents) -> list[ReadableEvents]:
+    journals, seen = [root], {root.id}
+    for parent in journals:
         for id, existed in parent.children().items():
             if id not in seen and ((lines := await _lines(store, id)) or existed):
                 seen.add(id)
-                family.append(child := ReadableEvents(id, lines))
+                journals.append(child := ReadableEvents(id, lines))
                 child.owner = f"{parent.owner}/{child.agent or ev.UNKNOWN_AGENT}".removeprefix("/")
                 if not lines:
                     child.losses.append(Loss(id, None, "this sub-agent's journal is missing"))
-    return family
+    return journals
 
 
 async def _mail(store: Store, root: ReadableEvents) -> list[ev.Posted]:

@@ -19,10 +19,10 @@ _NO_KEY = ". Its idempotency key was lost too, so this one is new"
 
 
 class SalvagedOutcomes:
-    """`family` holds the root, then its descendants. `start` opens the new journal."""
+    """`journals` holds the root, then its descendants. `start` opens the new journal."""
 
-    def __init__(self, family: Sequence[ReadableEvents], start: ev.SessionStart) -> None:
-        self._root, self._start = family[0], start
+    def __init__(self, journals: Sequence[ReadableEvents], start: ev.SessionStart) -> None:
+        self._root, self._start = journals[0], start
         self._records: dict[str, ev.Doubted] = {}
         self._resolutions: dict[str, ev.Resolved] = {}
         for event in self._root.events:
@@ -34,17 +34,17 @@ class SalvagedOutcomes:
         self._doubted_tools = {record.tool for record in self._records.values()}
         self.results: dict[str, ev.CallResult] = {}
         """One for each operation."""
-        for remains in family:
-            for operation in reversed(remains.operations.values()):  # Steps come before their parent.
-                operation.result = self.results[operation.id] = self._result(remains, operation)
+        for readable in journals:
+            for operation in reversed(readable.operations.values()):  # Steps come before their parent.
+                operation.result = self.results[operation.id] = self._result(readable, operation)
                 operation.doubt = self._records.get(operation.id)
                 operation.resolution = self._resolutions.get(operation.id)
-        if hiding := [remains.id for remains in family if remains.hides_calls]:
+        if hiding := [readable.id for readable in journals if readable.hides_calls]:
             cause = f"damage to the journal of {', '.join(hiding[:5])} may hide a call of any tool"
             id = ids.call_id(start.nonce, 0, 0)
             self._records[id] = ev.Doubted(id, start.id, doubts.ANY_TOOL, {}, "", cause)
         # Oldest first, since a repeat of a partly done call goes on from the last doubt that it matches.
-        places = {id: place for place, id in enumerate(id for each in family for id in each.operations)}
+        places = {id: place for place, id in enumerate(id for each in journals for id in each.operations)}
         self._records = dict(sorted(self._records.items(), key=lambda item: places.get(item[0], -1)))
         self.doubts = [record for call, record in self._records.items() if call not in self._resolutions]
 
@@ -56,34 +56,34 @@ class SalvagedOutcomes:
             elif resolution.news:
                 yield from (record, replace(resolution, follow_up=False))
 
-    def _result(self, remains: ReadableEvents, operation: Operation) -> ev.CallResult:
+    def _result(self, readable: ReadableEvents, operation: Operation) -> ev.CallResult:
         id, result, resolution = operation.id, operation.result, self._resolutions.get(operation.id)
         if operation.kind in (*WAIT_KINDS, "token"):  # A wait has no effect.
             return result or doubts.synthetic(operation, "exception-before-results", "not_started")
         if operation.resumable or operation.steps:
-            return self._resumable(remains, operation)
+            return self._resumable(readable, operation)
         if result:
             # A cancelled child's own journal tells what it did.
             unknown = result.outcome == "unknown" and not (result.child and result.child.result == "cancelled")
             failed = result.is_error and not result.outcome
-            if (unknown and self._doubt_is_lost(remains, result)) or (failed and self._retried_unseen(operation)):
-                self._doubt(remains, operation, maybe_running=True, settled=bool(resolution and resolution.news))
+            if (unknown and self._doubt_is_lost(readable, result)) or (failed and self._retried_unseen(operation)):
+                self._doubt(readable, operation, maybe_running=True, settled=bool(resolution and resolution.news))
             return replace(result, tool=operation.tool)
         if resolution and resolution.happened:
             return ev.CallResult(id, operation.tool, resolution.content, resolution.is_error, form=resolution.form)
-        if id not in remains.starts and remains.last_loss < operation.seq and not remains.hides_calls:
+        if id not in readable.starts and readable.last_loss < operation.seq and not readable.hides_calls:
             return doubts.synthetic(operation, "exception-before-results", "not_started")
-        self._doubt(remains, operation)
+        self._doubt(readable, operation)
         return doubts.synthetic(operation, "unknown", "unknown", LOST)
 
-    def _resumable(self, remains: ReadableEvents, call: Operation) -> ev.CallResult:
+    def _resumable(self, readable: ReadableEvents, call: Operation) -> ev.CallResult:
         """An unfinished call becomes partly done. A repeat is then held, and goes on from its steps once freed."""
         result = call.result
-        if result and not (result.is_error and self._doubt_is_lost(remains, result)):
+        if result and not (result.is_error and self._doubt_is_lost(readable, result)):
             return result
-        body = Endings(call, remains.id, "", SharedState())
+        body = Endings(call, readable.id, "", SharedState())
         steps, left = body.doubt("partial", "").steps, body.left_behind()
-        if (remains.hides_calls and remains.last_loss > call.seq) or not call.started:
+        if (readable.hides_calls and readable.last_loss > call.seq) or not call.started:
             steps, left = (
                 (*steps, LOST_STEPS),
                 "; ".join(filter(None, (left, "steps whose record is lost may have run"))),
@@ -92,17 +92,17 @@ class SalvagedOutcomes:
             return result  # It ended with nothing left behind.
         if not left and not steps and call.id not in self._records:
             return doubts.synthetic(call, "exception-before-results", "not_started")
-        self._doubt(remains, call)
+        self._doubt(readable, call)
         cause = f"it is partly done: {left or 'it was waiting'}"
         self._records[call.id] = replace(self._records[call.id], kind="partial", steps=steps, cause=cause)
         return result or doubts.synthetic(call, "unknown", "unknown", cause)
 
-    def _doubt_is_lost(self, remains: ReadableEvents, result: ev.CallResult) -> bool:
+    def _doubt_is_lost(self, readable: ReadableEvents, result: ev.CallResult) -> bool:
         """For a result that left a doubt open. Only a resolution that came after it can have settled that doubt."""
         if (resolution := self._resolutions.get(result.call)) is None:
             record = self._records.get(result.call)
             return record is None or record.kind == "stuck"
-        return not (resolution.news or (remains is self._root and resolution.seq > result.seq))
+        return not (resolution.news or (readable is self._root and resolution.seq > result.seq))
 
     def _retried_unseen(self, operation: Operation) -> bool:
         """Whether the doubt about the attempt before this one is lost. A failed retry does not settle it."""
@@ -112,15 +112,15 @@ class SalvagedOutcomes:
         return start.attempt - 1 > (record.attempt if record else 0)
 
     def _doubt(
-        self, remains: ReadableEvents, call: Operation, *, maybe_running: bool = False, settled: bool = False
+        self, readable: ReadableEvents, call: Operation, *, maybe_running: bool = False, settled: bool = False
     ) -> None:
-        found = doubts.doubt_about(call, remains.id, "", LOST)
+        found = doubts.doubt_about(call, readable.id, "", LOST)
         earlier = self._records.get(call.id)
         # A lost start may have named the key of an earlier doubt.
-        derived = call.nonce and (call.id in remains.starts or call.tool not in self._doubted_tools)
+        derived = call.nonce and (call.id in readable.starts or call.tool not in self._doubted_tools)
         key = earlier.key if earlier else call.borrowed_key or (call.key if derived else "")
         self._records[call.id] = replace(
-            earlier or replace(found, owner=remains.owner),
+            earlier or replace(found, owner=readable.owner),
             key=key or ids.call_key(self._start.nonce, call.id),
             cause=LOST if key else LOST + _NO_KEY,
             attempt=found.attempt,

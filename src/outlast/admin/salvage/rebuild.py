@@ -1,4 +1,4 @@
-"""A valid journal from the remains of a damaged tree. `aftermath.py` decides what became of each call.
+"""A valid journal from what can be read of a damaged tree. `outcomes.py` decides what became of each call.
 
 An event is copied only by a rule here, and any other is counted in `left_out`. So a new type of event needs no change
 to be reported, and is never copied with a `seq` or an id that no longer means anything.
@@ -27,45 +27,45 @@ _GAP = "[Outlast] A message is lost here."
 
 
 class Salvage:
-    """`family` holds the root, then its descendants. `start` opens the new journal."""
+    """`journals` holds the root, then its descendants. `start` opens the new journal."""
 
-    def __init__(self, family: Sequence[ReadableEvents], start: ev.SessionStart) -> None:
-        self._root, self._start = family[0], start
-        self._has_children = len(family) > 1
-        self._aftermath = SalvagedOutcomes(family, start)
-        self._ended = {id for remains in family for id in remains.results}
-        self.doubts = self._aftermath.doubts
+    def __init__(self, journals: Sequence[ReadableEvents], start: ev.SessionStart) -> None:
+        self._root, self._start = journals[0], start
+        self._has_children = len(journals) > 1
+        self._outcomes = SalvagedOutcomes(journals, start)
+        self._ended = {id for readable in journals for id in readable.results}
+        self.doubts = self._outcomes.doubts
         self.left_out: Counter[str] = Counter()
         """How many of the root's events and inbox items of each type were not copied. `events` fills it in."""
 
     def events(self, mail: Iterable[ev.Posted] = ()) -> list[ev.Event]:
         """`mail` is the original's inbox."""
-        draft, root = _Draft(self._start, f"salvaging {self._root.id}"), self._root
-        carried = list(self._aftermath.events())
+        rebuilt, root = _RebuiltJournal(self._start, f"salvaging {self._root.id}"), self._root
+        carried = list(self._outcomes.events())
         if not root.forked_at:
-            draft.events += carried
+            rebuilt.events += carried
         for index, event in enumerate(root.events):
             if isinstance(event, ev.Imported):
-                draft.add_imported(root.events, index)
+                rebuilt.add_imported(root.events, index)
             elif isinstance(event, ev.Answered):
-                draft.take_signal(event, event.call in self._ended)
+                rebuilt.take_signal(event, event.call in self._ended)
             else:
-                draft.add(event, [self._aftermath.results[call.id] for call in calls_in(event)])
+                rebuilt.add(event, [self._outcomes.results[call.id] for call in calls_in(event)])
             if event.seq == root.forked_at:  # A fork forgets the doubts before it.
-                draft.events += carried
+                rebuilt.events += carried
         moved = {event.item for event in root.events if isinstance(event, ev.Mail)}
         unread = [item for item in mail if item.item not in moved]
         for item in unread:
-            if not isinstance(item, ev.TurnStopping) or item.turn == draft.turn:
-                draft.add(item, [])
-        if draft.ending:
-            draft.end_turn()
-        draft.events.append(ev.Notice("history", mask(self._notice())))
-        copied = {(event.type, event.seq or getattr(event, "item", 1)) for event in draft.events}
+            if not isinstance(item, ev.TurnStopping) or item.turn == rebuilt.turn:
+                rebuilt.add(item, [])
+        if rebuilt.ending:
+            rebuilt.end_turn()
+        rebuilt.events.append(ev.Notice("history", mask(self._notice())))
+        copied = {(event.type, event.seq or getattr(event, "item", 1)) for event in rebuilt.events}
         self.left_out = Counter(
             e.type for e in (*root.events, *unread) if (e.type, e.seq or getattr(e, "item", 1)) not in copied
         )
-        events, state = _mended([replace(self._start, format=ev.FORMAT), *draft.events[1:]], self._start.nonce)
+        events, state = _mended([replace(self._start, format=ev.FORMAT), *rebuilt.events[1:]], self._start.nonce)
         reason: ev.RestReason = "suspended" if state.turn else "idle"
         runnable = bool(state.turn or state.queue)
         return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), seq=state.seq + 1)]
@@ -85,7 +85,7 @@ class Salvage:
         return "\n".join(lines)
 
 
-class _Draft:
+class _RebuiltJournal:
     """Events in a legal order. Each reply is followed at once by all its results."""
 
     def __init__(self, start: ev.SessionStart, context: str) -> None:

@@ -10,6 +10,7 @@ from outlast import events as ev
 from outlast.core.prompt.answers import answer_text
 from outlast.core.values import Pending
 from outlast.messages import AssistantMessage, Attachment, Call, Content, Opaque, Text, UserMessage, text_of
+from outlast.reports.calls import CallHistory
 
 Part = dict[str, Any]
 """A part in the SDK's form, except that a file's `url` is an `Attachment`, whose bytes may not be loaded."""
@@ -44,7 +45,7 @@ class Conversation:
         """The newest event, if it ends a run."""
         self.in_turn = False
         self._calls: dict[str, tuple[ChatMessage, Part]] = {}
-        self._steps: dict[str, ev.Proposed] = {}
+        self._history = CallHistory(keep_final=False)
         self._nested: set[str] = set()
         self._requests: dict[str, Part] = {}
         """The approvals and questions that have no answer, by pending id."""
@@ -53,6 +54,7 @@ class Conversation:
 
     def add(self, event: ev.Event) -> None:
         self.seq = event.seq
+        self._history.add(event)
         self._track_run(event)
         match event:
             case ev.MessageQueued():
@@ -158,15 +160,14 @@ class Conversation:
         if not self.messages:  # A guard's scope has calls, but no conversation.
             return
         if isinstance(event, ev.Proposed):
-            self._steps[event.call] = event
             if event.kind == "question":
                 asked = _question_part(event.call, event.arguments["question"], event.arguments["schema"])
                 self._requests[event.call] = self._append(asked)
             return
         asks = isinstance(event, ev.CallWaiting) and event.kind in ("approval", "repeat")
         if asks and event.call not in self._calls:  # A step shows only once it needs a person.
-            step = self._steps[event.call]
-            self._append(_tool_part(step.call, step.tool, step.arguments))
+            step = self._history.calls[event.call]
+            self._append(_tool_part(step.id, step.tool, step.arguments))
         if event.call not in self._calls:
             return
         message, part = self._calls[event.call]

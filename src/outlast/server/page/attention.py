@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from outlast.journal import Summary
 from outlast.journal.pages import read_unsettled
+from outlast.reports.pending import may_be_outdated
 from outlast.runtime.sessions.journal import Journal
 from outlast.server.page.cards import Card, cards_of
-from outlast.server.page.story import Stories
+from outlast.server.page.transcript import Transcripts
 from outlast.server.runner import ServerRunner
 
 CHANGED_SECONDS, ROUTINE_SECONDS = 2.0, 0.2
@@ -23,8 +24,8 @@ class _Reading(NamedTuple):
 
 
 class Attention:
-    def __init__(self, runner: ServerRunner, stories: Stories) -> None:
-        self._runner, self._stories = runner, stories
+    def __init__(self, runner: ServerRunner, transcripts: Transcripts) -> None:
+        self._runner, self._transcripts = runner, transcripts
         self._readings: dict[str, _Reading] = {}
         self._journal = lru_cache(128)(lambda id: (Journal(runner.store, id), asyncio.Lock()))
 
@@ -34,7 +35,7 @@ class Attention:
         async with lock:
             if self._is_current(summary):
                 return self._readings[summary.id].cards
-            cards = await cards_of(self._stories, journal, summary, summary.agent in self._runner.agents)
+            cards = await cards_of(self._transcripts, journal, summary, summary.agent in self._runner.agents)
             if cards or not summary.settled:
                 self._readings[summary.id] = _Reading(summary, monotonic(), cards)
             else:
@@ -42,9 +43,10 @@ class Attention:
             return cards
 
     def _is_current(self, summary: Summary) -> bool:
-        # A sub-agent can ask, and the process that runs a guarded call can die, with no change to the summary.
+        # While a turn runs, a sub-agent can ask with no change to the summary.
         reading = self._readings.get(summary.id)
-        return bool(reading and reading.summary == summary and summary.state != "running" and not summary.is_scope)
+        unchanged = reading is not None and reading.summary == summary
+        return unchanged and summary.state != "running" and not may_be_outdated(summary)
 
     async def everything(self) -> tuple[list[Card], int]:
         """The cards in order, and how many sessions have not been read at all yet."""

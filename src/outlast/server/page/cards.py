@@ -8,17 +8,18 @@ from typing import Any, Literal, NamedTuple
 from markupsafe import Markup
 
 from outlast.core.ids import step_id
-from outlast.core.tree import pending
 from outlast.core.tree.pending import PendingItem
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged
 from outlast.journal import Summary
+from outlast.reports.calls import CallRecord
+from outlast.reports.pending import pending
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import may_ask
 from outlast.server.page import choices
 from outlast.server.page.render import call_text, render
-from outlast.server.page.story import CallStory, Stories, damaged, echoes
+from outlast.server.page.transcript import Line, Transcripts, damaged, echoes
 
 Kind = Literal["failure", "unknown_outcome", "question", "approval"]
 KINDS: dict[Kind, str] = {
@@ -70,13 +71,13 @@ class CardReference(NamedTuple):
         return cls(session, pending_id, int(seq), owner, int(owner_seq), calls)
 
 
-async def cards_of(stories: Stories, journal: Journal, summary: Summary, can_resume: bool) -> list[Card]:
+async def cards_of(transcripts: Transcripts, journal: Journal, summary: Summary, can_resume: bool) -> list[Card]:
     cards, view = [], TreeReader(journal)
     try:
         if may_ask(summary):
             await view.load()
-            questions = [] if journal.state.end else pending.undecided(view.state, summary.state == "running")
-            cards = [await _question_card(stories, summary, view.state, each, questions) for each in questions]
+            questions = pending(view.state, summary)
+            cards = [await _question_card(transcripts, summary, view.state, each, questions) for each in questions]
     except JournalDamaged as error:
         summary = damaged(summary, error)
     if summary.state in TROUBLE and not summary.parent:
@@ -88,7 +89,7 @@ async def cards_of(stories: Stories, journal: Journal, summary: Summary, can_res
 
 
 async def _question_card(
-    stories: Stories, summary: Summary, tree_state: TreeState, question: PendingItem, others: list[PendingItem]
+    transcripts: Transcripts, summary: Summary, tree_state: TreeState, question: PendingItem, others: list[PendingItem]
 ) -> Card:
     asked, operation, doubt = question.pending, question.operation, question.doubt
     states = (tree_state.root, *tree_state.children.values())
@@ -96,19 +97,20 @@ async def _question_card(
     owner_id = owner.id if owner else asked.session_id
     ids = ([doubt.call] if doubt else []) + ([operation.id] if operation else [])
     find = _late_call if doubt and doubt.kind == "conflict" else _call
-    call = await find(stories, asked.session_id, ids[0])
-    held = await _call(stories, owner_id, ids[-1]) if asked.held else None
-    root, owner_story = await stories.of(summary), await stories.named(owner_id)
+    call = await find(transcripts, asked.session_id, ids[0])
+    held = await _call(transcripts, owner_id, ids[-1]) if asked.held else None
+    root, of_owner = await transcripts.of(summary), await transcripts.named(owner_id)
     known = next((state for state in states if state.id == owner_id), None)
-    owner_seq = known.seq if known else owner_story.tally.seq if owner_story else 0
+    owner_seq = known.seq if known else of_owner.tally.seq if of_owner else 0
     watch = CardReference(summary.id, asked.id, tree_state.root.seq, owner_id, owner_seq, ",".join(ids))
     waiting_since = question.wait.ts if question.wait and question.wait.seq else None
-    since = waiting_since or (call and (call.started or call.asked.ts)) or summary.updated
+    since = waiting_since or (call and (call.started_at or call.asked.ts)) or summary.updated
     freed = [other.pending.held for other in others if other.pending.held and doubt and other.doubt is doubt]
     # The user's own words are in the root. A sub-agent's prompt was written by a model.
-    request = next((each.prompt for each in root.open.values() if each.child), None) if owner_id != root.id else None
-    newest = held or call
-    shown = request or (newest.prompt if newest and owner_id == root.id else None)
+    delegation = next((each for each in root.history.open.values() if each.child), None)
+    request = root.prompt_of(delegation) if delegation and owner_id != root.id else None
+    prompt, held_prompt = await _prompt(transcripts, asked.session_id, call), await _prompt(transcripts, owner_id, held)
+    shown = (held_prompt if held else prompt) if owner_id == root.id else request
     said_since = [line for line in root.messages if shown and line.entry.seq > shown.entry.seq]
     case = choices.Situation(
         pending=asked,
@@ -131,6 +133,8 @@ async def _question_card(
         doubt=doubt,
         call=call,
         held=held,
+        prompt=prompt,
+        held_prompt=held_prompt,
         since=since,
         context=root.context,
         request=request,
@@ -148,16 +152,21 @@ async def _question_card(
     return Card(watch.key, asked.kind, summary.agent, since, words.lower(), html)
 
 
-async def _call(stories: Stories, session_id: str, id: str) -> CallStory | None:
-    story = await stories.named(session_id)
-    return story.calls.get(id) if story else None
+async def _call(transcripts: Transcripts, session_id: str, id: str) -> CallRecord | None:
+    transcript = await transcripts.named(session_id)
+    return transcript.history.calls.get(id) if transcript else None
 
 
-async def _late_call(stories: Stories, session_id: str, id: str) -> CallStory | None:
+async def _prompt(transcripts: Transcripts, session_id: str, call: CallRecord | None) -> Line | None:
+    transcript = await transcripts.named(session_id)
+    return transcript.prompt_of(call) if transcript and call else None
+
+
+async def _late_call(transcripts: Transcripts, session_id: str, id: str) -> CallRecord | None:
     """The call behind a conflict, whose id is made from that call's and from the attempt that returned late."""
-    story = await stories.named(session_id)
-    for call in reversed(story.calls.values()) if story else ():
-        if any(step_id(call.id, "conflict", str(attempt + 1)) == id for attempt in range(call.attempts)):
+    transcript = await transcripts.named(session_id)
+    for call in reversed(transcript.history.calls.values()) if transcript else ():
+        if any(step_id(call.id, "conflict", str(attempt + 1)) == id for attempt in range(len(call.attempts))):
             return call
     return None
 
@@ -194,16 +203,18 @@ def _fields(schema: dict[str, Any]) -> list[Field]:
     return parts or [field(None, top, True)]
 
 
-async def outcome(stories: Stories, summary: Summary | None, watch: CardReference, open_keys: Iterable[str]) -> Markup:
+async def outcome(
+    transcripts: Transcripts, summary: Summary | None, watch: CardReference, open_keys: Iterable[str]
+) -> Markup:
     """What takes the place of a card's buttons once it is no longer open."""
     entries, final = [], True
     if summary and summary.state != "deleted" and watch.calls:
-        root, owner, ids = await stories.of(summary), await stories.named(watch.owner), watch.calls.split(",")
-        entries = [entry for id in ids for entry in root.about.get(id, ()) if entry.seq > watch.seq]
+        root, owner, ids = await transcripts.of(summary), await transcripts.named(watch.owner), watch.calls.split(",")
+        entries = [line.entry for id in ids for line in root.about.get(id, ()) if line.entry.seq > watch.seq]
         if owner and owner.id != root.id:
-            entries += [entry for entry in owner.about.get(ids[-1], ()) if entry.seq > watch.owner_seq]
+            entries += [line.entry for line in owner.about.get(ids[-1], ()) if line.entry.seq > watch.owner_seq]
         entries.sort(key=lambda entry: entry.ts)
-        final = not (owner and ids[-1] in owner.open)
+        final = not (owner and ids[-1] in owner.history.open)
         stopping = root.stopping if root.stopping and root.stopping.seq > watch.seq else None
     else:
         stopping = None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from outlast.server.page.story import Row
+from outlast.server.page.transcript import Row
 
 ROWS = 100
 """How many rows are shown at first, and how many more each time."""

@@ -1,7 +1,8 @@
-"""One journal as the page tells it: rows in which a call stands with its result, and what they add up to."""
+"""One journal as the page shows it: rows in which a call stands with its result, and what they add up to."""
 
 import asyncio
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Store, Summary, attachments, codec
-from outlast.messages import NO_USAGE, Attachment, Call, Usage, text_of
+from outlast.messages import NO_USAGE, Attachment, Usage
+from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.timeline import Entry, Timeline
 from outlast.server.page.render import call_text
 from outlast.server.tally import Tally
@@ -28,35 +30,12 @@ class Line:
 
 
 @dataclass(slots=True)
-class CallStory:
-    """A call, a step, an undo or a wait, with what led to it."""
-
-    id: str
-    tool: str
-    arguments: dict[str, Any]
-    asked: ev.Replied | ev.Proposed
-    parent: "CallStory | None"
-    prompt: Line | None
-    """What the user had said last."""
-    reason: str
-    """What the model wrote beside the call."""
-    lines: list[Line] = field(default_factory=list)
-    started: datetime | None = None
-    attempts: int = 0
-    child: ev.ChildPrepared | None = None
-    background: bool = False
-    result: ev.CallResult | None = None
-
-    @property
-    def kind(self) -> ev.OperationKind:
-        return self.asked.kind if isinstance(self.asked, ev.Proposed) else "call"
-
-
-@dataclass(slots=True)
 class Row:
     number: int
     lines: list[Line]
-    call: CallStory | None = None
+    call: CallRecord | None
+    first: Line
+    """The first line about its call, which may be in an earlier row."""
 
     def mentions(self, text: str) -> bool:
         """`text` is in lower case. A result is also found by its call's arguments."""
@@ -65,15 +44,14 @@ class Row:
         return found or bool(self.call and text in call_text(self.call.tool, self.call.arguments).lower())
 
 
-class Story:
+class Transcript:
     """It reads only what is new, so that a long session costs little to watch."""
 
     def __init__(self, store: Store, id: str) -> None:
         self.id, self.tally = id, Tally()
         self.rows: list[Row] = []
-        self.calls: dict[str, CallStory] = {}
-        self.open: dict[str, CallStory] = {}
-        self.about: dict[str, list[Entry]] = {}
+        self.history = CallHistory()
+        self.about: dict[str, list[Line]] = {}
         """By operation. A root also has the answers for the operations of its sub-agents."""
         self.messages: list[Line] = []
         """What the user has said, in order."""
@@ -89,11 +67,15 @@ class Story:
         self.replied_at = 0
         """Live events that follow an earlier `seq` than this belong to a request that is over."""
         self.damage: JournalDamaged | None = None
-        self._store, self._timeline, self._lock = store, Timeline(), asyncio.Lock()
+        self._store, self._timeline, self._lock = store, Timeline(history=self.history), asyncio.Lock()
         self._read_at: Summary | None = None
         self._working_since: datetime | None = None
         self._growing: dict[str, Row] = {}
         """The rows of the calls since which nothing else has been said."""
+
+    @property
+    def root_id(self) -> str:
+        return (self.start and self.start.root) or self.id
 
     async def read(self, summary: Summary) -> None:
         async with self._lock:
@@ -109,10 +91,16 @@ class Story:
                 self.damage = error
             self._read_at = summary
 
+    def prompt_of(self, call: CallRecord) -> Line | None:
+        """What the user had said last when the call was asked for."""
+        before = bisect_left(self.messages, call.outermost.asked.seq, key=lambda line: line.entry.seq)
+        return self.messages[before - 1] if before else None
+
     def _add(self, event: ev.Event) -> None:
         self.tally.add(event)
         self._note_session(event)
-        self._note_calls(event)
+        if isinstance(event, ev.Proposed):
+            self._growing.pop(event.parent or "", None)  # Its result belongs after its steps.
         for entry in self._timeline.feed(event):
             has_content = isinstance(event, ev.CallResult | ev.TurnStart | ev.MessageQueued | ev.Imported)
             shown = event.shown if isinstance(event, ev.CallResult | ev.Imported) else None
@@ -141,77 +129,47 @@ class Story:
             case ev.TurnEnd():
                 self.turn = None
 
-    def _note_calls(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Replied):
-            prompt, reason = self.messages[-1] if self.messages else None, text_of(event.parts).strip()
-            for part in event.parts:
-                if isinstance(part, Call):
-                    self._begin(CallStory(part.id, part.name, part.arguments, event, None, prompt, reason))
-        elif isinstance(event, ev.Proposed):
-            parent = self.calls.get(event.parent or "")
-            prompt, reason = (parent.prompt, parent.reason) if parent else (None, "")
-            self._begin(CallStory(event.call, event.tool, event.arguments, event, parent, prompt, reason))
-            self._growing.pop(event.parent or "", None)  # Its result belongs after its steps.
-        elif call := self.open.get(getattr(event, "call", "")):
-            match event:
-                case ev.CallStarted():
-                    call.started, call.attempts = event.ts, event.attempt
-                case ev.CallEdited():
-                    call.arguments = event.arguments
-                case ev.ChildPrepared():
-                    call.started, call.child = event.ts, event
-                case ev.CallReceipt():
-                    call.background = True
-                case ev.CallResult():
-                    call.result = event
-                    del self.open[call.id]
-
-    def _begin(self, call: CallStory) -> None:
-        self.calls[call.id] = self.open[call.id] = call
-
     def _place(self, line: Line) -> None:
         entry = line.entry
-        call = self.calls.get(entry.operation or "")
-        if call and call.kind == "question" and call.lines and echoes(entry, call.lines[-1].entry):
+        call = self.history.calls.get(entry.operation or "")
+        if call and call.kind == "question" and call.id in self.about and echoes(entry, self.about[call.id][-1].entry):
             return
         self.crashes += entry.kind == "crash"
         if entry.kind == "user":
             self.messages.append(line)
         if entry.operation:
-            self.about.setdefault(entry.operation, []).append(entry)
+            self.about.setdefault(entry.operation, []).append(line)
         elif entry.kind in ("user", "assistant", "crash", "turn", "decision"):
             self._growing.clear()
-        if call:
-            call.lines.append(line)
         if row := self._growing.get(entry.operation or ""):
             row.lines.append(line)
             return
-        self.rows.append(Row(len(self.rows), [line], call))
+        self.rows.append(Row(len(self.rows), [line], call, self.about[call.id][0] if call else line))
         if call:
             self._growing[call.id] = self.rows[-1]
 
 
-class Stories:
-    """The stories that were looked at last."""
+class Transcripts:
+    """The transcripts that were looked at last."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._story = lru_cache(32)(lambda id, deleted: Story(store, id))
+        self._transcript = lru_cache(32)(lambda id, deleted: Transcript(store, id))
 
-    async def of(self, summary: Summary) -> Story:
-        story = self._story(summary.id, summary.state == "deleted")
+    async def of(self, summary: Summary) -> Transcript:
+        transcript = self._transcript(summary.id, summary.state == "deleted")
         if summary.state != "deleted":
-            await story.read(summary)
-        return story
+            await transcript.read(summary)
+        return transcript
 
-    async def named(self, id: str) -> Story | None:
+    async def named(self, id: str) -> Transcript | None:
         summary = await self.store.summary(id)
         return await self.of(summary) if summary else None
 
-    async def usage(self, story: Story, since: Usage = NO_USAGE) -> Usage:
+    async def usage(self, transcript: Transcript, since: Usage = NO_USAGE) -> Usage:
         """What a session has used, with its sub-agents that have not answered yet."""
-        total = story.tally.usage + _negated(since)
-        for prepared in [call.child for call in story.open.values() if call.child]:
+        total = transcript.tally.usage + _negated(since)
+        for prepared in [call.child for call in transcript.history.open.values() if call.child]:
             child = await self.named(prepared.agent_id)
             if child and child.turn_began and child.turn_began[0] >= prepared.ts:
                 total += await self.usage(child, child.turn_began[1])
