@@ -12,6 +12,16 @@ def mail(body: str) -> str:
     return f"Sent {body}."
 
 
+inner_calls = pytest.mark.parametrize(
+    ("kind", "told"),
+    [
+        (None, 'mail({"body":"SECRET"}) returned: Sent SECRET.'),
+        (ev.Replied, "mail(withheld) returned: (withheld)"),
+        (ev.CallResult, 'mail({"body":"SECRET"}) returned: (withheld)'),  # The model still learns what not to repeat.
+    ],
+)
+
+
 async def withhold(session, kind, holding="SECRET"):
     found = [event async for event in session.events() if isinstance(event, kind) and holding in repr(event)]
     assert found
@@ -26,7 +36,7 @@ async def notices(session):
     await session.rewind(first)
     [forked] = [event.text async for event in fork.events() if isinstance(event, ev.Notice)]
     [rewound] = [event.notice async for event in session.events() if isinstance(event, ev.Rewound)]
-    return forked + rewound
+    return f"{forked}\n{rewound}"
 
 
 async def test_edited_arguments_are_withheld_with_their_reply(tmp_path):
@@ -41,8 +51,8 @@ async def test_edited_arguments_are_withheld_with_their_reply(tmp_path):
     assert "mail(withheld) returned: (withheld)" in told and "SECRET" not in told
 
 
-@pytest.mark.parametrize("kind", [None, ev.Replied, ev.CallResult])
-async def test_steps_are_withheld_with_either_end_of_their_call(tmp_path, kind):
+@inner_calls
+async def test_steps_are_withheld_with_their_call(tmp_path, kind, told):
     @tool(resumable=True)
     async def campaign(ctx: ToolContext, body: str) -> str:
         return await ctx.step(f"mail {body}", mail, body=body)
@@ -53,11 +63,12 @@ async def test_steps_are_withheld_with_either_end_of_their_call(tmp_path, kind):
     if kind:
         await withhold(session, kind, holding="'campaign'")
     steps = [line for line in (await notices(session)).splitlines() if line.startswith("- the step")]
-    assert [("SECRET" in line) for line in steps] == [kind is None] * 2
+    named = "- the step " if kind is ev.Replied else "- the step 'mail SECRET', "
+    assert steps == [named + told] * 2
 
 
-@pytest.mark.parametrize("kind", [None, ev.Replied, ev.CallResult])
-async def test_a_sub_agents_calls_are_withheld_with_either_end_of_its_delegation(tmp_path, kind):
+@inner_calls
+async def test_a_sub_agents_calls_are_withheld_with_its_delegation(tmp_path, kind, told):
     model = ScriptedModel([ToolCall("1", "mail", {"body": "SECRET"}), "Sent SECRET."])
     clerk = Agent(model, name="clerk", description="Sends mail.", tools=[mail])
     model = ScriptedModel([ToolCall("1", "clerk", {"message": "Send SECRET."}), "Done."])
@@ -66,7 +77,7 @@ async def test_a_sub_agents_calls_are_withheld_with_either_end_of_its_delegation
     if kind:
         await withhold(session, kind)
     calls = [line for line in (await notices(session)).splitlines() if line.startswith("- mail")]
-    assert [("SECRET" in line) for line in calls] == [kind is None] * 2
+    assert calls == [f"- {told}"] * 2
 
 
 async def test_a_background_result_is_withheld_with_the_notice_that_gave_it(tmp_path):

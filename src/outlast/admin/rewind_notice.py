@@ -12,7 +12,7 @@ from outlast.core.tokens import mask
 from outlast.errors import JournalDamaged
 from outlast.journal import Store, codec
 from outlast.messages import text_of
-from outlast.reports.calls import CallHistory, CallRecord
+from outlast.reports.calls import NOTHING_WITHHELD, CallHistory, CallRecord, Withholding
 from outlast.runtime.sessions.journal import Journal
 
 _LISTED = 50
@@ -42,9 +42,11 @@ async def _read(
     return history, notices
 
 
-async def _listed(store: Store, history: CallHistory, all_withheld: bool = False) -> list[tuple[str, str]]:
+async def _listed(
+    store: Store, history: CallHistory, inherited: Withholding = NOTHING_WITHHELD
+) -> list[tuple[str, str]]:
     """The tool and the line for each of a session's calls, and then for those of its sub-agents."""
-    found = [(call.tool, _describe(history, call, all_withheld)) for call in _not_undone(history)]
+    found = [(call.tool, _describe(call, history.withholding(call, inherited))) for call in _not_undone(history)]
     delegations: dict[str, list[CallRecord]] = {}
     for call in history.calls.values():
         if call.child:
@@ -52,8 +54,8 @@ async def _listed(store: Store, history: CallHistory, all_withheld: bool = False
     for child_id, calls in delegations.items():
         with suppress(JournalDamaged):  # Its delegation is listed all the same.
             of_child, _ = await _read(store, child_id, partial(_delivers, {call.key for call in calls}))
-            # A sub-agent's calls may hold any part of its task or of its answer.
-            found += await _listed(store, of_child, all_withheld or any(map(history.withholds_any, calls)))
+            # A sub-agent remembers its earlier tasks, so the strictest of its delegations covers all its calls.
+            found += await _listed(store, of_child, max(history.withholding(call, inherited) for call in calls))
     return found
 
 
@@ -73,14 +75,12 @@ def _not_undone(history: CallHistory) -> Iterator[CallRecord]:
             yield call
 
 
-def _describe(history: CallHistory, call: CallRecord, all_withheld: bool) -> str:
-    hidden = all_withheld or history.withholds_arguments(call)
-    arguments = "withheld" if hidden else clip(mask(as_json(call.arguments)), 300)
+def _describe(call: CallRecord, withheld: Withholding) -> str:
+    arguments = "withheld" if withheld.arguments else clip(mask(as_json(call.arguments)), 300)
     role, outcome = "", "may have taken effect"
     if step := call.proposal:  # A body may make a step's name from its arguments.
-        role = f"the {step.kind} " if hidden else f"the {step.kind} {step.name!r}, "
+        role = f"the {step.kind} " if withheld.arguments else f"the {step.kind} {step.name!r}, "
     if (result := call.result) and not result.synthetic:
-        hidden = all_withheld or history.withholds_result(call)
-        shown = "(withheld)" if hidden else clip(mask(text_of(result.content)), 200)
+        shown = "(withheld)" if withheld.result else clip(mask(text_of(result.content)), 200)
         outcome = f"{'failed' if result.is_error else 'returned'}: {shown}"
     return mask(f"- {role}{call.tool}({arguments}) {outcome}")

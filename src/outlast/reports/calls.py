@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from outlast import events as ev
 from outlast.core import ids
@@ -80,6 +80,15 @@ class CallRecord:
         return self.result is not None and (self.doubt is None or self.happened is not None)
 
 
+class Withholding(NamedTuple):
+    arguments: bool
+    """Edited ones too, since an edit may keep most of what was asked for."""
+    result: bool
+
+
+NOTHING_WITHHELD = Withholding(False, False)
+
+
 class CallHistory:
     """A pure fold. Add one journal's events in order, from any point: those about an earlier call are passed over.
 
@@ -153,15 +162,10 @@ class CallHistory:
             case ev.Resolved():
                 call.resolution = event
 
-    # What a model must not be told again. A step may hold any part of its call's arguments or result.
-
-    def withholds_arguments(self, call: CallRecord) -> bool:
-        """This covers edited arguments too, since an edit may keep most of what was asked for."""
-        return self.withholds_any(call.parent) if call.parent else call.asked.seq in self.withheld
-
-    def withholds_result(self, call: CallRecord) -> bool:
-        own = call.notice_seq in self.withheld or bool(call.result and call.result.seq in self.withheld)
-        return own or bool(call.parent and self.withholds_any(call.parent))
-
-    def withholds_any(self, call: CallRecord) -> bool:
-        return self.withholds_arguments(call) or self.withholds_result(call)
+    def withholding(self, call: CallRecord, inherited: Withholding = NOTHING_WITHHELD) -> Withholding:
+        """What a model must not be told of a call. `inherited` is that of the delegation that it was made for."""
+        if call.parent:
+            inherited = self.withholding(call.parent, inherited)
+        result = call.notice_seq in self.withheld or bool(call.result and call.result.seq in self.withheld)
+        # An inner call may get the outer one's arguments and echo them, and its result may become the outer one's.
+        return Withholding(inherited.arguments or call.asked.seq in self.withheld, any(inherited) or result)
