@@ -273,6 +273,9 @@ async def test_the_list_finds_the_newest_of_many_and_needs_no_agent(tmp_path, cl
     [
         ("30 1 * * *", (2027, 11, 7), ["Sun 01:30 EDT", "Mon 01:30 EST"]),  # The clocks go back.
         ("30 2 * * *", (2027, 3, 14), ["Sun 03:00 EDT", "Mon 02:30 EDT"]),  # They go forward.
+        ("0 15 1 * * *", (2027, 11, 7), ["Sun 01:15 EDT", "Mon 01:15 EST"]),
+        ("0 15 2 * * *", (2027, 3, 14), ["Sun 03:00 EDT", "Mon 02:15 EDT"]),
+        ("0 */30 1 * * sun", (2027, 11, 7), ["Sun 01:00 EDT", "Sun 01:30 EDT", "Sun 01:00 EST", "Sun 01:30 EST"]),
         ("0 9 * * 1", (2027, 3, 7), ["Mon 09:00 EST"]),
     ],
 )
@@ -284,6 +287,16 @@ def test_times_in_a_zone(cron, day, expected):
     for time in times:
         assert schedule.last_until(time) <= time < schedule.next_after(time)
         assert schedule.next_after(schedule.last_until(time)) == schedule.next_after(time)
+
+
+@pytest.mark.parametrize(("hour", "day", "minute"), [(1, (2027, 11, 7), "01:15"), (2, (2027, 3, 14), "03:00")])
+def test_each_second_of_a_line_is_due_once_when_the_clocks_change(hour, day, minute):
+    schedule = Schedule("s", f"10,40 15 {hour} * * *", "Go.", "America/New_York")
+    first = schedule.next_after(datetime(*day, tzinfo=NEW_YORK))
+    second = schedule.next_after(first)
+    assert [f"{time.astimezone(NEW_YORK):%T %Z}" for time in (first, second)] == [f"{minute}:{s} EDT" for s in (10, 40)]
+    assert schedule.next_after(second) > second + DAY - timedelta(hours=2)
+    assert [schedule.last_until(first + timedelta(seconds=s)) for s in (0, 29, 30, 3600)] == [first] * 2 + [second] * 2
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from outlast.errors import UsageError
@@ -51,7 +51,7 @@ class Schedule:
     def last_until(self, time: datetime) -> datetime | None:
         """The last instant up to and including `time` at which it was due, in UTC."""
         last = next((instant for instant in self._instants(time, reverse=True) if instant <= time), None)
-        # Going backwards passes over `time` itself, and over an hour that the clocks have just repeated.
+        # Going backwards passes over an hour that the clocks have just repeated.
         while last and (following := self.next_after(last)) and following <= time:
             last = following
         return last
@@ -68,10 +68,14 @@ class Schedule:
         except (KeyError, ValueError, TypeError, OSError) as error:
             raise UsageError(f"{self.zone!r} is not a known time zone. Use a name such as 'Europe/Paris'.") from error
         try:
-            instants = CronSim(str(self.cron), start.astimezone(zone), reverse)
+            seconds = sorted(CronSim(str(self.cron), start).seconds, reverse=reverse)
+            # cronsim allows for a change of the clocks only in five fields, so the seconds are added afterwards.
+            five_fields = " ".join(str(self.cron).split()[-5:])
+            before = start.astimezone(UTC) + timedelta(minutes=1 if reverse else -1)  # Its own minute may be due.
+            minutes = CronSim(five_fields, before.astimezone(zone), reverse)
         except (CronSimError, ValueError) as error:
             raise UsageError(f"{self.cron!r} is not a cron line, such as '0 9 * * mon-fri': {error}.") from error
-        return (instant.astimezone(UTC) for instant in instants)
+        return (minute.astimezone(UTC) + timedelta(seconds=second) for minute in minutes for second in seconds)
 
 
 def _checked_context(name: str, given: object) -> dict[str, Any]:
