@@ -152,6 +152,8 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     cache_write_tokens: int = 0
     dollars: float | None = None
     """What the priced requests cost. None if no request was priced."""
+    cache_write_1h_tokens: int = 0
+    """Those of `cache_write_tokens` that Anthropic keeps for an hour, which cost more."""
 
     @property
     def total_tokens(self) -> int:
@@ -164,6 +166,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.dollars if other.dollars is None else (self.dollars or 0) + other.dollars,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
         )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from outlast import Agent, tool
 from outlast.messages import Text, Usage, UserMessage
-from outlast.models import Request, resolve_model
+from outlast.models import AnthropicModel, Request, resolve_model
 from tests.support.strict_server import Answer, Block, Call, Fail, StrictServer, Think
 
 CLAUDE = "anthropic:strict"
@@ -124,3 +124,20 @@ def test_the_cache_stays_in_reach_after_many_parallel_calls(server, tmp_path):
         markers = [at for at, block in enumerate(blocks) if "cache_control" in block] + [len(blocks) - 1]
         assert any(0 <= marker - previous_end < 20 for marker in markers)
         previous_end = len(blocks) - 1
+
+
+@pytest.mark.parametrize(
+    ("prices", "per_million"),
+    [
+        (True, (3.75, 6)),
+        ({"input": 3, "output": 15, "cache_write": 3.75}, (3.75, 6)),
+        ({"input": 3, "output": 15, "cache_write_1h": 5}, (3, 5)),
+    ],
+)
+def test_a_cache_write_for_an_hour_has_its_own_price(server, tmp_path, prices, per_million):
+    written = {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 20_000}
+    usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 21_000, "cache_creation": written}
+    server.inject(Answer(Call("look", {}), usage=usage), Answer("Done.", usage=usage))
+    result = Agent(AnthropicModel("claude-sonnet-4-5", prices=prices), tools=[look]).run_sync("Go", store=tmp_path)
+    assert (result.usage.cache_write_tokens, result.usage.cache_write_1h_tokens) == (42_000, 40_000)
+    assert result.usage.dollars == pytest.approx((2000 * per_million[0] + 40_000 * per_million[1]) / 1e6)

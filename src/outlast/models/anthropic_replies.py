@@ -110,7 +110,8 @@ def _usage_of(counts: Json) -> Usage:
     fresh, read, written, output = (
         counts.get(f"{name}_tokens") or 0 for name in ("input", "cache_read_input", "cache_creation_input", "output")
     )
-    return Usage(fresh + read + written, output, read, written)
+    for_an_hour = (counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    return Usage(fresh + read + written, output, read, written, cache_write_1h_tokens=for_an_hour)
 
 
 def _without_declined(blocks: list[Json]) -> list[Json]:

@@ -18,6 +18,8 @@ class Prices:
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+    cache_write_1h: float | None = None
+    """For what Anthropic keeps for an hour. The default is its rate: twice `input`."""
 
     def __post_init__(self) -> None:
         for name, price in vars(self).items():
@@ -29,7 +31,10 @@ class Prices:
     def dollars(self, usage: Usage) -> float:
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write
-        cached = usage.cache_read_tokens * read + usage.cache_write_tokens * write
+        write_1h = 2 * self.input if self.cache_write_1h is None else self.cache_write_1h
+        for_an_hour = usage.cache_write_1h_tokens
+        cached = usage.cache_read_tokens * read + (usage.cache_write_tokens - for_an_hour) * write
+        cached += for_an_hour * write_1h
         uncached = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
         return (uncached * self.input + cached + usage.output_tokens * self.output) / 1e6
 
@@ -46,7 +51,7 @@ def checked_prices(prices: PricesArgument) -> Prices | bool | None:
     except TypeError:
         raise UsageError(
             "prices must be True, or dollars for a million tokens as in {'input': 3, 'output': 15}, "
-            f"perhaps with 'cache_read' and 'cache_write'. It is {prices!r}."
+            f"perhaps with 'cache_read', 'cache_write' and 'cache_write_1h'. It is {prices!r}."
         ) from None
 
 
@@ -61,6 +66,7 @@ def listed_dollars(model: str, usage: Usage) -> float | None:
         output_tokens=usage.output_tokens,
         cache_read_tokens=usage.cache_read_tokens,
         cache_write_tokens=usage.cache_write_tokens,
+        cache_write_1h_tokens=usage.cache_write_1h_tokens,
     )
     protocol, _, name = model.partition(":")
     name = name or protocol

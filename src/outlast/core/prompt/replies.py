@@ -56,12 +56,14 @@ def checked_usage(usage: Any) -> Usage:
     if type(usage) is not Usage:
         raise TypeError(f"its usage is a {type(usage).__name__}, not a Usage")
     a, b, c, d = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
-    if usage.dollars is None and type(a) is type(b) is type(c) is type(d) is int and 0 <= a | b | c | d < 2**63:
+    e = usage.cache_write_1h_tokens
+    are_ints = type(a) is type(b) is type(c) is type(d) is type(e) is int
+    if usage.dollars is None and are_ints and 0 <= a | b | c | d < 2**63 and 0 <= e <= d:
         return usage
     dollars = None if usage.dollars is None else float(usage.dollars)
     if dollars is not None and not 0 <= dollars < 2**63:
         raise ValueError(f"{dollars} is not an amount of dollars")
-    return Usage(_count(a), _count(b), _count(c), _count(d), dollars)
+    return Usage(_count(a), _count(b), _count(c), _count(d), dollars, min(_count(e), _count(d)))
 
 
 def _count(tokens: Any) -> int:

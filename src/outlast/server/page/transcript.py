@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from outlast import events as ev
 from outlast.errors import JournalDamaged, JournalTooNew
@@ -177,8 +177,7 @@ class Transcripts:
 
 
 def _negated(usage: Usage) -> Usage:
-    counts = (usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
-    return Usage(-counts[0], -counts[1], -counts[2], -counts[3], usage.dollars and -usage.dollars)
+    return Usage(*(amount and -amount for amount in astuple(usage)))
 
 
 def echoes(entry: Entry, earlier: Entry | None) -> bool:
