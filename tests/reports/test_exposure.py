@@ -8,7 +8,7 @@ import pytest
 from outlast import Agent, OutcomeUnknown, tool
 from outlast.server import api
 from outlast.testing import ScriptedModel
-from tests.chat.desk import serving
+from tests.server.chat.desk import serving
 from tests.support.agents import Watched, call, until
 
 SECRET = "0123456789abcdef" * 2

@@ -10,7 +10,7 @@ from outlast import Agent, ToolCall, tool
 from outlast.cli import reading
 from outlast.guard import Guard, Held
 from outlast.testing import Clock, ScriptedModel
-from tests.chat.desk import serving
+from tests.server.chat.desk import serving
 
 
 @tool(approval=True, approval_timeout=60)

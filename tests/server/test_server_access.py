@@ -14,7 +14,7 @@ from fastapi.routing import iter_route_contexts
 from outlast import Agent, Session, ToolCall, UsageError, events, tool
 from outlast.server import Caller, create_app
 from outlast.testing import ScriptedModel
-from tests.chat.desk import agent, identify, serving
+from tests.server.chat.desk import agent, identify, serving
 
 CALLERS = STRANGER, OWNER, OTHER, OPERATOR = "", "ann", "bob", "maria"
 SECRET = re.compile("cb[0-9a-f]{32}")

@@ -7,7 +7,7 @@ import pytest
 
 from outlast import Agent, Schedule, Session, events
 from outlast.testing import ScriptedModel
-from tests.chat.desk import agent, serving
+from tests.server.chat.desk import agent, serving
 
 other = Agent(ScriptedModel(["From the other."]), name="other", schedules=[Schedule("yearly", "0 0 1 1 *", "Report.")])
 
@@ -162,7 +162,7 @@ async def test_a_waiting_turn_shows_its_reply(tmp_path, monkeypatch):
         assert (text_in(chunks), chunks[-1]["messageMetadata"]["status"]) == ("Heard: and now?", "waiting")
 
 
-# The chat. tests/chat has the tests with the real client.
+# The chat. tests/server/chat has the tests with the real client.
 
 
 def user(text, id="m", **fields):

@@ -1,4 +1,4 @@
-"""An agent and a sign-in for the tests of callers and chats: python -m tests.chat.desk --port N
+"""An agent and a sign-in for the tests of callers and chats: python -m tests.server.chat.desk --port N
 
 The model calls the tool that a message's first word names, as the shop's does. A bearer token is its caller's name.
 """

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.chat.desk import PICTURE
+from tests.server.chat.desk import PICTURE
 from tests.support.served import Served, eventually
 
 HERE = Path(__file__).parent
-DESK = [sys.executable, "-m", "tests.chat.desk"]
+DESK = [sys.executable, "-m", "tests.server.chat.desk"]
 PICTURE_URL = "data:image/png;base64," + base64.b64encode(PICTURE.data).decode()
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def node():
     if not (HERE / "node_modules").exists() and not os.environ.get("CI"):
-        pytest.skip("Run `npm install` in tests/chat.")
+        pytest.skip("Run `npm install` in tests/server/chat.")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["node", "client.mjs"], cwd=HERE, text=True, **pipes) as process:
 
