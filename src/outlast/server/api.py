@@ -16,11 +16,11 @@ from outlast.journal.data import is_deleted, was_deleted
 from outlast.reports.pending import recounted
 from outlast.server import schemas
 from outlast.server.callers import Admitted
-from outlast.server.feed import Stream
+from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import After as After
 from outlast.server.schemas import Id as Id
-from outlast.server.schemas import Limit, Question, QuestionPage, SessionPage, SessionQuestions, SessionRow
+from outlast.server.schemas import PageLimit, PendingPage, PendingRow, SessionPage, SessionPending, SessionRow
 from outlast.server.tally import Tally
 from outlast.service.firings import list_schedules
 
@@ -32,9 +32,9 @@ def may_ask(summary: Summary) -> bool:
     return not (summary.settled or summary.parent or summary.state in ("damaged", "too_new"))
 
 
-async def questions(runner: ServerRunner, summary: Summary) -> list[Question]:
+async def pending_rows(runner: ServerRunner, summary: Summary) -> list[PendingRow]:
     asked = await runner.session(summary).pending() if may_ask(summary) else []
-    return [Question.model_validate(pending) for pending in asked]
+    return [PendingRow.model_validate(pending) for pending in asked]
 
 
 async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDetail:
@@ -48,7 +48,7 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
                 context = event.context
             if event.seq % 1000 == 0:
                 await asyncio.sleep(0)
-        pending, summary = await questions(runner, summary), await recounted(runner.store, summary)
+        pending, summary = await pending_rows(runner, summary), await recounted(runner.store, summary)
     except JournalDamaged as error:
         state: SessionState = "too_new" if isinstance(error, JournalTooNew) else "damaged"
         summary = msgspec.structs.replace(summary, state=state, detail=str(error), runnable=False)
@@ -58,9 +58,9 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
         seq=tally.seq,
         output=tally.output if settled else None,
         reply=reply if reply and summary.state in ("waiting", "suspended") else None,
-        usage=schemas.Tokens.model_validate(tally.usage),
+        usage=schemas.TokenUsage.model_validate(tally.usage),
         pending=pending,
-        unknown=[question for question in pending if question.kind == "unknown_outcome"],
+        unknown=[each for each in pending if each.kind == "unknown_outcome"],
         context=context or {},
     )
 
@@ -71,7 +71,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         access: Admitted,
         state: Annotated[list[SessionState], Query(default_factory=list)],
         after: After = "",
-        limit: Limit = 100,
+        limit: PageLimit = 100,
     ) -> SessionPage:
         """Root sessions, in order of id."""
         rows: list[SessionRow] = []
@@ -95,31 +95,31 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     ) -> Response:
         """Server-sent events. A stored event has its `seq` as its id, and a live one has none."""
         await access.find(id)
-        return Stream(runner.feed, _sent_events(runner, id, last or after, follow), "text/event-stream")
+        return FeedResponse(runner.feed, _sent_events(runner, id, last or after, follow), "text/event-stream")
 
     @router.get("/pending")
-    async def list_all_pending(access: Admitted, after: After = "", limit: Limit = 100) -> QuestionPage:
+    async def list_all_pending(access: Admitted, after: After = "", limit: PageLimit = 100) -> PendingPage:
         """The root sessions that have something for a person to decide, in order of id."""
-        found: list[SessionQuestions] = []
+        found: list[SessionPending] = []
         async for summary in access.sessions(after, limit + 1, unsettled=True):
             with suppress(JournalDamaged):
-                if pending := await questions(runner, summary):
+                if pending := await pending_rows(runner, summary):
                     if len(found) == limit:
-                        return QuestionPage(sessions=found, next=found[-1].id)
-                    found.append(SessionQuestions(id=summary.id, pending=pending))
-        return QuestionPage(sessions=found, next=None)
+                        return PendingPage(sessions=found, next=found[-1].id)
+                    found.append(SessionPending(id=summary.id, pending=pending))
+        return PendingPage(sessions=found, next=None)
 
     @router.get("/sessions/{id}/pending")
-    async def list_pending(access: Admitted, id: Id) -> schemas.Questions:
+    async def list_pending(access: Admitted, id: Id) -> schemas.PendingList:
         """The approvals, unknown outcomes and questions of a root session and its children."""
-        return schemas.Questions(pending=await questions(runner, await access.find(id)))
+        return schemas.PendingList(pending=await pending_rows(runner, await access.find(id)))
 
     @router.get("/schedules")
-    async def get_schedules(access: Admitted, recent: Annotated[int, Query(ge=0, le=100)] = 5) -> schemas.Schedules:
+    async def get_schedules(access: Admitted, recent: Annotated[int, Query(ge=0, le=100)] = 5) -> schemas.ScheduleList:
         """Each schedule with its next firing and its `recent` ones. For operators."""
         access.require_operator()
         found = await list_schedules(runner.store, runner.agents.values(), recent)
-        return schemas.Schedules(schedules=[schemas.ScheduleRow.model_validate(status) for status in found])
+        return schemas.ScheduleList(schedules=[schemas.ScheduleRow.model_validate(status) for status in found])
 
 
 async def followed(runner: ServerRunner, id: str) -> AsyncGenerator[list[ev.Event]]:

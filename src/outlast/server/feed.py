@@ -111,7 +111,7 @@ class Feed:
                 del self._readers[session_id]
 
 
-class Stream(StreamingResponse):
+class FeedResponse(StreamingResponse):
     """A response that closes its generator as soon as the client has gone, or soon after the feed closes."""
 
     def __init__(self, feed: Feed, content: AsyncGenerator[bytes], media_type: str) -> None:

@@ -17,34 +17,34 @@ _NOT_BLANK = "[^\\s\x1c-\x1f\x85]"
 Id = Annotated[str, Path(json_schema_extra=ID_SCHEMA), AfterValidator(check_session_id)]
 PendingId = Annotated[str, Path(max_length=128)]
 After = Annotated[str, Query(pattern="^[A-Za-z0-9._@-]*$", description="The `next` of the page before.")]
-Limit = Annotated[int, Query(ge=1, le=1000)]
-Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+PageLimit = Annotated[int, Query(ge=1, le=1000)]
+IdempotencyKey = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
 AgentName = Annotated[str | None, Field(description="Which agent a new session is for. Default: the first.")]
-Context = Annotated[dict[str, Any] | None, Field(description="Refused by a server that identifies its callers.")]
+ContextField = Annotated[dict[str, Any] | None, Field(description="Refused by a server that identifies its callers.")]
 
 
 # Bodies
 
 
-class Body(BaseModel, extra="forbid"):
+class RequestBody(BaseModel, extra="forbid"):
     pass
 
 
-class Message(Body):
+class MessageBody(RequestBody):
     text: Annotated[str, AfterValidator(prompt_of), Field(json_schema_extra={"pattern": _NOT_BLANK})]
     agent: AgentName = None
-    context: Context = None
+    context: ContextField = None
 
 
-class NewContext(Body):
-    context: Context = None
+class ContextBody(RequestBody):
+    context: ContextField = None
 
 
-class Signal(Body):
+class SignalBody(RequestBody):
     value: Any = None
 
 
-class Signed(Body):
+class SignedBody(RequestBody):
     by: str | None = Field(
         default=None,
         min_length=1,
@@ -53,15 +53,15 @@ class Signed(Body):
     )
 
 
-class Approval(Signed):
+class ApprovalBody(SignedBody):
     arguments: dict[str, Any] | None = Field(default=None, description="They replace all those of the call.")
 
 
-class Denial(Signed):
+class DenialBody(SignedBody):
     reason: str | None = Field(default=None, description="The model reads it.")
 
 
-class Answer(Signed):
+class AnswerBody(SignedBody):
     value: Any
 
 
@@ -70,7 +70,7 @@ _OUTPUT_IF_HAPPENED: dict[str, Any] = {
 }
 
 
-class Resolution(Signed, json_schema_extra=_OUTPUT_IF_HAPPENED):
+class ResolutionBody(SignedBody, json_schema_extra=_OUTPUT_IF_HAPPENED):
     happened: StrictBool
     output: Any = Field(default=None, description="The call's result, if it happened.")
     follow_up: StrictBool = Field(default=False, description="Whether an idle session starts a turn to act on this.")
@@ -89,7 +89,7 @@ class Accepted(BaseModel):
     session_id: str
 
 
-class Cancelled(BaseModel):
+class CancelResponse(BaseModel):
     cancelled: bool = Field(description="Whether there was an open turn.")
 
 
@@ -97,18 +97,18 @@ class Health(BaseModel):
     status: Literal["ok"]
 
 
-class Held(BaseModel, from_attributes=True):
+class HeldCall(BaseModel, from_attributes=True):
     name: str
     arguments: dict[str, Any]
 
 
-class Question(BaseModel, from_attributes=True):
+class PendingRow(BaseModel, from_attributes=True):
     id: str
     kind: Literal["approval", "unknown_outcome", "question"]
     tool: str
     arguments: dict[str, Any]
     session_id: str = Field(description="The session that made the call, which may be a sub-agent's.")
-    held: Held | None
+    held: HeldCall | None
     message: str
     idempotency_key: str | None
     still_running: bool = Field(description="Whether the unknown call may yet act.")
@@ -116,7 +116,7 @@ class Question(BaseModel, from_attributes=True):
     expires_at: datetime | None
 
 
-class Tokens(BaseModel, from_attributes=True):
+class TokenUsage(BaseModel, from_attributes=True):
     input_tokens: int
     output_tokens: int
     cache_read_tokens: int
@@ -141,9 +141,9 @@ class SessionDetail(SessionRow):
     seq: int = Field(description="Of its newest event.")
     output: str | None = Field(description="The newest turn's answer, once it has completed and no message waits.")
     reply: str | None = Field(description="What the model said last in a turn that is still waiting.")
-    usage: Tokens
-    pending: list[Question]
-    unknown: list[Question] = Field(description="The unknown outcomes among `pending`.")
+    usage: TokenUsage
+    pending: list[PendingRow]
+    unknown: list[PendingRow] = Field(description="The unknown outcomes among `pending`.")
     context: dict[str, Any]
 
 
@@ -152,16 +152,16 @@ class SessionPage(BaseModel):
     next: str | None
 
 
-class Questions(BaseModel):
-    pending: list[Question]
+class PendingList(BaseModel):
+    pending: list[PendingRow]
 
 
-class SessionQuestions(Questions):
+class SessionPending(PendingList):
     id: str
 
 
-class QuestionPage(BaseModel):
-    sessions: list[SessionQuestions]
+class PendingPage(BaseModel):
+    sessions: list[SessionPending]
     next: str | None
 
 
@@ -180,5 +180,5 @@ class ScheduleRow(BaseModel, from_attributes=True):
     recent: list[FiringRow] = Field(description="The newest first.")
 
 
-class Schedules(BaseModel):
+class ScheduleList(BaseModel):
     schedules: list[ScheduleRow]

@@ -13,7 +13,7 @@ from outlast.runtime.sessions.tenancy import checked_context
 from outlast.server import schemas
 from outlast.server.callers import Access, Admitted
 from outlast.server.runner import ServerRunner
-from outlast.server.schemas import Accepted, Cancelled, Id, Key, PendingId
+from outlast.server.schemas import Accepted, CancelResponse, Id, IdempotencyKey, PendingId
 from outlast.session import Prompt, Session
 from outlast.toolsets.values import MAX_NAME_LENGTH
 
@@ -65,7 +65,9 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         return runner.session(await access.find(id, as_operator=True))
 
     @router.post("/sessions/{id}/messages", status_code=202)
-    async def send_message(access: Admitted, id: Id, message: schemas.Message, key: Key = None) -> Accepted:
+    async def send_message(
+        access: Admitted, id: Id, message: schemas.MessageBody, key: IdempotencyKey = None
+    ) -> Accepted:
         """Start a turn or steer the running one. The answer comes once the message is durable."""
         session = await session_for_message(runner, deps, access, id, message.agent, message.context)
         await send(runner, session, message.text, key)
@@ -73,22 +75,24 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
 
     @router.post("/sessions/{id}/pending/{pending_id}/approve", status_code=202)
     async def approve(
-        access: Admitted, id: Id, pending_id: PendingId, approval: schemas.Approval | None = None
+        access: Admitted, id: Id, pending_id: PendingId, approval: schemas.ApprovalBody | None = None
     ) -> Accepted:
         """Let a call run, perhaps with other arguments. For operators."""
-        session, approval = await as_operator(access, id), approval or schemas.Approval()
+        session, approval = await as_operator(access, id), approval or schemas.ApprovalBody()
         await session.approve(pending_id, by=access.by(approval.by), arguments=approval.arguments)
         return woken(id)
 
     @router.post("/sessions/{id}/pending/{pending_id}/deny", status_code=202)
-    async def deny(access: Admitted, id: Id, pending_id: PendingId, denial: schemas.Denial | None = None) -> Accepted:
+    async def deny(
+        access: Admitted, id: Id, pending_id: PendingId, denial: schemas.DenialBody | None = None
+    ) -> Accepted:
         """Refuse a call. For operators."""
-        session, denial = await as_operator(access, id), denial or schemas.Denial()
+        session, denial = await as_operator(access, id), denial or schemas.DenialBody()
         await session.deny(pending_id, denial.reason, by=access.by(denial.by))
         return woken(id)
 
     @router.post("/sessions/{id}/pending/{pending_id}/resolve", status_code=202)
-    async def resolve(access: Admitted, id: Id, pending_id: PendingId, resolution: schemas.Resolution) -> Accepted:
+    async def resolve(access: Admitted, id: Id, pending_id: PendingId, resolution: schemas.ResolutionBody) -> Accepted:
         """Say what became of a call of unknown outcome. For operators."""
         session = await as_operator(access, id)
         happened = Happened() if resolution.output is None else Happened(resolution.output)
@@ -97,7 +101,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         return woken(id)
 
     @router.post("/sessions/{id}/pending/{pending_id}/answer", status_code=202)
-    async def answer(access: Admitted, id: Id, pending_id: PendingId, answer: schemas.Answer) -> Accepted:
+    async def answer(access: Admitted, id: Id, pending_id: PendingId, answer: schemas.AnswerBody) -> Accepted:
         """Answer a tool's question."""
         await runner.session(await access.find(id)).answer(pending_id, answer.value, by=access.by(answer.by))
         return woken(id)
@@ -107,18 +111,18 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         access: Admitted,
         id: Id,
         name: Annotated[str, Path(max_length=MAX_NAME_LENGTH)],
-        signal: schemas.Signal | None = None,
-        key: Key = None,
+        signal: schemas.SignalBody | None = None,
+        key: IdempotencyKey = None,
     ) -> Accepted:
         """Queue a value for `ctx.wait(name)`. For operators, since a tool takes it as a fact, such as a payment."""
         await (await as_operator(access, id)).signal(name, signal.value if signal else None, key)
         return woken(id)
 
     @router.post("/sessions/{id}/cancel", status_code=202)
-    async def cancel(access: Admitted, id: Id, signed: schemas.Signed | None = None) -> Cancelled:
+    async def cancel(access: Admitted, id: Id, signed: schemas.SignedBody | None = None) -> CancelResponse:
         """End the open turn for good."""
         summary = await access.find(id)
-        return Cancelled(cancelled=await runner.cancel(summary, access.by(signed.by if signed else None)))
+        return CancelResponse(cancelled=await runner.cancel(summary, access.by(signed.by if signed else None)))
 
     @router.post("/sessions/{id}/resume", status_code=202)
     async def resume(access: Admitted, id: Id) -> Accepted:
@@ -127,7 +131,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         return Accepted(session_id=id)
 
     @router.put("/sessions/{id}/context")
-    async def set_context(access: Admitted, id: Id, new: schemas.NewContext | None = None) -> Accepted:
+    async def set_context(access: Admitted, id: Id, new: schemas.ContextBody | None = None) -> Accepted:
         """Replace the context between turns. A server that identifies its callers records the owner's present one."""
         summary, context = await access.find(id), access.context(new.context if new else None)
         if not _context_applies(access, summary):

@@ -29,7 +29,7 @@ from outlast.service.firings import list_schedules
 
 CARDS = 50
 """How many cards make a page."""
-Text = Annotated[str, Query(max_length=400)]
+TextQuery = Annotated[str, Query(max_length=400)]
 Number = Annotated[int | None, Query(ge=0)]
 _WATCH = r"^[\w.@-]+/[\w.-]+/\d{1,18}/[\w.@-]*/\d{1,18}/[\w.,-]*$"
 
@@ -49,7 +49,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
 
     @get("/view/")
     async def attention_view(
-        request: Request, access: Admitted, q: Text = "", kind: cards.Kind | None = None, after: Text = ""
+        request: Request, access: Admitted, q: TextQuery = "", kind: cards.Kind | None = None, after: TextQuery = ""
     ) -> Response:
         every, unread = await attention.everything()
         found = [card for card in every if all(word in card.words for word in q.lower().split())]
@@ -90,10 +90,10 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     async def sessions_view(
         request: Request,
         access: Admitted,
-        q: Text = "",
-        agent: Text = "",
+        q: TextQuery = "",
+        agent: TextQuery = "",
         state: SessionState | None = None,
-        after: Text = "",
+        after: TextQuery = "",
     ) -> Response:
         # A released link may hold a bare id, which is no place in this order.
         query = PageQuery([state] if state else [], agent.strip() or None, q.strip(), after if "~" in after else None)
@@ -114,7 +114,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         request: Request,
         access: Admitted,
         id: Id,
-        q: Text = "",
+        q: TextQuery = "",
         at: Number = None,
         start: Number = None,
         count: Number = None,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outlast.server.chat.conversation import FINAL_STATES, ChatMessage, Part
+from outlast.server.chat.conversation import FINAL_STATES, ChatMessage, ChatPart
 
 Chunk = dict[str, Any]
 
@@ -15,7 +15,7 @@ class ClientCopy:
     It starts empty, except after an approval or an answer: the client then keeps its `parts` and adds to them.
     """
 
-    def __init__(self, message: ChatMessage, parts: Sequence[Part] = ()) -> None:
+    def __init__(self, message: ChatMessage, parts: Sequence[ChatPart] = ()) -> None:
         self.message = message
         self._calls = {part["toolCallId"]: part for part in parts if "toolCallId" in part}
         self._already_has = Counter(part["type"] for part in parts if part.get("state") != "streaming")
@@ -27,7 +27,7 @@ class ClientCopy:
         self._is_cut_off = bool(parts) and parts[-1].get("state") == "streaming"
         self._draft = ""
         self._sent = self._texts = 0
-        self._unfinished: list[Part] = []
+        self._unfinished: list[ChatPart] = []
 
     def start(self) -> Iterator[Chunk]:
         yield {"type": "start", "messageId": self.message.id}
@@ -76,7 +76,7 @@ class ClientCopy:
         self._step.append(None)
         return {"type": f"{kind}-start", "id": str(self._texts)}
 
-    def _add(self, part: Part, begins_step: bool) -> Iterator[Chunk]:
+    def _add(self, part: ChatPart, begins_step: bool) -> Iterator[Chunk]:
         kind = part["type"]
         if part.get("toolCallId") in self._calls:
             yield from self._call(part)
@@ -99,7 +99,7 @@ class ClientCopy:
             self._step.append(part.get("toolCallId"))
             yield from [part] if kind == "file" else self._call(part)
 
-    def _call(self, want: Part) -> Iterator[Chunk]:
+    def _call(self, want: ChatPart) -> Iterator[Chunk]:
         id, state = want["toolCallId"], want["state"]
         have, self._calls[id] = self._calls.get(id), dict(want)
         if have == want:

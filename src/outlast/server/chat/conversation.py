@@ -12,7 +12,7 @@ from outlast.core.values import Pending
 from outlast.messages import AssistantMessage, Attachment, Call, Content, Opaque, Text, UserMessage, text_of
 from outlast.reports.calls import CallHistory
 
-Part = dict[str, Any]
+ChatPart = dict[str, Any]
 """A part in the SDK's form, except that a file's `url` is an `Attachment`, whose bytes may not be loaded."""
 
 QUESTION = "tool-question"
@@ -27,7 +27,7 @@ class ChatMessage:
     id: str
     role: str
     seq: int
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ChatPart] = field(default_factory=list)
     metadata: dict[str, Any] | None = None
     """For an assistant's message: the `status` of its turn, and the `reason` for it."""
 
@@ -44,10 +44,10 @@ class Conversation:
         self.last_stop: ev.InFlightEnd | None = None
         """The newest event, if it ends a run."""
         self.in_turn = False
-        self._calls: dict[str, tuple[ChatMessage, Part]] = {}
+        self._calls: dict[str, tuple[ChatMessage, ChatPart]] = {}
         self._history = CallHistory(keep_final=False)
         self._nested: set[str] = set()
-        self._requests: dict[str, Part] = {}
+        self._requests: dict[str, ChatPart] = {}
         """The approvals and questions that have no answer, by pending id."""
         self._answers: dict[str, ev.Decided | ev.Answered] = {}
         self._only_mail: bool | None = None
@@ -180,7 +180,7 @@ class Conversation:
         if asks and isinstance(event, ev.CallWaiting):
             self._requests[event.question or event.call] = _ask(part, event.question or event.call, event.detail)
 
-    def _append(self, part: Part, message: ChatMessage | None = None) -> Part:
+    def _append(self, part: ChatPart, message: ChatMessage | None = None) -> ChatPart:
         """A request from inside a call gets a new step: the SDK sends no approval while a call of its step is open."""
         message = message or self.messages[-1]
         last_id = message.parts[-1].get("toolCallId") if message.parts else None
@@ -217,30 +217,30 @@ class Conversation:
             if id not in asked:
                 _fail(self._requests.pop(id), "This was withdrawn, or has expired.")
 
-    def keep_relayed(self, part: Part, message: ChatMessage | None = None) -> None:
+    def keep_relayed(self, part: ChatPart, message: ChatMessage | None = None) -> None:
         if self.messages and part["toolCallId"] not in self._calls:
             id = part["toolCallId"].removeprefix(RELAYED)
             self._requests[id] = self._append(part, message)
             self._apply_answer(id)
 
 
-def _tool_part(id: str, tool: str, arguments: dict[str, Any]) -> Part:
+def _tool_part(id: str, tool: str, arguments: dict[str, Any]) -> ChatPart:
     """`providerExecuted` tells the client not to run the tool itself."""
     part = {"type": f"tool-{tool}", "toolCallId": id, "state": "input-available", "input": arguments}
     return part | {"providerExecuted": True}
 
 
-def _question_part(id: str, question: str, schema: Any) -> Part:
+def _question_part(id: str, question: str, schema: Any) -> ChatPart:
     asked = {"question": question, "schema": schema}
     return {"type": QUESTION, "toolCallId": id, "state": "input-available", "input": asked}
 
 
-def _ask(part: Part, id: str, reason: str | None) -> Part:
+def _ask(part: ChatPart, id: str, reason: str | None) -> ChatPart:
     part.update(state="approval-requested", approval={"id": id} | ({"requestReason": reason} if reason else {}))
     return part
 
 
-def _finish(part: Part, result: ev.CallResult) -> None:
+def _finish(part: ChatPart, result: ev.CallResult) -> None:
     if part["state"] in FINAL_STATES:
         return
     text = text_of(result.content)
@@ -258,13 +258,13 @@ def _output(text: str) -> Any:
         return text
 
 
-def _fail(part: Part, text: str) -> None:
+def _fail(part: ChatPart, text: str) -> None:
     part.update(state="output-error", errorText=text, providerExecuted=True)
     if not part.get("approval", {}).get("approved"):
         part.pop("approval", None)
 
 
-def _content_parts(content: Content) -> list[Part]:
+def _content_parts(content: Content) -> list[ChatPart]:
     return [
         {"type": "file", "mediaType": part.media_type, "url": part} | ({"filename": part.name} if part.name else {})
         if isinstance(part, Attachment)

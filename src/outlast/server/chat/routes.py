@@ -14,11 +14,11 @@ from outlast.errors import RequestConflict, UsageError
 from outlast.journal import Summary, codec
 from outlast.messages import Attachment
 from outlast.server import schemas, verbs
-from outlast.server.api import EVENT_STREAM, questions
+from outlast.server.api import EVENT_STREAM, pending_rows
 from outlast.server.callers import Access, Admitted
-from outlast.server.chat.conversation import QUESTION, RELAYED, ChatMessage, Conversation, Part
-from outlast.server.chat.stream import Until, Wanted, frames, relay_pending, with_data
-from outlast.server.feed import Stream
+from outlast.server.chat.conversation import QUESTION, RELAYED, ChatMessage, ChatPart, Conversation
+from outlast.server.chat.stream import StreamRequest, Until, frames, relay_pending, with_data
+from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
 from outlast.toolsets.outcomes import prompt_of
@@ -51,29 +51,29 @@ class UIPart(BaseModel):
     approval: UIApproval | None = None
 
 
-class UIMessage(schemas.Body):
+class UIMessage(schemas.RequestBody):
     id: str = Field(min_length=1, max_length=255)
     role: Literal["system", "user", "assistant"]
     parts: list[UIPart]
     metadata: Any = None
 
 
-class ChatRequest(schemas.Body):
+class ChatRequest(schemas.RequestBody):
     id: Annotated[str, AfterValidator(check_session_id), Field(json_schema_extra=schemas.ID_SCHEMA)]
     messages: list[UIMessage] = Field(min_length=1, description="Only the last, or the one `messageId` names, is read.")
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     messageId: str | None = None
     agent: schemas.AgentName = None
-    context: schemas.Context = None
+    context: schemas.ContextField = None
 
 
-class History(BaseModel):
+class ChatHistory(BaseModel):
     messages: list[dict[str, Any]] = Field(description="The AI SDK's `UIMessage`s.")
 
 
 def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
-    def respond(summary: Summary, wanted: Wanted) -> Response:
-        response = Stream(runner.feed, frames(runner, summary, wanted), "text/event-stream")
+    def respond(summary: Summary, wanted: StreamRequest) -> Response:
+        response = FeedResponse(runner.feed, frames(runner, summary, wanted), "text/event-stream")
         response.headers["x-vercel-ai-ui-message-stream"] = "v1"
         return response
 
@@ -88,7 +88,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
                 await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
             sent = await _decide(runner, access, summary, message.parts)
             has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
-            return respond(summary, Wanted(until, access.operator, message.id, has, sent))
+            return respond(summary, StreamRequest(until, access.operator, message.id, has, sent))
         prompt, id = _prompt(message), scrub(message.id)
         session = await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
         may_be_old = request.trigger == "regenerate-message" or request.messageId is not None
@@ -99,29 +99,29 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
                 _check_not_edited(request, message, recorded)
                 if found.state == "failed":
                     await runner.retry(found)
-                return respond(found, Wanted(until, access.operator, id, failed_seq=conversation.failed_seq))
+                return respond(found, StreamRequest(until, access.operator, id, failed_seq=conversation.failed_seq))
         await verbs.send(runner, session, prompt, id)
-        return respond(await access.find(request.id), Wanted(until, access.operator, id, sent=[id]))
+        return respond(await access.find(request.id), StreamRequest(until, access.operator, id, sent=[id]))
 
     @router.get("/chat/{id}")
-    async def chat_history(access: Admitted, id: Id) -> History:
+    async def chat_history(access: Admitted, id: Id) -> ChatHistory:
         """The whole conversation. A chat that has not begun has no messages."""
         if (summary := await access.look_up(id)) is None:
-            return History(messages=[])
+            return ChatHistory(messages=[])
         conversation, messages = await _read(runner, summary), []
         await relay_pending(runner, summary, conversation)
         for message in _shown(conversation):
             parts = [await with_data(runner, summary, _valid(part)) for part in message.parts]
             metadata = {"metadata": message.metadata} if message.metadata else {}
             messages.append({"id": message.id, "role": message.role, "parts": parts, **metadata})
-        return History(messages=messages)
+        return ChatHistory(messages=messages)
 
     @router.get("/chat/{id}/stream", response_class=Response, responses=EVENT_STREAM | {204: {}})
     async def resume_chat(access: Admitted, id: Id, until: UntilQuery = "person") -> Response:
         """Replay the newest turn and follow it. One that has ended is replayed too: the client may lack its end."""
         if (summary := await access.look_up(id)) is None or summary.state == "deleted":
             return Response(status_code=204)
-        return respond(summary, Wanted(until, access.operator))
+        return respond(summary, StreamRequest(until, access.operator))
 
 
 async def _read(runner: ServerRunner, summary: Summary) -> Conversation:
@@ -137,7 +137,7 @@ def _shown(conversation: Conversation) -> list[ChatMessage]:
     return [*conversation.messages, *conversation.queued.values()]
 
 
-def _valid(part: Part) -> Part:
+def _valid(part: ChatPart) -> ChatPart:
     """The SDK's schema allows no approval on a call that is still running."""
     if part.get("state") != "input-available":
         return part
@@ -155,7 +155,7 @@ async def _decide(runner: ServerRunner, access: Access, summary: Summary, parts:
 
     Only what is pending now counts. The rest is the client's copy of the past, which the stream corrects.
     """
-    kinds = {question.id: question.kind for question in await questions(runner, summary)}
+    kinds = {question.id: question.kind for question in await pending_rows(runner, summary)}
     approvals, answers = {}, {}
     for part in parts:
         id = (part.toolCallId or "").removeprefix(RELAYED)

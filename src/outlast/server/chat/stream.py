@@ -14,7 +14,7 @@ from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
-from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, Conversation, Part
+from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation
 from outlast.server.drafts import Draft
 from outlast.server.runner import ServerRunner
 
@@ -22,14 +22,14 @@ Until = Literal["wait", "person", "end"]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class StreamRequest:
     """What a request asks to be streamed."""
 
     until: Until
     operator: bool
     message_id: str | None = None
     """The user's message to answer, or the assistant's to continue. None replays the newest turn."""
-    has: Sequence[Part] = ()
+    has: Sequence[ChatPart] = ()
     """The parts that the client keeps of a message that is continued."""
     sent: Sequence[str] = ()
     """The request ids and pending ids that the request has stored. They may still be in the inbox."""
@@ -45,7 +45,7 @@ async def relay_pending(runner: ServerRunner, summary: Summary, conversation: Co
     return pending
 
 
-async def with_data(runner: ServerRunner, summary: Summary, part: Part) -> Part:
+async def with_data(runner: ServerRunner, summary: Summary, part: ChatPart) -> ChatPart:
     """A file's bytes go in its URL, since an `<img>` could not send the caller's bearer token to fetch them."""
     if part["type"] != "file":
         return part
@@ -55,12 +55,12 @@ async def with_data(runner: ServerRunner, summary: Summary, part: Part) -> Part:
     return part | {"url": f"data:{part['mediaType']};base64,{data}"}
 
 
-async def frames(runner: ServerRunner, summary: Summary, wanted: Wanted) -> AsyncGenerator[bytes]:
+async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) -> AsyncGenerator[bytes]:
     async def encoded(chunks: Iterable[Chunk]) -> bytes:
         lines = [msgspec.json.encode(await with_data(runner, summary, chunk)) for chunk in chunks]
         return on_one_line(b"".join(b"data: %b\n\n" % line for line in lines))
 
-    follower, caught_up = _Follower(wanted), False
+    follower, caught_up = _ChatFollower(wanted), False
     conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
     try:
         async with aclosing(followed(runner, summary.id)) as batches:
@@ -87,10 +87,10 @@ def _error(text: str) -> Chunk:
     return {"type": "error", "errorText": text}
 
 
-class _Follower:
+class _ChatFollower:
     """Decides which message a stream shows, and when it ends. It does no I/O."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: StreamRequest) -> None:
         self.conversation, self._wanted = Conversation(), wanted
         self._copy: ClientCopy | None = None
         self._session_ended = False
