@@ -4,6 +4,6 @@
 docs: .venv/.dev
 	$(BIN)/python -m zensical build --clean --strict
 
-# Run this after changing TRANSITIONS in core/operations/operation.py.
+# Run this after changing TRANSITIONS in core/operations/phases.py.
 diagram: .venv/.dev
 	$(BIN)/python scripts/draw_operations.py

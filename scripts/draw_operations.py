@@ -2,30 +2,29 @@
 
 from pathlib import Path
 
-from outlast.core.operations.operation import TRANSITIONS, Phase
+from outlast.core.operations.phases import TRANSITIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "concepts" / "operations.md"
 OPENING, CLOSING = "<!-- drawn by scripts/draw_operations.py -->", "<!-- end of drawing -->"
 
 
-def moves() -> dict[tuple[Phase, Phase], list[str]]:
+def moves() -> dict[tuple[str, str], list[str]]:
     """The triggers that lead from each phase to each other."""
-    found: dict[tuple[Phase, Phase], list[str]] = {}
+    found: dict[tuple[str, str], list[str]] = {}
     for source, targets in TRANSITIONS.items():
         for trigger, target in targets.items():
-            found.setdefault((source, target), []).append(trigger.value)
+            found.setdefault((source.__name__.lower(), target.__name__.lower()), []).append(trigger.value)
     return found
 
 
 def drawing() -> str:
     """A diagram of the moves between phases, and a table that also has those that stay in one phase."""
-    lines = ["```mermaid", "stateDiagram-v2", f"    [*] --> {Phase.PROPOSED.name}"]
-    lines += [f"    {phase.name}: {phase.value}" for phase in Phase]
+    lines = ["```mermaid", "stateDiagram-v2", "    [*] --> idle"]
     for (source, target), triggers in moves().items():
-        if source is not target:
-            lines.append(f"    {source.name} --> {target.name}: {' / '.join(triggers)}")
+        if source != target:
+            lines.append(f"    {source} --> {target}: {' / '.join(triggers)}")
     lines += ["```", "", "| From | When | To |", "|---|---|---|"]
-    lines += [f"| {source.value} | {' / '.join(why)} | {target.value} |" for (source, target), why in moves().items()]
+    lines += [f"| {source} | {' / '.join(why)} | {target} |" for (source, target), why in moves().items()]
     return "\n".join(lines)
 
 

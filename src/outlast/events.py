@@ -111,6 +111,8 @@ class InFlightStart(Event, frozen=True, tag="in_flight_start"):
     context: str
     trace: str | None = None
     """The `traceparent` of its span, for a later run to link to."""
+    process: str | None = None
+    """The process that makes this run's calls, by the name of its owner lock."""
 
 
 class InFlightEnd(Event, frozen=True, tag="in_flight_end"):
@@ -369,7 +371,7 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     """The partly done call that this one takes up. `steps` are what that call had finished."""
     steps: tuple[FinishedStep, ...] = ()
     owner: str | None = None
-    """For a guarded call, which runs with no writer: the owner lock of the process that runs it."""
+    """The process that runs it, if that is not named by an `in_flight_start`."""
 
 
 class BodyEntered(Event, frozen=True, tag="body_entered"):

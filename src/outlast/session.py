@@ -25,7 +25,6 @@ from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.hooks import inputs
-from outlast.runtime.operations import attempts
 from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
@@ -33,7 +32,7 @@ from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.service import notifications
-from outlast.toolsets.outcomes import content_of, prompt_of
+from outlast.toolsets.outcomes import content_of, prompt_of, returned
 from outlast.toolsets.values import checked_name, json_value
 
 if TYPE_CHECKING:
@@ -137,7 +136,7 @@ class Session(Generic[OutputT]):
     async def context(self) -> dict[str, Any]:
         """The context that is recorded with the session. It is empty if none was given."""
         with self._journal() as journal:
-            return copy.deepcopy((await self._view(journal)).root.state.session_context)
+            return copy.deepcopy((await self._view(journal)).root.state.context)
 
     async def pending(self) -> list[Pending]:
         """All that a person can decide: what the turn waits for, then the other unknown outcomes."""
@@ -145,7 +144,7 @@ class Session(Generic[OutputT]):
             summary = await self.store.summary(self.id)
             only_mail = summary is not None and not summary.agent  # It has no first line yet.
             view = await self._view(journal, may_create=only_mail)
-            return [item.pending for item in pending(view.state, summary)]
+            return [item.pending for item in pending(view.state)]
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
@@ -185,7 +184,7 @@ class Session(Generic[OutputT]):
                 content_of(outcome.output)
             except Exception as error:
                 raise UsageError(f"The output cannot be encoded: {error}") from error
-            found = attempts.returned(outcome.output)
+            found = returned(outcome.output)
         await self._answer(id, lambda question: verbs.resolution(question, found, bool(follow_up), by))
 
     async def answer(self, id: str, value: Any, *, by: str | None = None) -> None:
@@ -266,7 +265,7 @@ class Session(Generic[OutputT]):
             if tree.root.state.end and tree.root.state.end.reason == "moved":
                 locking.check_open(tree.root.state)
             edits.check_nothing_to_undo(tree)
-            locking.check_no_guarded_call(tree.state)
+            locking.check_nothing_runs(tree.state)
             if tree.root.state.turn:
                 async with tree.editing(tree.root, "closing its turn"):
                     await edits.cancel_open_turn(tree, "ended")
@@ -320,10 +319,9 @@ class Session(Generic[OutputT]):
         """A new session with this one's history up to a checkpoint, its own keys, and no children."""
         fork = Session[OutputT](new_id, store=self.store, agent=self._agent, deps=self._deps)
         with self._journal() as journal:
-            live = await self._is_running()
             view = await self._view(journal)
             await edits.check_checkpoint(journal, at)
-            await edits.create(self.store, new_id, edits.forked(view, at, new_id, live or await self._is_running()))
+            await edits.create(self.store, new_id, edits.forked(view, at, new_id))
         return fork
 
     async def import_history(self, messages: Sequence[Any], *, format: "Format") -> "list[Change]":

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from outlast.toolsets.tool import ToolContext, tool
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import tool
 
 __all__ = ["ask_user", "sleep"]
 

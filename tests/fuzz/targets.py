@@ -122,7 +122,7 @@ def reader(folder):
         state = State(event.to for event in events if isinstance(event, ev.Rewound))
         for event in events:
             state.apply(codec.decoder.decode(codec.encode(event)))
-        assert_sendable(state.context.messages)
+        assert_sendable(state.history.messages)
 
     rng = random.Random(0)
     edits = [bytes([kind]) + rng.randbytes(4 * (1 + n % 3)) for n in range(40) for kind in b"enEN"]

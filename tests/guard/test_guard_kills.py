@@ -10,6 +10,7 @@ import pytest
 
 from outlast import Guard, Happened, Held, NotHappened, tool
 from outlast.runtime.guarded import invocation
+from outlast.runtime.sessions.journal import Journal
 from tests.support import forks, guarded
 from tests.support.command import ROOT, Outlast
 from tests.support.served import Served
@@ -156,3 +157,34 @@ async def test_the_server_shows_and_decides_a_scope_and_never_runs_it(tmp_path):
         ).raise_for_status()
     assert await shop.repeat("new id") == "paid"
     assert shop.paid == ["7"]
+
+
+async def test_a_live_process_records_the_end_of_its_call_once_the_disk_has_room(tmp_path):
+    shop = Shop(str(tmp_path / "store"), tmp_path)
+    with shop.process(fill_disk=True) as process:
+        await shop.paying(process)
+        assert await shop.repeat("same id") == "paid"
+        assert process.poll() is None and shop.paid == ["7"]
+
+
+async def test_a_scope_forgets_the_doubts_that_can_no_longer_matter(tmp_path):
+    @tool(identity=["order"])
+    def pay(order: int) -> None:
+        raise TimeoutError
+
+    guard = Guard(tmp_path)
+    session = guard.session(SCOPE)
+    for order in range(5):
+        with pytest.raises(TimeoutError):
+            await guard.call(pay, {"order": order}, scope=SCOPE, call_id=f"a{order}", reply="a", seen=[])
+        await session.resolve((await session.pending())[0].id, Happened("paid"))
+        assert await guard.call(pay, {"order": order}, scope=SCOPE, call_id=f"b{order}", reply="b", seen=[]) == "paid"
+        await guard.call(
+            tool(lambda: 1, name="look", read_only=True),
+            scope=SCOPE,
+            call_id=f"c{order}",
+            reply="c",
+            seen=[f"b{order}"],
+        )
+    await (journal := Journal(guard.store, session.id)).refresh()
+    assert journal.state.shared.doubts == {}

@@ -120,7 +120,7 @@ async def test_depth_is_bounded(tmp_path):
     agent = Agent(Watched([ask("agent")], "Done."), limits=Limits(depth=2))
     agent.subagents.append(agent)
     await agent.run("Go", store=tmp_path)
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.glob("*.jsonl"))) == 3
     assert any("nest any deeper" in str(request[-1]) for request in agent.model.requests)
 
 

@@ -22,8 +22,10 @@ from msgspec.structs import replace
 import outlast
 from outlast import Agent, Attachment, Guard, Limits, Session, ToolCall, tool
 from outlast import events as ev
-from outlast.core.state import packing
+from outlast.core.state.archive import Archive
+from outlast.core.state.rewinds import Rewinds
 from outlast.core.state.session import State
+from outlast.core.state.snapshot import PackedState, pack, unpack
 from outlast.errors import RequestConflict
 from outlast.journal import FileStore, codec, open_store
 from outlast.messages import Call, Text, Usage, UserMessage, text_of
@@ -34,9 +36,6 @@ from tests.simulation.world import World, simulate
 from tests.support.agents import Watched, call, events_of
 from tests.support.stores import read_all
 
-CACHES = {"memo", "_labels", "_sizes", "_load", "_marks", "_marked"}
-"""Fields that are filled on demand, or that hold what a later rewind will need."""
-
 
 def shape(value, seen=None):
     """Everything in a state, as plain data that also shows which of its operations are one object."""
@@ -44,8 +43,9 @@ def shape(value, seen=None):
     if isinstance(value, str | int | float | bytes | datetime | Enum | None):
         return value
     if isinstance(value, msgspec.Struct):
-        return type(value), msgspec.json.encode(value)
-    if isinstance(value, packing.Archive):
+        fields = msgspec.structs.asdict(value)
+        return type(value), {name: shape(each, seen) for name, each in fields.items() if name != "rewinds"}
+    if isinstance(value, Archive):
         return {key: shape(value[key]) for key in value}
     if isinstance(value, Mapping):
         return type(value), [(key, shape(each, seen)) for key, each in value.items()]
@@ -54,16 +54,15 @@ def shape(value, seen=None):
     if id(value) in seen:
         return seen[id(value)][0]
     seen[id(value)] = len(seen), value
-    names = [name for name in getattr(value, "__slots__", None) or vars(value) if name not in CACHES]
-    return type(value), {name: shape(getattr(value, name), seen) for name in names}
+    return type(value), {name: shape(getattr(value, name), seen) for name in type(value).__annotations__}
 
 
 def folded(events, cuts=()):
-    state = State(event.to for event in events if isinstance(event, ev.Rewound))
+    state = State(rewinds=Rewinds.to(event.to for event in events if isinstance(event, ev.Rewound)))
     for event in events:
         state.apply(event)
         if event.seq in cuts:
-            state = packing.unpack(packing.pack(state, lambda struct: struct))
+            state = unpack(pack(state))
     return state
 
 
@@ -82,7 +81,7 @@ def rare_events():
         ev.CallResult("w", "timer", "null"), ev.CallResult("c", "pay", "Not paid."),
         ev.GaveUp(10, "No model."), ev.Notified("n", "hook"), ev.AttachmentsDropped(((2, 1),)),
         ev.ReasoningDropped(), ev.Withheld(10), ev.Signalled("bell", 1, "ring"), ev.TurnEnd("completed"),
-        ev.SessionEnd("ended"),
+        ev.Compacted("Paid.", 1), ev.Rewound(9), ev.FormatRaised(3), ev.SessionEnd("ended"),
     ]  # fmt: skip
     return [replace(event, seq=seq) for seq, event in enumerate(events, 1)]
 
@@ -140,7 +139,7 @@ def test_every_snapshot_that_a_writer_saves_in_a_storm_is_the_fold_of_its_journa
     async def checking(store, root_id, session_id, snapshot):
         lines = store.disk.files[store.locate(session_id)].data[: snapshot.size]
         whole = folded(codec.decoder.decode_lines(lines))
-        saved.append((session_id == root_id, shape(packing.unpack(snapshot.state)) == shape(whole)))
+        saved.append((session_id == root_id, shape(unpack(snapshot.state)) == shape(whole)))
         return await save(store, root_id, session_id, snapshot)
 
     monkeypatch.setattr(snapshots, "save", checking)
@@ -222,14 +221,14 @@ async def test_a_store_that_cannot_save_a_snapshot_fails_no_turn(tmp_path, alway
     assert "No snapshot of session s was saved" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["this.s", "os.system", "core.packing.datetime", "core.text.digest", "agent.Agent"])
+@pytest.mark.parametrize("name", ["this.s", "os.system", "core.datetime", "core.text.digest", "agent.Agent"])
 def test_a_name_that_is_no_class_of_the_fold_is_neither_imported_nor_called(name):
     before = set(sys.modules)
-    with pytest.raises((KeyError, TypeError)):
-        packing.unpack((msgspec.json.encode([[name, {}]]), []))
+    with pytest.raises(ValueError):
+        unpack(PackedState(msgspec.json.encode({"start": {"type": name}}), [], []))
     assert set(sys.modules) == before
     with pytest.raises(ValueError):
-        packing.unpack((pickle.dumps(State()), []))
+        unpack(PackedState(pickle.dumps(State()), [], []))
 
 
 @pytest.mark.slow
@@ -252,7 +251,7 @@ async def test_a_rewind_past_the_snapshot_works_and_is_then_covered_by_the_next(
     session = agent.session("s", store=store)
     await session.rewind((await session.checkpoints())[1])
     await watching.refresh()
-    assert len(watching.state.context.messages) == 2
+    assert len(watching.state.history.messages) == 2
     assert shape((await snapshots.load(store, "s", "s"))[1]) == shape(watching.state)
 
 

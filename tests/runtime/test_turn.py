@@ -158,7 +158,7 @@ async def test_mistakes_change_nothing(tmp_path):
         await Agent(Watched()).session("other", store=tmp_path).resume()
     with pytest.raises(UsageError, match="inside an event loop"):
         Agent(Watched()).run_sync("Go", store=tmp_path)
-    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("s.jsonl", before)]
+    assert [(path.name, path.read_bytes()) for path in tmp_path.glob("[!.]*")] == [("s.jsonl", before)]
 
 
 @pytest.mark.parametrize(

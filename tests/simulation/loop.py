@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 
 from outlast.runtime import jobs
+from outlast.runtime.sessions import processes
 
 current = contextvars.ContextVar("process", default=None)
 MOST_STEPS = 200_000
@@ -27,7 +28,7 @@ class Process:
         self.dead = False
         self.troubled = False
         """Whether the disk has ever failed it."""
-        self.left_running = {}
+        self.calls = processes.ProcessCalls()
 
     def point(self, weight=1):
         """A place at which the process may die. The weight makes that likelier."""
@@ -57,7 +58,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._now, self._order = 0.0, itertools.count()
         self._ready, self._timers = deque(), []
         self._on_error = on_error
-        self._process = None
+        self._real_process = processes.current
         self.tasks = []
         """All of them, with their processes. Were a dead one collected, its `finally` blocks would run."""
         self.stopped = False
@@ -125,7 +126,7 @@ class Loop(asyncio.AbstractEventLoop):
                 with suppress(Exception, Killed, asyncio.CancelledError):
                     contextvars.Context().run(task.get_coro().throw, Killed())
             jobs._background.discard(task)
-        jobs.left_running.clear()
+        processes.current = self._real_process
         asyncio._set_running_loop(None)
 
     def _run(self, handle):
@@ -133,17 +134,8 @@ class Loop(asyncio.AbstractEventLoop):
         try:
             if process:
                 process.point()
-                if process is not self._process:
-                    self._switch_to(process)
+                processes.current = process.calls
             handle.context.run(handle.callback, *handle.arguments)
         except (Exception, Killed, asyncio.CancelledError) as error:
             if not self.stopped and not (process and process.dead):
                 self._on_error(error)
-
-    def _switch_to(self, process):
-        # The runtime keeps this table for each process.
-        if self._process:
-            self._process.left_running = jobs.left_running.copy()
-        jobs.left_running.clear()
-        jobs.left_running.update(process.left_running)
-        self._process = process

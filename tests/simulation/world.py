@@ -57,6 +57,22 @@ class Outcome:
         return f"seed {self.seed}: " + (f"[{self.invariant}] {self.problem}" if self.invariant else "passed")
 
 
+class SimulatedStore(FileStore):
+    """The real one keeps one process lock for each real process."""
+
+    def __init__(self, world):
+        super().__init__(FOLDER, disk=world.disk)
+        self._processes = {}
+
+    async def owner(self):
+        process = current.get()
+        self._processes[process.name] = process
+        return process.name
+
+    async def owner_state(self, name):
+        return "ended" if self._processes[name].dead else "held"
+
+
 class World:
     def __init__(self, seed, tracing, only):
         self.random = random = Random(seed)
@@ -68,7 +84,7 @@ class World:
         self.business = Business(self._fail, self.count)
         self.waits = Waits(self._fail, self.loop.time)
         self.disk = SimulatedDisk(self)
-        self._store = FileStore(FOLDER, disk=self.disk)
+        self._store = SimulatedStore(self)
         self.scenario = scenario = Scenario(seed, random)
         self._kinds, self.plan, self.calls_left = scenario.kinds, scenario.plan, scenario.calls
         self._weights = [weight * (random.random() < 0.7) + 0.01 for weight in actors.WEIGHTS.values()]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import sys
 import time
@@ -29,8 +30,15 @@ def payment(ledger, verify=False, at=lambda point: None):
     return pay
 
 
-def main(store, ledger, calls, die=None, pause=False):
+def main(store, ledger, calls, die=None, pause=False, fill_disk=False):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
     def at(point):
+        if fill_disk and point == "after the effect":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        if fill_disk and point == "after the return":
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            time.sleep(60)  # It lives on, as a server's worker does.
         if point == die:
             os.kill(os.getpid(), signal.SIGKILL)
         while pause and point == "after the effect" and not os.path.exists(f"{ledger}.go"):

@@ -22,7 +22,7 @@ from outlast import (
 )
 from outlast.core.calls import actions
 from outlast.messages import text_of
-from outlast.runtime import jobs
+from outlast.runtime.sessions import processes
 from outlast.testing import CrashTestFailed, ScriptedModel, ToolCall, crash_test, crash_test_async, replay
 from tests.support import forks
 from tests.support.agents import call, events_of
@@ -68,7 +68,7 @@ def test_a_correct_agent_passes_and_is_left_as_it_was(options):
     assert {BEFORE, AFTER, "before session_start", "after reply 2", "after in_flight_end"} <= set(names)
     assert len(set(names)) == len(names)
     assert [vars(part) for part in parts] == before
-    assert not jobs.left_running
+    assert not processes.current.running
 
 
 def test_a_retry_that_honours_its_key_passes_with_a_database_for_a_ledger(tmp_path):

@@ -10,7 +10,7 @@ from outlast.journal import Store
 from outlast.journal.data import Deletion
 from outlast.journal.summary import Summary
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.locking import check_no_guarded_call, check_root
+from outlast.runtime.sessions.locking import check_nothing_runs, check_root
 from outlast.runtime.sessions.tree import TreeReader
 
 _PAGE = 500
@@ -35,7 +35,7 @@ async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journ
             check(view.root)
     else:
         check(view.root)
-        check_no_guarded_call(view.state)
+        check_nothing_runs(view.state)
     if not force and (reason := await _reason_to_keep(view)):
         raise UsageError(f"Session {root_id} was not deleted, because {reason}. Use force to delete it all the same.")
     await deleting.delete(root_id, None if force else view.root.size)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.admin.rewind_notice import calls_since
 from outlast.core import ids
+from outlast.core.operations.doubts import doubt_about
 from outlast.core.state.history import to_show
 from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, attachments, codec
@@ -46,7 +47,7 @@ async def cancel_open_turn(tree: TreeWriter, reason: str) -> None:
 
 async def end(tree: TreeWriter, journal: Journal) -> None:
     """End a session whose turn is closed, its children first."""
-    for handle in journal.state.handles:
+    for handle in journal.state.children:
         if child := await tree.load_child(handle.identity.id):
             await child.open(tree.writer)
             await end(tree, child)
@@ -121,16 +122,17 @@ async def _with_what_is_left(store: Store, root_id: str, event: ev.Event) -> ev.
     return attachments.replaced(event, lambda attachment: note if attachment.blob else attachment)
 
 
-async def forked(source: TreeReader, at: int, new_id: str, live: bool) -> AsyncIterator[ev.Event]:
-    root, state = source.root, source.root.state
-    doubts = source.state.doubts(live=False)
-    if live:
-        running = {doubt.call for doubt in source.state.interrupted()}
-        cause = f"it was still running in session {root.id} when this one was forked from it"
-        doubts = [replace(d, cause=cause, left_running=True) if d.call in running else d for d in doubts]
-    doubts = list({doubt.call: doubt for doubt in (*doubts, *source.state.partly_done())}.values())
-    told = [(d.doubt, d.resolution) for d in state.doubts.values() if d.doubt and d.resolution and d.resolution.news]
-    yield Tenant(state.session_context, state.start.created_by).first_line(new_id, state.start.agent)
+async def forked(source: TreeReader, at: int, new_id: str) -> AsyncIterator[ev.Event]:
+    root, state, tree = source.root, source.root.state, source.state
+    cause = f"it was still running in session {root.id} when this one was forked from it"
+    running = (
+        doubt_about(call, owner.id, tree.agent_path(owner), cause, left_running=True)
+        for owner, call in tree.running()
+        if call.may_be_acting
+    )
+    doubts = list({doubt.call: doubt for doubt in (*tree.doubts(), *running, *tree.partly_done())}.values())
+    told = [(d.event, d.resolution) for d in state.shared.doubts.values() if d.resolution and d.resolution.news]
+    yield Tenant(state.context, state.start.created_by).first_line(new_id, state.start.agent)
     changed = False
     async for event in codec.scan(root.store, root.id, after=1):
         if event.seq == at:
@@ -140,7 +142,7 @@ async def forked(source: TreeReader, at: int, new_id: str, live: bool) -> AsyncI
     yield ev.InFlightStart(f"forking {root.id} at {at}")
     yield ev.Forked(root.id)
     if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
-        yield ev.ContextSet(state.session_context)
+        yield ev.ContextSet(state.context)
     for target in sorted(state.withheld):
         if target < at:
             yield ev.Withheld(target)

@@ -70,7 +70,7 @@ async def _move(tree: TreeWriter, destination: Store) -> Moved:
     elif state.end and state.end.detail == "deleted":
         return await _copy_tombstone(source, destination, root_id)
     else:
-        locking.check_no_guarded_call(tree.state)
+        locking.check_nothing_runs(tree.state)
         children, finished = await _descendants(source, root_id), False
         for child in children:
             await _room(source, destination, child, is_root=False)
@@ -142,7 +142,7 @@ async def _close(tree: TreeWriter, where: str) -> None:
     if root.state.end:
         root.record(root.state.end)
     else:
-        if not root.state.last_stop:
+        if not root.state.runs.last_stop:
             root.record(ev.InFlightStart(context))
         async with tree.editing(root, context):
             recover(tree)

@@ -74,17 +74,17 @@ def _stopping(view: TreeReader, state: State) -> bool:
 
 def _between_calls(view: TreeReader, state: State) -> tuple[str, str]:
     if not state.turn:
-        return "No turn is open.", "starts one with the queued messages." if state.queue else "calls nothing."
+        return "No turn is open.", "starts one with the queued messages." if state.inputs.queue else "calls nothing."
     if _stopping(view, state):
         return "No call is open.", "finishes stopping the turn."
-    if state.turn.reply and state.turn.reply.stop == "end" and not state.queue:
+    if state.turn.reply and state.turn.reply.stop == "end" and not state.inputs.queue:
         return "The model's answer is on record.", "ends the turn with it."
     return "No call is open. A reply that was being written has run nothing.", "asks the model."
 
 
 def _delegation(view: TreeReader, state: State, call: Operation) -> tuple[str, str]:
     child = call.child.agent_id if call.child else ""
-    handle, delivered = state.handles.get(child), view.state.delivery(call)
+    handle, delivered = state.children.get(child), view.state.delivery(call)
     if child in view.unreadable and handle and handle.phase == "running":
         return f"The journal of {child} cannot be read.", "tells the model that the outcome is unknown."
     if not delivered:
@@ -97,12 +97,13 @@ def _delegation(view: TreeReader, state: State, call: Operation) -> tuple[str, s
 def _call(view: TreeReader, state: State, call: Operation) -> tuple[str, str]:
     if call.kind in WAIT_KINDS:
         return "It has its answer, or its time has come.", "goes on from there."
-    if call.kind == "undo" and call.started and not call.resolution:
+    resolution = call.doubt.resolution if call.doubt and not call.may_be_acting else None
+    if call.kind == "undo" and call.started and not resolution:
         return "This undo started and did not finish.", "waits for a person to run it again or abandon it."
     if (started := call.started) is None:
         if view.state.blocked(state, call):
             return "It has not started.", "waits for a person."
-        if decisions := [answer for answer in call.answers.values() if isinstance(answer, ev.Decided)]:
+        if decisions := [answer for answer in call.review.answers.values() if isinstance(answer, ev.Decided)]:
             approved = "It is approved, and has not started.", "runs it."
             return approved if decisions[-1].approved else ("It is denied.", "tells the model so.")
         return "It has not started.", "runs it, unless it is invalid, needs approval or may repeat an earlier call."
@@ -110,7 +111,6 @@ def _call(view: TreeReader, state: State, call: Operation) -> tuple[str, str]:
         return "It is resumable, and has no effect of its own.", "runs its body again, and no finished step."
     if started.read_only:
         return "It started and has no result, but it only reads.", "runs it again."
-    resolution = None if call.may_be_acting else call.resolution
     if resolution and resolution.happened:
         return "It is known to have happened.", "gives the model its output, and does not run it again."
     if resolution:

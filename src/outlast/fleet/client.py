@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from outlast.agent import Agent
-from outlast.core.state.session import TurnRecord
+from outlast.core.state.turn import TurnRecord
 from outlast.core.text import scrub
 from outlast.core.values import Result
 from outlast.errors import OutlastError, SessionBusy, UsageError
@@ -93,13 +93,13 @@ class Fleet(Generic[OutputT]):
                     await self._claim(session)
                 continue
             state = locking.check_root(tree.root, self.agent.name)
-            record = None if request_id is None else state.requests.get(request_id, ("", None))[1]
+            record = None if request_id is None else state.turn_of(request_id)
             if record and record.end:
                 return await self._result(tree, record)
             locking.check_open(state)
-            if not mail and request_id is not None and request_id not in state.requests:
+            if not mail and request_id is not None and request_id not in state.inputs.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
-            closing = state.last_stop
+            closing = state.runs.last_stop
             due = closing and (closing.runnable or (closing.wake_at and closing.wake_at <= clock.now()))
             if closing and not mail and not due:
                 seq = state.seq

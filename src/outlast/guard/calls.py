@@ -7,8 +7,9 @@ from typing import Any
 from outlast.errors import CallRefused, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, blocking
-from outlast.runtime.guarded.requests import Conventions, HostCall, RecordedResult, checked_options
+from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options, stored_result
 from outlast.runtime.guarded.scopes import Scopes, session_id
+from outlast.runtime.operations.attempt import Conventions
 from outlast.session import Session
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 from outlast.toolsets.tool import tool as make_tool
@@ -27,7 +28,7 @@ class Guard:
         self, store: StoreLike = None, *, tools: Mapping[str, ToolOptions] | None = None, deps: Any = None
     ) -> None:
         self.store = open_store(store)
-        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps, Conventions())
+        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps, Conventions(stored_result))
         self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
 
     def session(self, scope: str) -> Session[str]:

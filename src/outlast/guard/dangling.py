@@ -2,7 +2,7 @@
 
 from outlast import events as ev
 from outlast.core.operations.reconciliation import synthetic_result
-from outlast.core.state.guarded import GuardedCall, success
+from outlast.core.state.guarded import GuardedCall
 from outlast.messages import Call
 from outlast.reports.calls import CallHistory
 from outlast.runtime.guarded.requests import RecordedResult
@@ -23,11 +23,11 @@ async def recorded(scope: ScopeJournal, call_id: str, tool: str, seen: list[str]
         if (call := next(filter(is_wanted, reversed(calls_of(tree.state).calls.values())), None)) is None:
             return None
         operation = call.operation
-        if found := success(operation):
+        if found := operation.success:
             if call_id not in call.awaited:  # It was in doubt, and the host can see its outcome only from now on.
                 tree.root.record(ev.Claimed(operation.id, call_id, shown=seen.count(call_id)))
             return RecordedResult.of(found)
-        ruled_out = operation.resolution and not operation.may_be_acting
+        ruled_out = operation.doubt and operation.doubt.resolution and not operation.may_be_acting
         return synthetic("unknown" if operation.started and not ruled_out else "not_started")
 
     still_matters = await scope.read(lambda tree_state: any(map(is_wanted, calls_of(tree_state).calls.values())))

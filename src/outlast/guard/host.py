@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from outlast.core.operations.doubts import refusal
@@ -10,8 +11,9 @@ from outlast.errors import NotPending, UsageError
 from outlast.guard import dangling
 from outlast.guard.calls import Guard
 from outlast.runtime.guarded.caller import GuardedCaller, blocking
-from outlast.runtime.guarded.requests import Conventions, Held, HostCall, RecordedResult, checked_ids, checked_options
+from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, checked_ids, checked_options, stored_result
 from outlast.runtime.guarded.scopes import calls_of
+from outlast.runtime.operations.attempt import Conventions
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.tool import ToolOptions
 
@@ -27,15 +29,15 @@ class Host(GuardedCaller):
         tools: Mapping[str, ToolOptions] | None = None,
         *,
         passes: Sequence[type[BaseException]] = (),
-        encode: Callable[[Any], Any] | None = None,
-        error_of: Callable[[Any], BaseException | None] | None = None,
+        encode: Callable[[Any], Any] = lambda value: value,
+        error_of: Callable[[Any], BaseException | None] = lambda _: None,
     ) -> None:
         if not isinstance(guard, Guard | None):
             raise UsageError(f"guard is a Guard, or None for the default store, not {type(guard).__name__}.")
         self.guard = guard or Guard()
         own = self.guard._caller
         merged = {name: own.options.get(name, {}) | options for name, options in checked_options(tools).items()}
-        conventions = Conventions(tuple(passes), encode, error_of, hands_work_on=True)
+        conventions = Conventions(partial(stored_result, encode=encode), tuple(passes), error_of, hands_work_on=True)
         super().__init__(own.scopes, {**own.options, **merged}, own.deps, conventions)
 
     async def check(self, call: HostCall) -> Pending | None:

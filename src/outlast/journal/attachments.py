@@ -17,20 +17,25 @@ MARK = b'"attachment"'
 
 
 def replaced(value: T, change: Callable[[Attachment], Attachment | Text]) -> T:
-    """An event or a message with each of its attachments changed. The same object, if none was."""
+    """An event, a message or a state with each of its attachments changed. The same object, if none was."""
     anything: Any = value
     if isinstance(value, Attachment):
         anything = change(value)
-    elif isinstance(value, tuple):
-        items = tuple(replaced(item, change) for item in value)
-        anything = items if any(new is not old for new, old in zip(items, value, strict=True)) else value
+    elif isinstance(value, tuple | list):
+        if changes := _changes(enumerate(value), change):
+            anything = type(value)(changes.get(index, item) for index, item in enumerate(value))
+    elif isinstance(value, dict):
+        anything = value | changes if (changes := _changes(value.items(), change)) else value
     elif isinstance(value, Struct):
-        fields = ((name, getattr(value, name)) for name in value.__struct_fields__)
-        nested = ((name, old) for name, old in fields if isinstance(old, (tuple, Struct)))
-        changes = {name: new for name, old in nested if (new := replaced(old, change)) is not old}
-        anything = replace(value, **changes) if changes else value
+        fields = ((name, getattr(value, name)) for name in value.__struct_fields__ if name != "arguments")
+        anything = replace(value, **changes) if (changes := _changes(fields, change)) else value
     result: T = anything
     return result
+
+
+def _changes(items: Iterable[tuple[Any, Any]], change: Callable[[Attachment], Attachment | Text]) -> dict[Any, Any]:
+    nested = ((key, old) for key, old in items if isinstance(old, (tuple, list, dict, Struct)))
+    return {key: new for key, old in nested if (new := replaced(old, change)) is not old}
 
 
 def within(value: object) -> list[Attachment]:

@@ -14,11 +14,11 @@ from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
 
 
-def pending(tree: TreeState, summary: Summary | None) -> list[PendingItem]:
+def pending(tree: TreeState) -> list[PendingItem]:
     """A wait takes no answer after its deadline, whether or not a writer has recorded its expiry yet."""
     if tree.root.end:
         return []
-    items, now = undecided(tree, live=bool(summary and summary.state == "running")), clock.now()
+    items, now = undecided(tree), clock.now()
     return [item for item in items if not (item.wait and waits.is_due(item.wait, now))]
 
 
@@ -36,5 +36,5 @@ async def recounted(store: Store, summary: Summary) -> Summary:
         with suppress(JournalDamaged):  # One damaged session must not fail a whole list.
             view = TreeReader(Journal(store, summary.id))
             await view.load()
-            return replace(summary, undecided=len(pending(view.state, summary)))
+            return replace(summary, undecided=len(pending(view.state)))
     return summary

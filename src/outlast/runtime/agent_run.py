@@ -12,8 +12,9 @@ from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Interrupted, Job, called
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
+from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hook
-from outlast.toolsets.tool import AnyTool, ToolContext
+from outlast.toolsets.tool import AnyTool
 
 DEPS_SECONDS = 60
 
@@ -40,7 +41,7 @@ class AgentRun:
         """Whether a hook must see a reply before anyone else does."""
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
-        self.owner: str = tree.state.owner(journal.state) if parent else ""
+        self.agent_path: str = tree.state.agent_path(journal.state) if parent else ""
         self.tools: dict[str, AnyTool] = {}
         self.tool_slots = asyncio.Semaphore(agent.limits.calls)
         self.child_slots = asyncio.Semaphore(agent.limits.children)
@@ -77,7 +78,7 @@ class AgentRun:
         return ToolContext(key, attempt, session_id, self.deps, self.tree.root.id, call, None, self._recorded(), tool)
 
     def _recorded(self) -> dict[str, Any]:
-        context = self.tree.root.state.session_context
+        context = self.tree.root.state.context
         return copy.deepcopy(context) if context else {}
 
     async def make_deps(self) -> None:
@@ -112,7 +113,7 @@ class AgentRun:
     @property
     def paused(self) -> bool:
         """Whether nothing new may start."""
-        return self.interrupted or self.tree.root.state.suspending is not None
+        return self.interrupted or self.tree.root.state.runs.suspending is not None
 
     @property
     def undo_interrupted(self) -> bool:
@@ -126,7 +127,7 @@ class AgentRun:
     @property
     def undoing(self) -> bool:
         """Whether the turn was cancelled, and its calls may still move in order to undo their steps."""
-        if self.undo_interrupted or self.tree.root.state.suspending:
+        if self.undo_interrupted or self.tree.root.state.runs.suspending:
             return False
         return self.tree.state.owes_undo(self.state)
 

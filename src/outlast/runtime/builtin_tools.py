@@ -98,7 +98,7 @@ async def wait_for_task(call: BuiltinCall, task_id: str | None = None) -> list[e
         return call.refuse(_no_task(task_id))
     if any(task.result for task in tasks):
         return call.answer("A task has ended. A notice with its outcome follows.")
-    if state.queue:
+    if state.inputs.queue:
         return call.answer("The wait ended early, because a message came. The tasks go on.")
     return [ev.CallWaiting(operation.id, operation.tool, kind="operations", on=tuple(task.id for task in tasks))]
 

@@ -17,8 +17,9 @@ from outlast.runtime import builtin_tools
 from outlast.runtime.jobs import in_background
 from outlast.runtime.schedules import Schedule, checked_schedules
 from outlast.runtime.sessions.journal import Listener
+from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hooks
-from outlast.toolsets.tool import AnyTool, Tool, ToolContext, Toolset, tool
+from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
 
 if TYPE_CHECKING:
     from outlast.toolsets.hints import Shape

@@ -11,8 +11,6 @@ from typing import Any
 from outlast.errors import OutcomeUnknown
 
 _background: set[asyncio.Future[Any]] = set()
-left_running: "dict[tuple[str, int], Job]" = {}
-"""By call and attempt, the tools that this process has stopped waiting for, and that have not ended."""
 
 
 def in_background(work: Awaitable[Any]) -> asyncio.Future[Any]:

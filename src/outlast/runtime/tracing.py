@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.core.calls.facts import Returned
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.outcome import AttemptOutcome, Failed, KnownOutcome, Unknown
 from outlast.core.steps.waits import expired
 from outlast.core.text import as_json
 from outlast.core.tokens import mask
@@ -65,13 +65,13 @@ class Span:
     def billed(self, usage: Usage) -> None:
         self._span.set_attributes(_usage(usage))
 
-    def returned(self, operation: Operation, outcome: Returned | str | None) -> None:
-        """A string is the reason why the outcome is unknown, and None means that a resumable call has suspended."""
-        if isinstance(outcome, str) or (outcome and outcome.is_error):
-            self.fail("outcome_unknown" if isinstance(outcome, str) else "tool_error")
+    def returned(self, operation: Operation, outcome: AttemptOutcome | None) -> None:
+        """None means that a resumable call has suspended."""
+        if isinstance(outcome, Unknown | Failed):
+            self.fail("outcome_unknown" if isinstance(outcome, Unknown) else "tool_error")
         if self._content:
             self._span.set_attribute("gen_ai.tool.call.arguments", mask(as_json(operation.arguments)))
-            if isinstance(outcome, Returned):
+            if isinstance(outcome, KnownOutcome):
                 self._span.set_attribute("gen_ai.tool.call.result", mask(text_of(outcome.content)))
 
     def ended(self, state: str) -> None:
@@ -90,37 +90,36 @@ def _provider() -> Any:
     return settings.provider
 
 
-def turn(scope: AgentRun, earlier: str | None = None) -> AbstractContextManager[Span | None]:
+def turn(run: AgentRun, earlier: str | None = None) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    attributes = {"gen_ai.agent.name": scope.agent.name, **_model(scope.agent.model)}
-    return _span(scope.journal.id, "invoke_agent", scope.agent.name, attributes, earlier)
+    attributes = {"gen_ai.agent.name": run.agent.name, **_model(run.agent.model)}
+    return _span(run.journal.id, "invoke_agent", run.agent.name, attributes, earlier)
 
 
-def model_call(scope: AgentRun, model: Model, request: Request) -> AbstractContextManager[Span | None]:
+def model_call(run: AgentRun, model: Model, request: Request) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
     attributes = _model(model) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
     attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
-    return _span(scope.journal.id, "chat", str(attributes["gen_ai.request.model"]), attributes)
+    return _span(run.journal.id, "chat", str(attributes["gen_ai.request.model"]), attributes)
 
 
-def tool_call(scope: AgentRun, operation: Operation) -> AbstractContextManager[Span | None]:
+def tool_call(session_id: str, operation: Operation, call_id: str | None = None) -> AbstractContextManager[Span | None]:
     if not _provider():
         return _NO_SPAN
-    attributes = _tool(operation, operation.call.label if operation.call else None)
+    attributes = {
+        "gen_ai.tool.name": operation.tool,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call_id or (operation.call.label if operation.call else operation.id),
+        "outlast.attempt": operation.attempt,
+    }
     if operation.parent:
         attributes |= {"outlast.operation": operation.kind, "outlast.step": operation.name}
-    return _span(scope.journal.id, "execute_tool", operation.tool, attributes)
+    return _span(session_id, "execute_tool", operation.tool, attributes)
 
 
-def guarded_call(session_id: str, operation: Operation, call_id: str | None) -> AbstractContextManager[Span | None]:
-    if not _provider():
-        return _NO_SPAN
-    return _span(session_id, "execute_tool", operation.tool, _tool(operation, call_id))
-
-
-def wait_ended(scope: AgentRun, wait: Operation) -> None:
+def wait_ended(run: AgentRun, wait: Operation) -> None:
     """No process lives through a wait, so its span marks the end, and says how long the wait was."""
     if not _provider() or not wait.result or not wait.proposal:
         return
@@ -129,7 +128,7 @@ def wait_ended(scope: AgentRun, wait: Operation) -> None:
         "outlast.step": wait.name,
         "outlast.waited_seconds": (wait.result.ts - wait.proposal.ts).total_seconds(),
     }
-    with _span(scope.journal.id, "wait", wait.name.partition("#")[0], attributes) as span:
+    with _span(run.journal.id, "wait", wait.name.partition("#")[0], attributes) as span:
         if wait.result.is_error:
             span.fail("expired" if expired(wait.result) else "callback_error")
 
@@ -156,15 +155,6 @@ def _span(
         except Exception as error:
             span.fail(type(error).__name__)
             raise
-
-
-def _tool(operation: Operation, call_id: str | None) -> dict[str, Any]:
-    return {
-        "gen_ai.tool.name": operation.tool,
-        "gen_ai.tool.type": "function",
-        "gen_ai.tool.call.id": call_id or operation.id,
-        "outlast.attempt": operation.attempt,
-    }
 
 
 def _model(model: Model) -> dict[str, Any]:

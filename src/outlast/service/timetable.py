@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.admin import edits
 from outlast.core.operations.doubts import ANY_TOOL
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.operation import Doubt
 from outlast.core.text import describe, digest, scrub
 from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy
@@ -140,7 +140,7 @@ class _Keeper:
             except JournalDamaged:
                 earlier.damaged.append(summary.id)
                 continue
-            closing = view.root.state.last_stop
+            closing = view.root.state.runs.last_stop
             if closing and earlier.previous and closing.ts < earlier.previous.root.state.start.ts:
                 break
             waits_alone = summary.state == "waiting" and not any(pending.holding_up(view.state))
@@ -181,8 +181,9 @@ class _Earlier:
     async def inheritance(self, store: Store) -> list[tuple[ev.Doubted, ev.Resolved | None]]:
         """The open doubts, and the partly done calls that were freed, so that a repeat goes on from their steps."""
         inherited: dict[str, tuple[ev.Doubted, ev.Resolved | None]] = {}
-        for view, operation, doubt in self._doubts():
-            resolution = operation.happened or await _resolution_at_source(store, doubt, view) or operation.resolution
+        for view, known in self._doubts():
+            doubt = known.event
+            resolution = known.happened or await _resolution_at_source(store, doubt, view) or known.resolution
             if resolution is None:
                 inherited[doubt.call] = doubt, None
             elif doubt.kind == "partial" and not resolution.happened:
@@ -194,15 +195,15 @@ class _Earlier:
             *((ev.Doubted(digest(id)[:12], id, ANY_TOOL, {}, "", cause), None) for id in hidden),
         ]
 
-    def _doubts(self) -> Iterator[tuple[TreeReader, Operation, ev.Doubted]]:
+    def _doubts(self) -> Iterator[tuple[TreeReader, Doubt]]:
         """Those of the previous firing, and those that have arisen in an older one since that was made."""
         if (previous := self.previous) is None:
             return
-        known, made = previous.root.state.doubts, previous.root.state.start.ts
+        known, made = previous.root.state.shared.doubts, previous.root.state.start.ts
         for view in self.views:
-            for operation in view.root.state.doubts.values():
-                if (doubt := operation.doubt) and (view is previous or (doubt.ts >= made and doubt.call not in known)):
-                    yield view, operation, doubt
+            for doubt in view.root.state.shared.doubts.values():
+                if view is previous or (doubt.event.ts >= made and doubt.id not in known):
+                    yield view, doubt
 
 
 async def _resolution_at_source(store: Store, doubt: ev.Doubted, holder: TreeReader) -> ev.Resolved | None:

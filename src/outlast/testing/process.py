@@ -17,21 +17,22 @@ from functools import partial
 from typing import Any, NoReturn
 
 from outlast import events as ev
+from outlast.core.operations.outcome import Succeeded
 from outlast.core.text import describe
 from outlast.core.values import Happened, NotHappened
 from outlast.errors import SessionBusy
 from outlast.journal import FileStore, Log, Writer, codec
 from outlast.messages import Reply
 from outlast.models import Model, Request
-from outlast.runtime import jobs
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Job
-from outlast.runtime.operations import attempts
+from outlast.runtime.operations.driver import watcher
+from outlast.runtime.sessions import processes
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
-from outlast.toolsets.context import Steps
-from outlast.toolsets.tool import AnyTool, ToolContext, Toolset
+from outlast.toolsets.context import Steps, ToolContext
+from outlast.toolsets.tool import AnyTool, Toolset
 
 PATIENCE_SECONDS = 30
 _CONTEXT = "crash test context"
@@ -72,9 +73,8 @@ class Process:
     def bury(self) -> None:
         """Leave nothing that the next process could not have known."""
         self.dead = True
-        for call, attempt in list(jobs.left_running):
-            if call in self.witness.calls:
-                jobs.left_running.pop((call, attempt), None)
+        running = processes.current.running
+        running -= {(call, attempt) for call, attempt in list(running) if call in self.witness.calls}
 
     def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
@@ -84,11 +84,11 @@ class Process:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Have the runtime call each tool, step and undo through this process."""
-        previous = attempts.watcher.set(self._watch)
+        previous = watcher.set(self._watch)
         try:
             yield
         finally:
-            attempts.watcher.reset(previous)
+            watcher.reset(previous)
 
     def _watch(self, run: AgentRun, tool: AnyTool) -> AnyTool:
         if run.journal.store is not self.store:
@@ -150,7 +150,7 @@ class Process:
 
     def _end(self, tool: AnyTool, execution: Execution, value: Any = None, error: BaseException | None = None) -> Any:
         if error is None:
-            execution.outcome, execution.value = outcomes.Known(""), value
+            execution.outcome, execution.value = Succeeded(""), value
         elif isinstance(error, Exception):
             execution.outcome = outcomes.raised(error, tool.unknown_on, tool.fails_on)
         with self.lock:

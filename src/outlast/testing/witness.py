@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlast import events as ev
+from outlast.core.operations.outcome import AttemptOutcome, KnownOutcome, Succeeded
 from outlast.core.text import clip
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.messages import text_of
 from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.timeline import Timeline
-from outlast.toolsets import outcomes
-from outlast.toolsets.tool import AnyTool, ToolContext
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import AnyTool
 
 Answer = bool | Happened | NotHappened | None
 
@@ -23,12 +24,12 @@ class Execution:
     call: str
     key: str
     name: str
-    outcome: outcomes.Known | outcomes.Unknown | None = None
+    outcome: AttemptOutcome | None = None
     value: Any = None
 
     @property
     def returned(self) -> bool:
-        return isinstance(self.outcome, outcomes.Known) and not self.outcome.is_error
+        return isinstance(self.outcome, Succeeded)
 
 
 class Witness:
@@ -186,9 +187,9 @@ class Witness:
             return None
         executions = self._under(pending.idempotency_key)
         for execution in reversed(executions):
-            if self._doubt_kind(pending) == "undo" and isinstance(execution.outcome, outcomes.Known):
+            if self._doubt_kind(pending) == "undo" and isinstance(execution.outcome, KnownOutcome):
                 return Happened(execution.value) if execution.returned else False  # A failed undo is abandoned.
-            if isinstance(execution.outcome, outcomes.Known):
+            if isinstance(execution.outcome, KnownOutcome):
                 return Happened(execution.value if execution.returned else text_of(execution.outcome.content))
         return None if executions else NotHappened()
 

@@ -1,11 +1,13 @@
 """What a tool's return value or exception means."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from outlast.core.text import clip, describe, scrub
+from outlast.core.operations.outcome import Failed, Succeeded, Unknown
+from outlast.core.text import as_json, clip, describe, scrub
 from outlast.errors import OutcomeUnknown, UsageError
 from outlast.messages import Attachment, Content, Text
 from outlast.toolsets import uncertainty
+from outlast.toolsets.values import json_value
 
 ExceptionTypes = tuple[type[BaseException], ...]
 
@@ -17,21 +19,34 @@ class ToolFailed(Exception):
         self.content = content
 
 
-class Known(NamedTuple):
-    content: Content
-    is_error: bool = False
-
-
-class Unknown(NamedTuple):
-    cause: str
-
-
-def returned(value: Any) -> Known:
+def returned(value: Any) -> Succeeded:
+    """A value as a model is shown it, marked with how a step could read it."""
     try:
-        return Known(content_of(value))
+        content = content_of(value)
     except Exception as error:
-        # This is not marked as an error, since a model that reads an error would run the call again.
-        return Known(f"The call did run, but its result could not be encoded ({scrub(clip(describe(error), 300))}).")
+        return unencodable(error)
+    if isinstance(value, str):
+        return Succeeded(content)
+    return Succeeded(content, "json" if isinstance(content, str) else "unusable")
+
+
+def unencodable(error: Exception) -> Succeeded:
+    """This is no failure, since a model that reads an error would run the call again."""
+    why = scrub(clip(describe(error), 300))
+    return Succeeded(f"The call did run, but its result could not be encoded ({why}).", "unusable")
+
+
+def as_data(plain: Any) -> Succeeded:
+    """JSON data as a program gets it back."""
+    return Succeeded(plain) if isinstance(plain, str) else Succeeded(as_json(plain), "json")
+
+
+def step_value(value: Any) -> Succeeded:
+    """A step that returns what cannot be stored has still had its effect, so this is no failure."""
+    try:
+        return as_data(json_value(value, "It ran, but its value"))
+    except UsageError as error:
+        return Succeeded(str(error), "unusable")
 
 
 def raised(
@@ -39,7 +54,7 @@ def raised(
     unknown_on: ExceptionTypes | None,
     fails_on: ExceptionTypes | None = None,
     ambient: BaseException | None = None,
-) -> Known | Unknown:
+) -> Failed | Unknown:
     """A plain failure, or an unknown outcome if the call may have taken effect.
 
     `ambient` is the exception that was being handled when the call began. Python chains it to whatever the call
@@ -51,10 +66,10 @@ def raised(
         or (fails_on is not None and not _is_only(error, fails_on))
         or ((unknown_on is None or fails_on is not None) and uncertainty.may_have_arrived(links))
     ):
-        return Unknown(f"it raised {scrub(clip(describe(error), 500))}")
+        return Unknown(f"it raised {scrub(clip(describe(error), 500))}", quotes_error=True)
     if isinstance(error, ToolFailed):
-        return Known(error.content, is_error=True)
-    return Known(f"The call failed: {scrub(describe(error))}", is_error=True)
+        return Failed(error.content)
+    return Failed(f"The call failed: {scrub(describe(error))}")
 
 
 def _is_only(error: BaseException, kinds: ExceptionTypes) -> bool:

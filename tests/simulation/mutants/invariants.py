@@ -158,12 +158,12 @@ def deliver_again(real, self, operation):
 
 @mutant(rules.JOURNAL_IS_DATA, ModelCaller, "_request")
 def record_the_api_key(real, self):
-    scope = self._scope
+    scope = self._run
     scope.journal.record(ev.Configured(f"{scope.agent.model.name}?key={scope.agent.model.api_key}", ""))
     return real(self)
 
 
-@mutant(rules.JOURNAL_IS_DATA, pending, "undecided", suits=focused_on("readers"))
+@mutant(rules.JOURNAL_IS_DATA, pending, "holding_up", suits=focused_on("readers"))
 def ask_tools_while_reading(real, tree_state, *args, **options):
     for _, call in tree_state.open_operations():
         for kind in KINDS:
@@ -181,7 +181,7 @@ def put_the_time_in_the_prompt(real, self):
 @mutant(rules.MAIL, State, "apply", suits=focused_on("mail and crashes"))
 def forget_moved_mail(real, self, event):
     real(self, event)
-    self.items = type(self.items)()
+    self.items = type(self.items)(None)
 
 
 @mutant(rules.MAIL, mail, "admit")

@@ -120,8 +120,8 @@ def take_a_signal_after_the_deadline(real, item, wait):
 @mutant(APPROVED_AS_SHOWN, Journal, "record", suits=focused_on("expiring approvals"))
 def take_expiry_for_approval(real, self, event):
     recorded = real(self, event)
-    if isinstance(event, ev.Expired) and (operation := self.state.open.get(event.call)) and operation.questions:
-        operation.answers[event.question] = ev.Decided(event.call, True)
+    if isinstance(event, ev.Expired) and (operation := self.state.open.get(event.call)) and operation.review.questions:
+        operation.review.answers[event.question] = ev.Decided(event.call, True)
     return recorded
 
 

@@ -30,19 +30,19 @@ def ask_a_namesakes_verify(real, self, doubt):
 @mutant(PAID_ONCE, mail, "admit", suits=focused_on("hasty people"))
 def drop_a_late_result(real, family, item):
     late = isinstance(item, ev.Resolved) and item.by == "late_result"
-    doubted = family.root.doubts.get(item.call) if late else None
+    doubted = family.root.shared.doubts.get(item.call) if late else None
     return [] if doubted and doubted.resolution else real(family, item)
 
 
 @mutant(APPROVED_AS_SHOWN, starting, "approval", suits=focused_on("held approvals"))
 def take_freeing_for_approval(real, operation, *rest):
-    return None if operation.answers else real(operation, *rest)
+    return None if operation.review.answers else real(operation, *rest)
 
 
 @mutant(APPROVED_AS_SHOWN, starting, "approval", suits=focused_on("new defaults"))
 def run_a_new_default_unasked(real, operation, *rest):
     asked = starting.last_approval(operation)
-    return None if asked and asked.question in operation.answers else real(operation, *rest)
+    return None if asked and asked.question in operation.review.answers else real(operation, *rest)
 
 
 @mutant(APPROVED_AS_SHOWN, amendments, "unapplied", suits=focused_on("new defaults"))
@@ -61,7 +61,7 @@ async def leave_doubts_out_of_a_snapshot(real, *args):
     if found := await real(*args):
         state = found[1]
         if not state.turn:
-            state.doubts.clear()
+            state.shared.doubts.clear()
     return found
 
 
@@ -82,7 +82,7 @@ def lend_a_key_to_a_namesake(real, self, doubt):
 
 @mutant(PAID_ONCE, starting, "_freed", suits=focused_on("held calls"))
 def free_a_call_from_every_doubt(real, operation, earlier):
-    return bool(operation.answers)
+    return bool(operation.review.answers)
 
 
 @mutant(PAID_ONCE, interruptions, "trusts_absence", suits=focused_on("slow tools"))

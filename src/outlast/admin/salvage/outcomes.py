@@ -8,7 +8,8 @@ from outlast import events as ev
 from outlast.admin.salvage.readable import ReadableEvents
 from outlast.core import ids
 from outlast.core.operations import doubts
-from outlast.core.operations.operation import WAIT_KINDS, Operation
+from outlast.core.operations.operation import WAIT_KINDS, Doubt, Operation
+from outlast.core.operations.phases import Closed
 from outlast.core.state.shared import SharedState
 from outlast.core.steps.endings import Endings
 from outlast.core.steps.replay import LOST_STEPS
@@ -36,9 +37,10 @@ class SalvagedOutcomes:
         """One for each operation."""
         for readable in journals:
             for operation in reversed(readable.operations.values()):  # Steps come before their parent.
-                operation.result = self.results[operation.id] = self._result(readable, operation)
-                operation.doubt = self._records.get(operation.id)
-                operation.resolution = self._resolutions.get(operation.id)
+                result = self.results[operation.id] = self._result(readable, operation)
+                operation.phase = Closed(result)
+                if record := self._records.get(operation.id):
+                    operation.doubt = Doubt(record, record.seq, self._resolutions.get(operation.id))
         if hiding := [readable.id for readable in journals if readable.hides_calls]:
             cause = f"damage to the journal of {', '.join(hiding[:5])} may hide a call of any tool"
             id = ids.call_id(start.nonce, 0, 0)
@@ -60,7 +62,7 @@ class SalvagedOutcomes:
         id, result, resolution = operation.id, operation.result, self._resolutions.get(operation.id)
         if operation.kind in (*WAIT_KINDS, "token"):  # A wait has no effect.
             return result or doubts.synthetic(operation, "exception-before-results", "not_started")
-        if operation.resumable or operation.steps:
+        if operation.resumable or operation.body.steps:
             return self._resumable(readable, operation)
         if result:
             # A cancelled child's own journal tells what it did.

@@ -11,6 +11,7 @@ from itertools import islice
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.phases import Closed
 from outlast.core.text import clip
 from outlast.journal import codec
 from outlast.messages import AssistantMessage, Call
@@ -69,18 +70,17 @@ class ReadableEvents:
                     # The id proves the nonce, from which the key derives. Without that proof it is left empty.
                     proved = call.id == ids.call_id(self.nonce, event.seq, index, (call.name, call.arguments))
                     nonce = self.nonce if proved else ""
-                    self.operations[call.id] = Operation(call.id, call.name, call.arguments, nonce, 0, event.seq, call)
+                    self.operations[call.id] = Operation(call, nonce, event.seq)
         elif isinstance(event, ev.Proposed):
             parent = self.operations.get(event.parent or "")
             nonce = parent.nonce if parent else self.nonce if self.start and event.seq > self.forked_at else ""
-            step = Operation(event.call, event.tool, event.arguments, nonce, 0, event.seq, None, event, parent)
-            if self.operations.setdefault(event.call, step) is step and parent:
-                (parent.undos if event.kind == "undo" else parent.steps)[event.name] = step
+            if event.call not in self.operations:
+                self.operations[event.call] = Operation(event, nonce, event.seq, parent=parent)
         elif operation := self.operations.get(getattr(event, "call", "")):
             if isinstance(event, ev.CallStarted):
                 operation.started, operation.borrowed_key = event, event.key or operation.borrowed_key
             elif isinstance(event, ev.CallResult):
-                operation.result = event
+                operation.phase = Closed(event)
             elif isinstance(event, ev.CallEdited | ev.Decided) and event.arguments is not None:
                 operation.arguments = event.arguments
 

@@ -18,6 +18,7 @@ from outlast.admin.salvage.readable import ReadableEvents, calls_in
 from outlast.core import ids
 from outlast.core.operations import doubts
 from outlast.core.operations.reconciliation import synthetic_result
+from outlast.core.state.rewinds import Rewinds
 from outlast.core.state.session import State
 from outlast.core.text import clip
 from outlast.core.tokens import mask
@@ -67,7 +68,7 @@ class Salvage:
         )
         events, state = _mended([replace(self._start, format=ev.FORMAT), *rebuilt.events[1:]], self._start.nonce)
         reason: ev.RestReason = "suspended" if state.turn else "idle"
-        runnable = bool(state.turn or state.queue)
+        runnable = bool(state.turn or state.inputs.queue)
         return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), seq=state.seq + 1)]
 
     def _notice(self) -> str:
@@ -182,20 +183,20 @@ def _is_imported_result(event: ev.Event) -> bool:
 
 def _mended(events: Sequence[ev.Event], nonce: str) -> tuple[list[ev.Event], State]:
     """Number and fold the events, and mend what depends on a history that has lost messages."""
-    state = State(event.to for event in events if isinstance(event, ev.Rewound))
+    state = State(rewinds=Rewinds.to(event.to for event in events if isinstance(event, ev.Rewound)))
     mended = []
     for seq, event in enumerate(events, 1):
-        messages = state.context.messages
+        messages = state.history.messages
         if isinstance(event, ev.Compacted):
             keep = min(event.keep, len(messages))
             while keep and isinstance(messages[-keep], ToolMessage):
                 keep += 1
             inputs = {message.seq for message in messages if isinstance(message, UserMessage)}
             event = replace(event, keep=keep, retain=tuple(seq for seq in event.retain if seq in inputs))
-        elif isinstance(event, ev.TurnStart) and event.prompt is None and not state.queue and not messages:
+        elif isinstance(event, ev.TurnStart) and event.prompt is None and not state.inputs.queue and not messages:
             event = replace(event, prompt=_GAP)
         elif isinstance(event, ev.Replied):
-            event = replace(event, parts=tuple(_parts(event, state.context.labels, nonce, seq)))
+            event = replace(event, parts=tuple(_parts(event, state.history.labels, nonce, seq)))
         elif isinstance(event, ev.Imported) and isinstance(event.message, AssistantMessage):
             event = replace(event, message=replace(event.message, origin=""))
         elif event == ev.TurnEnd("completed") and not state.open_turn.reply:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.calls import tasks
-from outlast.core.calls.facts import Action, Delegate, Facts, Record, Returned, Run, is_wait
+from outlast.core.calls.facts import Action, Delegate, Facts, Record, Run, is_wait
 from outlast.core.calls.interruptions import after_interruption, by_verify, wait_for_person
 from outlast.core.calls.starting import approval, last_approval, request_approval, towards_start
 from outlast.core.operations import amendments
@@ -19,7 +19,9 @@ from outlast.core.operations.doubts import (
     doubt_about,
     refusal,
 )
-from outlast.core.operations.operation import WAIT_KINDS, Inconsistent, Operation
+from outlast.core.operations.operation import WAIT_KINDS, Operation
+from outlast.core.operations.outcome import AttemptOutcome, Failed, Succeeded, Unknown
+from outlast.core.operations.phases import Delegated, Inconsistent, Running
 from outlast.core.steps import endings, waits
 from outlast.core.text import clip
 from outlast.messages import text_of
@@ -27,7 +29,7 @@ from outlast.messages import text_of
 
 def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
     """For an open operation that is not blocked, and whose attempt, if it was interrupted, is on record as a doubt."""
-    if operation.child:
+    if isinstance(operation.phase, Delegated):
         return Delegate()
     if operation.resumable:
         return _next_for_body(operation, facts, now)
@@ -37,15 +39,15 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
         return _end_early(operation, facts, facts.ending, now)
     if operation.kind in WAIT_KINDS:
         return waits.next_for_wait(operation, facts.shared)
-    if operation.questions and (refused := _refusal_text(operation)):
+    if operation.review.questions and (refused := _refusal_text(operation)):
         return [refusal(operation, f"{refused}, so it was not run.{_reason_given(operation)}")]
-    if operation.questions and (expiry := _expiry(operation, now)):
+    if operation.review.questions and (expiry := _expiry(operation, now)):
         return expiry
     if (operation.started or operation.doubt) and (action := after_interruption(operation, facts, now)):
         return action
     if edit := amendments.unapplied(operation):
         return [edit]
-    if facts.problem and facts.tool and operation.edited_at and not operation.started:
+    if facts.problem and facts.tool and operation.review.edited_at and not operation.started:
         detail = f"{amendments.UNFIT_EDIT} {facts.problem}"
         return [request_approval(operation, facts.tool, operation.arguments, clip(detail, 2_000), now)]
     if facts.problem or facts.tool is None:
@@ -70,15 +72,16 @@ def _starts_or_waits(action: Action) -> bool:
 
 def _next_for_body(operation: Operation, facts: Facts, now: datetime) -> Action:
     """For a resumable call that has started."""
-    body, found = endings.Endings(operation, facts.session_id, facts.owner, facts.shared), operation.happened
+    body, found = endings.Endings(operation, facts.session_id, facts.agent_path, facts.shared), operation.happened
     if found and not found.is_error:
         return body.completed(found.content)
     ending = facts.ending
-    if found or (operation.doubt and operation.doubt.kind == "partial"):  # A person gave it up, or it was closing.
+    was_closing = operation.doubt and operation.doubt.event.kind == "partial"
+    if found or was_closing:  # If it is found to have failed, a person gave it up.
         return body.ended_early(ending.reason if ending else None)
-    if (ending.settles_doubts if ending else operation.failure is not None) and endings.owes_undo(operation):
+    if (ending.settles_doubts if ending else operation.body.failure is not None) and endings.owes_undo(operation):
         return endings.Unwind()
-    if ending or operation.failure is not None:
+    if ending or operation.body.failure is not None:
         return body.ended_early(ending.reason if ending else None)
     if operation.unresolved:
         return [wait_for_person(operation)]
@@ -92,27 +95,31 @@ def _next_for_body(operation: Operation, facts: Facts, now: datetime) -> Action:
         return body.stuck("its arguments no longer fit its tool")
     if last_approval(operation) and (request := approval(operation, facts, facts.tool, now)):
         return request  # A deploy has changed the defaults that the rest of the body would run with.
-    if operation.doubt and operation.started and operation.doubt.attempt >= operation.attempt:
-        return endings.Enter([replace(operation.started, attempt=operation.doubt.attempt + 1)])
-    if operation.entries >= MAX_ATTEMPTS:
+    if operation.doubt and operation.started and operation.doubt.event.attempt >= operation.attempt:
+        return endings.Enter([replace(operation.started, attempt=operation.doubt.event.attempt + 1)])
+    if isinstance(operation.phase, Running) and operation.phase.entries >= MAX_ATTEMPTS:
         return body.stuck(f"its process stopped {MAX_ATTEMPTS} times in its body, which recorded nothing new")
     return endings.Enter([ev.BodyEntered(operation.id)])
 
 
-def finish(operation: Operation, returned: Returned, facts: Facts) -> Record:
-    """What to record when an attempt returns. A success also settles the earlier attempts under its key."""
-    content, is_error, form = returned
-    result = ev.CallResult(operation.id, operation.tool, content, is_error, form=form if operation.proposal else "text")
-    if not (is_error or facts.shared.by_key):
-        return [result]
-    earlier = [each for each in facts.shared.by_key.get(operation.key, ()) if each.unresolved]
-    if is_error and operation.parent and (earlier or operation.kind == "undo"):
-        # A body must not go on as if such a step had had no effect, or as if such an undo had worked.
-        cause = f"attempt {operation.attempt} ended in an error ({clip(text_of(content), 500)})"
-        return [doubt_about(operation, facts.session_id, facts.owner, cause)]
-    if earlier and is_error:
-        return [replace(result, content=f"{text_of(content)}\nAn earlier attempt may have taken effect.")]
-    return [*(ev.Resolved(each.id, True, "retry", content, form=form) for each in earlier), result]
+def conclude(operation: Operation, outcome: AttemptOutcome, facts: Facts) -> Record:
+    """What to record when an attempt ends. A success also settles the earlier attempts under its key."""
+    id, tool, open_doubts = operation.id, operation.tool, facts.shared.unresolved
+    earlier = [call for call, key in open_doubts.items() if key == operation.key] if open_doubts else []
+    match outcome:
+        case Succeeded(content, form):
+            result = ev.CallResult(id, tool, content, form=form if operation.proposal else "text")
+            return [*(ev.Resolved(call, True, "retry", content, form=form) for call in earlier), result]
+        case Failed(content) if operation.parent and (earlier or operation.kind == "undo"):
+            # A body must not go on as if such a step had had no effect, or as if such an undo had worked.
+            cause = f"attempt {operation.attempt} ended in an error ({clip(text_of(content), 500)})"
+            return [doubt_about(operation, facts.session_id, facts.agent_path, cause)]
+        case Failed(content):
+            content = f"{text_of(content)}\nAn earlier attempt may have taken effect." if earlier else content
+            return [ev.CallResult(id, tool, content, is_error=True)]
+        case Unknown(cause, left_running):
+            doubt = doubt_about(operation, facts.session_id, facts.agent_path, cause, left_running)
+            return [doubt] if operation.may_be_acting else []
 
 
 def _end_early(operation: Operation, facts: Facts, ending: endings.Ending, now: datetime) -> Action:
@@ -123,7 +130,7 @@ def _end_early(operation: Operation, facts: Facts, ending: endings.Ending, now: 
 
 def _refusal_text(operation: Operation) -> str | None:
     """How the call was refused, if it was."""
-    for answer in operation.answers.values():
+    for answer in operation.review.answers.values():
         if isinstance(answer, ev.Expired):
             return "Nobody approved this call before its approval expired"
         if isinstance(answer, ev.Decided) and not answer.approved:
@@ -132,12 +139,12 @@ def _refusal_text(operation: Operation) -> str | None:
 
 
 def _reason_given(operation: Operation) -> str:
-    reasons = (answer.reason for answer in operation.answers.values() if isinstance(answer, ev.Decided))
+    reasons = (answer.reason for answer in operation.review.answers.values() if isinstance(answer, ev.Decided))
     return "".join(f" The reason given: {reason}" for reason in reasons if reason)
 
 
 def _expiry(operation: Operation, now: datetime) -> waits.Expire | None:
     wait = operation.wait
-    if wait and wait.kind == "approval" and wait.question not in operation.answers and waits.is_due(wait, now):
+    if wait and wait.kind == "approval" and wait.question not in operation.review.answers and waits.is_due(wait, now):
         return waits.Expire(ev.Expired(operation.id, wait.question))
     return None

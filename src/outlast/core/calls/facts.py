@@ -10,21 +10,12 @@ from outlast.core.calls.gate import Match, Rules
 from outlast.core.operations.operation import Operation
 from outlast.core.state.shared import SharedState
 from outlast.core.steps import endings, waits
-from outlast.messages import Content
-
-
-class Returned(NamedTuple):
-    """How an attempt ended, if that is known."""
-
-    content: Content
-    is_error: bool = False
-    form: ev.ValueForm = "text"
 
 
 @dataclass(slots=True)
 class Facts:
     session_id: str
-    owner: str
+    agent_path: str
     shared: SharedState
     tool: Rules | None
     problem: str | None = None

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from outlast import events as ev
 from outlast.core.equality import frozen
 from outlast.core.operations.doubts import ANY_TOOL
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.operation import Doubt
 
 
 class Rules(Protocol):
@@ -37,8 +37,7 @@ Relation = Literal["same", "namesake", "vanished"]
 
 
 class Match(NamedTuple):
-    operation: Operation
-    doubt: ev.Doubted
+    doubt: Doubt
     relation: Relation
     by: Literal["arguments", "identity", "name"]
     """The closest thing that the two calls have in common."""
@@ -49,15 +48,13 @@ class Gate:
 
     def __init__(self, tool: Rules) -> None:
         self._tool = tool
-        self._by_arguments: dict[Hashable, list[tuple[Operation, Relation]]] = {}
-        self._by_identity: dict[tuple[str, ...], dict[Hashable, list[tuple[Operation, Relation]]]] = {}
-        self._by_name: list[tuple[Operation, Relation, bool]] = []
+        self._by_arguments: dict[Hashable, list[tuple[Doubt, Relation]]] = {}
+        self._by_identity: dict[tuple[str, ...], dict[Hashable, list[tuple[Doubt, Relation]]]] = {}
+        self._by_name: list[tuple[Doubt, Relation, bool]] = []
 
-    def add(
-        self, operation: Operation, doubt: ev.Doubted, relation: Relation, validated: dict[str, Any] | None
-    ) -> None:
+    def add(self, earlier: Doubt, relation: Relation, validated: dict[str, Any] | None) -> None:
         """`validated` is what this gate's tool makes of the doubt's arguments, or None if they do not fit it."""
-        entry = (operation, relation)
+        entry, doubt = (earlier, relation), earlier.event
         if doubt.tool == ANY_TOOL or doubt.kind == "undo":
             self._by_name.append((*entry, True))
             return
@@ -78,24 +75,24 @@ class Gate:
     def matches(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[Match]:
         """Each doubt once, the closest first."""
         seen: set[str] = set()
-        for operation, relation, by in self._candidates(arguments, validated):
-            if operation.doubt and operation.id not in seen:
-                seen.add(operation.id)
-                yield Match(operation, operation.doubt, relation, by)
+        for doubt, relation, by in self._candidates(arguments, validated):
+            if doubt.id not in seen:
+                seen.add(doubt.id)
+                yield Match(doubt, relation, by)
 
     def _candidates(
         self, arguments: dict[str, Any], validated: dict[str, Any]
-    ) -> Iterator[tuple[Operation, Relation, Literal["arguments", "identity", "name"]]]:
+    ) -> Iterator[tuple[Doubt, Relation, Literal["arguments", "identity", "name"]]]:
         for key in (frozen(arguments), frozen(validated)):
             for entry in self._by_arguments.get(key, ()):
                 yield *entry, "arguments"
         for names, entries in self._by_identity.items():
             for entry in entries.get(frozen([validated.get(name) for name in names]), ()):
                 yield *entry, "identity"
-        for operation, relation, incomparable in self._by_name:
+        for doubt, relation, incomparable in self._by_name:
             # A tool that is safe to retry and declares no identity is held only where the calls cannot be compared.
-            if incomparable or not (operation.doubt and may_retry(self._tool, operation.doubt)):
-                yield operation, relation, "name"
+            if incomparable or not may_retry(self._tool, doubt.event):
+                yield doubt, relation, "name"
 
 
 def _identities(tool: Rules, doubt: ev.Doubted, validated: dict[str, Any]) -> set[tuple[str, ...]]:

@@ -12,7 +12,8 @@ from outlast.core.operations.doubts import (
     refusal,
     trusts_absence,
 )
-from outlast.core.operations.operation import Operation, Phase
+from outlast.core.operations.operation import Operation
+from outlast.core.operations.phases import Running
 
 FIRST_BACKOFF = 0.5
 LONGEST_PAUSE = 5.0
@@ -22,7 +23,7 @@ LONGEST_PAUSE = 5.0
 def after_interruption(operation: Operation, facts: Facts, now: datetime) -> Action | None:
     """None if the call has not been interrupted, or may run again."""
     tool, started = facts.tool, operation.started
-    if started and started.read_only and operation.phase is Phase.RUNNING:
+    if started and started.read_only and isinstance(operation.phase, Running):
         if started.attempt >= MAX_ATTEMPTS:
             cause = facts.interruption or CRASH
             return [refusal(operation, f"The call failed {started.attempt} times. The last time, {cause}.")]

@@ -17,7 +17,7 @@ from outlast.core.operations.doubts import (
     signature,
     verdict,
 )
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.steps import endings
 from outlast.core.text import digest
 
@@ -36,10 +36,10 @@ def towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetime
         undoable=tool.undoable,
         resumable=tool.resumable,
     )
-    run = Run([*_repeats(operation, operation), start] if operation.ruled_out else [start])
+    run = Run([*_repeats(operation.doubt, operation), start] if operation.doubt else [start])
     if operation.kind == "undo":
         return run
-    if facts.has_checks and not (operation.checked or operation.started):
+    if facts.has_checks and not (operation.review.checked or operation.started):
         return CheckCall()
     if facts.open_task:
         return [tasks.already_open(operation, facts.open_task)]
@@ -48,14 +48,14 @@ def towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetime
         if not isinstance(gated := _gate(operation, facts, tool, start, now), Run):
             return gated
         run = gated
-    if (tool.may_need_approval or operation.questions) and (action := approval(operation, facts, tool, now)):
+    if (tool.may_need_approval or operation.review.questions) and (action := approval(operation, facts, tool, now)):
         return action
     return Delegate() if tool.kind == "delegation" else endings.Enter(run.events) if tool.resumable else run
 
 
-def _repeats(earlier: Operation, operation: Operation) -> Record:
+def _repeats(earlier: Doubt, operation: Operation) -> Record:
     """If a late result comes for `earlier`, this record shows that a person must be told."""
-    may_come = earlier.ruled_out and earlier.doubt and earlier.doubt.left_running and not earlier.repeated
+    may_come = earlier.ruled_out and earlier.event.left_running and not earlier.repeated
     return [ev.Repeated(earlier.id, operation.id)] if may_come else []
 
 
@@ -65,8 +65,8 @@ def _gate(operation: Operation, facts: Facts, tool: Rules, start: ev.CallStarted
         return [ev.CallWaiting(operation.id, operation.tool, kind="undo", on=facts.open_undos)]
     before: Record = []
     for match in facts.earlier():
-        earlier, doubt = match.operation, match.doubt
-        if endings.belongs_to(operation, earlier):
+        earlier, doubt = match.doubt, match.doubt.event
+        if endings.belongs_to(operation, earlier.id):
             continue
         before += _repeats(earlier, operation)
         same_call = match.by == "arguments" and match.relation == "same"
@@ -90,39 +90,41 @@ def _gate(operation: Operation, facts: Facts, tool: Rules, start: ev.CallStarted
         else:
             return by_verify(doubt, operation, facts, now) or [_hold(operation, earlier, "doubt")]
     caution = operation.proposal and operation.proposal.caution
-    if caution and f"{operation.id}.again" not in operation.answers:
+    if caution and f"{operation.id}.again" not in operation.review.answers:
         question = f"{operation.id}.again"
         return [ev.CallWaiting(operation.id, operation.tool, detail=caution, kind="repeat", question=question)]
     return Run([*before, start])
 
 
-def _was_open(earlier: Operation, operation: Operation) -> bool:
+def _was_open(earlier: Doubt, operation: Operation) -> bool:
     """Whether the doubt was open when the call was asked for. If it was settled later, the caller did not know."""
     if operation.proposal and operation.proposal.follows == earlier.id:
         return True
-    if earlier.unresolved and earlier.unresolved.kind in ("undo", "conflict"):
+    if not earlier.resolution and earlier.event.kind in ("undo", "conflict"):
         return True
     if operation.kind == "guarded":
         return True  # Its host is told of no resolution, so it is matched only with calls that the host has not seen.
-    resolution, asked_at = earlier.resolution, (operation.as_of, operation.edited_at)  # An edit asks anew.
-    return any(earlier.doubted_at <= seq and (not resolution or resolution.seq > seq) for seq in asked_at)
+    resolution, asked_at = earlier.resolution, (operation.as_of, operation.review.edited_at)  # An edit asks anew.
+    return any(earlier.first_seq <= seq and (not resolution or resolution.seq > seq) for seq in asked_at)
 
 
-def _freed(operation: Operation, earlier: Operation) -> bool:
+def _freed(operation: Operation, earlier: Doubt) -> bool:
     """Whether a person has said that this call, with its present arguments, may run in spite of that doubt."""
-    edited = operation.edit.seq if operation.edit else 0
-    holds = (name for name, wait in operation.questions.items() if wait.doubt == earlier.id and wait.seq > edited)
-    return any(name in operation.answers for name in holds)
+    edited = operation.review.edit.seq if operation.review.edit else 0
+    holds = (
+        name for name, wait in operation.review.questions.items() if wait.doubt == earlier.id and wait.seq > edited
+    )
+    return any(name in operation.review.answers for name in holds)
 
 
-def _hold(operation: Operation, earlier: Operation, kind: ev.WaitKind, detail: str | None = None) -> ev.CallWaiting:
-    question = f"{earlier.id}-{operation.id}" + (f".{operation.edit.seq}" if operation.edit else "")
+def _hold(operation: Operation, earlier: Doubt, kind: ev.WaitKind, detail: str | None = None) -> ev.CallWaiting:
+    question = f"{earlier.id}-{operation.id}" + (f".{operation.review.edit.seq}" if operation.review.edit else "")
     return ev.CallWaiting(operation.id, operation.tool, earlier.id, detail, kind, question)
 
 
 def _already_happened(operation: Operation, match: Match, found: ev.Resolved) -> Record | None:
     equal = match.by == "arguments" and match.relation != "vanished"
-    earlier = f"the earlier call {signature(match.doubt)} {verdict(found)}"
+    earlier = f"the earlier call {signature(match.doubt.event)} {verdict(found)}"
     if operation.call:
         text = f"This call was not run, because {earlier}"
         if not equal:
@@ -134,7 +136,7 @@ def _already_happened(operation: Operation, match: Match, found: ev.Resolved) ->
     if match.by == "name" and operation.parent:
         return None
     detail = f"{call_text(operation.tool, operation.arguments)} may be a repeat, since {earlier}"
-    return [_hold(operation, match.operation, "repeat", detail)]
+    return [_hold(operation, match.doubt, "repeat", detail)]
 
 
 def approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> Action | None:
@@ -142,11 +144,11 @@ def approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> 
     asked = last_approval(operation)
     detail = None
     if asked:
-        if asked.question not in operation.answers:
+        if asked.question not in operation.review.answers:
             return [asked]
         if amendments.approves(operation, asked, facts.shown):
             return None
-        by_hook = operation.edit and not operation.edit.decision and operation.edit.seq > asked.seq
+        by_hook = operation.review.edit and not operation.review.edit.decision and operation.review.edit.seq > asked.seq
         changer = "a hook" if by_hook else "a deploy"
         detail = f"This call was approved, but {changer} has changed the arguments that it would run with."
     elif not tool.may_need_approval or facts.needs_approval is False:
@@ -162,10 +164,10 @@ def request_approval(
     operation: Operation, tool: Rules, shown: dict[str, Any] | None, detail: str | None, now: datetime
 ) -> ev.CallWaiting:
     first = not last_approval(operation) and not operation.started
-    question = operation.id if first else f"{operation.id}.{digest(len(operation.questions), shown)[:6]}"
+    question = operation.id if first else f"{operation.id}.{digest(len(operation.review.questions), shown)[:6]}"
     until = None if tool.approval_timeout is None else now + timedelta(seconds=tool.approval_timeout)
     return ev.CallWaiting(operation.id, operation.tool, None, detail, "approval", question, shown, until)
 
 
 def last_approval(operation: Operation) -> ev.CallWaiting | None:
-    return next((wait for wait in reversed(operation.questions.values()) if wait.kind == "approval"), None)
+    return next((wait for wait in reversed(operation.review.questions.values()) if wait.kind == "approval"), None)

@@ -16,17 +16,17 @@ UNFIT_EDIT = "The edited arguments cannot run. Edit them again, or deny the call
 def unapplied(operation: Operation) -> ev.CallEdited | None:
     """A person's edit is in the root's journal. This event brings it into the journal of the call."""
     wait = operation.wait
-    answer = operation.answers.get(wait.question) if wait else None
+    answer = operation.review.answers.get(wait.question) if wait else None
     if not isinstance(answer, ev.Decided) or answer.arguments is None:
         return None
-    if operation.edit and operation.edit.decision == answer.seq:
+    if operation.review.edit and operation.review.edit.decision == answer.seq:
         return None
     return ev.CallEdited(operation.id, answer.arguments, answer.seq)
 
 
 def approves(operation: Operation, asked: ev.CallWaiting, shown: dict[str, Any] | None) -> bool:
     """Whether the answer to this request covers the call's present arguments. An edit approves only itself."""
-    answer, edit = operation.answers[asked.question], operation.edit
+    answer, edit = operation.review.answers[asked.question], operation.review.edit
     if isinstance(answer, ev.Decided) and answer.arguments is not None:
         applied = edit is not None and edit.decision == answer.seq
         return applied and (asked.arguments is None or _knew_defaults(operation, asked, answer.arguments, shown or {}))
@@ -39,7 +39,7 @@ def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, 
     Any other is a default that a deploy has added or changed, and which nobody has approved.
     """
     seen: dict[str, Any] = {}
-    for request in reversed(operation.questions.values()):
+    for request in reversed(operation.review.questions.values()):
         if request.kind == "approval" and request.seq <= asked.seq:
             seen = (request.arguments or {}) | seen
             if not (request.detail or "").startswith(UNFIT_EDIT):  # Those show no defaults, so the one before counts.
@@ -52,15 +52,15 @@ def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, 
 def note(call: Operation) -> str:
     """What the model must know of changes to a call and its steps. It would otherwise report what it had asked for."""
     return "".join(
-        f"[Outlast] {'A person' if each.edit.decision else 'The application'} changed "
+        f"[Outlast] {'A person' if each.review.edit.decision else 'The application'} changed "
         f"{'this call' if each is call else f'the step {each.name!r}'} to {call_text(each.tool, each.arguments)}.\n"
-        for each in (call, *call.steps.values())
-        if each.edit
+        for each in (call, *call.body.steps.values())
+        if each.review.edit
     )
 
 
 def noted(call: Operation, message: ToolMessage) -> ToolMessage:
-    if not (call.edit or call.steps) or not (text := note(call)):
+    if not (call.review.edit or call.body.steps) or not (text := note(call)):
         return message
     content = message.content
     return replace(message, content=text + content if isinstance(content, str) else (Text(text), *content))

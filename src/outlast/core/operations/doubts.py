@@ -13,9 +13,9 @@ CRASH = "its process stopped before a result was recorded"
 
 
 def doubt_about(
-    operation: Operation, session_id: str, owner: str, cause: str, left_running: bool = False
+    operation: Operation, session_id: str, agent_path: str, cause: str, left_running: bool = False
 ) -> ev.Doubted:
-    """`owner` is the path of the agent that makes the call: see `Family.owner`."""
+    """`agent_path` is the path of the agent that makes the call: see `TreeState.agent_path`."""
     started, proposal = operation.started, operation.proposal
     return ev.Doubted(
         operation.id,
@@ -27,7 +27,7 @@ def doubt_about(
         max(operation.attempt, 1),
         started.policy if started else "report",
         left_running,
-        owner,
+        agent_path,
         started.identity if started else None,
         "undo" if operation.kind == "undo" else "step" if operation.kind == "step" else "call",
         operation.parent.tool if operation.parent and proposal and proposal.private else None,

@@ -1,85 +1,31 @@
-"""An operation is one intended effect: a model's call, a step, an undo, or a wait inside a resumable tool.
+"""An operation is one intended effect: a model's call, a guarded call, a step, an undo, or a wait inside a tool.
 
-`TRANSITIONS` holds every move that an operation can make, and only events move it. `actions.py` decides what comes
-next.
+Only events move it, by the table in `phases.py`. `calls/actions.py` decides what comes next.
 
 A sub-agent's operation has its events in two journals. Its own journal has the start, the waits and the result. The
 root has the doubts and the answers, so that one fold sees every doubt in the tree. Both reach it through `apply`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.operations.phases import (
+    IDLE,
+    TRANSITIONS,
+    Closed,
+    Delegated,
+    Inconsistent,
+    Phase,
+    Running,
+    Trigger,
+    Waiting,
+)
 from outlast.messages import Call
-
-
-class Inconsistent(ValueError):
-    """An event cannot follow those before it."""
-
-
-class Phase(Enum):
-    PROPOSED = "proposed"
-    WAITING = "waiting"
-    RUNNING = "running"
-    IN_DOUBT = "in doubt"
-    SETTLED = "settled"
-
-
-class Trigger(Enum):
-    WAIT = "waits"
-    EDIT = "gets other arguments"
-    START = "starts"
-    INTERRUPT = "is interrupted"
-    RULE_OUT = "did not happen, and may run"
-    RESOLVE = "outcome found"
-    FINISH = "gets its result"
-    REPORT = "reported as unknown"
-
-
-TRANSITIONS: dict[Phase, dict[Trigger, Phase]] = {
-    Phase.PROPOSED: {
-        Trigger.WAIT: Phase.WAITING,  # For an approval, or because it may repeat a call that is in doubt.
-        Trigger.EDIT: Phase.PROPOSED,  # By a hook.
-        Trigger.START: Phase.RUNNING,
-        Trigger.RESOLVE: Phase.SETTLED,  # A late result shows that it happened after all.
-        Trigger.FINISH: Phase.SETTLED,  # It is refused, withdrawn, or answered from an earlier call.
-        Trigger.REPORT: Phase.IN_DOUBT,  # A resumable call ends partly done.
-    },
-    Phase.WAITING: {
-        Trigger.WAIT: Phase.WAITING,  # One question is answered, and another follows.
-        Trigger.EDIT: Phase.PROPOSED,  # By the person who approves it.
-        Trigger.START: Phase.RUNNING,
-        Trigger.RULE_OUT: Phase.PROPOSED,
-        Trigger.RESOLVE: Phase.SETTLED,
-        Trigger.FINISH: Phase.SETTLED,
-        Trigger.REPORT: Phase.IN_DOUBT,
-    },
-    Phase.RUNNING: {
-        Trigger.WAIT: Phase.WAITING,  # A resumable call suspends.
-        Trigger.START: Phase.RUNNING,  # What has no effect of its own starts again without a doubt.
-        Trigger.INTERRUPT: Phase.IN_DOUBT,
-        Trigger.FINISH: Phase.SETTLED,
-        Trigger.REPORT: Phase.IN_DOUBT,  # A retry failed, which proves nothing about the attempt before it.
-    },
-    Phase.IN_DOUBT: {
-        Trigger.WAIT: Phase.WAITING,  # For a person, or until `verify` can be trusted.
-        Trigger.START: Phase.RUNNING,  # Its policy is to retry.
-        Trigger.RULE_OUT: Phase.PROPOSED,
-        Trigger.RESOLVE: Phase.SETTLED,
-        Trigger.REPORT: Phase.IN_DOUBT,
-    },
-    Phase.SETTLED: {
-        Trigger.RESOLVE: Phase.SETTLED,  # A late result overrides an earlier resolution.
-        Trigger.FINISH: Phase.SETTLED,
-        Trigger.REPORT: Phase.IN_DOUBT,
-    },
-}
 
 Answer = ev.Decided | ev.Answered | ev.Expired
 WAIT_KINDS: dict[str, ev.WaitKind] = {
@@ -88,63 +34,109 @@ WAIT_KINDS: dict[str, ev.WaitKind] = {
 """The kinds of operation that do nothing but wait, each with its kind of wait."""
 
 
-@dataclass(slots=True, eq=False)
-class Operation:
-    id: str
-    tool: str
-    arguments: dict[str, Any]
-    nonce: str = ""
-    as_of: int = 0
-    """The root's `seq` when it was asked for. The gate judges it by the doubts that were open then."""
-    seq: int = 0
-    """The event that proposed it."""
-    call: Call | None = None
-    """The part of a reply that proposed it, if a model did."""
-    proposal: ev.Proposed | None = None
-    parent: "Operation | None" = None
-    phase: Phase = Phase.PROPOSED
+class Doubt(Struct, eq=False):
+    """An operation may have taken effect. This can outlast the operation's result, its turn and its session."""
 
-    edit: ev.CallEdited | None = None
-    """The latest change to its arguments."""
-    edited_at: int = 0
-    """The root's `seq` at a person's latest edit."""
-    checked: bool = False
-    """Whether the `call` hooks have seen its present arguments."""
-    started: ev.CallStarted | None = None
-    """Its latest attempt."""
-    borrowed_key: str | None = None
-    child: ev.ChildPrepared | None = None
-    receipt: ev.CallReceipt | None = None
-    cancelled: bool = False
-    abandoned: ev.Abandoned | None = None
-    result: ev.CallResult | None = None
-
-    wait: ev.CallWaiting | None = None
-    """What it waits for, while it is `WAITING`."""
-    questions: dict[str, ev.CallWaiting] = field(default_factory=dict)
-    answers: dict[str, Answer] = field(default_factory=dict)
-
-    doubt: ev.Doubted | None = None
-    doubted_at: int = 0
-    """The root's `seq` at its first doubt."""
+    event: ev.Doubted
+    """About its latest attempt."""
+    first_seq: int
+    """The root's `seq` when it first fell into doubt."""
     resolution: ev.Resolved | None = None
     ruled_out: tuple[int, ...] = ()
     """The attempts that were declared not to have happened. A late result may still contradict that."""
     repeated: bool = False
     """Whether something has run on the strength of such a declaration."""
 
-    steps: "dict[str, Operation]" = field(default_factory=dict)
-    """For a resumable call, its steps and waits by name, in the order in which they were reached."""
-    undos: "dict[str, Operation]" = field(default_factory=dict)
-    failure: str | None = None
-    """What its body raised."""
-    entries: int = 0
-    """How often its body has been entered since it last recorded anything."""
+    @property
+    def id(self) -> str:
+        return self.event.call
 
-    @classmethod
-    def from_doubt(cls, doubt: ev.Doubted) -> "Operation":
-        """What the root knows of an operation that ran in another journal."""
-        return cls(doubt.call, doubt.tool, doubt.arguments, borrowed_key=doubt.key, phase=Phase.RUNNING)
+    @property
+    def happened(self) -> ev.Resolved | None:
+        """The resolution that says that it took effect, if there is one."""
+        return self.resolution if self.resolution and self.resolution.happened else None
+
+    def note_attempt(self) -> None:
+        self.repeated |= bool(self.ruled_out)
+
+    def renew(self, event: ev.Doubted) -> None:
+        """Another attempt is in doubt. One before it that may still be running stays so."""
+        self.note_attempt()
+        left_running = event.left_running or (self.event.left_running and not self.resolution)
+        self.event, self.resolution = replace(event, left_running=left_running), None
+
+    def resolve(self, event: ev.Resolved) -> None:
+        if self.resolution and not event.overrides:
+            raise Inconsistent(f"call {self.id} is not in doubt")
+        self.resolution = event
+        if event.happened:
+            self.ruled_out = tuple(attempt for attempt in self.ruled_out if attempt != event.ran)
+        else:
+            self.ruled_out += (self.event.attempt,)
+
+
+class Review(Struct):
+    """What hooks and people have been asked about an operation, and what they have said."""
+
+    questions: dict[str, ev.CallWaiting] = {}
+    answers: dict[str, Answer] = {}
+    edit: ev.CallEdited | None = None
+    """The latest change to its arguments."""
+    edited_at: int = 0
+    """The root's `seq` at a person's latest edit."""
+    checked: bool = False
+    """Whether the `call` hooks have seen its present arguments."""
+
+
+class BodyProgress(Struct):
+    """How far the function of a resumable call has come."""
+
+    steps: "dict[str, Operation]" = {}
+    """Its steps and waits by name, in the order in which they were reached."""
+    undos: "dict[str, Operation]" = {}
+    failure: str | None = None
+    """What it raised."""
+
+
+class Operation:
+    """Several parts of a state refer to one operation, so it is no `Struct`: a snapshot keeps it once, by its id."""
+
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+    nonce: str
+    seq: int
+    """The event that proposed it."""
+    as_of: int
+    """The root's `seq` when it was asked for. The gate judges it by the doubts that were open then."""
+    call: Call | None
+    """The part of a reply that proposed it, if a model did. Otherwise it has a `proposal`."""
+    proposal: ev.Proposed | None
+    parent: "Operation | None"
+    phase: Phase = IDLE
+    review: Review
+    body: BodyProgress
+    started: ev.CallStarted | None = None
+    """Its latest attempt."""
+    process: str | None = None
+    """The one that started that attempt."""
+    borrowed_key: str | None = None
+    doubt: Doubt | None = None
+    receipt: ev.CallReceipt | None = None
+    cancelled: bool = False
+    abandoned: ev.Abandoned | None = None
+
+    def __init__(
+        self, asked: Call | ev.Proposed, nonce: str, seq: int, as_of: int = 0, parent: "Operation | None" = None
+    ) -> None:
+        if isinstance(asked, Call):
+            self.id, self.tool, self.call, self.proposal = asked.id, asked.name, asked, None
+        else:
+            self.id, self.tool, self.call, self.proposal = asked.call, asked.tool, None, asked
+            if parent:
+                (parent.body.undos if asked.kind == "undo" else parent.body.steps)[asked.name] = self
+        self.arguments, self.nonce, self.seq, self.as_of, self.parent = asked.arguments, nonce, seq, as_of, parent
+        self.review, self.body = Review(), BodyProgress()
 
     @property
     def kind(self) -> ev.OperationKind:
@@ -169,62 +161,90 @@ class Operation:
         return self.started is not None and self.started.resumable
 
     @property
+    def wait(self) -> ev.CallWaiting | None:
+        return self.phase.wait if type(self.phase) is Waiting else None
+
+    @property
+    def child(self) -> ev.ChildPrepared | None:
+        return self.phase.child if type(self.phase) is Delegated else None
+
+    @property
+    def result(self) -> ev.CallResult | None:
+        return self.phase.result if type(self.phase) is Closed else None
+
+    @property
     def unresolved(self) -> ev.Doubted | None:
         """Its doubt, while nothing has settled it."""
-        return None if self.resolution else self.doubt
+        return self.doubt.event if self.doubt and not self.doubt.resolution else None
 
     @property
     def happened(self) -> ev.Resolved | None:
-        """The resolution that says that it took effect, if there is one."""
-        return self.resolution if self.resolution and self.resolution.happened else None
+        return self.doubt.happened if self.doubt else None
+
+    @property
+    def success(self) -> ev.CallResult | ev.Resolved | None:
+        """The event that holds its output, if it is known to have worked."""
+        return next((found for found in (self.result, self.happened) if found and not found.is_error), None)
+
+    @property
+    def under_way(self) -> bool:
+        """Whether the process that started it is running it, or is about to verify or retry it."""
+        return self.started is not None and type(self.phase) not in (Waiting, Closed)
 
     @property
     def may_be_acting(self) -> bool:
-        """Whether an attempt with an effect of its own is under way. If its writer has died, that is a doubt."""
+        """Whether an attempt with an effect of its own is running. If its process has died, that is a doubt."""
         started = self.started
-        if self.phase is not Phase.RUNNING or started is None or started.read_only or started.resumable:
+        if type(self.phase) is not Running or started is None or started.read_only or started.resumable:
             return False
         return not (self.happened and not self.happened.is_error)  # An earlier attempt is known to have worked.
 
     def apply(self, event: ev.Event) -> None:
         _FOLDS[type(event)](self, event)
 
-    def _move(self, trigger: Trigger) -> None:
-        if (phase := TRANSITIONS[self.phase].get(trigger)) is None:
-            raise Inconsistent(f"call {self.id} is {self.phase.value}, so {trigger.value!r} cannot follow")
-        self.phase, self.wait = phase, None
+    def note_progress(self) -> None:
+        """Its body has recorded something new, so it is not what keeps stopping its process."""
+        if type(self.phase) is Running:
+            self.phase.entries = 0
+
+    def _move(self, trigger: Trigger, phase: Phase) -> None:
+        if TRANSITIONS[type(self.phase)].get(trigger) is not type(phase):
+            now = type(self.phase).__name__.lower()
+            raise Inconsistent(f"call {self.id} is {now}, so {trigger.value!r} cannot follow")
+        self.phase = phase
 
     # Events of its own journal
 
     def _waiting(self, event: ev.CallWaiting) -> None:
-        self._move(Trigger.WAIT)
-        self.wait, self.entries = event, 0
+        self._move(Trigger.WAIT, Waiting(event))
         if event.takes_answer:
-            self.questions[event.question] = event
+            self.review.questions[event.question] = event
 
     def _edited(self, event: ev.CallEdited) -> None:
-        self._move(Trigger.EDIT)
-        self.edit, self.arguments, self.edited_at = event, event.arguments, event.decision or self.edited_at
-        self.checked = not event.decision
+        self._move(Trigger.EDIT, IDLE)
+        review, self.arguments = self.review, event.arguments
+        review.edit, review.edited_at, review.checked = event, event.decision or review.edited_at, not event.decision
 
     def _checked(self, _: ev.CallChecked) -> None:
-        self.checked = True
+        self.review.checked = True
 
     def _started(self, event: ev.CallStarted) -> None:
-        self._move(Trigger.START)
-        self.repeated |= bool(self.ruled_out)
-        self.started, self.borrowed_key, self.entries = event, event.key or self.borrowed_key, 1
+        if self.doubt:
+            if self.doubt.happened and type(self.phase) is not Running:
+                raise Inconsistent(f"call {self.id} is known to have happened, so it cannot start")
+            self.doubt.note_attempt()
+        self._move(Trigger.START, Running())
+        self.started, self.borrowed_key = event, event.key or self.borrowed_key
 
     def _body_entered(self, _: ev.BodyEntered) -> None:
-        self._move(Trigger.START)
-        self.entries += 1
+        self._move(Trigger.START, Running(self.phase.entries + 1 if type(self.phase) is Running else 1))
 
     def _body_failed(self, event: ev.BodyFailed) -> None:
-        self.failure, self.entries = event.error, 0
+        self.body.failure = event.error
+        self.note_progress()
 
     def _child_prepared(self, event: ev.ChildPrepared) -> None:
-        self._move(Trigger.START)
-        self.child = event
+        self._move(Trigger.DELEGATE, Delegated(event))
 
     def _receipt(self, event: ev.CallReceipt) -> None:
         self.receipt = event
@@ -236,40 +256,35 @@ class Operation:
         self.abandoned = event
 
     def _result(self, event: ev.CallResult) -> None:
-        self._move(Trigger.REPORT if self.unresolved else Trigger.FINISH)
-        self.result = event
+        self._move(Trigger.CLOSE, Closed(event))
 
     # Events of the root. When a child is loaded they follow all its own, so they may concern an earlier attempt.
 
     def _doubted(self, event: ev.Doubted) -> None:
-        if earlier := self.unresolved:
-            event = replace(event, left_running=event.left_running or earlier.left_running)
-        self.doubt, self.resolution, self.doubted_at = event, None, self.doubted_at or event.seq
-        if not self.seq:  # Only its doubts are seen here, so a new one implies a new attempt.
-            self.phase, self.repeated = Phase.RUNNING, self.repeated or bool(self.ruled_out)
-        if self.phase is Phase.RUNNING and event.attempt >= self.attempt:
-            self._move(Trigger.INTERRUPT)
+        if self.doubt:
+            self.doubt.renew(event)
+        else:
+            self.doubt = Doubt(event, event.seq)
+        if type(self.phase) is Running and event.attempt >= self.attempt:
+            self._move(Trigger.INTERRUPT, IDLE)
 
     def _resolved(self, event: ev.Resolved) -> None:
-        if self.doubt is None or (self.resolution and not event.overrides):
+        if self.doubt is None:
             raise Inconsistent(f"call {self.id} is not in doubt")
-        self.resolution = event
-        if not event.happened:
-            self.ruled_out += (self.doubt.attempt,)
-        elif event.ran in self.ruled_out:
-            self.ruled_out = tuple(attempt for attempt in self.ruled_out if attempt != event.ran)
-        if self.phase is Phase.RUNNING or self.doubt.attempt < self.attempt:
-            return
-        if event.happened or self.result or not self.seq:
-            self._move(Trigger.RESOLVE)
-        elif self.phase is Phase.IN_DOUBT or (self.wait and self.wait.doubt == self.id):
-            self._move(Trigger.RULE_OUT)
+        self.doubt.resolve(event)
+        if (
+            (wait := self.wait)
+            and self.doubt.event.attempt >= self.attempt
+            and (event.happened or wait.doubt == self.id)
+        ):
+            self._move(Trigger.RESOLVE, IDLE)
 
     def _repeated(self, _: ev.Repeated) -> None:
-        self.repeated = True
+        if self.doubt:
+            self.doubt.repeated = True
 
     def _answered(self, event: Answer) -> None:
-        self.answers[event.question] = event
+        self.review.answers[event.question] = event
 
 
 _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {

@@ -66,7 +66,7 @@ def next_try(tokens: int) -> int:
 
 
 def plan_cut(state: State, root: State) -> Cut | None:
-    messages, size = state.context.messages, state.context.estimate
+    messages, size = state.history.messages, state.history.estimate
     inputs = set(state.turn.inputs if state.turn else ())
     cut, kept, unanswered = len(messages), 0, True
     for index in reversed(range(len(messages))):
@@ -89,7 +89,7 @@ def plan_cut(state: State, root: State) -> Cut | None:
 
 def _notes(state: State, root: State) -> str:
     """What no summary is trusted to keep."""
-    doubts = [(each.doubt, each.resolution) for each in root.doubts.values() if each.doubt]
+    doubts = [(each.event, each.resolution) for each in root.shared.doubts.values() if each.event]
     notes = [
         f"The call {clip(signature(doubt), 300)} has an unknown outcome: it may have taken effect."
         for doubt, resolution in doubts
@@ -104,16 +104,16 @@ def _notes(state: State, root: State) -> str:
         f"Task {task.id}, {clip(call_text(task.tool, task.arguments), 300)}, goes on in the background."
         for task in (state.turn.tasks.values() if state.turn else ())
     ][:_LISTED]
-    if state.handles:
+    if state.children:
         notes.append(f"Your sub-agents:\n{list_children(state, _LISTED)}")
     return "".join(f"\n{note}" for note in notes)
 
 
 def list_children(state: State, newest: int | None = None) -> str:
     lines = []
-    for handle in state.handles:
+    for handle in state.children:
         status = handle.last_status if handle.phase == "parked" else "(running)"
-        hidden = state.status_sources.get(handle.identity.id) in state.withheld
+        hidden = state.children.status_sources.get(handle.identity.id) in state.withheld
         lines.append(f"agent_id: {handle.identity.id} ({handle.identity.name}): {'(withheld)' if hidden else status}")
     return "\n".join(lines[-newest:] if newest else lines)
 

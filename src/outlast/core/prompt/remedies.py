@@ -40,7 +40,7 @@ def for_error(state: State, root: State, kind: ModelErrorKind) -> Iterator[Remed
     """What may help after an error that is not about bytes or images."""
     if kind == "overflow" and (cut := plan_cut(state, root)):
         yield cut
-    if kind == "reasoning" and any(isinstance(m, AssistantMessage) and m.origin for m in state.context.messages):
+    if kind == "reasoning" and any(isinstance(m, AssistantMessage) and m.origin for m in state.history.messages):
         yield ev.ReasoningDropped()
 
 
@@ -54,7 +54,7 @@ def for_limits(state: State, root: State, limits: SizeLimits, overhead: int) -> 
         return
     if oversized := [item for item in (*old, *recent) if _is_oversized(item, limits)]:
         yield _dropped(oversized)
-    load, room = state.context.load, (limits.request_bytes or 0) * _USABLE - overhead
+    load, room = state.history.load, (limits.request_bytes or 0) * _USABLE - overhead
     excess_bytes = 0 if limits.request_bytes is None else load.bytes - room
     excess_images = 0 if limits.images is None else load.images - limits.images
     to_half = (
@@ -96,7 +96,7 @@ def _attachments(state: State) -> tuple[list[_Attached], list[_Attached], list[_
     The old ones have been seen and are not the task's. The recent ones are new results, and then the task's. The last
     group is what the user has just sent. That is never dropped, since an error is better than an answer without it.
     """
-    messages, inputs = state.context.messages, set(state.turn.inputs if state.turn else ())
+    messages, inputs = state.history.messages, set(state.turn.inputs if state.turn else ())
     last_reply = max((at for at, message in enumerate(messages) if isinstance(message, AssistantMessage)), default=-1)
     found = [
         _Attached((message.seq, index), base64_size(part), is_image(part), message.seq in inputs, at < last_reply)
@@ -134,7 +134,7 @@ def _enough(items: list[_Attached], excess_bytes: float, excess_images: int) -> 
 
 def _cut_for_text(state: State, root: State, attached: list[_Attached]) -> Cut | None:
     """A compaction, unless attachments make up most of the bytes, when it would lose much and save little."""
-    return plan_cut(state, root) if sum(item.bytes for item in attached) < state.context.load.bytes / 2 else None
+    return plan_cut(state, root) if sum(item.bytes for item in attached) < state.history.load.bytes / 2 else None
 
 
 def _dropped(items: list[_Attached]) -> ev.AttachmentsDropped:

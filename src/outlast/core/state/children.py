@@ -2,28 +2,57 @@
 
 from collections.abc import Callable, Iterator
 
+from msgspec import Struct
+
 from outlast import events as ev
 from outlast import handles
-from outlast.core.operations.operation import Inconsistent
+from outlast.core.operations.phases import Inconsistent
 from outlast.handles import AgentHandle, HandleStore
 from outlast.messages import text_of
 
 
-class Children:
+class Child(Struct, frozen=True, array_like=True):
+    """A handle, in a form that a snapshot can hold."""
+
+    name: str
+    phase: str
+    call: str
+    is_follow_up: bool
+    last_status: str | None
+
+    @classmethod
+    def of(cls, handle: AgentHandle) -> "Child":
+        operation = None if handle.phase == "parked" else handle.operation
+        status = None if handle.phase == "starting" else handle.last_status
+        is_follow_up = isinstance(operation, handles.ContinueOperation)
+        return cls(handle.identity.name, handle.phase, operation.id if operation else "", is_follow_up, status)
+
+    def handle(self, id: str) -> AgentHandle:
+        identity, start = handles.AgentIdentity(id, self.name), handles.StartOperation(self.call)
+        if self.phase == "starting":
+            return handles.StartingHandle(identity, start, id)
+        if self.phase == "parked":
+            return handles.ParkedHandle(identity, id, self.last_status or "")
+        operation = handles.ContinueOperation(self.call) if self.is_follow_up else start
+        return handles.RunningHandle(identity, operation, id, self.last_status)
+
+
+class Children(Struct):
     """A `HandleStore` is copied by every transition, so each is given only the one handle that it moves."""
 
-    def __init__(self) -> None:
-        self._handles: dict[str, AgentHandle] = {}
-        self._working: set[str] = set()
+    by_id: dict[str, Child] = {}
+    working: set[str] = set()
+    status_sources: dict[str, int] = {}
+    """For each child, the result that its last status quotes."""
 
     def get(self, agent_id: str) -> AgentHandle | None:
-        return self._handles.get(agent_id)
+        return child.handle(agent_id) if (child := self.by_id.get(agent_id)) else None
 
     def __iter__(self) -> Iterator[AgentHandle]:
-        return iter(self._handles.values())
+        return (child.handle(id) for id, child in self.by_id.items())
 
     def __len__(self) -> int:
-        return len(self._handles)
+        return len(self.by_id)
 
     def claim(self, agent_id: str, name: str, call: str) -> handles.Ready | handles.Refused:
         """Whether this call may send the child a follow-up. Nothing is changed."""
@@ -49,22 +78,24 @@ class Children:
 
     def settled(self, agent_id: str, event: ev.CallResult, child: ev.Settlement) -> None:
         self._move(agent_id, lambda store: _settled(store, event, child))
+        if child.result != "undelivered":
+            self.status_sources[agent_id] = event.seq
 
     def abandon(self) -> None:
-        for agent_id in list(self._working):
+        for agent_id in list(self.working):
             self._move(agent_id, handles.abandon_running_agent_turns)
 
     def _store(self, agent_id: str) -> HandleStore:
         return HandleStore(filter(None, [self.get(agent_id)]))
 
     def _move(self, agent_id: str, transition: Callable[[HandleStore], HandleStore]) -> None:
-        self._working.discard(agent_id)
+        self.working.discard(agent_id)
         if (handle := transition(self._store(agent_id)).get(agent_id)) is None:
-            self._handles.pop(agent_id, None)
+            self.by_id.pop(agent_id, None)
             return
-        self._handles[agent_id] = handle
+        self.by_id[agent_id] = Child.of(handle)
         if handle.phase != "parked":
-            self._working.add(agent_id)
+            self.working.add(agent_id)
 
 
 def _settled(store: HandleStore, event: ev.CallResult, child: ev.Settlement) -> HandleStore:

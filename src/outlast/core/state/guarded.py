@@ -6,36 +6,28 @@ no more than a digest of it is kept, so the state stays small however long the j
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct, field
+
 from outlast import events as ev
-from outlast.core.operations.operation import Inconsistent, Operation
-from outlast.core.state.packing import Archive
+from outlast.core.operations.operation import Operation
+from outlast.core.operations.phases import Inconsistent
+from outlast.core.state.archive import Archive
+from outlast.core.state.shared import SharedState
 from outlast.core.text import digest
-
-
-def under_way(operation: Operation) -> bool:
-    """Whether its owner is running it, or is about to verify or retry it."""
-    return operation.started is not None and operation.wait is None and operation.result is None
-
-
-def success(operation: Operation) -> ev.CallResult | ev.Resolved | None:
-    """The event that holds its output, if it is known to have worked."""
-    return next((each for each in (operation.result, operation.happened) if each and not each.is_error), None)
 
 
 def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, Any]) -> str:
     return digest(call_id, reply, tool, arguments)[:20]
 
 
-@dataclass(slots=True, eq=False)
-class GuardedCall:
+class GuardedCall(Struct, eq=False):
     operation: Operation
-    claims: list[ev.Claimed] = field(default_factory=list)
-    awaited: dict[str, int] = field(default_factory=dict)
+    claims: list[ev.Claimed] = []
+    awaited: dict[str, int] = {}
     """The host has seen the result once its history has more results than this under any one of these ids."""
-    behind: list[Operation] = field(default_factory=list)
+    behind: list[Operation] = []
     """The calls that it has waited behind. It is still judged against them after another caller has seen them."""
     reviewed: bool = False
     """Whether a person has seen its result, and let a different call of the same tool run."""
@@ -60,24 +52,23 @@ class GuardedCall:
         return bool(ids) and (call_id not in ids or arguments != self.asked)
 
 
-@dataclass(slots=True, eq=False)
-class GuardedCalls:
-    calls: dict[str, GuardedCall] = field(default_factory=dict)
+class GuardedCalls(Struct, eq=False):
+    calls: dict[str, GuardedCall] = {}
     """The calls that still matter, oldest first."""
-    replays: Archive[int] = field(default_factory=Archive)
+    replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
+    dropped: list[str] = []
+    """The calls that have stopped mattering during this write."""
 
-    def apply(self, event: ev.Event, open: Mapping[str, Operation], doubts: Mapping[str, Operation]) -> None:
+    def apply(self, event: ev.Event, open: Mapping[str, Operation], shared: SharedState) -> None:
         """This follows the rest of the fold, which has already moved the event's operation."""
         match event:
             case ev.Proposed():
                 self.calls[event.call] = GuardedCall(open[event.call])
-            case ev.Doubted() if event.call not in self.calls:
-                self.calls[event.call] = GuardedCall(doubts[event.call])
             case ev.Claimed():
                 self._claimed(self._call(event.call), event)
             case ev.Seen():
-                del self.calls[self._call(event.call).operation.id]
+                self._drop(self._call(event.call))
             case ev.CallWaiting(doubt=str(earlier)) if earlier in self.calls:
                 self._waits_behind(self._call(event.call), earlier)
             case ev.CallStarted():
@@ -86,6 +77,18 @@ class GuardedCalls:
                 self._result(self._call(event.call), event)
             case ev.Resolved() if event.call in self.calls:
                 self._resolved(self.calls[event.call], event)
+            case ev.InFlightEnd():
+                self._forget_doubts(shared)
+
+    def _forget_doubts(self, shared: SharedState) -> None:
+        """A scope has no turn to end, and no model to tell. So a resolved doubt goes when its call does."""
+        for id in (*self.dropped, *(id for _, id in shared.resolved), *shared.resolved_this_turn):
+            if id not in self.calls:
+                shared.forget(id)
+        self.dropped, shared.resolved, shared.resolved_this_turn, shared.for_children = [], [], [], {}
+
+    def _drop(self, call: GuardedCall) -> None:
+        self.dropped.append(self.calls.pop(call.operation.id).operation.id)
 
     def _call(self, id: str) -> GuardedCall:
         if (call := self.calls.get(id)) is None:
@@ -111,13 +114,13 @@ class GuardedCalls:
 
     def _started(self, call: GuardedCall, start: ev.CallStarted) -> None:
         operation = call.operation
-        for name, wait in operation.questions.items():
-            if wait.kind == "repeat" and name in operation.answers and wait.doubt in self.calls:
+        for name, wait in operation.review.questions.items():
+            if wait.kind == "repeat" and name in operation.review.answers and wait.doubt in self.calls:
                 self.calls[wait.doubt].reviewed = True
         call.behind = []
         for other in self._with_key(call) if start.key else ():
-            if other.operation.resolution:  # It did not happen, and this call takes its place.
-                self._replace(other, call)
+            if other.operation.doubt and other.operation.doubt.resolution:
+                self._replace(other, call)  # It did not happen, and this call takes its place.
 
     def _with_key(self, call: GuardedCall) -> list[GuardedCall]:
         return [each for each in self.calls.values() if each is not call and each.operation.key == call.operation.key]
@@ -125,24 +128,24 @@ class GuardedCalls:
     def _replace(self, earlier: GuardedCall, call: GuardedCall) -> None:
         call.claims[:0] = earlier.claims
         call.awaited = earlier.awaited | call.awaited
-        del self.calls[earlier.operation.id]
+        self._drop(earlier)
 
     def _result(self, call: GuardedCall, result: ev.CallResult) -> None:
         operation, call.behind = call.operation, []
         if result.is_error:
             call.awaited = {}  # Whatever the host shows for this call, it is not the output.
-            if operation.answers and not operation.started:  # A denial stands when the same request is replayed.
+            if operation.review.answers and not operation.started:  # A denial stands when the same request is replayed.
                 self._remember(call, [claim for claim in call.claims if claim.shown is None or claim.reply], result)
-            may_yet_act = operation.doubt and operation.doubt.left_running and not operation.happened
-            if not (operation.unresolved or success(operation) or may_yet_act):
-                del self.calls[operation.id]
+            may_yet_act = operation.doubt and operation.doubt.event.left_running and not operation.happened
+            if not (operation.unresolved or operation.success or may_yet_act):
+                self._drop(call)
             return
         if call.claims and (answered_from := self.calls.get(call.claims[-1].repeats or "")) and not operation.started:
             self._replace(answered_from, call)
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
         tracked = call.awaited or (call.claims and call.claims[-1].shown is not None)
         if not tracked or (operation.started and operation.started.read_only):
-            del self.calls[operation.id]
+            self._drop(call)
 
     def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
         for claim in claims:
@@ -151,13 +154,14 @@ class GuardedCalls:
 
     def _resolved(self, call: GuardedCall, resolution: ev.Resolved) -> None:
         operation = call.operation
-        if operation.result is None and operation.proposal:
-            return  # Its owner is still there, and will record its result.
-        retries = [each for each in self._with_key(call) if under_way(each.operation)]
+        if operation.result is None:
+            return  # Its process is still there, and will record its result.
+        operation.apply(resolution)  # The rest of the fold moves only open operations.
+        retries = [each for each in self._with_key(call) if each.operation.under_way]
         if resolution.by == "retry" and retries:
             self._replace(call, retries[0])
-        elif resolution.is_error or (operation.doubt and operation.doubt.kind == "conflict"):
-            del self.calls[operation.id]
+        elif resolution.is_error:
+            self._drop(call)
 
     # Questions about the state
 
@@ -173,11 +177,7 @@ class GuardedCalls:
             operation
             for operation in asked
             if operation.result is None
-            and any(isinstance(answer, ev.Decided) and not answer.approved for answer in operation.answers.values())
+            and any(
+                isinstance(answer, ev.Decided) and not answer.approved for answer in operation.review.answers.values()
+            )
         ]
-
-    def closing_line(self, waiting: bool, undecided: int) -> ev.InFlightEnd:
-        """A running call counts as undecided. If its process is killed, nothing else would put the scope on a list."""
-        running = sum(call.operation.may_be_acting for call in self.calls.values())
-        detail = f"{running} started, with no result yet" if running else None
-        return ev.InFlightEnd("waiting" if waiting else "idle", False, undecided + running, detail)

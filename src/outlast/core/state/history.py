@@ -8,8 +8,19 @@ import msgspec
 from msgspec.structs import replace
 
 from outlast.core.text import clip
-from outlast.events import CallResult
-from outlast.messages import AssistantMessage, Attachment, Call, Content, Message, Opaque, Text, ToolMessage, text_of
+from outlast.events import CallResult, Compacted
+from outlast.messages import (
+    AssistantMessage,
+    Attachment,
+    Call,
+    Content,
+    Message,
+    Opaque,
+    Text,
+    ToolMessage,
+    UserMessage,
+    text_of,
+)
 
 CHARS_PER_TOKEN = 4
 _ATTACHMENT_TOKENS = 1_600
@@ -42,16 +53,18 @@ def base64_size(attachment: Attachment) -> int:
     return (attachment.size + 2) // 3 * 4
 
 
-class ModelHistory:
+class ModelHistory(msgspec.Struct, dict=True, eq=False):
     """A history that only grows. Any other change makes a new one, with no cached bytes or bound signatures."""
 
-    def __init__(self, messages: Iterable[Message] = (), told_through_seq: int = 0) -> None:
-        self.messages = list(messages)
-        self.bound_from = len(self.messages)
-        self.told_through_seq = told_through_seq
-        """The root's `seq` up to which resolutions have been passed on."""
-        self.counted = (0, 0)
-        """The provider's last count of tokens, and how many messages there were then."""
+    messages: list[Message] = []
+    bound_from: int = 0
+    told_through_seq: int = 0
+    """The root's `seq` up to which resolutions have been passed on."""
+    counted: tuple[int, int] = (0, 0)
+    """The provider's last count of tokens, and how many messages there were then."""
+
+    def __post_init__(self) -> None:
+        # These are caches, which no snapshot keeps.
         self.memo: dict[int, Any] = {}
         """For each model, the `Request.memo` that it was last given."""
         self._labels: set[str] = set()
@@ -93,7 +106,13 @@ class ModelHistory:
         return self._load
 
     def rebuilt(self, messages: Iterable[Message]) -> "ModelHistory":
-        return ModelHistory(messages, self.told_through_seq)
+        kept = list(messages)
+        return ModelHistory(kept, len(kept), self.told_through_seq)
+
+    def compacted(self, event: Compacted) -> "ModelHistory":
+        cut, retain = len(self.messages) - event.keep, set(event.retain)
+        task = [message for message in self.messages[:cut] if message.seq in retain]
+        return self.rebuilt([*task, UserMessage(event.summary, seq=event.seq), *self.messages[cut:]])
 
     def without(self, withheld: Container[int]) -> "ModelHistory":
         """A copy with some messages blanked."""

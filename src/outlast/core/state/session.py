@@ -1,141 +1,64 @@
-"""The fold: what a journal's events add up to. Each event costs the same, however many came before."""
+"""The fold: what a journal's events add up to. Each event costs the same, however many came before.
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+Each part of the state has a module beside this one. Here an event is handed to the parts that it concerns.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.operations import amendments
-from outlast.core.operations.operation import WAIT_KINDS, Inconsistent, Operation
+from outlast.core.operations.operation import WAIT_KINDS, Operation
+from outlast.core.operations.phases import Inconsistent
+from outlast.core.state.archive import Archive
 from outlast.core.state.children import Children
 from outlast.core.state.guarded import GuardedCalls
 from outlast.core.state.history import ModelHistory, blanked, cut_short, tool_message
-from outlast.core.state.packing import Archive
+from outlast.core.state.inputs import Inputs
+from outlast.core.state.rewinds import Rewinds
+from outlast.core.state.runs import Runs
 from outlast.core.state.shared import AboutOperation, SharedState
+from outlast.core.state.turn import Turn, TurnRecord
 from outlast.core.text import digest
-from outlast.messages import (
-    NO_USAGE,
-    AssistantMessage,
-    Call,
-    Content,
-    Message,
-    ToolMessage,
-    Usage,
-    UserMessage,
-    text_of,
-)
-
-ANY_TEXT = ""
-"""In place of the digest of an input that a hook replaced or refused. A retry then matches by its id alone."""
+from outlast.messages import AssistantMessage, Content, Message, ToolMessage, UserMessage, text_of
 
 
-def fingerprint(content: Content, hook: ev.HookAnswer | None) -> str:
-    return ANY_TEXT if hook == "replaced" else digest(content)
+class State(Struct, eq=False):
+    seq: int = 0
+    format: int = ev.FORMAT
+    start: ev.SessionStart = ev.SessionStart(ev.FORMAT, "", "", "")
+    end: ev.SessionEnd | None = None
+    context: dict[str, Any] = {}
+    """The application's, which no model sees. A child has none of its own."""
+    runs: Runs = field(default_factory=Runs)
+    inputs: Inputs = field(default_factory=Inputs)
+    items: Archive[None] = field(default_factory=lambda: Archive(None))
+    """The inbox items that have been moved here."""
 
+    turn: Turn | None = None
+    """The open turn."""
+    ended_turn: Turn | None = None
+    """The newest turn, if it has ended."""
+    open: dict[str, Operation] = {}
+    """Every operation that has no result, steps and waits included."""
+    undos: dict[str, Operation] = {}
+    """Those of them that are undos."""
+    children: Children = field(default_factory=Children)
+    shared: SharedState = field(default_factory=SharedState)
+    guarded: GuardedCalls | None = None
+    """Set if this is the journal of a guard's scope."""
 
-class MarkNeeded(Exception):
-    """A rewind names a checkpoint whose context was not kept. Fold again, with that checkpoint in `marks`."""
-
-
-@dataclass(slots=True)
-class TurnRecord:
-    """What is kept of a turn after it has ended."""
-
-    usage: Usage = NO_USAGE
-    answer: int = 0
-    """The `seq` of its last reply."""
-    end: ev.TurnEnd | None = None
-
-    @classmethod
-    def refused(cls, event: ev.InputRefused) -> "TurnRecord":
-        """Stands for the turn that a refused input never got."""
-        return cls(end=ev.TurnEnd("stopped", f"refused ({event.reason})"))
-
-
-@dataclass(slots=True)
-class Turn:
-    seq: int
-    prompt: str
-    """A digest."""
-    talks: bool = False
-    record: TurnRecord = field(default_factory=TurnRecord)
-    inputs: list[int] = field(default_factory=list)
-    steps: int = 0
-    seconds: float = 0
-    """How long its earlier runs took."""
-    batch: list[Operation] = field(default_factory=list)
-    """The calls of the last reply, until the model can be sent a result or a receipt for each."""
-    open: dict[str, Operation] = field(default_factory=dict)
-    """The model's calls that have no result."""
-    unanswered: dict[str, Operation] = field(default_factory=dict)
-    """Those of them that have no receipt either. The model cannot be asked while there are any."""
-    tasks: dict[str, Operation] = field(default_factory=dict)
-    """The calls that got a receipt, until the model has been told of their outcome."""
-    finished_tasks: list[Operation] = field(default_factory=list)
-    reply: ev.Replied | None = None
-    """The last reply, if it had no calls and nothing has been said since."""
-    last_reply: ev.Replied | None = None
-    unreported: list[tuple[Call, ev.ReconciliationReason]] = field(default_factory=list)
-    """The calls with a synthetic result that no reconciliation event has listed yet."""
-    failed_rounds: int = 0
-    warned: bool = False
-    stalls: int = 0
-    """Malformed or paused replies in a row."""
-    invalid_answers: int = 0
-    stopping: ev.TurnStopping | None = None
-    instructions: str | None = None
-    """What the agent's function gave for this turn."""
-    enabled: dict[str, bool] = field(default_factory=dict)
-
-
-class State:
-    def __init__(self, marks: Iterable[int] = ()) -> None:
-        self.seq = 0
-        self.format = ev.FORMAT
-        self.start = ev.SessionStart(ev.FORMAT, "", "", "")
-        self.last_stop: ev.InFlightEnd | None = None
-        """How the last writer's run ended. None while one is running, and also if its process died."""
-        self.end: ev.SessionEnd | None = None
-        self.session_context: dict[str, Any] = {}
-        """The application's, which no model sees. A child has none of its own."""
-        self.configured = ev.Configured("", "")
-        self.context = ModelHistory()
-        self.replies = 0
-        self.has_cut_results = False
-        self.withheld: set[int] = set()
-        self.turn: Turn | None = None
-        """The open turn."""
-        self.last: Turn | None = None
-        """The newest turn, open or not."""
-        self.open: dict[str, Operation] = {}
-        """Every operation that has no result, steps and waits included."""
-        self.undos: dict[str, Operation] = {}
-        """Those of them that are undos."""
-        self.queue: list[ev.MessageQueued] = []
-        self.requests: Archive[tuple[str, TurnRecord | None]] = Archive()
-        """For each request id, a digest of its text and, once it is delivered, its turn."""
-        self.refusals: dict[str, ev.InputRefused] = {}
-        """By request id."""
-        self.instructions = ""
-        """The last that an agent's function gave."""
-        self.handles = Children()
-        self.status_sources: dict[str, int] = {}
-        """For each child, the result that its last status quotes."""
-        self.shared = SharedState()
-        self.guarded: GuardedCalls | None = None
-        """Set if this is the journal of a guard's scope."""
-        self.suspending: ev.SuspendRequested | None = None
-        self.items: Archive[None] = Archive()
-        """The inbox items that have been moved here."""
-        self.trace: str | None = None
-        self._run_start: ev.Event | None = None
-        self._last_sign_of_life: ev.Event | None = None
-        self._marks = Counter(marks)
-        self._marked: dict[int, tuple[ModelHistory, ev.Configured]] = {}
+    history: ModelHistory = field(default_factory=ModelHistory)
+    rewinds: Rewinds = field(default_factory=Rewinds)
+    configured: ev.Configured = ev.Configured("", "")
+    instructions: str = ""
+    """The last that an agent's function gave."""
+    replies: int = 0
+    has_cut_results: bool = False
+    withheld: set[int] = set()
 
     @property
     def id(self) -> str:
@@ -147,19 +70,21 @@ class State:
         return self.end is not None and self.end.reason == "ended"
 
     @property
-    def doubts(self) -> dict[str, Operation]:
-        return self.shared.doubts
-
-    @property
-    def unchecked(self) -> list[ev.MessageQueued]:
-        """The queued messages that no `input` hook has seen."""
-        return [message for message in self.queue if message.hook is None]
+    def last(self) -> Turn | None:
+        """The newest turn, open or not."""
+        return self.turn or self.ended_turn
 
     @property
     def open_turn(self) -> Turn:
         if self.turn is None:
             raise Inconsistent("no turn is open")
         return self.turn
+
+    def turn_of(self, request_id: str) -> TurnRecord | None:
+        """The turn that took this request, once one has."""
+        if self.turn and request_id in self.turn.request_ids:
+            return self.turn.record
+        return seen.record if (seen := self.inputs.requests.get(request_id)) else None
 
     def apply(self, event: ev.Event) -> None:
         kind, seq = type(event), self.seq + 1
@@ -169,7 +94,7 @@ class State:
             raise Inconsistent("session_start must come first, and only there")
         _FOLDS[kind](self, event)
         if self.guarded:
-            self.guarded.apply(event, self.open, self.shared.doubts)
+            self.guarded.apply(event, self.open, self.shared)
         if item := getattr(event, "item", None):
             self.items[item] = None
         self.seq = seq
@@ -178,35 +103,27 @@ class State:
 
     def _session_start(self, event: ev.SessionStart) -> None:
         self.start, self.format = event, event.format
-        self.context.told_through_seq, self.session_context = event.heard, event.context or {}
+        self.history.told_through_seq, self.context = event.heard, event.context or {}
         self.guarded = GuardedCalls() if event.agent == ev.GUARD else None
 
     def _context_set(self, event: ev.ContextSet) -> None:
-        self.session_context = event.context
+        self.context = event.context
 
     def _format(self, event: ev.FormatRaised) -> None:
         self.format = max(self.format, event.format)
-        self.last_stop = None  # As for a checkpoint.
+        self.runs.last_stop = None  # As for a checkpoint.
 
     def _checkpoint(self, event: ev.Checkpoint) -> None:
-        self.last_stop = None  # A crash may keep this line and lose the `in_flight_start` after it.
-        if event.seq in self._marks:
-            self._marked[event.seq] = (self.context.without(()), self.configured)
+        self.runs.last_stop = None  # A crash may keep this line and lose the `in_flight_start` after it.
+        self.rewinds.passed(event.seq, self.history, self.configured)
 
-    def _in_flight_start(self, event: ev.InFlightStart) -> None:
-        self._count_seconds(self._last_sign_of_life)  # Of a run that died.
-        self.last_stop = self.suspending = None
-        self._run_start, self.trace = event, event.trace or self.trace
+    def _run_boundary(self, event: ev.InFlightStart | ev.InFlightEnd) -> None:
+        seconds = self.runs.started(event) if isinstance(event, ev.InFlightStart) else self.runs.stopped(event)
+        if self.turn:
+            self.turn.seconds += seconds
 
-    def _in_flight_end(self, event: ev.InFlightEnd) -> None:
-        self._count_seconds(event)
-        self.last_stop, self.suspending = event, None
-
-    def _count_seconds(self, last: ev.Event | None) -> None:
-        if self.turn and self._run_start and last:
-            by_wall_clock = max(0.0, (last.ts - self._run_start.ts).total_seconds())
-            self.turn.seconds += by_wall_clock if last.elapsed is None else last.elapsed
-        self._run_start = self._last_sign_of_life = None
+    def _suspend(self, event: ev.SuspendRequested) -> None:
+        self.runs.suspending = event
 
     def _session_end(self, event: ev.SessionEnd) -> None:
         self.end = event
@@ -216,22 +133,14 @@ class State:
     def _turn_start(self, event: ev.TurnStart) -> None:
         if self.turn:
             raise Inconsistent("a turn is already open")
-        self.turn = self.last = Turn(event.seq, digest(event.prompt), event.talks)
+        self.turn, self.ended_turn = Turn(event.seq, digest(event.prompt), event.talks), None
         self.shared.follow_up = False
         self._deliver_queue(event)
         if event.prompt is not None:
-            self._note_request(event.request_id, event.prompt, event.hook)
+            self.inputs.note_request(event.request_id, event.prompt, event.hook)
             self._deliver(event.seq, event.prompt, event.request_id)
         if not self.turn.inputs:  # An imported history, or a follow-up, goes on with the last task.
-            self.turn.inputs = [m.seq for m in self.context.messages if isinstance(m, UserMessage)][-1:]
-
-    def _message(self, event: ev.MessageQueued) -> None:
-        self.queue.append(event)
-        self._note_request(event.request_id, event.content, event.hook)
-
-    def _note_request(self, request_id: str | None, content: Content, hook: ev.HookAnswer | None) -> None:
-        if request_id is not None:
-            self.requests[request_id] = (fingerprint(content, hook), None)
+            self.turn.inputs = [m.seq for m in self.history.messages if isinstance(m, UserMessage)][-1:]
 
     def _turn_prepared(self, event: ev.TurnPrepared) -> None:
         self.open_turn.enabled |= event.enabled
@@ -239,111 +148,71 @@ class State:
             self.instructions = self.instructions if event.instructions is None else event.instructions
             self.open_turn.instructions = self.instructions
 
-    def _input_checked(self, event: ev.InputChecked) -> None:
-        message = self.queue[at := self._queued_at(event.target)]
-        hook = "replaced" if event.content else "passed"
-        self.queue[at] = replace(message, content=event.content or message.content, hook=hook)
-
-    def _input_refused(self, event: ev.InputRefused) -> None:
-        if event.target:
-            del self.queue[self._queued_at(event.target)]
-        if event.request_id is not None:
-            self.requests[event.request_id] = (ANY_TEXT, TurnRecord.refused(event))
-            self.refusals[event.request_id] = event
-
-    def _queued_at(self, seq: int) -> int:
-        at = bisect_left(self.queue, seq, key=lambda message: message.seq)
-        if at == len(self.queue) or self.queue[at].seq != seq:
-            raise Inconsistent(f"event {seq} is no queued message")
-        return at
-
     def _deliver_queue(self, _: ev.Event) -> None:
-        for message in self.queue:
+        for message in self.inputs.queue:
             self._deliver(message.seq, message.content, message.request_id)
-        self.queue = []
+        self.inputs.queue = []
 
     def _deliver(self, seq: int, content: Content, request_id: str | None) -> None:
         self._say(seq, content)
         self.open_turn.inputs.append(seq)
         if request_id is not None:
-            self.requests[request_id] = (self.requests[request_id][0], self.open_turn.record)
+            self.open_turn.request_ids.add(request_id)
 
     def _say(self, seq: int, content: Content) -> None:
         if self.turn:
-            self._require_answers().reply = None
+            self.turn.require_answers()
+            self.turn.reply = None
         self._add(UserMessage(content, seq=seq))
 
     def _add(self, message: Message) -> None:
-        self.context.messages.append(blanked(message) if message.seq in self.withheld else message)
-
-    def _require_answers(self) -> Turn:
-        if (turn := self.open_turn).unanswered:
-            raise Inconsistent("a call is still open")
-        return turn
+        self.history.messages.append(blanked(message) if message.seq in self.withheld else message)
 
     def _configured(self, event: ev.Configured) -> None:
         if event.prefix != self.configured.prefix:
-            self.context.bound_from = len(self.context.messages)
-        self.context.memo = {}
+            self.history.bound_from = len(self.history.messages)
+        self.history.memo = {}
         self.configured = event
 
     def _notice(self, event: ev.Notice) -> None:
         self._say(event.seq, event.text)
-        self.context.told_through_seq = max(self.context.told_through_seq, event.heard)
+        self.history.told_through_seq = max(self.history.told_through_seq, event.heard)
         if event.topic == "resolutions":
             self.shared.follow_up = False
-        elif event.topic == "failures":
-            self.open_turn.warned = True
-        elif event.topic == "output":
-            self.open_turn.invalid_answers += 1
-        elif event.topic == "tasks":
-            while self.open_turn.finished_tasks:
-                del self.open_turn.tasks[self.open_turn.finished_tasks.pop().id]
+        elif event.topic != "history":
+            self.open_turn.noticed(event)
 
     def _reply(self, event: ev.Replied) -> None:
-        turn = self._require_answers()
-        self._last_sign_of_life = turn.last_reply = event
+        turn = self.open_turn
+        turn.replied(event, self.start.nonce)
+        self.open |= turn.unanswered
+        self.runs.last_sign_of_life = event
         self.replies += 1
-        turn.steps += 1
-        turn.record.usage += event.usage
-        turn.record.answer = event.seq
-        for part in event.parts:
-            if isinstance(part, Call):
-                operation = Operation(
-                    part.id, part.name, part.arguments, self.start.nonce, event.as_of, event.seq, part
-                )
-                self.open[part.id] = turn.open[part.id] = turn.unanswered[part.id] = operation
-                turn.batch.append(operation)
-        turn.reply = None if turn.batch else event
-        turn.stalls = turn.stalls + 1 if not turn.batch and event.stop in ("tool_use", "pause") else 0
         if turn.batch or event.stop == "pause" or (event.stop != "tool_use" and text_of(event.parts).strip()):
             author = event.model or self.configured.model
-            self.context.messages.append(AssistantMessage(event.parts, author, seq=event.seq))
+            self.history.messages.append(AssistantMessage(event.parts, author, seq=event.seq))
         tokens = event.usage.total_tokens if event.context_tokens is None else event.context_tokens
-        self.context.counted = (tokens, len(self.context.messages))
+        self.history.counted = (tokens, len(self.history.messages))
 
-    def _billed(self, event: ev.Billed) -> None:
+    def _billed(self, event: ev.Billed | ev.Compacted) -> None:
         if self.turn:
             self.turn.record.usage += event.usage
-
-    def _suspend(self, event: ev.SuspendRequested) -> None:
-        self.suspending = event
 
     def _turn_stopping(self, event: ev.TurnStopping) -> None:
         self.open_turn.stopping = event
 
     def _reconciliation(self, event: ev.ReconciliationEvent) -> None:
         if self.turn:
-            self.turn.unreported = [entry for entry in self.turn.unreported if entry[1] != event.reason]
-            if event.is_malformed:
-                self.turn.reply = None
+            self.turn.reconciled(event)
 
     def _turn_end(self, event: ev.TurnEnd) -> None:
         if self.open:
             raise Inconsistent("a call is still open")
-        self.open_turn.record.end = event
-        self.turn = self.suspending = None
-        self.handles.abandon()
+        turn = self.ended_turn = self.open_turn
+        turn.record.end = event
+        self.turn = self.runs.suspending = None
+        self.inputs.turn_ended(turn)
+        self.children.abandon()
         self.shared.end_turn(event.status == "completed")
 
     # Operations
@@ -355,24 +224,27 @@ class State:
 
     def _proposed(self, event: ev.Proposed) -> None:
         parent = self._open(event.parent) if event.parent else None
-        operation = self.open[event.call] = Operation(
-            event.call, event.tool, event.arguments, self.start.nonce, event.as_of, event.seq, None, event, parent
-        )
+        operation = self.open[event.call] = Operation(event, self.start.nonce, event.seq, event.as_of, parent)
         if event.kind == "undo":
             self.undos[event.call] = operation
         if parent:
-            (parent.undos if event.kind == "undo" else parent.steps)[event.name] = operation
-            parent.entries = 0
+            parent.note_progress()
         if kind := WAIT_KINDS.get(event.kind):
             question = str(event.arguments.get("token", event.call))
             operation.apply(ev.CallWaiting(event.call, event.tool, kind=kind, question=question, until=event.until))
 
+    def _call_started(self, event: ev.CallStarted) -> None:
+        self._progress(event)
+        self.open[event.call].process = event.owner or (self.runs.current.process if self.runs.current else None)
+        if doubt := self.shared.doubts.get(event.call):
+            doubt.note_attempt()
+
     def _progress(self, event: ev.CallStarted | ev.BodyEntered | ev.BodyFailed | ev.TaskCancelled) -> None:
-        self._last_sign_of_life = event
+        self.runs.last_sign_of_life = event
         self._open(event.call).apply(event)
 
     def _abandoned(self, event: ev.Abandoned) -> None:
-        if (step := self._open(event.parent).steps.get(event.name)) is None:
+        if (step := self._open(event.parent).body.steps.get(event.name)) is None:
             raise Inconsistent(f"call {event.parent} has no step {event.name!r}")
         step.apply(event)
 
@@ -380,64 +252,39 @@ class State:
         self._open(event.call).apply(event)
 
     def _call_waiting(self, event: ev.CallWaiting) -> None:
-        if event.doubt and event.kind != "repeat" and not self.start.root and event.doubt not in self.doubts:
+        if event.doubt and event.kind != "repeat" and not self.start.root and event.doubt not in self.shared.doubts:
             raise Inconsistent(f"call {event.doubt} is not in doubt")
         self._open(event.call).apply(event)
 
     def _child_prepared(self, event: ev.ChildPrepared) -> None:
         self._open(event.call).apply(event)
-        self.handles.prepared(event)
-
-    def _child_confirmed(self, event: ev.ChildConfirmed) -> None:
-        self.handles.confirmed(event)
+        self.children.prepared(event)
 
     def _call_receipt(self, event: ev.CallReceipt) -> None:
-        turn = self.open_turn
-        if (operation := turn.unanswered.get(event.call)) is None:
-            raise Inconsistent(f"call {event.call} cannot get a receipt")
-        operation.apply(event)
-        turn.tasks[event.call] = operation
-        self._answer(turn, operation)
+        self.open_turn.sent_to_background(event)
+        self._add_answers(self.open_turn)
 
     def _call_result(self, event: ev.CallResult) -> None:
-        self._last_sign_of_life = event
+        self.runs.last_sign_of_life = event
         operation = self._open(event.call)
+        if event.child and operation.child:
+            self.children.settled(operation.child.agent_id, event, event.child)
         operation.apply(event)
         del self.open[event.call]
         if operation.parent:
-            operation.parent.entries = 0
+            operation.parent.note_progress()
             self.undos.pop(event.call, None)
-        if operation.call is None:
-            return
-        turn = self.open_turn
-        del turn.open[event.call]
-        self.has_cut_results |= event.shown is not None
-        if event.reason:
-            turn.unreported.append((operation.call, event.reason))
-        if event.child:
-            turn.record.usage += event.child.usage
-            if operation.child:
-                self.handles.settled(operation.child.agent_id, event, event.child)
-                if event.child.result != "undelivered":
-                    self.status_sources[operation.child.agent_id] = event.seq
-        if operation.receipt:
-            turn.finished_tasks.append(operation)
-        else:
-            self._answer(turn, operation)
+        elif operation.call:
+            self.has_cut_results |= event.shown is not None
+            self.open_turn.closed(operation.call, event)
+            self._add_answers(self.open_turn)
 
-    def _answer(self, turn: Turn, operation: Operation) -> None:
-        """A reply's results join the history together and in order, once each of its calls is answered."""
-        del turn.unanswered[operation.id]
-        if turn.unanswered:
-            return
-        turn.failed_rounds += 1
-        for each in turn.batch:
+    def _add_answers(self, turn: Turn) -> None:
+        for each in turn.take_answered():
             receipt = each.receipt
             result = ev.CallResult(each.id, each.tool, receipt.content, seq=receipt.seq) if receipt else each.result
             if result and each.call:
                 self._add(amendments.noted(each, tool_message(each.call, result)))
-                turn.failed_rounds = turn.failed_rounds if result.is_error else 0
-        turn.batch, turn.warned = [], False
 
     def _guarded(self, event: ev.Claimed | ev.Seen) -> None:
         if self.guarded is None:
@@ -448,12 +295,6 @@ class State:
     def _about_operation(self, event: AboutOperation) -> None:
         self.shared.apply(event, self.open.get(event.call))
 
-    def _signal(self, event: ev.Signalled) -> None:
-        self.shared.signalled(event)
-
-    def _token_issued(self, event: ev.TokenIssued) -> None:
-        self.shared.token_issued(event)
-
     def _notified(self, event: ev.Notified) -> None:
         self.shared.notified[event.delivery] = None
 
@@ -463,44 +304,35 @@ class State:
     # Changes to what the model sees
 
     def _compaction(self, event: ev.Compacted) -> None:
-        messages, retain = self.context.messages, set(event.retain)
-        cut = len(messages) - event.keep
-        task = [message for message in messages[:cut] if message.seq in retain]
-        self.context = self.context.rebuilt([*task, UserMessage(event.summary, seq=event.seq), *messages[cut:]])
-        if self.turn:
-            self.turn.record.usage += event.usage
+        self.history = self.history.compacted(event)
+        self._billed(event)
 
     def _reasoning_dropped(self, _: ev.ReasoningDropped) -> None:
-        self.context = self.context.without_reasoning()
+        self.history = self.history.without_reasoning()
 
     def _attachments_dropped(self, event: ev.AttachmentsDropped) -> None:
-        self.context = self.context.without_attachments(event.places)
+        self.history = self.history.without_attachments(event.places)
 
     def _withheld(self, event: ev.Withheld) -> None:
         self.withheld.add(event.target)
-        self.context = self.context.without(self.withheld)
+        self.history = self.history.without(self.withheld)
 
     def _rewind(self, event: ev.Rewound) -> None:
-        if event.to not in self._marked:
-            raise Inconsistent(f"event {event.to} is no checkpoint") if event.to in self._marks else MarkNeeded
-        context, self.configured = self._marked[event.to]
-        self._marks[event.to] -= 1
-        if not self._marks[event.to]:
-            del self._marks[event.to], self._marked[event.to]
-        self.context = context.without(self.withheld)
+        history, self.configured = self.rewinds.take(event.to)
+        self.history = history.without(self.withheld)
         if event.notice:
             self._say(event.seq, event.notice)
 
     def _fork(self, _: ev.Forked) -> None:
-        self.handles, self.shared, self.queue, self.requests = Children(), SharedState(), [], Archive()
-        self.context.told_through_seq, self.refusals = 0, {}
+        self.children, self.shared, self.inputs = Children(), SharedState(), Inputs()
+        self.history.told_through_seq = 0
 
     def _imported(self, event: ev.Imported) -> None:
         message = replace(event.message, seq=event.seq)
         if event.shown is not None and isinstance(message, ToolMessage):
             message = replace(message, content=cut_short(message.content, event.shown, event.seq))
             self.has_cut_results = True
-        self.context.messages.append(message)
+        self.history.messages.append(message)
 
 
 _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
@@ -508,20 +340,20 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.ContextSet: State._context_set,
     ev.FormatRaised: State._format,
     ev.Checkpoint: State._checkpoint,
-    ev.InFlightStart: State._in_flight_start,
-    ev.InFlightEnd: State._in_flight_end,
+    ev.InFlightStart: State._run_boundary,
+    ev.InFlightEnd: State._run_boundary,
+    ev.SuspendRequested: State._suspend,
     ev.SessionEnd: State._session_end,
     ev.TurnStart: State._turn_start,
-    ev.MessageQueued: State._message,
     ev.TurnPrepared: State._turn_prepared,
-    ev.InputChecked: State._input_checked,
-    ev.InputRefused: State._input_refused,
+    ev.MessageQueued: lambda state, event: state.inputs.queued(event),
+    ev.InputChecked: lambda state, event: state.inputs.checked(event),
+    ev.InputRefused: lambda state, event: state.inputs.refused(event),
     ev.Steered: State._deliver_queue,
     ev.Configured: State._configured,
     ev.Notice: State._notice,
     ev.Replied: State._reply,
     ev.Billed: State._billed,
-    ev.SuspendRequested: State._suspend,
     ev.TurnStopping: State._turn_stopping,
     ev.ReconciliationEvent: State._reconciliation,
     ev.TurnEnd: State._turn_end,
@@ -529,14 +361,14 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.CallWaiting: State._call_waiting,
     ev.CallChecked: State._call_amended,
     ev.CallEdited: State._call_amended,
-    ev.CallStarted: State._progress,
+    ev.CallStarted: State._call_started,
     ev.BodyEntered: State._progress,
     ev.BodyFailed: State._progress,
     ev.TaskCancelled: State._progress,
     ev.Abandoned: State._abandoned,
     ev.CallReceipt: State._call_receipt,
     ev.ChildPrepared: State._child_prepared,
-    ev.ChildConfirmed: State._child_confirmed,
+    ev.ChildConfirmed: lambda state, event: state.children.confirmed(event),
     ev.CallResult: State._call_result,
     ev.Claimed: State._guarded,
     ev.Seen: State._guarded,
@@ -546,8 +378,8 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.Decided: State._about_operation,
     ev.Answered: State._about_operation,
     ev.Expired: State._about_operation,
-    ev.Signalled: State._signal,
-    ev.TokenIssued: State._token_issued,
+    ev.Signalled: lambda state, event: state.shared.signalled(event),
+    ev.TokenIssued: lambda state, event: state.shared.token_issued(event),
     ev.Notified: State._notified,
     ev.GaveUp: State._gave_up,
     ev.Compacted: State._compaction,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.operations.doubts import call_text, closing_result, doubt_about, synthetic
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.state.shared import SharedState
 from outlast.core.steps import waits
 from outlast.core.text import as_json, clip
@@ -37,10 +37,10 @@ class Unwind:
     """Settle the open steps, and then undo the finished ones."""
 
 
-def belongs_to(step: Operation, call: Operation) -> bool:
+def belongs_to(step: Operation, call_id: str) -> bool:
     """Whether the call is this step's parent, or the partly done call that its parent continues."""
     parent = step.parent
-    return parent is not None and call.id in (parent.id, parent.started and parent.started.continues)
+    return parent is not None and call_id in (parent.id, parent.started and parent.started.continues)
 
 
 def continuing(start: ev.CallStarted, doubt: ev.Doubted) -> ev.CallStarted:
@@ -52,40 +52,36 @@ def _ran(step: Operation) -> bool:
     """Whether the step itself had an effect. One that was answered from another call did not."""
     if not step.started or step.started.read_only:
         return False
-    return _success(step) is not None
-
-
-def _success(step: Operation) -> ev.CallResult | ev.Resolved | None:
-    return next((found for found in (step.result, step.happened) if found and not found.is_error), None)
+    return step.success is not None
 
 
 def value_of(step: Operation) -> Any:
     """The JSON form of what a step returned. None if it has no usable value."""
-    if (found := _success(step)) is None or found.form == "unusable":
+    if (found := step.success) is None or found.form == "unusable":
         return None
     return msgspec.json.decode(text_of(found.content)) if found.form == "json" else text_of(found.content)
 
 
 def _undone(call: Operation, step: Operation) -> bool:
-    undo = call.undos.get(step.name)
-    return undo is not None and _success(undo) is not None
+    undo = call.body.undos.get(step.name)
+    return undo is not None and undo.success is not None
 
 
 def _needs_undo(call: Operation, step: Operation) -> bool:
     """Whether the step has an undo that has no result yet, and has had its effect or may have."""
-    undo = call.undos.get(step.name)
+    undo = call.body.undos.get(step.name)
     if not step.started or not step.started.undoable or (undo and undo.result):
         return False
     return not step.result or _ran(step)
 
 
 def owes_undo(call: Operation) -> bool:
-    return any(_needs_undo(call, step) for step in call.steps.values())
+    return any(_needs_undo(call, step) for step in call.body.steps.values())
 
 
 def to_undo(call: Operation) -> list[Operation]:
     """The finished steps that are still to be undone, newest first."""
-    finished = [(step.result.seq, step) for step in call.steps.values() if step.result and _needs_undo(call, step)]
+    finished = [(step.result.seq, step) for step in call.body.steps.values() if step.result and _needs_undo(call, step)]
     return [step for _, step in sorted(finished, key=lambda entry: -entry[0])]
 
 
@@ -101,18 +97,18 @@ class Endings:
 
     call: Operation
     session_id: str
-    owner: str
+    agent_path: str
     shared: SharedState
 
     def completed(self, content: Content) -> list[ev.Event]:
         if note := self._undone_note():  # A person said that a stuck call was finished, after a cancel began its undo.
             content = text_of(content) + note
-        unknown = [step for step in self.call.steps.values() if step.unresolved]
+        unknown = [step for step in self.call.body.steps.values() if step.unresolved]
         if unknown:
             names = ", ".join(repr(step.name) for step in unknown[:_LISTED])
             content = f"{text_of(content)}\n[Outlast] These of its steps may have taken effect: {names}."
         result = ev.CallResult(self.call.id, self.call.tool, content)
-        own = [*self._void_tokens(), *_settled(self.call, result)]
+        own = [*self._void_tokens(), *_settled(self.call.doubt, result)]
         return [*self._close_steps("loop-exit-with-tool-use"), *own, *self._hand_over(result), result]
 
     def stuck(self, why: str) -> list[ev.Event]:
@@ -126,8 +122,8 @@ class Endings:
         call, left, notes = self.call, self.left_behind(), self._undone_note()
         if left:
             notes += f"\n[Outlast] The call is partly done: {left}. Do not simply repeat it."
-        if call.failure is not None or reason is None:
-            text = call.failure or (text_of(call.happened.content) if call.happened else why)
+        if call.body.failure is not None or reason is None:
+            text = call.body.failure or (text_of(call.happened.content) if call.happened else why)
             result = ev.CallResult(call.id, call.tool, text + notes, is_error=True)
         else:
             result = synthetic(call, reason, "unknown" if left else "not_started")
@@ -135,15 +131,15 @@ class Endings:
                 result = replace(result, content=f"[not_started] The call to {call.tool} ended early, with no effect.")
             result = replace(result, content=text_of(result.content) + notes)
         own: list[ev.Event] = [self.doubt("partial", f"it is partly done: {left}")] if left else self._void_tokens()
-        own += [] if left else _settled(call, result)
+        own += [] if left else _settled(call.doubt, result)
         return [*self._close_steps(reason or "exception-before-results"), *own, *self._hand_over(result), result]
 
     def doubt(self, kind: Literal["partial", "stuck"], cause: str) -> ev.Doubted:
-        doubt = doubt_about(self.call, self.session_id, self.owner, cause)
+        doubt = doubt_about(self.call, self.session_id, self.agent_path, cause)
         # An answer names its doubt by the attempt. A new question needs a new number, or a late "give it up" for a
         # stuck call would settle what the call left behind, and a repeat would start over.
         last = self.call.doubt
-        least = last.attempt + bool(self.call.resolution or last.kind != kind) if last else 0
+        least = last.event.attempt + bool(last.resolution or last.event.kind != kind) if last else 0
         return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, least))
 
     def left_behind(self) -> str:
@@ -161,22 +157,22 @@ class Endings:
         return "; ".join(left[:_LISTED]) + (f"; and {len(left) - _LISTED} more" if len(left) > _LISTED else "")
 
     def _undone_note(self) -> str:
-        undone = [repr(step.name) for step in self.call.steps.values() if _undone(self.call, step)]
+        undone = [repr(step.name) for step in self.call.body.steps.values() if _undone(self.call, step)]
         return f"\n[Outlast] These steps were undone: {', '.join(undone[:_LISTED])}." if undone else ""
 
     def _finished_steps(self) -> Iterator[ev.FinishedStep]:
         """What a later call need not do again: this call's steps, and those that it had inherited itself."""
         call = self.call
         inherited = {step.name: step for step in call.started.steps} if call.started else {}
-        for step in call.steps.values():
-            earlier, result = inherited.get(step.name), _success(step)
+        for step in call.body.steps.values():
+            earlier, result = inherited.get(step.name), step.success
             if _is_unknown(step):
                 yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
             elif step.abandoned and step.kind != "step":
                 pass  # A later call must wait afresh.
             elif result:
                 undos = self._undos_that_void(step)
-                if not any(map(_success, undos)):
+                if not any(undo.success for undo in undos):
                     finished = _finished(step, result, earlier if not step.started else None, undos)
                     yield _as_it_ran(finished, step, earlier)
             elif earlier and not step.started:
@@ -191,18 +187,20 @@ class Endings:
         callback is about the steps that were given its token.
         """
         call = self.call
-        if step.kind == "step" or not call.undos:
-            return [call.undos[step.name]] if step.name in call.undos else []
+        if step.kind == "step" or not call.body.undos:
+            return [call.body.undos[step.name]] if step.name in call.body.undos else []
         if step.kind != "token":
             # In a damaged journal an undo's step may be lost. It may have come before the wait, so it counts.
             return [
-                undo for name, undo in call.undos.items() if name not in call.steps or call.steps[name].seq < step.seq
+                undo
+                for name, undo in call.body.undos.items()
+                if name not in call.body.steps or call.body.steps[name].seq < step.seq
             ]
         token = text_of(step.result.content) if step.result else ""
         if not (issued := self.shared.tokens.get(token)) or issued.answer is None:
             return []
-        users = [each.name for each in call.steps.values() if _ran(each) and token in as_json(each.arguments)]
-        undos = [undo for name in users if (undo := call.undos.get(name)) and (_success(undo) or _is_unknown(undo))]
+        users = [each.name for each in call.body.steps.values() if _ran(each) and token in as_json(each.arguments)]
+        undos = [undo for name in users if (undo := call.body.undos.get(name)) and (undo.success or _is_unknown(undo))]
         return undos if len(undos) == len(users) else []
 
     def _outstanding(self, step: ev.FinishedStep) -> bool:
@@ -214,14 +212,14 @@ class Endings:
         return [ev.Expired(self.call.id, text_of(step.content)) for step in tokens]
 
     def _close_steps(self, reason: ev.ReconciliationReason) -> Iterator[ev.Event]:
-        for step in (*self.call.steps.values(), *self.call.undos.values()):
+        for step in (*self.call.body.steps.values(), *self.call.body.undos.values()):
             if not step.result:
                 yield from (*waits.withdrawal(step), closing_result(step, reason))
 
     def _hand_over(self, result: ev.CallResult) -> list[ev.Event]:
         """The call that this one continued is over too. Whatever it left behind is now this call's."""
         earlier = self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
-        return _settled(earlier, result) if earlier else []
+        return _settled(earlier, result)
 
 
 def _is_unknown(operation: Operation) -> bool:
@@ -246,15 +244,15 @@ def _finished(
 
 def _as_it_ran(finished: ev.FinishedStep, step: Operation, earlier: ev.FinishedStep | None) -> ev.FinishedStep:
     """An edited step keeps both the arguments that it ran with and those that its body gives."""
-    if step.edit and step.proposal:
+    if step.review.edit and step.proposal:
         return replace(finished, asked=step.proposal.arguments)
     if earlier and earlier.asked is not None and not step.started:
         return replace(finished, arguments=earlier.arguments, asked=earlier.asked)
     return finished
 
 
-def _settled(call: Operation, result: ev.CallResult) -> list[ev.Event]:
+def _settled(doubt: Doubt | None, result: ev.CallResult) -> list[ev.Event]:
     """Close a resumable call's doubt, so that no later call goes on from the steps that it lists."""
-    if call.doubt is None or call.happened:
+    if doubt is None or doubt.happened:
         return []
-    return [ev.Resolved(call.id, True, "retry", result.content, result.is_error, overrides=bool(call.resolution))]
+    return [ev.Resolved(doubt.id, True, "retry", result.content, result.is_error, overrides=bool(doubt.resolution))]

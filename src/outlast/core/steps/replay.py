@@ -19,7 +19,7 @@ LOST_STEPS = ev.FinishedStep("", "step", ANY_TOOL, {}, doubt=ANY_TOOL)
 
 def with_outcomes(call: Operation) -> list[str]:
     """The names of the steps whose results a replay gives to the body, in the order of the journal."""
-    finished = [(step.result.seq, name) for name, step in call.steps.items() if step.result and has_outcome(step)]
+    finished = [(step.result.seq, name) for name, step in call.body.steps.items() if step.result and has_outcome(step)]
     return [name for _, name in sorted(finished)]
 
 
@@ -57,7 +57,7 @@ class RecordedSteps:
     def __init__(self, call: Operation) -> None:
         self._call = call
         self._inherited = {step.name: step for step in call.started.steps} if call.started else {}
-        self._count = len(call.steps)
+        self._count = len(call.body.steps)
         self._effects: dict[Hashable, list[str]] | None = None
 
     def complete(self, proposal: ev.Proposed, reached: Container[str], shared: SharedState) -> ev.Proposed:
@@ -81,7 +81,9 @@ class RecordedSteps:
 
     def _same_effect(self, proposal: ev.Proposed) -> list[str]:
         if self._effects is None:
-            own = [step.proposal or step for step in list(self._call.steps.values())[: self._count] if step.started]
+            own = [
+                step.proposal or step for step in list(self._call.body.steps.values())[: self._count] if step.started
+            ]
             inherited = [step for step in self._inherited.values() if step.effect or step.doubt]
             self._effects = {}
             for name, tool, arguments in [(s.name, s.tool, s.arguments) for s in own] + [
@@ -98,7 +100,7 @@ class RecordedSteps:
         if step.kind in ("step", "callback", "question") and earlier.given != step.arguments:
             return []
         undo = shared.doubts.get(earlier.undo or "")
-        if (undo and undo.unresolved) or _was_undone(earlier, shared):
+        if (undo and not undo.resolution) or _was_undone(earlier, shared):
             return []  # It was undone, or the gate holds it until that is known.
         result = ev.CallResult(step.id, step.tool, earlier.content, form=earlier.form)
         if step.kind != "token":

@@ -31,7 +31,7 @@ def answer_to(operation: Operation, wait: ev.CallWaiting, shared: SharedState) -
     if wait.kind == "callback":
         token = shared.tokens.get(wait.question)
         return token.answer if token else ev.Expired(operation.id, wait.question)
-    if answer := operation.answers.get(wait.question):
+    if answer := operation.review.answers.get(wait.question):
         return answer
     queue = shared.signals.get(operation.arguments["name"]) if wait.kind == "signal" else None
     if queue and in_time(queue[0], wait):
@@ -69,7 +69,7 @@ def expired(result: ev.CallResult) -> bool:
 
 def withdrawal(operation: Operation) -> list[ev.Event]:
     """A wait that ends early gives back a signal that it had already taken, so that no signal is lost."""
-    answer = operation.answers.get(operation.id)
+    answer = operation.review.answers.get(operation.id)
     if isinstance(answer, ev.Answered) and answer.signal is not None:
         once = f"returned by {operation.id}"  # After a crash, the same wait may be withdrawn again.
         return [ev.Signalled(answer.signal, answer.value, once, returned=True, posted=answer.posted)]

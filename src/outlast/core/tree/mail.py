@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
-from outlast.core.operations.operation import Answer, Operation
+from outlast.core.operations.operation import Answer, Doubt
 from outlast.core.steps import waits
 from outlast.core.tree import notifications, pending
 from outlast.core.tree.state import TreeState
@@ -17,7 +17,7 @@ def admit(tree: TreeState, mail: ev.Posted) -> list[ev.Event]:
         return []
     match mail:
         case ev.MessageQueued() | ev.InputRefused():
-            counts = mail.request_id not in root.requests
+            counts = mail.request_id not in root.inputs.requests
         case ev.Signalled():
             counts = mail.request_id not in root.shared.signal_requests
         case ev.TurnStopping() | ev.SuspendRequested():
@@ -55,32 +55,32 @@ def _is_awaited(tree: TreeState, mail: Answer) -> bool:
 
 
 def _resolution(tree: TreeState, mail: ev.Resolved) -> list[ev.Event]:
-    operation = tree.root.doubts.get(mail.call)
-    if operation is None or operation.doubt is None:
+    if (doubt := tree.root.shared.doubts.get(mail.call)) is None:
         return []
     mail = replace(mail, news=not tree.is_open(mail.call))
-    if mail.by == "late_result" and not mail.is_error and operation.ruled_out:
-        ran = mail.ran or operation.ruled_out[0]  # If it names no attempt, assume the worst.
-        if ran in operation.ruled_out:
-            return _contradiction(tree, operation, operation.doubt, replace(mail, ran=ran))
-    stale = (operation.resolution and not mail.overrides) or mail.attempt not in (None, operation.doubt.attempt)
+    if mail.by == "late_result" and not mail.is_error and doubt.ruled_out:
+        ran = mail.ran or doubt.ruled_out[0]  # If it names no attempt, assume the worst.
+        if ran in doubt.ruled_out:
+            return _contradiction(tree, doubt, replace(mail, ran=ran))
+    stale = (doubt.resolution and not mail.overrides) or mail.attempt not in (None, doubt.event.attempt)
     return [] if stale else [mail]
 
 
-def _contradiction(tree: TreeState, operation: Operation, doubt: ev.Doubted, late: ev.Resolved) -> list[ev.Event]:
+def _contradiction(tree: TreeState, doubt: Doubt, late: ev.Resolved) -> list[ev.Event]:
     """A call returned after it had been declared not to have happened. Its result outranks that opinion."""
-    late = replace(late, overrides=operation.resolution is not None)
-    own = tree.find(operation.id)
-    if operation.repeated or (own and own.repeated):
+    late = replace(late, overrides=doubt.resolution is not None)
+    own = tree.find(doubt.id)
+    if doubt.repeated or (own and own.doubt and own.doubt.repeated):
         trouble = "It has been repeated, so it may have taken effect twice"
-    elif doubt.kind == "step" and not _is_part_of_open_call(tree, operation.id):
+    elif doubt.event.kind == "step" and not _is_part_of_open_call(tree, doubt.id):
         trouble = "The call that it was a step of has ended, so nothing has undone it or gone on from it"
     else:
         return [late]
     cause = f"it returned a result after it had been declared not to have happened. {trouble}"
-    id = ids.step_id(doubt.call, "conflict", str(late.ran))
-    return [replace(doubt, call=id, cause=cause, attempt=1, policy="ask", left_running=False, kind="conflict"), late]
+    id = ids.step_id(doubt.id, "conflict", str(late.ran))
+    conflict = replace(doubt.event, call=id, cause=cause, attempt=1, policy="ask", left_running=False, kind="conflict")
+    return [conflict, late]
 
 
 def _is_part_of_open_call(tree: TreeState, step_id: str) -> bool:
-    return any(step.id == step_id for _, call in tree.open_operations() for step in call.steps.values())
+    return any(step.id == step_id for _, call in tree.open_operations() for step in call.body.steps.values())

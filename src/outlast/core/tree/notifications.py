@@ -34,7 +34,7 @@ class Notification:
 
 def work_in_hand(root: State) -> int:
     """The `seq` at which the work that a runner would resume began, or 0 if there is none."""
-    return root.turn.seq if root.turn else root.queue[0].seq if root.queue else 0
+    return root.turn.seq if root.turn else root.inputs.queue[0].seq if root.inputs.queue else 0
 
 
 def current(tree: TreeState) -> Iterator[Notification]:
@@ -45,10 +45,10 @@ def current(tree: TreeState) -> Iterator[Notification]:
 
     def made(kind: Literal["pending", "given_up"], *name: object) -> Notification:
         id = f"msg_{digest(root.start.nonce, kind, *name)}"
-        return Notification(id, kind, root.id, root.start.agent, _masked(root.session_context))
+        return Notification(id, kind, root.id, root.start.agent, _masked(root.context))
 
     # Before a run has ended, a doubt that holds nothing up may yet be settled by `verify` or by a retry.
-    for question in pending.undecided(tree) if root.last_stop else pending.holding_up(tree):
+    for question in pending.undecided(tree) if root.runs.last_stop else pending.holding_up(tree):
         notification = made("pending", question.pending.id, question.wait and question.wait.question)
         yield replace(notification, pending=_without_tokens(question.pending))
     if (gave_up := root.shared.gave_up) and gave_up.turn == work_in_hand(root):

@@ -34,14 +34,14 @@ def holding_up(tree: TreeState) -> Iterator[PendingItem]:
         if (wait := operation.wait) is None:
             continue
         if wait.kind == "doubt":
-            doubt = tree.root.doubts[wait.doubt or ""].unresolved
-            if doubt and wait.doubt == operation.id:
+            doubt = tree.root.shared.doubts[wait.doubt or ""].event
+            if wait.doubt == operation.id:
                 yield PendingItem(unknown(doubt), doubt=doubt)
-            elif doubt:
+            else:
                 held = ToolCall(operation.id, operation.tool, operation.arguments)
                 hold = unknown(doubt, held)
-                if operation.edit:  # A slow answer to a hold from before the edit must not free this one.
-                    hold = replace(hold, id=f"{hold.id}.{operation.edit.seq}")
+                if operation.review.edit:  # A slow answer to a hold from before the edit must not free this one.
+                    hold = replace(hold, id=f"{hold.id}.{operation.review.edit.seq}")
                 yield PendingItem(hold, operation, wait, doubt)
         elif wait.kind in ("approval", "repeat", "question"):
             yield PendingItem(_request(state, operation, wait), operation, wait)
@@ -62,19 +62,19 @@ def _asking(tree: TreeState, state: State, stopping: bool = False) -> Iterator[t
             yield state, operation
 
 
-def undecided(tree: TreeState, live: bool = True) -> list[PendingItem]:
+def undecided(tree: TreeState) -> list[PendingItem]:
     """What the turn waits for, and then the unknown outcomes that hold nothing up."""
     questions = list(holding_up(tree))
     covered = {question.doubt.call for question in questions if question.doubt}
-    return questions + [PendingItem(unknown(d), doubt=d) for d in tree.doubts(live) if d.call not in covered]
+    return questions + [PendingItem(unknown(d), doubt=d) for d in tree.doubts() if d.call not in covered]
 
 
-def find(tree: TreeState, pending_id: str, live: bool) -> PendingItem:
-    questions = list(holding_up(tree)) + [PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts(live)]
+def find(tree: TreeState, pending_id: str) -> PendingItem:
+    questions = list(holding_up(tree)) + [PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts()]
     for question in questions:
         if question.pending.id == pending_id:
             return question
-    now = ", ".join(question.pending.id for question in undecided(tree, live)[:10]) or "nothing"
+    now = ", ".join(question.pending.id for question in undecided(tree)[:10]) or "nothing"
     raise NotPending(
         f"{pending_id!r} is not pending in session {tree.root.id}: it is unknown, already decided or withdrawn. "
         f"Pending now: {now}."

@@ -6,8 +6,9 @@ from datetime import datetime
 from outlast import events as ev
 from outlast.core.operations.doubts import CRASH, doubt_about
 from outlast.core.operations.operation import Operation
-from outlast.core.state.session import State, TurnRecord
+from outlast.core.state.session import State
 from outlast.core.state.shared import AboutOperation
+from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings, waits
 from outlast.messages import NO_USAGE, Usage
 
@@ -20,7 +21,7 @@ class TreeState:
         self.children: dict[str, State] = {}
         """Each readable child that an open call delegates to, at any depth."""
         self.abandoned: dict[str, bool] = {}
-        """The guarded calls whose owner is no longer there to finish them, each with whether it may still act."""
+        """The calls under way that nobody will finish, each with whether it may still act."""
 
     def adopt(self, id: str, child: State) -> None:
         """Add a child that has just been folded, and give its operations what the root has recorded about them."""
@@ -35,17 +36,17 @@ class TreeState:
             if operation := child.open.get(event.call):
                 operation.apply(event)
 
-    def owner(self, state: State) -> str:
+    def agent_path(self, state: State) -> str:
         """Which agent runs this session: the names of the sub-agents from the root down, joined by `/`."""
         if state is self.root:
             return ""
-        above = self.owner(self.children.get(state.start.parent or "", self.root))
+        above = self.agent_path(self.children.get(state.start.parent or "", self.root))
         return f"{above}/{state.start.agent}".removeprefix("/")
 
     def delivery(self, operation: Operation) -> tuple[State, TurnRecord] | None:
         """The child, and its turn for this call, once the message has reached it."""
         child = self.children.get(operation.child.agent_id) if operation.child else None
-        record = child.requests.get(operation.key, ("", None))[1] if child else None
+        record = child.turn_of(operation.key) if child else None
         return (child, record) if child and record else None
 
     def open_operations(self, state: State | None = None) -> Iterator[tuple[State, Operation]]:
@@ -77,25 +78,25 @@ class TreeState:
         if delivered := self.delivery(operation):
             child = delivered[0]
             told = not ending or bool(child.turn and child.turn.stopping)
-            return told and child.last_stop is not None and self.waiting(child, now)
+            return told and child.runs.last_stop is not None and self.waiting(child, now)
         wait = operation.wait
         if wait is None or waits.is_due(wait, now) or operation.cancelled or (ending and wait.kind != "undo"):
             return False
         if wait.kind in ("operations", "undo"):
             return self._waits_for_others(state, operation, wait, now)
-        if operation.questions.get(wait.question) is wait and waits.answer_to(operation, wait, self.root.shared):
+        if wait.takes_answer and waits.answer_to(operation, wait, self.root.shared):
             return False
         if wait.doubt is None or wait.kind == "repeat":
             return True
         # A reader may see a child that is ahead of the root that it read.
-        earlier = self.root.doubts.get(wait.doubt)
+        earlier = self.root.shared.doubts.get(wait.doubt)
         return earlier is not None and not earlier.resolution
 
     def _waits_for_others(self, state: State, operation: Operation, wait: ev.CallWaiting, now: datetime | None) -> bool:
         if operation.resumable:  # Its steps move only while it does.
             own = [state.open.get(id) for id in wait.on]
             return bool(own) and all(step and self.blocked(state, step, now) for step in own)
-        if wait.kind == "operations" and state.queue:  # A message ends the model's wait for its tasks.
+        if wait.kind == "operations" and state.inputs.queue:  # A message ends the model's wait for its tasks.
             return False
         return all(map(self.is_open, wait.on))
 
@@ -107,15 +108,17 @@ class TreeState:
         if turn.stopping:
             model_has_work = False
         elif turn.unanswered:
-            model_has_work = turn.talks and bool(state.queue)
+            model_has_work = turn.talks and bool(state.inputs.queue)
         else:
-            model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(state.queue or turn.finished_tasks)
+            model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(
+                state.inputs.queue or turn.finished_tasks
+            )
         return not model_has_work and all(self.blocked(state, operation, now) for operation in turn.open.values())
 
     def runnable(self, state: State, now: datetime | None = None) -> bool:
         if state.end:
             return False
-        return not self.waiting(state, now) if state.turn else bool(state.queue or state.shared.follow_up)
+        return not self.waiting(state, now) if state.turn else bool(state.inputs.queue or state.shared.follow_up)
 
     def wake_at(self, state: State) -> datetime | None:
         """The first deadline among the waits that hold the turn up."""
@@ -155,22 +158,27 @@ class TreeState:
 
     # Doubts
 
-    def doubts(self, live: bool) -> list[ev.Doubted]:
-        """The unresolved ones. With no `live` writer, the calls that have started are among them."""
-        unresolved = {id: doubt for id, operation in self.root.doubts.items() if (doubt := operation.unresolved)}
-        live = live and not self.root.guarded  # A guarded call depends on its owner, not on the writer.
-        return list((unresolved if live else unresolved | {d.call: d for d in self.interrupted()}).values())
+    def doubts(self) -> list[ev.Doubted]:
+        """The unresolved ones, whether or not they are on record yet."""
+        unresolved = {doubt.id: doubt.event for doubt in self.root.shared.open_doubts()}
+        return list((unresolved | {doubt.call: doubt for doubt in self.interrupted()}).values())
 
     def interrupted(self) -> Iterator[ev.Doubted]:
-        """The doubts that a dead writer left unrecorded."""
-        for state, operation in self.open_operations():
-            if operation.may_be_acting and (operation.kind != "guarded" or operation.id in self.abandoned):
-                yield doubt_about(operation, state.id, self.owner(state), CRASH, bool(self.abandoned.get(operation.id)))
+        """The doubts about the abandoned calls, which nobody has recorded yet."""
+        for state, operation in self.open_operations() if self.abandoned else ():
+            if operation.may_be_acting and operation.id in self.abandoned:
+                yield doubt_about(operation, state.id, self.agent_path(state), CRASH, self.abandoned[operation.id])
+
+    def running(self) -> Iterator[tuple[State, Operation]]:
+        """The calls that a live process has under way."""
+        return (
+            (state, each) for state, each in self.open_operations() if each.under_way and each.id not in self.abandoned
+        )
 
     def partly_done(self) -> Iterator[ev.Doubted]:
         """The doubts that the open resumable calls would leave if they ended now."""
         for state, operation in self.open_operations():
-            body = endings.Endings(operation, state.id, self.owner(state), self.root.shared)
+            body = endings.Endings(operation, state.id, self.agent_path(state), self.root.shared)
             if operation.resumable and (left := body.left_behind()):
                 yield body.doubt("partial", f"it is partly done: {left}")
 
@@ -179,4 +187,4 @@ def _with_steps(state: State) -> Iterator[Operation]:
     """The open operations, and the finished steps of those that are resumable."""
     for operation in state.open.values():
         yield operation
-        yield from (step for step in (*operation.steps.values(), *operation.undos.values()) if step.result)
+        yield from (step for step in (*operation.body.steps.values(), *operation.body.undos.values()) if step.result)

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from outlast import events as ev
 from outlast.core.calls import tasks
 from outlast.core.operations.doubts import signature, verdict
-from outlast.core.operations.operation import Operation
-from outlast.core.state.session import State, Turn
+from outlast.core.state.session import State
+from outlast.core.state.turn import Turn
 from outlast.core.text import digest
 from outlast.core.tree.state import TreeState
 from outlast.core.values import Limits
@@ -38,7 +38,7 @@ def entry_for_prompt(tree: TreeState, prompt: Content, request_id: str | None, n
     """For a prompt whose request id, if it has one, is new."""
     state = tree.root
     # Without a request id, the same prompt is a retry if its turn is open, or ended but never returned to its caller.
-    unfinished = state.last if state.turn or not state.last_stop else None
+    unfinished = state.last if state.turn or not state.runs.last_stop else None
     if request_id is None and unfinished and unfinished.prompt == digest(prompt):
         return entry_for_resume(tree, now)
     if not state.turn:
@@ -54,11 +54,11 @@ def entry_for_resume(tree: TreeState, now: datetime) -> RunStart:
         return RunStart.NOTHING
     if state.turn:
         # A list goes by the last line, so one that says runnable must be replaced even if there is no work.
-        listed_as_runnable = not state.last_stop or state.last_stop.runnable
+        listed_as_runnable = not state.runs.last_stop or state.runs.last_stop.runnable
         return RunStart.RESUME if listed_as_runnable or tree.runnable(state, now) else RunStart.NOTHING
     if tree.runnable(state):
         return RunStart.START
-    return RunStart.NOTHING if state.last_stop else RunStart.END_RUN
+    return RunStart.NOTHING if state.runs.last_stop else RunStart.END_RUN
 
 
 class TurnStep(Enum):
@@ -91,7 +91,7 @@ def next_for_turn(
     if turn.unanswered:
         if overspent:
             return stop(turn, overspent)
-        if turn.talks and state.queue:
+        if turn.talks and state.inputs.queue:
             return TurnStep.GIVE_RECEIPTS
         return TurnStep.WAIT if tree.waiting(state, now) else TurnStep.WORK
     reason = overspent or _exhausted(turn, limits)
@@ -100,20 +100,20 @@ def next_for_turn(
     if reply and reply.stop == "truncated":
         return stop(turn, "truncated")
     answered = reply is not None and reply.stop == "end"
-    if answered and not turn.tasks and (reason or not state.queue):
+    if answered and not turn.tasks and (reason or not state.inputs.queue):
         return TurnStep.FINISH
     if reason:
         running = not all(tree.blocked(state, task, now) for task in turn.open.values())
         return TurnStep.WORK if running and not overspent else stop(turn, reason)
     if turn.finished_tasks:
         return tasks.notice(turn.finished_tasks, state.withheld)
-    if answered and not state.queue:
+    if answered and not state.inputs.queue:
         return TurnStep.WAIT if tree.waiting(state, now) else TurnStep.WORK
     if tree.root.shared.resolved and (notice := _resolutions(state, tree.root)):
         return notice
-    if has_input_hook and state.unchecked:
+    if has_input_hook and state.inputs.unchecked:
         return TurnStep.CHECK_INPUT
-    return (turn.failed_rounds and _warning(turn)) or (ev.Steered() if state.queue else TurnStep.ASK)
+    return (turn.failed_rounds and _warning(turn)) or (ev.Steered() if state.inputs.queue else TurnStep.ASK)
 
 
 def stop(turn: Turn, reason: str) -> ev.TurnStopping:
@@ -137,15 +137,13 @@ def _exhausted(turn: Turn, limits: Limits) -> str | None:
 
 def _resolutions(state: State, root: State) -> ev.Notice | None:
     """Tell the model what became of the calls whose outcome it was told is unknown."""
-    untold: dict[Operation, str] = {}
-    for seq, operation in reversed(root.shared.resolved):
-        if seq <= state.context.told_through_seq:
+    untold: dict[str, str] = {}
+    for seq, id in reversed(root.shared.resolved):
+        if seq <= state.history.told_through_seq:
             break
-        if operation.doubt and operation.resolution:
-            untold[operation] = (
-                f"[Outlast] The call {signature(operation.doubt)}, whose outcome was unknown, "
-                f"{verdict(operation.resolution)}"
-            )
+        if (doubt := root.shared.doubts.get(id)) and doubt.resolution:
+            call = signature(doubt.event)
+            untold[id] = f"[Outlast] The call {call}, whose outcome was unknown, {verdict(doubt.resolution)}"
     return ev.Notice("resolutions", "\n".join(reversed(untold.values())), heard=root.seq) if untold else None
 
 

@@ -37,7 +37,7 @@ def prepare(
         return refusal(operation, "The message is empty, so it was not sent.")
     if not agent_id:
         return ev.ChildPrepared(id, name, ids.child_id(name, operation.key))
-    if (claim := state.handles.claim(agent_id, name, id)).kind != "ready":
+    if (claim := state.children.claim(agent_id, name, id)).kind != "ready":
         known = list_children(state, newest=20) or "none"
         return refusal(operation, f"{_REFUSALS[claim.kind].format(clip(agent_id, 128))}\nYour sub-agents:\n{known}")
     return ev.ChildPrepared(id, name, agent_id, follow_up=True)
@@ -63,4 +63,4 @@ def next_for_child(tree: TreeState, operation: Operation, child: State) -> Child
         return ChildStep.START
     if child.turn:
         return ChildStep.RESUME
-    return ChildStep.REPORT if child.last_stop else ChildStep.END_RUN
+    return ChildStep.REPORT if child.runs.last_stop else ChildStep.END_RUN

@@ -17,6 +17,7 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
+from outlast.core.operations.outcome import Unknown
 from outlast.errors import OutcomeUnknown
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult, blocking
@@ -154,7 +155,7 @@ class _Errors(BaseCallbackHandler):
 
     def on_tool_start(self, *args: Any, **kwargs: Any) -> None:
         """Middleware that is listed after the guard can run the tool again, and the guard would not know."""
-        if self.last and isinstance(outcomes.raised(self.last, None), outcomes.Unknown):
+        if self.last and isinstance(outcomes.raised(self.last, None), Unknown):
             raise OutcomeUnknown("An earlier attempt may have taken effect. List GuardMiddleware last.") from self.last
 
     def on_tool_error(self, error: BaseException, **kwargs: Any) -> None:

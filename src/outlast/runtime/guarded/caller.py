@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 from outlast.errors import UsageError
 from outlast.journal.disk import may_block
 from outlast.runtime import event_loops
-from outlast.runtime.guarded.invocation import Handler, HandlerResult, Invocation, running
-from outlast.runtime.guarded.requests import Conventions, HostCall, guarded_tool
+from outlast.runtime.guarded.invocation import Handler, Invocation, running
+from outlast.runtime.guarded.requests import HostCall, guarded_tool
 from outlast.runtime.guarded.scopes import Scopes
-from outlast.toolsets.tool import AnyTool, ToolContext, ToolOptions
+from outlast.runtime.operations.attempt import Conventions
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import AnyTool, ToolOptions
 
 log = logging.getLogger("outlast")
 
@@ -58,13 +60,13 @@ class GuardedCaller:
         if tool.timeout is not None:
             return blocking(_run(invocation, handler, is_async=False))
         try:
-            while (ending := blocking(_advance_alone(invocation))) is None:
-                with invocation.attempt() as attempt:
-                    value = handler(invocation.decider.arguments)
+            while blocking(_advance_alone(invocation)):
+                with invocation.attempting(is_async=False) as attempt:
+                    value = handler(invocation.arguments)
                     attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
         finally:
             invocation.decider.leave()
-        return ending.deliver()
+        return invocation.answer()
 
     @staticmethod
     def context() -> ToolContext:
@@ -76,15 +78,14 @@ class GuardedCaller:
 
 async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
     try:
-        while (ending := await invocation.advance()) is None:
-            with invocation.attempt() as attempt:
-                attempt.value = await invocation.call(handler, is_async)
+        while await invocation.advance():
+            await invocation.call(handler, is_async)
     finally:
         invocation.decider.leave()
-    return ending.deliver()
+    return invocation.answer()
 
 
-async def _advance_alone(invocation: Invocation) -> HandlerResult | None:
+async def _advance_alone(invocation: Invocation) -> bool:
     may_block.set(True)  # `blocking` runs this in a copy of the caller's context.
     return await invocation.advance()
 

@@ -1,19 +1,19 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.calls import actions
-from outlast.core.calls.facts import CheckApproval, Facts, Pause, Returned, Run, Verify
+from outlast.core.calls.facts import CheckApproval, Pause, Run, Verify
 from outlast.core.calls.gate import Match
-from outlast.core.operations.doubts import closing_result, doubt_about, doubt_id
+from outlast.core.operations.doubts import closing_result, doubt_id
 from outlast.core.operations.operation import Operation
-from outlast.core.state.guarded import GuardedCall, GuardedCalls, replay_key, success, under_way
-from outlast.core.state.shared import SharedState
+from outlast.core.operations.outcome import AttemptOutcome, Unknown
+from outlast.core.state.guarded import GuardedCall, GuardedCalls, replay_key
 from outlast.core.steps import waits
 from outlast.core.tree import pending
 from outlast.core.values import Pending
@@ -23,8 +23,9 @@ from outlast.runtime.guarded import repeats
 from outlast.runtime.guarded.requests import HostCall, RecordedResult
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations import late_results
-from outlast.runtime.operations.arguments import validated_arguments
-from outlast.runtime.sessions import owners
+from outlast.runtime.operations.attempt import Attempt
+from outlast.runtime.operations.engine import CallEngine
+from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.tool import AnyTool
 
@@ -56,15 +57,11 @@ class Start(NamedTuple):
 
 
 class Concluded:
-    """The last attempt's own result or exception is the answer."""
-
-
-class NotHeld:
-    """A check has found that no person is needed."""
+    """The last attempt's own result or exception is the answer, or a check has found that no person is needed."""
 
 
 Decision = (
-    RecordedResult | Pending | ReturnRecorded | FinishedElsewhere | WaitFor | Start | Concluded | NotHeld
+    RecordedResult | Pending | ReturnRecorded | FinishedElsewhere | WaitFor | Start | Concluded
     | Verify | Pause | CheckApproval
 )  # fmt: skip
 
@@ -72,15 +69,14 @@ Decision = (
 class Decider:
     """`around` names the guarded calls whose handlers have made this one. It waits for none of them."""
 
-    def __init__(self, request: HostCall, tool: AnyTool, session_id: str, around: tuple[str, ...]) -> None:
+    def __init__(self, engine: CallEngine, request: HostCall, tool: AnyTool, around: tuple[str, ...]) -> None:
         self._request, self._tool, self._around = request, tool, around
         self._given, self._shown = dict(request.arguments), Counter([*(request.seen or ()), *request.unsaved])
-        self.facts = Facts(session_id, "", SharedState(), tool, verifier=self._verifier)
+        self._engine, self.facts = engine, engine.facts
+        self.facts.verifier = self._verifier
         if tool.approval is True:
             self.facts.needs_approval = True
         self.operation: Operation | None = None
-        self.arguments: dict[str, Any] = {}
-        """Validated."""
         self.result: ev.CallResult | None = None
         """The last one that this caller has recorded."""
         self._offset = 0
@@ -90,12 +86,12 @@ class Decider:
 
     @property
     def _attending(self) -> bool:
-        return self.operation is not None and owners.attended.get(self.operation.id) is self
+        return self.operation is not None and processes.current.attended.get(self.operation.id) is self
 
     def leave(self) -> None:
         """From now on, an operation that this caller has left under way counts as abandoned."""
         if self.operation and self._attending:
-            del owners.attended[self.operation.id]
+            del processes.current.attended[self.operation.id]
 
     # Finding the operation
 
@@ -129,7 +125,7 @@ class Decider:
             if call.operation.proposal
             and call.operation.result is None
             and self._is_equal(call)
-            and not (self._is_unrelated(call) or (self._tool.read_only and under_way(call.operation)))
+            and not (self._is_unrelated(call) or (self._tool.read_only and call.operation.under_way))
         ]
         named = (call for call in equal if any(claim.call_id == self._request.call_id for claim in call.claims))
         return next(named, equal[0] if equal else None)
@@ -157,40 +153,38 @@ class Decider:
 
     def _matches(self, call: GuardedCall, calls: GuardedCalls) -> list[Match]:
         others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
-        others += (each for each in call.behind if each.id not in calls.calls and success(each))
-        return list(repeats.matches(self._tool, call, self.arguments, others, calls, self.facts.session_id))
+        others += (each for each in call.behind if each.id not in calls.calls and each.success)
+        return list(repeats.matches(self._tool, call, self._engine.arguments, others, calls, self.facts))
 
-    def decide(self, tree: TreeWriter, owner: str, only_check: bool = False) -> Decision:
+    def decide(self, tree: TreeWriter, process: str, only_check: bool = False) -> Decision:
         """Record what needs no user code, and say what the caller must do next."""
         if not isinstance(call := self._find(tree), GuardedCall):
             return call
         operation, facts = call.operation, self.facts
-        if under_way(operation) and not self._attending:
+        if operation.under_way and not self._attending:
             return WaitFor(operation.id)
         facts.shared, facts.is_open = tree.root.state.shared, tree.state.is_open
         while True:
-            facts.problem = None  # A person's edit may just have been recorded.
-            self.arguments = validated_arguments(self._tool, operation, facts)
+            self._engine.validate(self._tool, operation)  # A person's edit may just have been recorded.
             gated = not (operation.started or self._tool.read_only or facts.problem)
             matches = self._matches(call, calls_of(tree.state)) if gated else []
-            if running := next((match.operation for match in matches if under_way(match.operation)), None):
+            if running := next((each for match in matches if (each := _under_way(tree, match.doubt.id))), None):
                 if all(each.id != running.id for each in call.behind):
                     tree.root.record(self._claim(call, running.id))
                 return WaitFor(running.id)
             facts.earlier = matches.copy
             match action := actions.next_action(operation, facts, clock.now()):
                 case Run() | [*_, ev.CallResult()] if only_check:
-                    return NotHeld()
+                    return Concluded()
                 case Run([*before, ev.CallStarted() as start]):
-                    owners.own_locks.add(owner)
-                    owners.attended[operation.id] = self
-                    tree.record(tree.root, [*before, replace(start, owner=owner)])
+                    processes.current.attended[operation.id] = self
+                    tree.record(tree.root, [*before, replace(start, owner=process)])
                     return Start(start, operation.key)
                 case [ev.CallResult() as result]:
                     return self._close(tree, call, result, matches)
                 case [ev.CallWaiting() as wait] if wait.doubt == operation.id:
                     return self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
-                case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].doubt:
+                case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].event:
                     facts.verified[doubt_id(doubt)] = None  # No host waits for a timer. Its next call verifies again.
                 case [ev.CallWaiting() as wait]:
                     return self._hold(tree, operation, wait)
@@ -214,7 +208,7 @@ class Decider:
         """Give the operation a result that no attempt has just returned."""
         operation, attempted = call.operation, self._attending
         if not (result.is_error or operation.started):
-            source = next(match.operation for match in matches if match.by == "arguments" and match.operation.happened)
+            source = next(match.doubt for match in matches if match.by == "arguments" and match.doubt.happened)
             tree.root.record(self._claim(call, source.id))
         elif result.is_error and operation.wait and operation.wait.kind == "repeat":
             result = replace(result, content=f"{text_of(result.content)} {operation.wait.detail}")
@@ -230,20 +224,20 @@ class Decider:
 
     # The end of an attempt
 
-    def conclude(self, tree: TreeWriter, start: ev.CallStarted, outcome: Returned | str, left_running: bool) -> bool:
+    def conclude(self, tree: TreeWriter, attempt: Attempt, outcome: AttemptOutcome) -> bool:
         """Record how an attempt ended. False if `decide` has more to do, since the outcome is unknown."""
-        if (operation := self._running(tree, start)) is None:
-            if isinstance(outcome, Returned):  # This process lost its owner lock, and its call was taken for dead.
-                tree.admit(late_results.resolution(start, outcome))
+        if attempt.paused:
+            self.hand_back(tree, attempt.start)
+            return True
+        if (operation := self._running(tree, attempt.start)) is None:
+            if not isinstance(outcome, Unknown):  # It was taken for abandoned, and is in doubt.
+                tree.admit(late_results.as_mail(attempt.start, outcome))
             return True
         self.facts.shared = tree.root.state.shared
-        if isinstance(outcome, Returned):
-            tree.record(tree.root, actions.finish(operation, outcome, self.facts))
-        elif operation.may_be_acting:
-            tree.record(tree.root, [doubt_about(operation, tree.root.id, "", outcome, left_running)])
-        else:
-            self.facts.interruption = outcome
+        tree.record(tree.root, self._engine.ending(operation, outcome))
         self.result = operation.result
+        if not (operation.result or isinstance(attempt.error, Exception | None)):
+            self.give_up(tree)  # The task or the process is ending.
         return operation.result is not None
 
     def give_up(self, tree: TreeWriter) -> None:
@@ -267,3 +261,8 @@ class Decider:
     def _running(tree: TreeWriter, start: ev.CallStarted) -> Operation | None:
         operation = tree.root.state.open.get(start.call)
         return operation if operation and operation.attempt == start.attempt else None
+
+
+def _under_way(tree: TreeWriter, id: str) -> Operation | None:
+    operation = tree.root.state.open.get(id)
+    return operation if operation and operation.under_way else None

@@ -3,17 +3,19 @@
 A running call and an unseen result pass through the gate as a doubt does, since the host knows neither outcome.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from msgspec.structs import replace
+
 from outlast import events as ev
+from outlast.core.calls.facts import Facts
 from outlast.core.calls.gate import Gate, Match
 from outlast.core.operations.doubts import ANY_TOOL, doubt_about
-from outlast.core.operations.operation import Operation
-from outlast.core.state.guarded import GuardedCall, GuardedCalls, success, under_way
+from outlast.core.operations.operation import Doubt, Operation
+from outlast.core.state.guarded import GuardedCall, GuardedCalls
 from outlast.runtime.guarded.requests import is_validated_by_host
 from outlast.toolsets.tool import AnyTool
 
@@ -24,35 +26,37 @@ def matches(
     validated: dict[str, Any],
     others: list[Operation],
     calls: GuardedCalls,
-    session_id: str,
+    facts: Facts,
 ) -> Iterator[Match]:
     """Those of `others` that `call` may repeat, the closest first."""
     gate, alike = Gate(tool), {}
-    for other in others:
-        if other.tool in (*tool.names, ANY_TOOL) and (earlier := _as_doubt(other, session_id)) and earlier.doubt:
-            gate.add(earlier, earlier.doubt, "same", _validated(tool, earlier.arguments))
-            if _may_share_identity(tool, earlier.arguments, validated):
-                alike[earlier.id] = Match(earlier, earlier.doubt, "same", "identity")
-    for match in gate.matches(call.operation.arguments, validated) if others else ():
-        other_call = calls.calls.get(match.operation.id)
+    doubts = [_as_doubt(other, facts.session_id) for other in others]
+    doubts += (doubt for doubt in facts.shared.open_doubts() if doubt.id not in calls.calls)
+    for earlier in doubts:
+        if earlier and earlier.event.tool in (*tool.names, ANY_TOOL):
+            gate.add(earlier, "same", _validated(tool, earlier.event.arguments))
+            if _may_share_identity(tool, earlier.event.arguments, validated):
+                alike[earlier.id] = Match(earlier, "same", "identity")
+    for match in gate.matches(call.operation.arguments, validated) if doubts else ():
+        other_call = calls.calls.get(match.doubt.id)
         if match.by == "name" and other_call:
             # Without a history, nothing suggests that a running call with other arguments has been lost.
-            side_by_side = under_way(match.operation) and not (other_call.awaited and call.awaited)
+            side_by_side = other_call.operation.under_way and not (other_call.awaited and call.awaited)
             if side_by_side or other_call.reviewed:
                 continue
-        alike.pop(match.operation.id, None)
+        alike.pop(match.doubt.id, None)
         yield match
     yield from alike.values()
 
 
-def _as_doubt(other: Operation, session_id: str) -> Operation | None:
+def _as_doubt(other: Operation, session_id: str) -> Doubt | None:
     if other.started and other.started.read_only:
         return None
-    if not ((found := success(other)) or under_way(other)):
-        return other
-    doubt = other.doubt or doubt_about(other, session_id, "", "the host has not seen its result")
+    if not ((found := other.success) or other.under_way):
+        return other.doubt
+    doubt = other.doubt or Doubt(doubt_about(other, session_id, "", "the host has not seen its result"), 0)
     resolution = ev.Resolved(other.id, True, "retry", found.content, form=found.form) if found else None
-    return dataclasses.replace(other, doubt=doubt, resolution=resolution)
+    return replace(doubt, resolution=resolution)
 
 
 def _validated(tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any] | None:

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from outlast import events as ev
+from outlast.core.operations.outcome import Succeeded
 from outlast.core.text import as_json, clip, scrub
 from outlast.core.values import Pending
 from outlast.errors import OutlastError, UsageError
 from outlast.messages import text_of
+from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, problem_with
 
 _NEED_AN_AGENT = ("resumable", "background", "undo", "enabled")
@@ -96,18 +98,14 @@ class RecordedResult(NamedTuple):
         return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error)
 
 
-@dataclass(frozen=True)
-class Conventions:
-    """How to read what one kind of host's handlers return and raise."""
+def stored_result(value: Any, encode: Callable[[Any], Any] = lambda value: value) -> Succeeded:
+    """A handler's value as it is stored. `encode` first takes it out of whatever its host has wrapped it in."""
+    from outlast.toolsets.hints import jsonable
 
-    passes: tuple[type[BaseException], ...] = ()
-    """The exceptions by which the host pauses a call. They are no failures."""
-    encode: Callable[[Any], Any] | None = None
-    """Makes a result into the value that is stored."""
-    error_of: Callable[[Any], BaseException | None] | None = None
-    """The error that a result stands for, if the host turns errors into results."""
-    hands_work_on: bool = False
-    """Whether an async handler may pass the call to a thread or a server, where it goes on after a cancellation."""
+    try:
+        return outcomes.as_data(jsonable(encode(value)))
+    except Exception as error:
+        return outcomes.unencodable(error)
 
 
 class _Unchecked:

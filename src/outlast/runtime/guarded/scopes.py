@@ -6,22 +6,22 @@ import hashlib
 import os
 import re
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import cached_property
 from typing import TypeVar
 
 from outlast import events as ev
 from outlast.core.state.guarded import GuardedCalls
 from outlast.core.text import clip
 from outlast.core.tree.state import TreeState
-from outlast.errors import JournalDamaged, SessionBusy, UsageError
+from outlast.errors import JournalDamaged, JournalWriteError, OutlastError, SessionBusy, StoreError, UsageError
 from outlast.journal import Store, attachments, codec
-from outlast.journal.owners import OwnerLocks
-from outlast.runtime.sessions import locking
-from outlast.runtime.sessions.journal import Journal
+from outlast.runtime import event_loops
+from outlast.runtime.sessions import locking, processes
+from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
@@ -54,12 +54,11 @@ class ScopeJournal:
         self._lock, self._turns = threading.Lock(), 0
         self._last: concurrent.futures.Future[None] | None = None
 
-    @cached_property
-    def owner_locks(self) -> OwnerLocks:
-        """Cached, since checking a protocol is slow."""
-        if not isinstance(self.store, OwnerLocks):
+    async def process(self) -> str:
+        """The name under which this process starts calls."""
+        if (name := await processes.own_name(self.store)) is None:
             raise UsageError(f"A guard needs a store with owner locks, which {type(self.store).__name__} lacks.")
-        return self.store
+        return name
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -97,13 +96,30 @@ class ScopeJournal:
             locking.check_open(state)
             recover(tree)
             result = work(tree)
-            if state.last_stop is None or state.last_stop.seq != state.seq:
+            if state.runs.last_stop is None or state.runs.last_stop.seq != state.seq:
                 tree.end_run(tree.root, "idle")
             return result
 
         async with self._turn():
             tree = TreeWriter(self._journal)
             return await locking.write(tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS)
+
+    def write_when_possible(self, work: Callable[[TreeWriter], object]) -> None:
+        """Go on trying for as long as this process lives. Once it has ended, others know that its calls have too."""
+
+        def keep_trying() -> None:
+            pause = 0.05
+            while True:
+                time.sleep(pause := min(2 * pause, 5))
+                try:
+                    event_loops.run(self.write(work))
+                except (StoreError, JournalWriteError, SessionBusy):
+                    continue
+                except OutlastError as error:
+                    log.warning("The scope %s takes no more writes: %s", self.id, error)
+                return
+
+        threading.Thread(target=keep_trying, name="outlast-guard", daemon=True).start()
 
     async def events(self, offset: int = 0) -> AsyncIterator[ev.Event]:
         """The events from a byte offset on, for results that the folded state no longer holds."""

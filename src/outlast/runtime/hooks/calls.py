@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from outlast import events as ev
-from outlast.core.calls.facts import Returned
 from outlast.core.operations.doubts import refusal
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.outcome import AttemptOutcome, Failed, KnownOutcome, Succeeded, Unknown
 from outlast.core.text import as_json, clip
 from outlast.messages import ToolCall, text_of
 from outlast.runtime.agent_run import AgentRun
@@ -68,42 +68,45 @@ async def _if_enabled(tool: AnyTool, context: ToolContext, _: None) -> Refuse | 
     return None if tool.enabled and await called(tool.enabled, context) else Refuse(DISABLED)
 
 
-async def result(hooks: tuple[Hook, ...], context: ToolContext, returned: Returned) -> Returned:
+async def result(hooks: tuple[Hook, ...], context: ToolContext, known: KnownOutcome) -> KnownOutcome:
     """The result as it may be stored. Nothing interrupts these hooks, since the result would be lost."""
     for hook in hooks:
-        answer = await Asker("result", context).ask(hook, plain(returned.content), partial(_replacing, returned))
+        answer = await Asker("result", context).ask(hook, plain(known.content), partial(_replacing, known))
         if isinstance(answer, Refuse):
+            if isinstance(known, Failed):
+                return Failed(f"The call failed, and its error was withheld: {answer.reason}")
             # It does not become an error, since a model that reads an error would run the call again.
-            ending = "failed, and its error" if returned.is_error else "did run, but its result"
-            return Returned(f"The call {ending} was withheld: {answer.reason}", returned.is_error, "unusable")
+            return Succeeded(f"The call did run, but its result was withheld: {answer.reason}", "unusable")
         if isinstance(answer, Replace):
-            returned = answer.value
-    return returned
+            known = answer.value
+    return known
 
 
-async def outcome(hooks: tuple[Hook, ...], context: ToolContext, ended: Returned | str) -> Returned | str:
-    """As `result`, for an attempt. If its outcome is unknown because it raised, the cause quotes the error."""
-    if isinstance(ended, Returned):
+async def outcome(hooks: tuple[Hook, ...], context: ToolContext, ended: AttemptOutcome) -> AttemptOutcome:
+    """As `result`, for an attempt. The hooks also see the cause of an unknown outcome, if that quotes an error."""
+    if not isinstance(ended, Unknown):
         return await result(hooks, context, ended)
-    if not ended.startswith("it raised"):
+    if not ended.quotes_error:
         return ended
-    cause = await result(hooks, context, Returned(ended))
-    if cause.form == "unusable":
-        return "it raised an error that was withheld"
+    cause = await result(hooks, context, Succeeded(ended.cause))
+    if not isinstance(cause, Succeeded) or cause.form == "unusable":
+        return Unknown("it raised an error that was withheld", ended.left_running)
     text = text_of(cause.content)
-    is_cut = ended.endswith("…") and text.endswith("…")
-    return clip(text, max(len(text) - _CUT_MARGIN, 1)) if is_cut else text
+    is_cut = ended.cause.endswith("…") and text.endswith("…")
+    return Unknown(clip(text, max(len(text) - _CUT_MARGIN, 1)) if is_cut else text, ended.left_running)
 
 
-def _replacing(original: Returned, value: Any) -> Returned:
+def _replacing(original: KnownOutcome, value: Any) -> KnownOutcome:
     """A step whose value was JSON goes on getting JSON, as long as the new text can be read as that."""
-    content, is_error = content_of(value), original.is_error
+    content = content_of(value)
+    if isinstance(original, Failed):
+        return Failed(content)
     if not isinstance(content, str):
-        return Returned(content, is_error, "unusable")
+        return Succeeded(content, "unusable")
     if isinstance(value, str) and original.form != "json":
-        return Returned(content, is_error, original.form)
+        return Succeeded(content, original.form)
     try:
         msgspec.json.decode(content, type=msgspec.Raw)
     except (ValueError, RecursionError):
-        return Returned(content, is_error)
-    return Returned(content, is_error, "json")
+        return Succeeded(content)
+    return Succeeded(content, "json")

@@ -35,7 +35,7 @@ async def checked(
 async def check_queue(run: AgentRun, call: Caller = called) -> ev.InputRefused | None:
     """Check the queued messages that the hook has not seen, with any that come meanwhile. Returns the last refusal."""
     refusal = None
-    while messages := run.state.unchecked:
+    while messages := run.state.inputs.unchecked:
         for message in messages:
             await run.journal.sync()
             item = await checked(run, message.content, message.request_id, call)
@@ -48,7 +48,7 @@ async def check_queue(run: AgentRun, call: Caller = called) -> ev.InputRefused |
 
 async def check_before_turn(run: AgentRun) -> ev.InputRefused | None:
     """A new turn begins by delivering the queue."""
-    if not (run.agent.hooks.input and run.state.unchecked):
+    if not (run.agent.hooks.input and run.state.inputs.unchecked):
         return None
     await run.make_deps()
     async with run.tree.editing(run.journal, "checking its messages"):
@@ -64,7 +64,7 @@ async def send(run: AgentRun, content: Content, request_id: str | None, as_write
     """`Session.send`, for a session that has its agent's code."""
     state = run.state
     if inbox.seen_before(state, request_id, content):
-        refusal = state.refusals.get(request_id or "")
+        refusal = state.inputs.refusals.get(request_id or "")
     else:
         check_open(state)
         item = await checked(run, content, request_id)

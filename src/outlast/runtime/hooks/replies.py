@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.calls.facts import Returned
+from outlast.core.operations.outcome import Succeeded
 from outlast.messages import Opaque, Reply, Text, ToolCall, text_of
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import calls
@@ -33,7 +33,7 @@ async def checked(run: AgentRun, reply: Reply) -> Reply:
     if is_answer and (above := run.parent) and above.result_hooks and (call := run.call):
         # A sub-agent's answer is the result of its parent's call. This is where it would first reach the disk.
         context = above.context(call.id, call.key, 1, tool=call.tool)
-        result = await calls.result(above.result_hooks, context, Returned(_text(parts, False)))
+        result = await calls.result(above.result_hooks, context, Succeeded(_text(parts, False)))
         parts = _rewritten(parts, False, text_of(result.content))
     if (text := text_of(parts)) and not (run.parent and run.parent.hides_text_below):
         run.journal.emit(ev.TextDelta(text))

@@ -3,35 +3,40 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.calls import actions, interruptions
-from outlast.core.calls.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Returned, Run, Verify
-from outlast.core.operations.doubts import doubt_about, doubt_id
+from outlast.core.calls.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Run, Verify
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.outcome import AttemptOutcome
 from outlast.core.state.history import to_show
 from outlast.core.steps import waits
 from outlast.core.steps.endings import Ending
-from outlast.core.values import Happened, NotHappened
-from outlast.errors import JournalWriteError
 from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.builtin_tools import BuiltinCall
 from outlast.runtime.hooks import calls as hooks
 from outlast.runtime.hooks.asking import Asker
-from outlast.runtime.jobs import Interrupted, Wakeup
-from outlast.runtime.operations import attempts, late_results
-from outlast.runtime.operations.arguments import validated_arguments
+from outlast.runtime.jobs import Interrupted, Job, Wakeup
+from outlast.runtime.operations.attempt import Attempt, Conventions
+from outlast.runtime.operations.engine import CallEngine, T
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import inbox
-from outlast.toolsets.tool import AnyTool, ToolContext
+from outlast.runtime.sessions.tree import TreeWriter
+from outlast.toolsets import outcomes
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import AnyTool
+
+_CALLS, _STEPS = Conventions(outcomes.returned), Conventions(outcomes.step_value)
+watcher: ContextVar[Callable[[AgentRun, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
+"""Gives the tool whose code is really called. A crash test sets it, to see every call, step, undo and `verify`."""
 
 
-class Driver:
+class Driver(CallEngine):
     """Drives a step, an undo or a wait. `CallDriver` adds what only a model's call can do.
 
     `relations` holds the operation's tool, and is None if there is none. With an `ending`, the operation is closed.
@@ -50,16 +55,15 @@ class Driver:
         self.run, self.operation, self._relations = run, operation, relations
         self.may_move, self.must_stop = may_move, must_stop
         self.tool = relations.tool if relations else None
-        self.arguments: dict[str, Any] = {}
-        """Validated."""
         self._slots: asyncio.Semaphore | None = None
         tree_state = run.tree.state
-        self.facts = Facts(run.journal.id, run.owner, tree_state.root.shared, self.tool, ending=ending)
-        self.facts.is_open = tree_state.is_open
+        facts = Facts(run.journal.id, run.agent_path, tree_state.root.shared, self.tool, ending=ending)
+        facts.is_open = tree_state.is_open
+        super().__init__(run.journal.store, run.tree.root.id, facts)
         if relations:
             self.facts.verifier = relations.verifier
             self.facts.has_checks = bool(run.call_hooks) or hooks.is_private_switch(run, relations.tool)
-        self.validate()
+        self.check_call()
 
     async def drive(self) -> None:
         """Return when the operation has its result, is blocked, or may not move. All that was recorded is durable."""
@@ -90,11 +94,28 @@ class Driver:
         closes_anyway = self.facts.ending and operation.parent and operation.wait and not operation.unresolved
         return bool(closes_anyway) or not run.tree.state.blocked(run.state, operation, clock.now())
 
+    # The engine's needs
+
+    async def write(self, work: Callable[[TreeWriter], T]) -> T:
+        result = work(self.run.tree)
+        await self.run.journal.sync()
+        return result
+
+    async def watch(self, job: Job, seconds: float | None) -> bool:
+        return await self.run.watch(job, self.must_stop, seconds)
+
+    def interrupted(self) -> bool:
+        return self.must_stop()
+
+    async def screened(self, outcome: AttemptOutcome, doubt: ev.Doubted | None = None) -> AttemptOutcome:
+        if doubt:
+            return await hooks.outcome(self.run.result_hooks_for(doubt), self._context_of(doubt, doubt.tool), outcome)
+        return await hooks.outcome(self.run.result_hooks, self.context(), outcome) if self.run.result_hooks else outcome
+
     # Facts
 
-    def validate(self) -> None:
+    def check_call(self) -> None:
         operation, tool, facts = self.operation, self.tool, self.facts
-        facts.problem = None
         if operation.call and operation.call.fault:
             facts.problem = operation.call.fault
         elif tool is None:
@@ -103,12 +124,12 @@ class Driver:
         elif tool.enabled and not operation.started and hooks.is_disabled(self.run, tool):
             facts.problem = hooks.DISABLED
         else:
-            self.arguments = validated_arguments(tool, operation, facts)
+            self.validate(tool, operation)
 
     def decide(self) -> Action:
         operation, facts, relations, tree_state = self.operation, self.facts, self._relations, self.run.tree.state
         if relations and not facts.problem:
-            if tree_state.root.doubts:
+            if tree_state.root.shared.doubts:
                 facts.earlier = partial(relations.matches, operation.arguments, self.arguments)
             facts.open_undos = tree_state.open_undos(relations.tool.names)
             unanswered = operation.call and not (operation.started or operation.receipt)
@@ -123,7 +144,7 @@ class Driver:
             case list():
                 self.record(action)
                 if isinstance(action[-1], ev.CallEdited):
-                    self.validate()
+                    self.check_call()
             case Run():
                 if await self.take_slot(run.tool_slots):
                     await self._attempt(action.events)
@@ -132,7 +153,7 @@ class Driver:
             case CheckCall() if self.tool:
                 await self._check(self.tool)
             case CheckApproval() if self.tool:
-                self.facts.needs_approval = attempts.needs_approval(self.tool, self.arguments, self.context())
+                self.ask_approval(self.tool, self.context())
             case Pause():
                 await self._pause(action)
             case Builtin() if self.tool:
@@ -178,7 +199,7 @@ class Driver:
         with suppress(Interrupted):
             asker = Asker("call", self.context(), self.run.called)
             self.record([await hooks.check(self.run, self.operation, tool, asker)])
-            self.validate()
+            self.check_call()
 
     async def _expire(self, mail: ev.Expired) -> None:
         tree = self.run.tree
@@ -193,65 +214,36 @@ class Driver:
         deadline = loop.time() + pause.seconds
         while self.may_move() and not self.operation.happened and not self.must_stop():
             if loop.time() >= deadline:
-                self.facts.paused.add(pause.name)
-                self.facts.verified.pop(pause.name, None)
-                return
+                return self.note_pause(pause)
             await self.run.tree.sleep(wakeup, deadline)
 
+    def _context_of(self, doubt: ev.Doubted, tool: str) -> ToolContext:
+        return self.run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool)
+
     async def _verify(self, doubt: ev.Doubted) -> None:
-        run, tool = self.run, self._relations and self._relations.verifier(doubt)
-        await run.journal.sync()
-        asked_at = clock.now()
-        found = None
-        if tool:
-            context = run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool.name)
-            watched = attempts.watcher.get()(run, tool)
-            found = await attempts.verify(watched, doubt, context, lambda job, s: run.watch(job, self.must_stop, s))
-        if self.must_stop() and found is None:
-            return  # It was interrupted, and has not had its chance.
-        self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
-        if isinstance(found, Happened):
-            context = run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, doubt.tool)
-            content, _, form = await hooks.result(run.result_hooks_for(doubt), context, attempts.returned(found.output))
-            run.tree.admit(ev.Resolved(doubt.call, True, "verify", content, form=form))
+        await self.run.journal.sync()
+        tool = self._relations.verifier(doubt) if self._relations else None
+        context = self._context_of(doubt, tool.name if tool else doubt.tool)
+        await self.verify(tool and watcher.get()(self.run, tool), doubt, context)
 
     async def _attempt(self, events: list[ev.Event]) -> None:
-        run, operation, tool = self.run, self.operation, self.tool
+        run, operation = self.run, self.operation
         run.tree.record(run.journal, events)
-        if tool is None or (start := operation.started) is None:
+        if self.tool is None or operation.started is None:
             raise TypeError("An attempt needs a tool and a start.")
         if len(run.state.open) > 1:
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await run.journal.sync()
-        context = self.context()
-        watched = attempts.watcher.get()(run, tool)
-        with tracing.tool_call(run, operation) as span:
-            attempt = attempts.Attempt(watched, self.arguments, context, operation.kind == "step")
-            outcome = await attempt.wait(run, self.must_stop)
-            left_running = not attempt.job.ending.done()
-            if run.result_hooks:
-                outcome = await hooks.outcome(run.result_hooks, self.context(), outcome)
+        tool = watcher.get()(run, self.tool)
+        attempt = Attempt(tool, operation.started, _STEPS if operation.kind == "step" else _CALLS, tool.is_async)
+        arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, self.context())
+        with tracing.tool_call(run.journal.id, operation) as span:
+            await self.run_as_job(attempt, partial(tool.function, **arguments))
+            if attempt.error and not isinstance(attempt.error, Exception):
+                raise attempt.error  # The process is ending.
+            outcome = await self.screened(attempt.outcome())
             if span:
                 span.returned(operation, outcome)
-        try:
-            self._conclude(outcome, left_running)
-            await run.journal.sync()
-        except JournalWriteError:
-            if not start.read_only:
-                await late_results.post(run.journal.store, run.tree.root.id, start, outcome)
-            raise
-        finally:
-            if left_running and not start.read_only:
-                check = partial(hooks.result, run.result_hooks, context)
-                late_results.post_when_done(run.tree.root, start, attempt.job, attempt.outcome, check)
+        await self.conclude(attempt, outcome, lambda _: self.record(self.ending(operation, outcome)))
         if not operation.result:
-            self.validate()  # The tool may have changed the objects that it was given.
-
-    def _conclude(self, outcome: Returned | str, left_running: bool) -> None:
-        run, operation, facts = self.run, self.operation, self.facts
-        if isinstance(outcome, Returned):
-            self.record(actions.finish(operation, outcome, facts))
-        elif operation.may_be_acting:
-            self.record([doubt_about(operation, run.journal.id, run.owner, outcome, left_running)])
-        else:
-            facts.interruption = outcome
+            self.check_call()  # The tool may have changed the objects that it was given.

@@ -24,10 +24,10 @@ class RepeatFinder:
 
     def matches(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[Match]:
         """Each doubt's arguments are validated once, however many calls are compared with it."""
-        doubts = self._run.tree.root.state.doubts
-        for operation in reversed(list(islice(reversed(doubts.values()), len(doubts) - self._indexed))):
-            if (doubt := operation.doubt) and (relation := self._relation(doubt)):
-                self._gate.add(operation, doubt, relation, self._validated(doubt.arguments))
+        doubts = self._run.tree.root.state.shared.doubts
+        for doubt in reversed(list(islice(reversed(doubts.values()), len(doubts) - self._indexed))):
+            if relation := self._relation(doubt.event):
+                self._gate.add(doubt, relation, self._validated(doubt.event.arguments))
         self._indexed = len(doubts)
         return self._gate.matches(arguments, validated)
 

@@ -3,11 +3,11 @@
 from typing import Any, TypeVar
 
 from outlast.core.state.session import State
+from outlast.core.state.snapshot import pack
 from outlast.errors import JournalWriteError, StoreError
 from outlast.journal import Store, attachments
 from outlast.journal.data import Blobs
 from outlast.messages import Attachment, as_reference
-from outlast.runtime.sessions.snapshots import pack_state
 
 T = TypeVar("T")
 
@@ -43,12 +43,12 @@ class JournalBlobs:
         if not self.has_references or state.end:
             return
         live: list[Attachment] = []
-        pack_state(state, lambda struct: live.extend(attachments.within(struct)))  # Only to visit every object.
+        pack(state, lambda struct: live.extend(attachments.within(struct)))  # Only to visit every object.
         self._stored |= await attachments.load(self._store, root_id, live)
         self.has_references = False
 
     def for_snapshot(self, struct: Any) -> Any:
-        """An event or a message with references again. An attachment that its journal has inline stays so."""
+        """A part of the state with references again. An attachment that its journal has inline stays so."""
         return attachments.replaced(struct, self._reference_if_stored) if self._stored else struct
 
     def _reference_if_stored(self, attachment: Attachment) -> Attachment:

@@ -9,7 +9,7 @@ from outlast.core.calls.facts import Facts
 from outlast.core.operations.doubts import refusal, signature, synthetic
 from outlast.core.operations.operation import Operation
 from outlast.core.prompt.answers import answer_text
-from outlast.core.state.session import TurnRecord
+from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings
 from outlast.core.text import clip
 from outlast.core.turns.decide import reconciliations
@@ -29,12 +29,12 @@ async def close_turn(tree: TreeWriter, journal: Journal, why: ev.TurnStopping) -
     state = journal.state
     turn = state.open_turn
     for call in list(turn.open.values()):
-        if call.child:
+        if child := call.child:
             journal.record(await close_delegation(tree, journal, call, why))
-            await tree.drop_child(call)
+            await tree.drop_child(child.agent_id)
         else:
-            owner, ending = tree.state.owner(state), endings.Ending(why.reconcile)
-            facts = Facts(journal.id, owner, tree.root.state.shared, None, ending=ending)
+            agent_path, ending = tree.state.agent_path(state), endings.Ending(why.reconcile)
+            facts = Facts(journal.id, agent_path, tree.root.state.shared, None, ending=ending)
             tree.record(journal, closing_events(call, facts))
     reconcile(journal)
     if turn.finished_tasks:
@@ -45,8 +45,8 @@ async def close_turn(tree: TreeWriter, journal: Journal, why: ev.TurnStopping) -
 async def close_delegation(tree: TreeWriter, journal: Journal, call: Operation, why: ev.TurnStopping) -> ev.CallResult:
     """Cancel the child's turn if it is open, and say how the delegation went."""
     agent_id = call.child.agent_id if call.child else ""
-    handle, child = journal.state.handles.get(agent_id), tree.children.get(agent_id)
-    if child and (child.state.turn or not child.state.last_stop):
+    handle, child = journal.state.children.get(agent_id), tree.children.get(agent_id)
+    if child and (child.state.turn or not child.state.runs.last_stop):
         async with tree.editing(child, "closing its turn"):
             if turn := child.state.turn:
                 stopping = ev.TurnStopping(turn.seq, "cancelled", why.reason, why.reconcile)
@@ -63,7 +63,7 @@ async def close_delegation(tree: TreeWriter, journal: Journal, call: Operation, 
 
 def lost_delegation(call: Operation, reason: ev.ReconciliationReason) -> ev.CallResult:
     """For a child that has no readable journal. Recovery has recorded a doubt if the message may have reached it."""
-    doubt = call.doubt
+    doubt = call.doubt and call.doubt.event
     result = synthetic(call, reason, "unknown" if doubt else "not_started", doubt.cause if doubt else "")
     return replace(result, child=ev.Settlement("gone"))
 
@@ -83,7 +83,7 @@ async def delegation_result(
         settlement = ev.Settlement("cancelled", record.usage)
     notes = "".join(
         f"\n[Outlast] Its call {clip(signature(doubt), 300)} has an unknown outcome: it may have taken effect."
-        for doubt in tree.state.doubts(live=True)
+        for doubt in tree.state.doubts()
         if doubt.session_id == child.id
     )
     return _from_child(replace(result, content=text_of(result.content) + notes), child.id, settlement)
@@ -91,7 +91,7 @@ async def delegation_result(
 
 async def answer_of(journal: Journal, record: TurnRecord) -> str:
     last = journal.state.last
-    reply = last.reply if last and last.record is record else await journal.event(record.answer)
+    reply = last.reply if last and last.record.answer == record.answer else await journal.event(record.answer)
     return answer_text(reply.parts) if isinstance(reply, ev.Replied) else ""
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import tokens
-from outlast.core.state.session import ANY_TEXT, State, fingerprint
+from outlast.core.state.inputs import ANY_TEXT, fingerprint
+from outlast.core.state.session import State
 from outlast.core.text import digest
 from outlast.core.tree import mail, pending
 from outlast.core.tree.pending import PendingItem
@@ -42,9 +43,9 @@ async def post(store: Store, root_id: str, item: ev.Posted, claim: str | None = 
 
 
 def seen_before(state: State, request_id: str | None, content: Content) -> bool:
-    if request_id is None or request_id not in state.requests:
+    if request_id is None or request_id not in state.inputs.requests:
         return False
-    if state.requests[request_id][0] not in (ANY_TEXT, digest(content)):
+    if state.inputs.requests[request_id].fingerprint not in (ANY_TEXT, digest(content)):
         raise _conflict(request_id, "prompt")
     return True
 
@@ -78,7 +79,7 @@ def _is_recorded(state: State, item: Input | ev.Signalled) -> bool:
     if isinstance(item, ev.Signalled):
         known = state.shared.signal_requests.get(item.request_id)
     else:
-        known = state.requests.get(item.request_id, (None,))[0]
+        known = seen.fingerprint if (seen := state.inputs.requests.get(item.request_id)) else None
     if known is not None:
         _check_same(item, known)
     return known is not None
@@ -119,9 +120,8 @@ async def answer(
     root = view.root
     for _ in range(_ANSWER_TRIES):
         check_open(root.state)
-        summary = await root.store.summary(root.id)
         await view.load()
-        question = pending.find(view.state, pending_id, live=summary is not None and summary.state == "running")
+        question = pending.find(view.state, pending_id)
         if (expiry := question.pending.expires_at) and expiry < clock.now():
             raise NotPending(f"{pending_id!r} expired at {expiry:%Y-%m-%d %H:%M:%S %Z}.")
         made = reply(question)
@@ -139,7 +139,7 @@ async def answer(
 async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:
     """Whether an item that has been posted is in the journal, or will be admitted when it is read."""
     await view.load()
-    unrecorded = doubt is not None and any(each.call == doubt.call for each in view.state.interrupted())
+    unrecorded = doubt is not None and (call := view.state.find(doubt.call)) and call.may_be_acting
     if unrecorded or mail.admit(view.state, item):
         return True
     await view.root.refresh()  # A child, read after the root, may already have acted on this very answer.

@@ -11,8 +11,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.operations.operation import Inconsistent
-from outlast.core.state.session import MarkNeeded, State
+from outlast.core.operations.phases import Inconsistent
+from outlast.core.state.rewinds import CheckpointNotKept, Rewinds
+from outlast.core.state.session import State
+from outlast.core.state.snapshot import pack
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
 from outlast.journal.data import read_line
@@ -37,7 +39,7 @@ class Journal:
         self._reset([])
 
     def _reset(self, marks: list[int]) -> None:
-        self.state = State(marks)
+        self.state = State(rewinds=Rewinds.to(marks))
         self.size = self._lines = self._synced = 0
         self._last_line = b""
         self._has_begun = False
@@ -63,7 +65,7 @@ class Journal:
         try:
             await self._read_on()
             return True
-        except (MarkNeeded, JournalDamaged):
+        except (CheckpointNotKept, JournalDamaged):
             return False  # What looks like damage may be a torn tail that a writer replaced between two reads.
         except BaseException:
             self._reset([])
@@ -77,7 +79,7 @@ class Journal:
             await self._read_on()
         except BaseException as error:
             self._reset([])
-            if not isinstance(error, MarkNeeded):
+            if not isinstance(error, CheckpointNotKept):
                 raise
             await self.reload(*marks)  # Another rewind landed between the two passes.
 
@@ -144,7 +146,7 @@ class Journal:
             return  # Its operations also hold events of the root, which the next reader would apply a second time.
         self._snapshot_end = self.size
         try:
-            packed = snapshots.pack_state(state, self._blobs.for_snapshot)
+            packed = pack(state, self._blobs.for_snapshot)
             snapshot = Snapshot(self._last_line, self.size, self._lines, self._index.saved(), self._blobs.used, packed)
             self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot)
         except Exception as error:

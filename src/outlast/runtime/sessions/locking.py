@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from outlast.core.state.guarded import under_way
 from outlast.core.state.session import State
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
@@ -31,13 +30,12 @@ def check_open(state: State) -> None:
         raise SessionEnded(f"Session {state.id} {how}, and takes nothing more.")
 
 
-def check_no_guarded_call(tree_state: TreeState) -> None:
-    """A guarded call runs without the writer, so holding the writer does not show that a scope is at rest."""
-    for operation in tree_state.root.open.values():
-        if operation.kind == "guarded" and under_way(operation) and operation.id not in tree_state.abandoned:
-            raise SessionBusy(
-                f"A call to {operation.tool} is running in {tree_state.root.id}. Try again when it has ended."
-            )
+def check_nothing_runs(tree_state: TreeState) -> None:
+    """A call can run without the writer, so holding the writer does not show that a session is at rest."""
+    for _, operation in tree_state.running():
+        raise SessionBusy(
+            f"A call to {operation.tool} is running in {tree_state.root.id}. Try again when it has ended."
+        )
 
 
 def check_root(journal: Journal, agent: str | None = None, may_create: bool = False, tenant: Tenant = ANYONE) -> State:
@@ -69,7 +67,7 @@ async def write(
     """Do `work` as the writer. If the caller is cancelled, the tree is interrupted and released first."""
 
     async def hold_then_look_again() -> T:
-        if not tree.root.state.guarded:  # A scope is written twice a call, and is read again under the lock anyway.
+        if not tree.root.state.seq:  # The first read is the long one, so it is made before the lock is taken.
             await tree.root.refresh()
         # Mail can outlive a first writer that died before it had made the session.
         creating = may_create or bool(agent and not tree.root.state.seq and await tree.root.store.inbox(tree.root.id))
@@ -101,9 +99,9 @@ async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writ
         try:
             return await root.store.acquire(root.id, takeover)
         except SessionBusy:
-            if not patience or waited >= (max(patience, 2) if root.state.last_stop else patience):
+            if not patience or waited >= (max(patience, 2) if root.state.runs.last_stop else patience):
                 raise
-        pause = 0.002 if root.state.guarded else 0.02  # A busy scope's writer is free only for moments.
+        pause = 0.002 if root.state.runs.last_stop else 0.02  # Among many senders it is free only for moments.
         await asyncio.sleep(pause)
         waited += pause
         await root.refresh()

@@ -3,14 +3,12 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from outlast.core.state import packing
 from outlast.core.state.session import State
+from outlast.core.state.snapshot import PackedState, unpack
 from outlast.journal import Store
 from outlast.journal.data import Snapshots, read_line
 
@@ -26,8 +24,8 @@ _SHARE = 16
 
 def _fold_version() -> bytes:
     """A digest of all the code that decides what a snapshot holds. Empty if there is no source to read."""
-    package = Path(packing.__file__).parents[1]
-    named = "events", "messages", "handles", "journal/codec", "journal/attachments"
+    package = Path(__file__).parents[2]
+    named = "events", "messages", "handles", "journal/codec", "journal/attachments", "journal/upgrades"
     own = "blobs", "journal", "line_index", "snapshots"
     paths = sorted(package.glob("core/**/*.py")) + [package / f"{name}.py" for name in named]
     digest = hashlib.sha256(f"{sys.byteorder} {msgspec.__version__}".encode())
@@ -48,7 +46,7 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
     lines: int
     index: bytes
     has_references: bool
-    state: packing.Packed
+    state: PackedState
     first_line: bytes = b""
     """A digest. With `last_line`, which must end at `size`, it ties the snapshot to one journal."""
 
@@ -57,15 +55,6 @@ def is_due(store: Store, tail: int, last_size: int, running: bool) -> bool:
     """`tail` is how far the journal has grown beyond its snapshot, and `last_size` how large that was."""
     limit = max(TAIL_BYTES, last_size // _SHARE) * (_RUNNING_FACTOR if running else 1)
     return tail > limit and bool(_VERSION) and isinstance(store, Snapshots)
-
-
-def pack_state(state: State, prepare: Callable[[Any], Any]) -> packing.Packed:
-    """Without the adapters' cache of request bytes, which is the one part of a state that is not folded."""
-    memo, state.context.memo = state.context.memo, {}
-    try:
-        return packing.pack(state, prepare)
-    finally:
-        state.context.memo = memo
 
 
 async def first_line_digest(store: Store, session_id: str) -> bytes:
@@ -92,8 +81,8 @@ async def load(store: Store, root_id: str, session_id: str) -> tuple[Snapshot, S
         snapshot = msgspec.msgpack.decode(memoryview(data)[len(_VERSION) :], type=Snapshot)
         if snapshot.first_line != await first_line_digest(store, session_id):
             return None
-        state = packing.unpack(snapshot.state)
-        return (snapshot, state, len(data)) if isinstance(state, State) and state.id == session_id else None
+        state = unpack(snapshot.state)
+        return (snapshot, state, len(data)) if state.id == session_id else None
     except Exception as error:
         log.info("The snapshot of session %s cannot be read, so its journal is folded: %r", session_id, error)
         return None

@@ -36,7 +36,7 @@ class Tenant(NamedTuple):
     def check_context(self, state: State) -> None:
         if state.end and state.end.detail == "deleted":
             return  # Its context is gone, and the caller is to learn that it was deleted.
-        if self.context is not None and self.context != state.session_context:
+        if self.context is not None and self.context != state.context:
             raise UsageError(
                 f"Session {state.id} has another context. Leave the context out to use the recorded one, "
                 "or change it between turns with set_context."

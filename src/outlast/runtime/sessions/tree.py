@@ -8,7 +8,6 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.operations.operation import Operation
 from outlast.core.state.shared import ROOT_EVENTS, AboutOperation
 from outlast.core.text import clip
 from outlast.core.tokens import mask
@@ -19,7 +18,7 @@ from outlast.journal import Writer, codec
 from outlast.messages import Text
 from outlast.runtime import clock
 from outlast.runtime.jobs import Wakeup
-from outlast.runtime.sessions import owners
+from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
@@ -36,10 +35,19 @@ class TreeReader:
         """Why, for each child whose journal is missing or damaged."""
 
     async def load(self) -> None:
+        await self._fold()
+        if found := await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives):
+            await self._fold()  # A process may have finished its call after the journal was read, and then ended.
+            still = ((operation.id, operation.attempt) for _, operation in self.state.running())
+            self.state.abandoned = {attempt[0]: found[attempt] for attempt in still if attempt in found}
+
+    async def _writer_lives(self) -> bool:
+        summary = await self.root.store.summary(self.root.id)
+        return summary is not None and summary.state == "running"
+
+    async def _fold(self) -> None:
         await self.root.refresh()
-        abandoned = await owners.abandoned_calls(self.root) if self.root.state.guarded else {}
         self.state, self.children = TreeState(self.root.state), {}
-        self.state.abandoned = abandoned
         for _, operation in self.state.open_operations():  # It descends into each child as that is added.
             if operation.child:
                 await self.load_child(operation.child.agent_id)
@@ -87,6 +95,14 @@ class TreeWriter(TreeReader):
         self._reading = asyncio.Lock()
         self._graces: list[asyncio.TimerHandle] = []
 
+    async def load(self) -> None:
+        await self._fold()
+        found = await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives)
+        self.state.abandoned = {id: may_act for (id, _), may_act in found.items()}
+
+    async def _writer_lives(self) -> bool:
+        return False  # Whoever started a call before this writer came has lost the session.
+
     async def open(self, writer: Writer) -> None:
         self.writer = writer
         await self.load()
@@ -102,8 +118,8 @@ class TreeWriter(TreeReader):
         while self._graces:
             self._graces.pop().cancel()
 
-    async def drop_child(self, operation: Operation) -> None:
-        if operation.child and (child := self.children.pop(operation.child.agent_id, None)):
+    async def drop_child(self, agent_id: str) -> None:
+        if child := self.children.pop(agent_id, None):
             del self.state.children[child.id]
             await child.close()
 
@@ -165,24 +181,24 @@ class TreeWriter(TreeReader):
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
         state, tree_state, wake_at = journal.state, self.state, None
-        if state.guarded:
-            items = pending.undecided(tree_state)
-            journal.record(state.guarded.closing_line(any(item.operation for item in items), len(items)))
-            return
-        if not state.turn:
-            end = state.last and state.last.record.end
-            reason, detail = (end.status, end.reason) if end else ("idle", None)
+        items = pending.undecided(tree_state) if journal is self.root else []
+        # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
+        running = 0 if state.turn else sum(operation.may_be_acting for operation in state.open.values())
+        if state.ended_turn and (end := state.ended_turn.record.end):
+            reason, detail = end.status, end.reason
+        elif not state.turn:
+            reason = "waiting" if any(item.operation for item in items) else "idle"
+            detail = f"{running} started, with no result yet" if running else None
         elif tree_state.waiting(state) and not (reason == "failed" and tree_state.runnable(state, clock.now())):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
-        undecided = len(pending.undecided(tree_state)) if journal is self.root else 0
-        runnable = tree_state.runnable(state) or reason == "failed"
+        runnable, undecided = tree_state.runnable(state) or reason == "failed", len(items) + running
         journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at))
         journal.timed_from = None
 
     @asynccontextmanager
     async def editing(self, journal: Journal, context: str) -> AsyncIterator[None]:
         """Write without running the turn. A session that had crashed still shows as crashed afterwards."""
-        before = journal.state.last_stop
+        before = journal.state.runs.last_stop
         if before:
             journal.record(ev.InFlightStart(context))
         yield
@@ -210,7 +226,7 @@ class TreeWriter(TreeReader):
             if not (even_if_unannounced or self.writer.has_mail()):
                 return
             items = await self.root.store.inbox(self.root.id)
-            if self.root.state.last_stop:
+            if self.root.state.runs.last_stop:
                 return  # The run is over. The inbox is read again after the lock is released.
             for decoded in [codec.decode_mail(item, self.root.id) for item in items]:
                 self.admit(decoded)

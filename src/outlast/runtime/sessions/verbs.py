@@ -3,6 +3,7 @@
 from typing import Any
 
 from outlast import events as ev
+from outlast.core.operations.outcome import Succeeded
 from outlast.core.text import clip
 from outlast.core.tree.pending import PendingItem
 from outlast.errors import UsageError
@@ -41,13 +42,11 @@ def decision(
     return ev.Resolved(doubt.call, True, "person", text, is_error=True, attempt=doubt.attempt, person=by)
 
 
-def resolution(
-    question: PendingItem, found: tuple[Any, bool, ev.ValueForm] | None, follow_up: bool, by: str | None = None
-) -> ev.Resolved:
+def resolution(question: PendingItem, found: Succeeded | None, follow_up: bool, by: str | None = None) -> ev.Resolved:
     """`found` is the result of a call that happened."""
     if (doubt := question.doubt) is None:
         raise _wrong_verb(question)
-    content, _, form = found or ("", False, "text")
+    content, form = (found.content, found.form) if found else ("", "text")
     return ev.Resolved(
         doubt.call,
         found is not None,

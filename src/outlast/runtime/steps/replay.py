@@ -20,8 +20,7 @@ from outlast.messages import text_of
 from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job, Wakeup
-from outlast.runtime.operations import attempts
-from outlast.runtime.operations.driver import Driver
+from outlast.runtime.operations.driver import Driver, watcher
 from outlast.runtime.steps import branches
 from outlast.runtime.steps.tools import StepTools, name_of
 from outlast.toolsets.tool import AnyTool, Tool
@@ -78,7 +77,7 @@ class Replay:
 
     def open_awaited(self) -> tuple[str, ...]:
         """The ids of the open operations that the body was waiting for."""
-        awaited = (self._call.steps.get(name) for name in self.awaited)
+        awaited = (self._call.body.steps.get(name) for name in self.awaited)
         return tuple(step.id for step in awaited if step and not step.result)
 
     # The body's side
@@ -105,7 +104,7 @@ class Replay:
         proposal = ev.Proposed(
             ids.step_id(call.id, "step", name), kind, tool_name, arguments, call.id, name, until=deadline
         )
-        if step := call.steps.get(name):
+        if step := call.body.steps.get(name):
             self.problem = self.problem or replay.mismatch(step, proposal, tool.names if isinstance(tool, Tool) else ())
         if tool and not self.problem:
             self._tools.functions[name] = tool
@@ -117,7 +116,7 @@ class Replay:
             del self._undelivered[name]
         else:
             await self._await_result(name, proposal)
-        return _value(call.steps[name])
+        return _value(call.body.steps[name])
 
     def _numbered(self, name: str) -> str:
         numbered = name
@@ -130,7 +129,7 @@ class Replay:
     async def _await_result(self, name: str, proposal: ev.Proposed) -> None:
         loop = asyncio.get_running_loop()
         reached = self.awaited[name] = _Reached(proposal, loop.create_future())
-        if (step := self._call.steps.get(name)) and replay.has_outcome(step) and name not in self._running:
+        if (step := self._call.body.steps.get(name)) and replay.has_outcome(step) and name not in self._running:
             self._undelivered.setdefault(name)  # It may have been passed over, if new code reaches it later.
         self._new.append(name)
         since = loop.time()
@@ -146,7 +145,7 @@ class Replay:
         """The body has cancelled this await, as it does with the loser of a race. A running step still finishes."""
         self.awaited.pop(name, None)
         self._undelivered.pop(name, None)
-        if (step := self._call.steps.get(name)) and self._may_move():
+        if (step := self._call.body.steps.get(name)) and self._may_move():
             self._record(replay.abandoning(self._call, step, after))
             if name not in self._running:
                 self._record(replay.withdrawn(step))
@@ -161,7 +160,7 @@ class Replay:
         """Return when the body has ended, can only wait, or has been stopped. No step is running then."""
         run, call = self._run, self._call
         context = replace(run.context(call.id, call.key, call.attempt, tool=body.name), steps=self)
-        body = attempts.watcher.get()(run, body)
+        body = watcher.get()(run, body)
         arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
         self.job = Job(partial(branches.as_body, partial(body.function, **arguments)), is_async=True)
         self.job.ended = self._wakeup
@@ -237,10 +236,10 @@ class Replay:
         for name in names:
             if (reached := self.awaited.get(name)) is None:
                 continue
-            if name not in call.steps:
+            if name not in call.body.steps:
                 self._propose(reached.proposal)
                 changed = True
-            step = call.steps[name]
+            step = call.body.steps[name]
             if step.result or name in self._running:
                 continue
             if step.kind == "token" or self._recorded.inherits(step, tree_state.root.shared):
@@ -252,7 +251,7 @@ class Replay:
             else:
                 changed = self._drive(step)
         # One wait at a time, so that a wait which loses a race is withdrawn before it can take a signal.
-        if any(call.steps[name].kind in WAIT_KINDS for name in self._running):
+        if any(call.body.steps[name].kind in WAIT_KINDS for name in self._running):
             return changed
         self._ready_waits += sorted(ready_waits, key=lambda step: waits.decided_at(step, tree_state.root.shared, now))
         if self._ready_waits:
@@ -301,14 +300,14 @@ class Replay:
     def _finished(self, step: Operation) -> None:
         """This step's result is durable, and so is each result before it. The body gets them in that order."""
         last = step.result.seq if step.result else 0
-        results = [(result.seq, name) for name in self._running if (result := self._call.steps[name].result)]
+        results = [(result.seq, name) for name in self._running if (result := self._call.body.steps[name].result)]
         for seq, name in sorted(results):
-            if seq <= last and name in self.awaited and replay.has_outcome(self._call.steps[name]):
+            if seq <= last and name in self.awaited and replay.has_outcome(self._call.body.steps[name]):
                 self._undelivered[name] = None
 
     def _patience(self, idle: float) -> float:
         """For how many seconds to let a body whose known awaits are all blocked go on, before it is suspended."""
-        recorded = (self._call.steps.get(name) for name in self.awaited)
+        recorded = (self._call.body.steps.get(name) for name in self.awaited)
         if timeouts := [step.abandoned.after for step in recorded if step and step.abandoned]:
             return max(timeouts) + _LONGEST_LINGER  # The body's own timeout should cancel that await again.
         if not self._concurrent:

@@ -9,7 +9,8 @@ from outlast.core.operations.operation import Operation
 from outlast.core.steps.endings import value_of
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.operations.relations import RepeatFinder
-from outlast.toolsets.tool import AnyTool, Tool, ToolContext, tool
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import AnyTool, Tool, tool
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 
 from outlast import events as ev
-from outlast.core.calls.facts import Action, Delegate, Returned
+from outlast.core.calls.facts import Action, Delegate
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.outcome import AttemptOutcome, Failed, Unknown
 from outlast.core.steps import endings
 from outlast.core.steps.endings import Ending, Endings
 from outlast.core.text import describe, scrub
@@ -12,11 +13,11 @@ from outlast.messages import text_of
 from outlast.runtime import tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import calls as hooks
-from outlast.runtime.operations import attempts
 from outlast.runtime.operations.driver import Driver
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.steps.replay import Replay
 from outlast.runtime.steps.tools import StepTools
+from outlast.toolsets import outcomes
 
 
 class CallDriver(Driver):
@@ -63,7 +64,7 @@ class CallDriver(Driver):
     async def verify_only(self) -> None:
         if not self.operation.resumable:
             return await super().verify_only()
-        for step in list(self.operation.steps.values()):
+        for step in list(self.operation.body.steps.values()):
             if step.unresolved and step.started and step.started.verifiable:
                 relations = (await self._find_tools(step)).for_step(step)
                 await Driver(self.run, step, relations, self.may_move, self.must_stop).verify_only()
@@ -82,18 +83,18 @@ class CallDriver(Driver):
         if self.tool is None:
             raise TypeError("A body needs a tool.")
         replay = Replay(run, call, self._tools, self._body_may_move, self.must_stop)
-        with tracing.tool_call(run, call) as span:
+        with tracing.tool_call(run.journal.id, call) as span:
             await replay.run(self.tool, self.arguments)
             if run.tree.failure:
                 raise run.tree.failure
             outcome = await self._conclude_body(replay)
             if span:
                 span.returned(call, outcome)
-        self.validate()
+        self.check_call()
 
-    async def _conclude_body(self, replay: Replay) -> Returned | str | None:
+    async def _conclude_body(self, replay: Replay) -> AttemptOutcome | None:
         run, call, body = self.run, self.operation, replay.job.future
-        endings = Endings(call, run.journal.id, run.owner, run.tree.root.state.shared)
+        endings = Endings(call, run.journal.id, run.agent_path, run.tree.root.state.shared)
         error = body.exception() if body.done() and not body.cancelled() else None
         if error and not isinstance(error, Exception):
             raise error
@@ -101,16 +102,13 @@ class CallDriver(Driver):
             None if self.must_stop() else _misfit(call, replay, error, bool(run.result_hooks))
         ):
             self.record(endings.stuck(problem))
-            return problem
+            return Unknown(problem)
         if replay.suspended or (self.must_stop() and (error or body.cancelled())):
             # A body that was stopped may have more to do, so it waits for nothing and can be entered again at once.
             on = () if not self._body_may_move() else replay.open_awaited()
             self.record([ev.CallWaiting(call.id, call.tool, kind="operations", on=on)])
             return None
-        if error:
-            returned = Returned(f"The call failed: {scrub(describe(error))}", is_error=True)
-        else:
-            returned = attempts.returned(body.result())
+        returned = Failed(f"The call failed: {scrub(describe(error))}") if error else outcomes.returned(body.result())
         returned = await hooks.result(run.result_hooks, self.context(), returned)
         self.record(
             [ev.BodyFailed(call.id, text_of(returned.content))] if error else endings.completed(returned.content)
@@ -124,31 +122,33 @@ class CallDriver(Driver):
         if missing and self.tool and self.tool.resumable and not self.facts.problem:
             replay = Replay(run, self.operation, tools, lambda: False, lambda: run.undo_interrupted)
             await replay.run(self.tool, self.arguments)
-            self.validate()
+            self.check_call()
         return tools
 
     async def _unwind(self) -> None:
         run, call = self.run, self.operation
         await run.journal.sync()
-        open_steps = [step for step in call.steps.values() if not step.result]
+        open_steps = [step for step in call.body.steps.values() if not step.result]
         tools = await self._find_tools(*filter(lambda step: step.started, open_steps), *endings.to_undo(call))
 
         def must_stop() -> bool:
             return run.undo_interrupted or call.cancelled
 
         def may_move() -> bool:
-            return not must_stop() and not run.tree.root.state.suspending
+            return not must_stop() and not run.tree.root.state.runs.suspending
 
-        ending = Ending("exception-before-results" if call.failure else "loop-exit-with-tool-use", settles_doubts=True)
+        ending = Ending(
+            "exception-before-results" if call.body.failure else "loop-exit-with-tool-use", settles_doubts=True
+        )
         for step in open_steps:
             await Driver(run, step, tools.for_step(step), may_move, must_stop, ending).drive()
         blockers = [step.id for step in open_steps if not step.result]
         for step in () if blockers else endings.to_undo(call):
             if call.happened:  # A person has settled a stuck call meanwhile, which ends its undo.
                 break
-            if step.name not in call.undos:
+            if step.name not in call.body.undos:
                 run.journal.record(endings.undo_of(call, step))
-            await Driver(run, undo := call.undos[step.name], tools.for_undo(step), may_move, must_stop).drive()
+            await Driver(run, undo := call.body.undos[step.name], tools.for_undo(step), may_move, must_stop).drive()
             if not undo.result:
                 blockers.append(undo.id)
                 break
@@ -169,7 +169,7 @@ def _misfit(call: Operation, replay: Replay, error: BaseException | None, has_ho
         return "its body now waits for a step that it had cancelled, as with a timeout" if withdrawn else None
     if body.cancelled():
         return "its body raised CancelledError"
-    if error and (missed := [name for name in call.steps if name not in replay.reached]):
+    if error and (missed := [name for name in call.body.steps if name not in replay.reached]):
         what = type(error).__name__ if has_hooks else describe(error)[:300]  # No `result` hook has seen its message.
         return f"its body raised {what} before it reached the recorded step {missed[0]!r}"
     return None

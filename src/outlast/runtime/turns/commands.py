@@ -4,7 +4,7 @@ from typing import Any
 
 from outlast import events as ev
 from outlast.core.prompt.answers import answer_text
-from outlast.core.state.session import TurnRecord
+from outlast.core.state.turn import TurnRecord
 from outlast.core.tree import pending
 from outlast.core.turns.decide import RunStart, entry_for_prompt, entry_for_resume
 from outlast.core.values import Result
@@ -22,9 +22,9 @@ from outlast.runtime.turns import loop
 async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Result[Any]:
     state, tree = run.state, run.tree
     if request_id is not None and inbox.seen_before(state, request_id, prompt):
-        if not state.requests[request_id][1]:  # It was sent as a message, and is still queued.
+        if not state.turn_of(request_id):  # It was sent as a message, and is still queued.
             await resume(run)
-        record = state.requests[request_id][1]
+        record = state.turn_of(request_id)
         return await (result(run, record) if record and record.end else resume(run))
     check_open(state)
     first = await inputs.checked(run, prompt, request_id)
@@ -37,7 +37,7 @@ async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Resul
     if entry not in (RunStart.START, RunStart.SUPERSEDE):
         outcome = await resume(run)
         # The turn that was being undone has ended, and the prompt starts the next one.
-        return await resume(run) if entry is RunStart.TALK and not state.turn and state.queue else outcome
+        return await resume(run) if entry is RunStart.TALK and not state.turn and state.inputs.queue else outcome
     async with tree.watching_mail():
         if entry is RunStart.START or await loop.supersede(run):
             await inputs.check_before_turn(run)
@@ -66,7 +66,7 @@ async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]
     """Of this turn, or else of the newest."""
     state, tree_state = run.state, run.tree.state
     record = record or (state.last.record if state.last else TurnRecord(end=ev.TurnEnd("stopped", "no_turn")))
-    unknown = [pending.unknown(doubt) for doubt in tree_state.doubts(live=True)]
+    unknown = [pending.unknown(doubt) for doubt in tree_state.doubts()]
     if record.end is None:
         waiting, last = tree_state.waiting(state), state.open_turn.last_reply
         return Result(

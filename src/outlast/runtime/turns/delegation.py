@@ -38,8 +38,10 @@ async def report(driver: CallDriver, child: Journal) -> None:
 
 
 async def _settle(driver: CallDriver, result: ev.CallResult) -> None:
+    child = driver.operation.child
     driver.record([result])
-    await driver.run.tree.drop_child(driver.operation)
+    if child:
+        await driver.run.tree.drop_child(child.agent_id)
 
 
 async def _prepare(driver: CallDriver) -> None:
@@ -59,7 +61,7 @@ async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Jo
     run, call, agent_id = driver.run, driver.operation, prepared.agent_id
     tree, journal = run.tree, run.journal
     await journal.sync()
-    child, handle = tree.children.get(agent_id), run.state.handles.get(agent_id)
+    child, handle = tree.children.get(agent_id), run.state.children.get(agent_id)
     if not handle or handle.phase != "starting":
         return child
     if child is None:

@@ -15,7 +15,7 @@ from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
 from outlast.runtime.jobs import Interrupted
-from outlast.runtime.sessions import closing
+from outlast.runtime.sessions import closing, processes
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.turns import delegation
 from outlast.runtime.turns.calls import CallDriver
@@ -28,20 +28,22 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
     """`first` holds the prompt, as the `input` hook has left it."""
     journal = run.journal
     prompt, request_id, hook = (first.content, first.request_id, first.hook) if first else (None, None, None)
+    process = await processes.own_name(journal.store)
     with tracing.turn(run) as span:
         journal.record(ev.Checkpoint())
         context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
-        journal.record(ev.InFlightStart(context, span.reference if span else None))
+        journal.record(ev.InFlightStart(context, span.reference if span else None, process))
         journal.record(ev.TurnStart(prompt, request_id, run.agent.talk_while_waiting and not run.parent, hook))
         await _TurnLoop(run).run(span)
 
 
 async def resume_turn(run: AgentRun, stopping: ev.TurnStopping | None = None) -> None:
     """`stopping` is for a child whose parent was cancelled, and that has steps to undo."""
-    with tracing.turn(run, run.state.trace) as span:
+    process = await processes.own_name(run.journal.store)
+    with tracing.turn(run, run.state.runs.trace) as span:
         turn = run.state.open_turn
         context = f"resuming the turn begun at event {turn.seq}"
-        run.journal.record(ev.InFlightStart(context, span.reference if span else None))
+        run.journal.record(ev.InFlightStart(context, span.reference if span else None, process))
         if not run.parent:
             recover(run.tree)
         if stopping and not turn.stopping:
@@ -52,15 +54,16 @@ async def resume_turn(run: AgentRun, stopping: ev.TurnStopping | None = None) ->
 async def supersede(run: AgentRun) -> bool:
     """End the open turn to make way for a new one. False if a cancel came meanwhile, which is meant for both."""
     tree, journal, state = run.tree, run.journal, run.state
-    died = state.last_stop is None or state.last_stop.reason in ("failed", "interrupted")
-    journal.record(ev.InFlightStart(f"closing the turn begun at event {state.open_turn.seq}"))
+    died = state.runs.last_stop is None or state.runs.last_stop.reason in ("failed", "interrupted")
+    process = await processes.own_name(journal.store)
+    journal.record(ev.InFlightStart(f"closing the turn begun at event {state.open_turn.seq}", process=process))
     recover(tree)
     await _verify_open_calls(run)
     await tree.read_mail()
     if state.open_turn.stopping:
         await _TurnLoop(run).run(None)
         return False
-    if state.suspending:
+    if state.runs.suspending:
         tree.interrupt("suspended")  # The new prompt is recorded, and no more.
     reason: ev.ReconciliationReason = "exception-before-results" if died else "loop-exit-with-tool-use"
     why = journal.record(ev.TurnStopping(state.open_turn.seq, "cancelled", "superseded", reason))
@@ -113,7 +116,7 @@ class _TurnLoop:
                 await self._scheduler.finish()
             tree.end_run(journal, tree.halt or ("interrupted" if run.interrupted else "suspended"))
         except Exception as error:
-            if not run.state.last_stop:
+            if not run.state.runs.last_stop:
                 with suppress(JournalWriteError):
                     tree.end_run(journal, "failed", str(error) if isinstance(error, OutlastError) else describe(error))
                     await journal.sync()
@@ -122,14 +125,14 @@ class _TurnLoop:
             journal.timed_from = None
             if timer:
                 timer.cancel()
-            if span and run.state.last_stop:
-                span.ended(run.state.last_stop.reason)
+            if span and run.state.runs.last_stop:
+                span.ended(run.state.runs.last_stop.reason)
             await self._connection.close()
         await journal.sync()
 
     def _stop(self, reason: str) -> None:
         state = self._run.state
-        if state.turn and not state.turn.stopping and not state.last_stop and not self._tree.failure:
+        if state.turn and not state.turn.stopping and not state.runs.last_stop and not self._tree.failure:
             with suppress(JournalWriteError):  # A timer has no caller to tell. The run meets it at its next write.
                 self._journal.record(stop(state.turn, reason))
             self._tree.wake()

@@ -36,11 +36,11 @@ class ModelCaller:
     async def ask(self) -> None:
         """Record a reply, or a change that the next request needs, or nothing if the turn is paused."""
         run = self._run
-        if self._compact_at is not None and run.state.context.tokens >= self._compact_at:
+        if self._compact_at is not None and run.state.history.tokens >= self._compact_at:
             await self._compact_early()
             return
         root = run.tree.root.state
-        as_of = root.seq if root.doubts else 0
+        as_of = root.seq if root.shared.doubts else 0
         request = self._request()
         await run.journal.sync()
         await self._sender.in_order(partial(self._ask_model, request, as_of))
@@ -57,18 +57,18 @@ class ModelCaller:
         if (state.configured.model, state.configured.prefix) != (self._name, self._prefix):
             run.journal.record(ev.Configured(self._name, self._prefix))
         return Request(
-            messages=state.context.messages,
+            messages=state.history.messages,
             instructions=instructions,
             tools=self._specs,
             output_schema=schema,
-            bound_from=state.context.bound_from,
+            bound_from=state.history.bound_from,
             cache_key=self._cache_key,
             replies=state.replies,
         )
 
     def _memo(self, model: Model) -> Memo:
         """Each model of a list has its own, since two of them may use the same keys for different bytes."""
-        memos, key = self._run.state.context.memo, id(model)
+        memos, key = self._run.state.history.memo, id(model)
         if key not in memos:
             memos[key] = (Memo(), model)  # Holding the model keeps its id from being used again.
         memo: Memo = memos[key][0]
@@ -77,7 +77,7 @@ class ModelCaller:
     async def _ask_model(self, request: Request, as_of: int, model: Model) -> None:
         run, state, root = self._run, self._run.state, self._run.tree.root.state
         limits = model.size_limits
-        too_large = limits is not None and remedies.exceeds(state.context.load, limits, self._prefix_bytes)
+        too_large = limits is not None and remedies.exceeds(state.history.load, limits, self._prefix_bytes)
         if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
             return
         try:
@@ -89,7 +89,7 @@ class ModelCaller:
             reply = await self._checked(reply, model)
         if reply:
             event = record_of(
-                reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.context.labels, as_of=as_of
+                reply, nonce=state.start.nonce, seq=state.seq + 1, taken=state.history.labels, as_of=as_of
             )
             run.journal.record(event if reply.model == self._name else replace(event, model=reply.model))
 
@@ -114,7 +114,7 @@ class ModelCaller:
         if not await self._apply(options):
             raise ModelError(
                 f"{error} If one item of the history is the cause, keep it out with `outlast withhold {id} SEQ` or "
-                f"Session.withhold(seq). The newest has seq {state.context.messages[-1].seq}, and `outlast show {id}` "
+                f"Session.withhold(seq). The newest has seq {state.history.messages[-1].seq}, and `outlast show {id}` "
                 "lists all.",
                 error.kind,
             ) from error
@@ -139,7 +139,7 @@ class ModelCaller:
         if cut and await self._compact(cut):
             self._compact_at = run.agent.limits.context_tokens
         else:
-            self._compact_at = compaction.next_try(run.state.context.tokens)
+            self._compact_at = compaction.next_try(run.state.history.tokens)
 
     async def _compact(self, cut: Cut) -> bool:
         """Record a summary, if a model gives one that is shorter than what it replaces."""

@@ -76,7 +76,7 @@ async def cards_of(transcripts: Transcripts, journal: Journal, summary: Summary,
     try:
         if may_ask(summary):
             await view.load()
-            questions = pending(view.state, summary)
+            questions = pending(view.state)
             cards = [await _question_card(transcripts, summary, view.state, each, questions) for each in questions]
     except JournalDamaged as error:
         summary = damaged(summary, error)

@@ -1,0 +1,161 @@
+"""The user code that `next_action` asks for, and the record of its answers: validation, approval, attempt, verify.
+
+It has two shells. A turn's `Driver` holds the writer throughout, and parks a call that must wait. The guard's
+`Invocation` holds the writer only to decide, runs the call in its caller's task, and raises `Held`.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from outlast import events as ev
+from outlast.core.calls import actions, starting
+from outlast.core.calls.facts import Facts, Pause, Record
+from outlast.core.operations.doubts import doubt_id
+from outlast.core.operations.operation import Operation
+from outlast.core.operations.outcome import AttemptOutcome, Unknown, resolution
+from outlast.core.text import clip, describe
+from outlast.core.values import Happened, NotHappened
+from outlast.errors import OutlastError
+from outlast.journal import Store
+from outlast.runtime import clock
+from outlast.runtime.jobs import Job
+from outlast.runtime.operations import late_results
+from outlast.runtime.operations.attempt import Attempt
+from outlast.runtime.sessions import processes
+from outlast.runtime.sessions.journal import log
+from outlast.runtime.sessions.tree import TreeWriter
+from outlast.toolsets import outcomes
+from outlast.toolsets.context import ToolContext
+from outlast.toolsets.tool import AnyTool
+
+T = TypeVar("T")
+VERIFY_SECONDS = 60
+
+
+class CallEngine(ABC):
+    def __init__(self, store: Store, root_id: str, facts: Facts) -> None:
+        self._store, self._root_id, self.facts = store, root_id, facts
+        self.arguments: dict[str, Any] = {}
+        """Validated."""
+
+    # What a shell provides
+
+    @abstractmethod
+    async def write(self, work: Callable[[TreeWriter], T]) -> T:
+        """Do this as the writer, and return once what it has recorded is durable."""
+
+    @abstractmethod
+    async def watch(self, job: Job, seconds: float | None) -> bool:
+        """Wait for a job. If it has to be stopped, say so with False."""
+
+    def interrupted(self) -> bool:
+        """Whether running code must stop."""
+        return False
+
+    async def screened(self, outcome: AttemptOutcome, doubt: ev.Doubted | None = None) -> AttemptOutcome:
+        """The outcome as it may be stored. With a `doubt`, it is that call's."""
+        return outcome
+
+    # Facts
+
+    def validate(self, tool: AnyTool, operation: Operation) -> None:
+        """Set the function's keyword arguments and `facts.shown`, or else `facts.problem`."""
+        try:
+            self.arguments, self.facts.problem = tool.validate(operation.arguments), None
+            if tool.approval or operation.review.questions:
+                self.arguments, self.facts.shown = _as_shown(tool, operation, self.arguments)
+        except Exception as error:
+            self.arguments, self.facts.problem = {}, f"The arguments are invalid, so the call was not run. {error}"
+
+    def ask_approval(self, tool: AnyTool, context: ToolContext) -> None:
+        try:
+            self.facts.needs_approval = tool.needs_approval(self.arguments, context)
+        except Exception as error:
+            self.facts.needs_approval = clip(describe(error), 300)
+
+    def note_pause(self, pause: Pause) -> None:
+        self.facts.paused.add(pause.name)
+        self.facts.verified.pop(pause.name, None)
+
+    async def verify(self, tool: AnyTool | None, doubt: ev.Doubted, context: ToolContext) -> None:
+        """Ask the `verify` of the tool that made this call."""
+        asked_at = clock.now()
+        found = await self._look_up(tool, doubt, context) if tool else None
+        if found is None and self.interrupted():
+            return  # It has not had its chance.
+        self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
+        outcome = await self.screened(outcomes.returned(found.output), doubt) if isinstance(found, Happened) else None
+        if outcome and not isinstance(outcome, Unknown):
+            await self.write(lambda tree: tree.admit(resolution(doubt.call, outcome, "verify")))
+
+    async def _look_up(self, tool: AnyTool, doubt: ev.Doubted, context: ToolContext) -> Happened | NotHappened | None:
+        """None if `verify` cannot tell, fails or takes too long."""
+        if tool.verify is None:
+            return None
+        try:
+            lookup = partial(tool.verify, context, tool.bound | tool.validate(doubt.arguments))
+            job = Job(lookup, inspect.iscoroutinefunction(tool.verify))
+            in_time = await self.watch(job, VERIFY_SECONDS)
+            found = job.future.result() if in_time and not job.future.cancelled() else None
+        except Exception:
+            log.warning("The verify of %s failed, so the outcome stays unknown.", tool.name, exc_info=True)
+            return None
+        if isinstance(found, Happened | NotHappened | None):
+            return found
+        log.warning("The verify of %s returned %r, not Happened(...), NotHappened() or None.", tool.name, found)
+        return None
+
+    # Attempts
+
+    async def run_as_job(self, attempt: Attempt, function: Callable[[], Any]) -> None:
+        running, key = processes.current.running, (attempt.start.call, attempt.start.attempt)
+        running.add(key)
+        try:
+            await attempt.run_as_job(function, self.watch, self.interrupted)
+        finally:
+            if attempt.late_job is None or attempt.start.read_only:
+                running.discard(key)
+
+    def ending(self, operation: Operation, outcome: AttemptOutcome) -> Record:
+        """What to record for the outcome of its attempt. It is nothing if that only read, and was interrupted."""
+        events = actions.conclude(operation, outcome, self.facts)
+        if isinstance(outcome, Unknown) and not events:
+            self.facts.interruption = outcome.cause
+        return events
+
+    async def conclude(self, attempt: Attempt, outcome: AttemptOutcome, record: Callable[[TreeWriter], T]) -> T:
+        """Have `record` write how the attempt ended. A result that cannot be written, or comes later, goes by mail."""
+        start = attempt.start
+        try:
+            return await self.write(record)
+        except OutlastError:
+            if not start.read_only:
+                await late_results.post(self._store, self._root_id, start, outcome)
+            raise
+        finally:
+            if attempt.late_job and not start.read_only:
+                attempt.late_job.afterwards(partial(self._post_late_result, attempt, processes.current))
+
+    async def _post_late_result(self, attempt: Attempt, process: processes.ProcessCalls) -> None:
+        start = attempt.start
+        try:
+            if not isinstance(outcome := attempt.late_outcome(), Unknown):
+                await late_results.post(self._store, self._root_id, start, await self.screened(outcome))
+        finally:
+            process.running.discard((start.call, start.attempt))
+
+
+def _as_shown(tool: AnyTool, operation: Operation, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A default that is made afresh each time, such as a UUID, keeps the value that the person was shown."""
+    from outlast.toolsets.hints import jsonable
+
+    shown, asked = jsonable(arguments), starting.last_approval(operation)
+    if asked and asked.arguments not in (None, shown):
+        again, approved = jsonable(tool.validate(operation.arguments)), asked.arguments or {}
+        if fresh := {name: approved[name] for name in shown if name in approved and again.get(name) != shown[name]}:
+            arguments = tool.validate(operation.arguments | fresh)
+            shown = jsonable(arguments)
+    return arguments, shown

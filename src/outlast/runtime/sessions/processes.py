@@ -1,0 +1,67 @@
+"""Telling a call that is running from one that nobody will finish, by the process that its start names."""
+
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from outlast.core.operations.operation import Operation
+from outlast.core.tree.state import TreeState
+from outlast.journal import Store
+from outlast.journal.owners import OwnerState
+
+
+@dataclass
+class ProcessCalls:
+    """What a process knows of its own calls, and no journal can."""
+
+    names: set[str] = field(default_factory=set)
+    """Those under which it has started calls."""
+    attended: dict[str, object] = field(default_factory=dict)
+    """For each call that runs without the writer, the caller that will record how it ends."""
+    running: set[tuple[str, int]] = field(default_factory=set)
+    """The attempts whose jobs have not ended, even if nobody waits for them any more."""
+
+
+current = ProcessCalls()
+
+
+def _forget_in_child() -> None:
+    global current
+    current = ProcessCalls()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+async def own_name(store: Store) -> str | None:
+    """The name of this process in the store, for the record of a start."""
+    if not hasattr(store, "owner"):
+        return None
+    name: str = await store.owner()
+    current.names.add(name)
+    return name
+
+
+async def abandoned_attempts(
+    store: Store, tree: TreeState, writer_lives: Callable[[], Awaitable[bool]]
+) -> dict[tuple[str, int], bool]:
+    """The attempts under way that nobody will finish, each with whether it may still take effect."""
+    under_way = [each for _, each in tree.open_operations() if each.under_way and each.id not in current.attended]
+    if any(map(_needs_writer, under_way)) and await writer_lives():
+        return {}
+    states: dict[str | None, OwnerState] = {}
+    found = {}
+    for operation in under_way:
+        if (name := operation.process) not in states:
+            # If it is this one, the tables above say what still runs. Earlier formats name no process.
+            ask = getattr(store, "owner_state", None) if name and name not in current.names else None
+            states[name] = await ask(name) if ask else "ended"
+        if _needs_writer(operation) or states[name] != "held":
+            attempt = operation.id, operation.attempt
+            found[attempt] = states[name] != "ended" or attempt in current.running
+    return found
+
+
+def _needs_writer(operation: Operation) -> bool:
+    """A turn's call is finished by the writer that started it, or not at all."""
+    return operation.kind != "guarded"
