@@ -2,7 +2,7 @@
 SMOKE := .venv-smoke
 UV := $(SMOKE)/uv/bin/uv
 SMOKE_TESTS := $(addprefix tests/,cli/test_cli.py manual/test_examples.py server/test_server.py journal/test_postgres.py)
-SMOKE_EXTRAS_TESTS := $(wildcard $(addprefix tests/*/test_,promises.py mcp*.py tracing.py google.py))
+SMOKE_EXTRAS_TESTS := $(wildcard $(addprefix tests/*/test_,promises.py tracing.py google.py)) tests/toolsets/mcp
 FEW_EXTRAS := .[postgres,server]
 EVERY_EXTRA := .[all,langchain,openai-agents,pydantic-ai]
 SMOKE_TOOLS := hypothesis opentelemetry-sdk pytest pytest-asyncio pytest-timeout pytest-xdist

@@ -20,7 +20,7 @@ from pathlib import Path
 
 FOLDER, MODE = Path(sys.argv[1]), [*sys.argv, "stdio"][2]
 KEY = "outlast/idempotency-key"
-ORDER = {"type": "object", "properties": {"order": {"type": "string"}}, "required": ["order"]}
+ORDER = {"type": "object", "properties": {"order": {"type": "string", "x-mcp-header": "Order"}}, "required": ["order"]}
 SCHEMAS = {"refund": ORDER, "remote": {"type": "object", "properties": {"x": {"$ref": os.environ.get("REF", "#")}}}}
 NAMES = ["refund", "remote", "die", "die_once", "hang", "fail", "refuse", "picture", "data", "ask", "env"]
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -148,6 +148,8 @@ async def modern():
         headers, status = dict(scope.get("headers", ())), FOLDER / "status"
         if scope["type"] == "http" and headers.get(b"authorization") != b"Bearer s3cret":
             return await Response(status_code=401)(scope, receive, send)
+        if headers.get(b"mcp-name") == b"refund" and b"mcp-param-order" not in headers:
+            return await Response(status_code=400)(scope, receive, send)
         if headers.get(b"mcp-method") == b"tools/call" and status.exists():
             return await Response(status_code=int(status.read_text()))(scope, receive, send)
         return await inner(scope, receive, send)

@@ -14,8 +14,11 @@ from outlast.cli.options import StoreOption, load_object
 from outlast.core.text import digest
 from outlast.errors import OutlastError, UsageError
 from outlast.guard import Guard
-from outlast.toolsets.mcp_options import JsonOptions, read_json, with_error_types
+from outlast.toolsets.mcp.messages import NotSent
+from outlast.toolsets.mcp.options import JsonOptions, read_json, with_error_types
 from outlast.toolsets.tool import ToolOptions
+
+_CONNECT_SECONDS = 30
 
 app = typer.Typer()
 
@@ -44,17 +47,18 @@ def mcp_proxy(
     """Stand between an MCP client and a server, and hold any tool call that may repeat an earlier one."""
     from outlast.proxy.calls import ProxySettings
     from outlast.proxy.relay import Relay
-    from outlast.proxy.upstream import StdioUpstream
+    from outlast.toolsets.mcp.stdio import StdioClient
 
     connect: Any
     if url and not command:
-        from outlast.proxy.http import HttpUpstream
+        from outlast.toolsets.mcp.http import HttpClient
 
         if not re.match(r"https?://[^/?#]", url):
             raise UsageError("--url must start with http:// or https:// and a host.")
-        connect, name = partial(HttpUpstream, url=url, headers=dict(map(_header, header or ()))), urlsplit(url).hostname
+        connect = partial(HttpClient, url=url, headers=dict(map(_header, header or ())), timeout=_CONNECT_SECONDS)
+        name = str(urlsplit(url).hostname)
     elif command and not (url or header):
-        connect, name = partial(StdioUpstream, command=command), os.path.basename(command[0])
+        connect, name = partial(StdioClient, command=command), os.path.basename(command[0])
     else:
         raise UsageError("Give either the server's command after --, or --url with any --header.")
     if scope == "":
@@ -65,7 +69,10 @@ def mcp_proxy(
     guard = Guard(store, tools=settings.policy)
 
     async def serve() -> bool:
-        return await Relay(guard, connect, settings).run()
+        try:
+            return await Relay(guard, name, connect, settings).run()
+        except NotSent as error:
+            raise UsageError(f"Cannot start the MCP server: {error}.") from None
 
     if not asyncio.run(serve()):
         raise OutlastError("The MCP server has ended.")

@@ -1,5 +1,6 @@
-"""One `tools/call` of the client, through the guard."""
+"""The client's requests about tools. Each call goes through the guard."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +10,30 @@ from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
 from outlast.proxy import holds
-from outlast.proxy.upstream import Message, Upstream, field, log
-from outlast.toolsets.mcp_options import KEY_FIELD, NO_REAL_ANSWER, ErrorResult, NotSent
+from outlast.toolsets.mcp.client import MCPClient
+from outlast.toolsets.mcp.messages import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    META,
+    ErrorResult,
+    Message,
+    NotSent,
+    field,
+    result_of,
+)
 from outlast.toolsets.tool import ToolOptions
 
-_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+_CAPABILITIES = f"{META}clientCapabilities"
 _OWN = "outlast"
 """Names the proxy's own input request, and marks its `requestState` and its stored results."""
-_INVALID_PARAMS = -32602
+_URL_ELICITATION_REQUIRED = -32042
 _MAY_HAVE_RUN = (
     "[unknown] This call may have taken effect ({}). Report it neither as done nor as failed, and do not simply "
     "repeat it."
 )
 _NO_OUTPUT = "This call did take effect, so do not repeat it. Only its usual output is missing. What is known: {}"
+
+log = logging.getLogger("outlast")
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,10 @@ class _ServerAsks(Exception):
 
 
 def _error_of(response: Message) -> BaseException | None:
-    if "error" in response:
-        code = field(response, "error", "code")
-        said = f"The MCP server answered with an error: {field(response, 'error', 'message')}"
-        return OutcomeUnknown(said) if isinstance(code, int) and code in NO_REAL_ANSWER else ErrorResult(said)
-    if not isinstance(result := response.get("result"), dict):
-        return OutcomeUnknown("the MCP server's answer has no result")
+    try:
+        result = result_of(response)
+    except OutcomeUnknown as error:
+        return error
     texts = (field(part, "text") for part in result.get("content") or ())
     return ErrorResult("\n".join(text for text in texts if isinstance(text, str))) if result.get("isError") else None
 
@@ -58,21 +68,26 @@ def _error_of(response: Message) -> BaseException | None:
 class Calls:
     """`ask` sends the client an elicitation request, in a session whose client has declared that it takes them."""
 
-    def __init__(self, guard: Guard, upstream: Upstream, settings: ProxySettings) -> None:
+    def __init__(self, guard: Guard, upstream: MCPClient, settings: ProxySettings) -> None:
         self._upstream, self._settings = upstream, settings
         self.ask: Callable[[Message], Awaitable[Any]] | None = None
         self._host = Host(guard, passes=[_ServerAsks], encode=lambda r: {_OWN: r["result"]}, error_of=_error_of)
-        upstream.on_listed = self._check_policy
 
-    def _check_policy(self) -> None:
-        if missing := self._settings.policy.keys() - self._upstream.tools.keys() - {"*"}:
+    async def list_tools(self, params: Any) -> Message:
+        """The response, without its id. It has every page, so a cursor that never advances traps no client."""
+        try:
+            response = await self._upstream.list_tools(params if isinstance(params, dict) else {})
+        except (NotSent, OutcomeUnknown) as error:
+            return {"error": {"code": INTERNAL_ERROR, "message": str(self._upstream.unreachable(error))}}
+        if "result" in response and (missing := self._settings.policy.keys() - self._upstream.tools.keys() - {"*"}):
             log.warning("The policy names %s, but the MCP server has no such tool.", ", ".join(sorted(missing)))
+        return response
 
-    async def answer(self, params: Any) -> Message:
+    async def call_tool(self, params: Any) -> Message:
         """The response, without its id."""
         name, arguments = field(params, "name"), field(params, "arguments")
         if not (isinstance(name, str) and name and isinstance(arguments, dict | None)):
-            return {"error": {"code": _INVALID_PARAMS, "message": "A call needs a name, and an object of arguments."}}
+            return {"error": {"code": INVALID_PARAMS, "message": "A call needs a name, and an object of arguments."}}
         call = self._describe(name, arguments or {}, params.get("_meta"))
         try:
             return await self._run(call, params)
@@ -117,11 +132,10 @@ class Calls:
             params = {key: value for key, value in params.items() if key not in ("requestState", "inputResponses")}
 
         async def send(arguments: Message) -> Message:
-            meta = params.get("_meta")
-            keyed = (meta if isinstance(meta, dict) else {}) | {KEY_FIELD: Host.context().idempotency_key}
             edited = {} if arguments == call.arguments else {"arguments": arguments}
-            response = await self._upstream.call(params | edited | {"_meta": keyed})
-            if field(response, "result", "resultType") == "input_required":
+            response = await self._upstream.call_tool(params | edited, Host.context())
+            asks = field(response, "result", "resultType") == "input_required"
+            if asks or field(response, "error", "code") == _URL_ELICITATION_REQUIRED:
                 raise _ServerAsks(response)
             return response
 
@@ -148,9 +162,7 @@ class Calls:
 
 def _response(params: Message, outcome: Message | RecordedResult, schema: Any) -> Message:
     if not isinstance(outcome, RecordedResult):
-        if isinstance(error := _error_of(outcome), OutcomeUnknown):
-            raise error
-        return outcome
+        return {"result": result_of(outcome)}
     if isinstance(result := field(outcome.value, _OWN), dict):
         return {"result": _in_era_of(params, result)}
     if outcome.is_error or not isinstance(schema, dict):

@@ -4,7 +4,7 @@ from typing import Any
 
 from outlast.core.text import as_json, clip
 from outlast.core.values import Happened, NotHappened, Pending
-from outlast.proxy.upstream import Message, field
+from outlast.toolsets.mcp.messages import Message, field
 
 _APPROVAL: dict[str, bool | Happened | NotHappened] = {"Do not run it": False, "Run it": True}
 _UNKNOWN: dict[str, bool | Happened | NotHappened] = {

@@ -1,4 +1,4 @@
-"""What Outlast's MCP client and its MCP proxy share: their errors, and `@tool` options written as JSON."""
+"""The options of `@tool` written as JSON, in a file of servers or the proxy's policy."""
 
 import json
 import os
@@ -8,21 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from outlast.errors import OutlastError, UsageError
-from outlast.toolsets.outcomes import ToolFailed
-
-KEY_FIELD = "outlast/idempotency-key"
-MAX_MESSAGE_BYTES = 64 * 2**20
-NO_REAL_ANSWER = {-32700, -32600, -32000, -32001}
-"""The error codes that an SDK or a gateway makes up for a reply that it lost, could not read or gave up on."""
-
-
-class NotSent(ToolFailed, OutlastError):
-    """The MCP server was not reached, so nothing ran."""
-
-
-class ErrorResult(ToolFailed):
-    """The MCP server answered a call with an error."""
+from outlast.errors import UsageError
+from outlast.toolsets.mcp.messages import ErrorResult, NotSent
 
 
 class JsonOptions(msgspec.Struct, forbid_unknown_fields=True):

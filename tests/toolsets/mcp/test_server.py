@@ -20,7 +20,7 @@ async def test_results_of_every_kind(rig, mode):
     names = ["fail", "refuse", "ask", "picture", "data", "files_read"]
     session = rig.session([rig.server(mode)], call("refund", order="7"), call("refund", order=7), *map(call, names))
     assert (await session.run("Go")).output == "Done."
-    assert await outcomes(session) == ["ok", "error", "error", "error", "error", "ok", "ok", "ok"]
+    assert await outcomes(session) == ["ok", "error", "error", "unknown", "unknown", "ok", "ok", "ok"]
     refunded, invalid, failed, refused, asked, picture, data, _ = rig.model.results
     assert (refunded, failed, data) == ("did refund", "did fail", '{"n":1}')
     assert "$.order: 7 is not of type 'string'" in invalid
@@ -164,7 +164,7 @@ async def test_options_for_a_tool_that_is_not_there_stop_the_turn(rig):
 async def test_a_server_that_cannot_be_reached_is_a_clear_error_with_no_secret(rig):
     for server, cause in [
         (MCPServer("no-such-program", ["--token", "s3cret"]), "No such file"),
-        (MCPServer(sys.executable, ["-c", "pass"]), "Connection closed"),
+        (MCPServer(sys.executable, ["-c", "pass"]), "it has ended"),
         (MCPServer(sys.executable, ["-c", "import sys; sys.stdin.read()"], connect_timeout=0.2), "within 0.2 s"),
         (MCPServer(url=rig.listen() + "?token=s3cret"), "HTTP 401"),
     ]:
@@ -261,5 +261,5 @@ async def test_options_in_the_file_are_merged_with_those_in_the_code(rig):
 
 
 def test_a_missing_library_names_the_extra():
-    code = "import sys; sys.modules['mcp'] = None; import outlast.mcp"
+    code = "import sys; sys.modules['mcp'] = None; import outlast.mcp; outlast.mcp.MCPServer(url='http://127.0.0.1')"
     assert "MissingExtra: This needs the 'mcp' extra" in subprocess.getoutput(f'"{sys.executable}" -c "{code}"')

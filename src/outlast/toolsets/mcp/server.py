@@ -11,19 +11,19 @@ from functools import partial
 from typing import Any, Self, Unpack
 from urllib.parse import urlsplit
 
-import mcp_types as types
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 from referencing import Registry
 
 from outlast.core.ids import NAME
 from outlast.core.text import clip, digest, scrub
-from outlast.errors import OutcomeUnknown, UsageError
+from outlast.errors import UsageError
 from outlast.toolsets.json_text import decode_json_text
-from outlast.toolsets.mcp_link import Link, ReconnectingLink
-from outlast.toolsets.mcp_options import ErrorResult, NotSent
-from outlast.toolsets.mcp_results import output_of
-from outlast.toolsets.mcp_transports import Command, HttpAddress
+from outlast.toolsets.mcp.client import MCPClient
+from outlast.toolsets.mcp.link import Link, ReconnectingLink
+from outlast.toolsets.mcp.messages import ErrorResult, Message, NotSent, field
+from outlast.toolsets.mcp.results import output_of
+from outlast.toolsets.mcp.stdio import StdioClient
 from outlast.toolsets.outcomes import content_of
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, Toolset, problem_with
 
@@ -76,7 +76,8 @@ class MCPServer(Toolset):
         name: str | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
-        self._target: Command | HttpAddress
+        self._connect_timeout = options.pop("connect_timeout", CONNECT_SECONDS)
+        self._make_client: Callable[..., MCPClient]
         # A name reaches the journal, so it takes nothing from arguments, paths or queries, which may hold secrets.
         if url and not (command or args or env or cwd):
             if not re.match(r"https?://[^/?#\[]|https?://\[[^/]+\]", url):
@@ -84,7 +85,10 @@ class MCPServer(Toolset):
             for header, value in (headers or {}).items():
                 if not (isinstance(value, str) and re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value)):
                     raise UsageError(f"The header {header!r} must be printable ASCII, with no space at either end.")
-            self.name, self._target = name or str(urlsplit(url).hostname), HttpAddress(url, dict(headers or {}))
+            from outlast.toolsets.mcp.http import HttpClient  # Only this needs the extra.
+
+            self.name = name or str(urlsplit(url).hostname)
+            self._make_client = partial(HttpClient, url=url, headers=dict(headers or {}), timeout=self._connect_timeout)
         elif command and not (url or headers):
             if isinstance(args, str) or "://" in str(command):
                 raise UsageError("An MCP server takes a program and a list of its args, or url=... for an address.")
@@ -92,16 +96,16 @@ class MCPServer(Toolset):
             if not all(isinstance(word, str | os.PathLike) for word in words):
                 raise UsageError("An MCP server's command, cwd, and each of its args and env values must be a string.")
             self.name = name or os.path.basename(command)
-            self._target = Command(
-                [os.fspath(word) for word in (command, *args)],
-                {key: os.fspath(value) for key, value in (env or {}).items()},
-                None if cwd is None else os.fspath(cwd),
+            self._make_client = partial(
+                StdioClient,
+                command=[os.fspath(word) for word in (command, *args)],
+                env={key: os.fspath(value) for key, value in (env or {}).items()},
+                cwd=None if cwd is None else os.fspath(cwd),
             )
         else:
             raise UsageError("An MCP server takes either a command (with args, env, cwd) or a url (with headers).")
         self._prefix, self._include = options.pop("prefix", ""), options.pop("include", None)
         self._each, self._trusted = options.pop("tools", {}), options.pop("trust_hints", False)
-        self._connect_timeout = options.pop("connect_timeout", CONNECT_SECONDS)
         self._optional, self._keep_alive = options.pop("optional", False), options.pop("keep_alive", 0)
         self._shared: dict[asyncio.AbstractEventLoop, ReconnectingLink] = {}
         self._blocks: dict[asyncio.AbstractEventLoop, AsyncExitStack] = {}
@@ -158,14 +162,14 @@ class MCPServer(Toolset):
 
     def _connection(self) -> ReconnectingLink:
         loop = asyncio.get_running_loop()
-        new = ReconnectingLink(partial(Link, self.name, self._target, self._connect_timeout), self._keep_alive)
+        new = ReconnectingLink(partial(Link, self.name, self._make_client, self._connect_timeout), self._keep_alive)
         if not (self._keep_alive or loop in self._blocks):
             return new
         for closed in [each for each in list(self._shared) if each.is_closed()]:
             self._shared.pop(closed, None)
         return self._shared.setdefault(loop, new)
 
-    def _tools(self, listed: dict[str, types.Tool], link: Callable[[], Link]) -> list[AnyTool]:
+    def _tools(self, listed: dict[str, Message], link: Callable[[], Link]) -> list[AnyTool]:
         if missing := {*self._each, *(self._include or ())} - set(listed):
             raise UsageError(
                 f"The MCP server {self.name} has no tool named {min(missing)!r}. It has: {sorted(listed)}."
@@ -178,16 +182,16 @@ class MCPServer(Toolset):
             if (self._include is None or own in self._include) and _is_for_the_model(listed[own])
         ]
 
-    def _options(self, tool: types.Tool) -> ToolOptions:
-        hints = tool.annotations if self._trusted else None
-        repeatable = hints and (hints.read_only_hint or hints.idempotent_hint)
+    def _options(self, tool: Message) -> ToolOptions:
+        hints = tool.get("annotations") if self._trusted else None
+        repeatable = any(field(hints, hint) is True for hint in ("readOnlyHint", "idempotentHint"))
         default: ToolOptions = {"timeout": CALL_SECONDS, "if_interrupted": "retry" if repeatable else "report"}
-        return default | self._all | self._each.get(tool.name, {})
+        return default | self._all | self._each.get(tool["name"], {})
 
 
-def _is_for_the_model(tool: types.Tool) -> bool:
+def _is_for_the_model(tool: Message) -> bool:
     """A server with a user interface keeps some tools for its buttons, such as one that confirms a purchase."""
-    match tool.meta:
+    match tool.get("_meta"):
         case {"ui": {"visibility": list(audiences)}}:
             return "model" in audiences
         case {"openai/visibility": "private"}:
@@ -208,9 +212,10 @@ def _legal_names(names: Iterable[str], prefix: str) -> dict[str, str]:
 
 
 class _Schema:
-    def __init__(self, tool: types.Tool) -> None:
-        self.description = tool.description or tool.title or ""
-        self.schema: dict[str, Any] = scrub({"type": "object", "properties": {}} | tool.input_schema)
+    def __init__(self, tool: Message) -> None:
+        self.description = scrub(str(tool.get("description") or tool.get("title") or ""))
+        listed = tool["inputSchema"] if isinstance(tool.get("inputSchema"), dict) else {}
+        self.schema: dict[str, Any] = scrub({"type": "object", "properties": {}} | listed | {"type": "object"})
         self.context_parameters = [_CONTEXT]
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -229,12 +234,7 @@ class _Schema:
 def _function(tool: str, link: Callable[[], Link]) -> Callable[..., Any]:
     async def call(**arguments: Any) -> Any:
         context = arguments.pop(_CONTEXT)
-        try:
-            result = await link().call(tool, arguments, context.idempotency_key)
-        except NotSent as error:
-            if context.attempt > 1:  # An earlier attempt may still have run.
-                raise OutcomeUnknown(str(error)) from None
-            raise NotSent(f"The call was not run. {error}") from None
+        result = await link().call(tool, arguments, context)
         output = output_of(result)
         if result.get("isError") is True:
             raise ErrorResult(content_of(output or "The call failed, and the server gave no reason."))

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from outlast.errors import UsageError
-from outlast.toolsets.mcp import MCPServer, ServerOptions
-from outlast.toolsets.mcp_options import JsonOptions, read_json, with_error_types
+from outlast.toolsets.mcp.options import JsonOptions, read_json, with_error_types
+from outlast.toolsets.mcp.server import MCPServer, ServerOptions
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 

@@ -9,9 +9,9 @@ import signal
 import pytest
 
 from outlast import Attachment
-from outlast.mcp import MCPServer, NotSent
-from outlast.toolsets import mcp_link, mcp_transports
-from outlast.toolsets.mcp_results import output_of
+from outlast.mcp import MCPServer
+from outlast.toolsets.mcp import http, link, stdio
+from outlast.toolsets.mcp.results import output_of
 from tests.support.agents import call, until
 from tests.support.mcp_rig import exists, outcomes, rig_fixture  # noqa: F401
 
@@ -99,7 +99,7 @@ async def test_an_odd_answer_is_still_an_answer(rig, mode):
 
 @pytest.mark.parametrize("mode", TRANSPORTS)
 async def test_an_answer_past_the_limit_is_unknown(rig, mode, monkeypatch):
-    monkeypatch.setattr(mcp_transports, "MAX_MESSAGE_BYTES", 10_000)
+    monkeypatch.setattr(stdio if mode == "legacy" else http, "MAX_MESSAGE_BYTES", 10_000)
     rig.reply({"tools/call data": {"content": [text("x" * 10_000)]}})
     session = rig.session([rig.server(mode)], call("data"), call("env"))
     await session.run("Go")
@@ -125,10 +125,18 @@ async def test_the_server_is_told_of_a_call_that_was_given_up(rig, mode, how):
         ({"tools/list": page("a", nextCursor=""), "tools/list ": page("b")}, ["a", "b"]),
         ({"tools/list": page("a", nextCursor="2"), "tools/list 2": page("b", nextCursor="")}, ["a", "b"]),
         ({"tools/list": page("a", nextCursor=""), "tools/list ": None}, ["a"]),
+        ({"tools/list": page(nextCursor="2"), "tools/list 2": page("b", nextCursor="3")}, ["b"]),
         ({"tools/list": None}, []),
         ({"tools/list": {"tools": None}}, []),
     ],
-    ids=["empty cursor", "empty cursor starts over", "empty cursor refused", "no tools", "null"],
+    ids=[
+        "empty cursor",
+        "empty cursor starts over",
+        "empty cursor refused",
+        "an empty page in a circle",
+        "no tools",
+        "null",
+    ],
 )
 async def test_lists_of_tools(rig, replies, names):
     rig.reply(replies)
@@ -136,15 +144,15 @@ async def test_lists_of_tools(rig, replies, names):
 
 
 async def test_a_server_that_declares_no_tools_need_not_answer(rig, monkeypatch):
-    monkeypatch.setattr(mcp_link, "UNDECLARED_LIST_SECONDS", 0.05)
+    monkeypatch.setattr(link, "UNDECLARED_LIST_SECONDS", 0.05)
     rig.reply({"tools/list": "silence"})
     assert await names_of(rig.server()) == []
 
 
-async def test_a_list_with_no_end_is_refused(rig):
-    rig.reply({"tools/list": page("a", nextCursor="1")})
-    with pytest.raises(NotSent, match="circle"):
-        await names_of(rig.server())
+async def test_a_server_that_ignores_discovery_is_greeted_the_old_way(rig, monkeypatch):
+    monkeypatch.setattr(link, "DISCOVER_SECONDS", 0.05)
+    rig.reply({"server/discover": "silence"})
+    assert "refund" in await names_of(rig.server())
 
 
 async def test_a_tool_for_the_app_alone_is_not_offered_and_does_not_run(rig):
@@ -216,13 +224,13 @@ def test_a_kept_connection_ends_with_its_event_loop(rig):
 
 @pytest.mark.parametrize("keep_alive", [0, 600])
 async def test_connecting_can_be_cancelled_at_any_point(rig, keep_alive, monkeypatch):
-    started, open_process = [], mcp_transports.anyio.open_process
+    started, open_process = [], stdio.subprocess.Popen
 
-    async def noting(*arguments, **options):
-        started.append(await open_process(*arguments, **options))
+    def noting(*arguments, **options):
+        started.append(open_process(*arguments, **options))
         return started[-1]
 
-    monkeypatch.setattr(mcp_transports.anyio, "open_process", noting)
+    monkeypatch.setattr(stdio.subprocess, "Popen", noting)
     rig.reply({"initialize": "silence"})
     server, tasks = rig.server(keep_alive=keep_alive), asyncio.all_tasks()
     for steps in [*range(12), None]:
@@ -240,7 +248,7 @@ async def test_connecting_can_be_cancelled_at_any_point(rig, keep_alive, monkeyp
 
 
 async def test_a_server_that_will_not_exit_is_killed_even_after_a_second_cancel(rig, monkeypatch):
-    monkeypatch.setattr(mcp_transports, "EXIT_SECONDS", 0.1)
+    monkeypatch.setattr(stdio, "EXIT_SECONDS", 0.1)
     note = json.dumps({"started": True})[:-1] + ", \"pid\": '$$'}"
     script = f"trap '' TERM; echo '{note}' >> log; exec sleep 600"
     connecting = asyncio.create_task(names_of(MCPServer("sh", ["-c", script], cwd=rig.folder)))

@@ -1,0 +1,1 @@
+"""The tools of MCP servers, and the client that the proxy uses too."""
