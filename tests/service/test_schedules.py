@@ -9,6 +9,8 @@ import pytest
 from outlast import (
     Agent,
     Happened,
+    Hooks,
+    ModelError,
     NotHappened,
     OutcomeUnknown,
     Runner,
@@ -20,6 +22,7 @@ from outlast import (
 )
 from outlast.journal import open_store
 from outlast.service.firings import list_schedules
+from outlast.service.notifications import give_up
 from outlast.service.timetable import Timetable
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import call
@@ -147,6 +150,70 @@ async def test_a_firing_that_would_overlap_is_skipped_visibly(any_store, clock, 
         (1, "completed"),
     ]
     assert f"The firing {id_on(2)} is skipped" in caplog.text
+
+
+@pytest.mark.parametrize("fails_in", ["model", "deps"])
+async def test_a_firing_that_was_given_up_makes_way_and_never_runs_late(any_store, clock, fails_in):
+    broken, reported = {"2027-03-01", "2027-03-02"}, []
+
+    def reply(request):
+        if fails_in == "model" and request.instructions[:10] in broken:
+            raise ModelError("The provider refuses this request.")
+        reported.append(request.instructions[:10])
+        return "Reported."
+
+    def deps_from(context):
+        if fails_in == "deps" and context["schedule"]["at"][:10] in broken:
+            raise UsageError("The database has no such account.")
+
+    agent = Agent(
+        ScriptedModel([reply]),
+        instructions=lambda ctx: ctx.context["schedule"]["at"],
+        deps_from=deps_from,
+        hooks=Hooks(input=lambda ctx, text: None),  # It needs the deps before the turn begins.
+        schedules=[Schedule("daily", "0 9 * * *", "Report.")],
+    )
+    async with Runner(agent, store=any_store):
+        for day in (1, 2):
+            clock.advance(MONDAY.replace(day=day, hour=9))
+            await eventually(lambda day=day: open_store(any_store).summary(id_on(day)))
+            await eventually(lambda day=day: has_given_up(any_store, day))
+        clock.advance(DAY)
+        await eventually(lambda: reported)
+    broken.clear()
+    for day in (1, 2):
+        await agent.session(id_on(day), store=any_store).resume()
+    assert reported == ["2027-03-03"]
+
+
+async def has_given_up(store, day):
+    return "gave_up" in [event.type async for event in Session(id_on(day), store=store).events()]
+
+
+@pytest.mark.parametrize("given_up", [False, True])
+async def test_a_failed_firing_is_waited_for_until_it_is_given_up_and_then_passes_on_its_doubt(
+    tmp_path, clock, given_up
+):
+    def refuse(request):
+        raise ModelError("The provider refuses this request.")
+
+    office = Office(tmp_path, clock, "lost")
+    office.replies[1] = refuse
+    office.deploy()
+    await office.at(1, 8)
+    with pytest.raises(ModelError):
+        await office.at(1)
+    if given_up:
+        await give_up(office.store, id_on(1), "refused")
+    await office.at(2, run=False)
+    if given_up:
+        assert (await office.session(2).resume()).pending[0].held.name == "report"
+    expected = (
+        [(2, "waiting"), (1, "cancelled")]
+        if given_up
+        else [(2, f"{id_on(1)} had not finished (failed)"), (1, "failed")]
+    )
+    assert (await office.recent(), office.ledger) == (expected, ["2027-03-01T09:00"])
 
 
 async def test_a_firing_that_waits_for_a_person_stops_nothing(any_store, clock):

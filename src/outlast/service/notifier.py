@@ -52,13 +52,12 @@ class Notifier:
             asyncio.get_running_loop().call_later(notifications.MID_RUN_SECONDS, self.check, session_id, agent)
 
     async def give_up(self, session_id: str, agent: str, reason: str) -> None:
-        """Record that a turn was given up, if anyone is to be told."""
-        if agent in self._receivers:
-            try:
-                await notifications.give_up(self._store, session_id, reason)
-            except Exception as error:  # A user's own store may raise anything.
-                log.warning("Nobody can be told that session %s was given up: %s", session_id, error)
-            self.check(session_id, agent)
+        """Record that a turn was given up, for a receiver and for a schedule's next firing."""
+        try:
+            await notifications.give_up(self._store, session_id, reason)
+        except Exception as error:  # A user's own store may raise anything.
+            log.warning("Cannot record that session %s was given up: %s", session_id, error)
+        self.check(session_id, agent)
 
     async def keep(self) -> None:
         """Go on delivering, without end."""

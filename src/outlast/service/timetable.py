@@ -24,7 +24,7 @@ from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
-from outlast.service import firings
+from outlast.service import firings, given_up
 from outlast.service.retry_rules import Failures
 
 log = logging.getLogger("outlast")
@@ -129,7 +129,7 @@ class _Keeper:
         await edits.create(self._store, id, journal())
 
     async def _earlier_firings(self, last: datetime) -> "_Earlier":
-        """Read the previous firing, and the older ones that have been active since it was made."""
+        """Read the previous firing, and the older ones that have been active since. End those that were given up."""
         earlier = _Earlier()
         async for summary in self._by_activity(last):
             view = TreeReader(Journal(self._store, summary.id))
@@ -143,6 +143,10 @@ class _Keeper:
             closing = view.root.state.runs.last_stop
             if closing and earlier.previous and closing.ts < earlier.previous.root.state.start.ts:
                 break
+            if given_up.can_supersede(view.state):
+                await given_up.supersede(self._store, summary.id)
+                await view.load()
+                summary, closing = await self._store.summary(summary.id) or summary, view.root.state.runs.last_stop
             waits_alone = summary.state == "waiting" and not any(pending.holding_up(view.state))
             if not closing or waits_alone or summary.is_ready(clock.now()):
                 return _Earlier(unfinished=summary)
