@@ -166,6 +166,8 @@ class MessageQueued(Mail, frozen=True, tag="message"):
     content: Content
     request_id: str | None = None
     hook: HookAnswer | None = None
+    interactive: bool = False
+    """Whether a person typed it in a chat. They wait for a reply, so it does not wait behind a waiting call."""
 
 
 class InputChecked(Event, frozen=True, tag="input_checked"):
@@ -176,12 +178,14 @@ class InputChecked(Event, frozen=True, tag="input_checked"):
 
 
 class InputRefused(Mail, frozen=True, tag="input_refused"):
-    """The `input` hook has refused a prompt or a message. No model gets it."""
+    """The `input` hook has refused a prompt or a message, or it was sent twice. No model gets it."""
 
     reason: str
     request_id: str | None = None
     target: int = 0
     """The queued message, or 0 if the input was never stored."""
+    repeats: str | None = None
+    """The request id under which the same message came before. Its reply is the reply to both."""
 
 
 class Steered(Event, frozen=True, tag="steered"):

@@ -206,14 +206,13 @@ class Session(Generic[OutputT]):
 
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""
-        content, request_id = prompt_of(text), _checked_request_id(request_id)
+        await self._send(ev.MessageQueued(prompt_of(text), _checked_request_id(request_id)))
 
+    async def _send(self, message: ev.MessageQueued) -> None:
         async def deliver(tree: TreeWriter, as_writer: bool = True) -> None:
             if self._agent:
-                return await inputs.send(
-                    AgentRun(tree, tree.root, self._agent, self._deps), content, request_id, as_writer
-                )
-            await inbox.send(tree.root, ev.MessageQueued(content, request_id))
+                return await inputs.send(AgentRun(tree, tree.root, self._agent, self._deps), message, as_writer)
+            await inbox.send(tree.root, message)
 
         for waited in range(_MAKING_TRIES):
             if not self._agent or await self.store.read(self.id):
@@ -448,6 +447,11 @@ async def complete(token: str, value: Any = None, *, store: StoreLike = None, er
     if (root_id := tokens.root_of(token)) is None:
         raise inbox.unknown_token()
     await inbox.complete(TreeReader(Journal(open_store(store), root_id)), token, *plain)
+
+
+async def send_interactive(session: Session[Any], text: Prompt, request_id: str) -> None:
+    """`send`, for a chat. The message gets a reply even if the turn is waiting, and a double click counts once."""
+    await session._send(ev.MessageQueued(prompt_of(text), _checked_request_id(request_id), interactive=True))
 
 
 async def take_over(session: Session[OutputT], token: int | None, listener: Listener | None = None) -> Result[OutputT]:

@@ -172,7 +172,7 @@ def _conversation(event: ev.Event) -> Row | None:
         case ev.InputChecked(content=content) if content:
             return "note", f"A hook replaced message {event.target}", _shown(content)
         case ev.InputRefused():
-            return "error", "A hook refused an input", event.reason
+            return "error", "An input was refused", event.reason
         case ev.Imported(message=message) if not isinstance(message, AssistantMessage):
             if isinstance(message, ToolMessage):
                 return "error" if message.is_error else "result", message.name, _shown(message.content)

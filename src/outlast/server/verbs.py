@@ -14,7 +14,7 @@ from outlast.server import schemas
 from outlast.server.callers import Access, Admitted
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Accepted, CancelResponse, Id, IdempotencyKey, PendingId
-from outlast.session import Prompt, Session
+from outlast.session import Session
 from outlast.toolsets.values import MAX_NAME_LENGTH
 
 
@@ -51,11 +51,6 @@ async def _check_context(session: Session[Any], context: Mapping[str, Any]) -> N
         )
 
 
-async def send(runner: ServerRunner, session: Session[Any], prompt: Prompt, key: str | None) -> None:
-    with runner.place_for(session.id):
-        await session.send(prompt, key)
-
-
 def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     def woken(id: str) -> Accepted:
         runner.wake(id)
@@ -70,7 +65,8 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     ) -> Accepted:
         """Start a turn or steer the running one. The answer comes once the message is durable."""
         session = await session_for_message(runner, deps, access, id, message.agent, message.context)
-        await send(runner, session, message.text, key)
+        with runner.place_for(id):
+            await session.send(message.text, key)
         return Accepted(session_id=id)
 
     @router.post("/sessions/{id}/pending/{pending_id}/approve", status_code=202)

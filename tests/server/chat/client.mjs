@@ -6,7 +6,7 @@ import * as ai from "ai";
 class Chat extends ai.AbstractChat {}
 
 // What a page does when it loads: it fetches the history, and makes a chat that starts from it.
-async function open(url, id, user, query = "") {
+async function open(url, id, user, query, automatic) {
   const headers = { Authorization: `Bearer ${user}` };
   const { messages } = await (await fetch(`${url}chat/${id}`, { headers })).json();
   if (messages.length) await ai.validateUIMessages({ messages });
@@ -23,8 +23,9 @@ async function open(url, id, user, query = "") {
     state,
     transport: new ai.DefaultChatTransport({ api: `${url}chat${query}`, headers }),
     sendAutomaticallyWhen: (chat) =>
-      ai.lastAssistantMessageIsCompleteWithApprovalResponses(chat) ||
-      ai.lastAssistantMessageIsCompleteWithToolCalls(chat),
+      automatic &&
+      (ai.lastAssistantMessageIsCompleteWithApprovalResponses(chat) ||
+        ai.lastAssistantMessageIsCompleteWithToolCalls(chat)),
   });
 }
 

@@ -3,6 +3,7 @@
 The model calls the tool that a message's first word names, as the shop's does. A bearer token is its caller's name.
 """
 
+import asyncio
 import socket
 import sys
 from contextlib import asynccontextmanager
@@ -10,7 +11,7 @@ from contextlib import asynccontextmanager
 import httpx2
 import uvicorn
 
-from outlast import Agent, Attachment, Hooks, ModelError, Refuse, ToolContext, tool
+from outlast import Agent, Attachment, Hooks, ModelError, Refuse, Replace, Session, ToolContext, events, tool
 from outlast.messages import Opaque, Reply, Text, text_of
 from outlast.server import Caller, create_app
 from tests.support.shop import Obedient, hold, refund, ship
@@ -86,6 +87,8 @@ class Thoughtful(Obedient):
 
 
 def no_swearing(ctx, text):
+    if text == "my pin is 1234":
+        return Replace("my pin is [hidden]")
     return Refuse("Mind your language.") if text == "darn" else None
 
 
@@ -106,6 +109,28 @@ async def serving(store, agents=agent, **options):
     client.app = app
     async with app.lifespan():
         yield client
+
+
+class Desk:
+    def __init__(self, client, store):
+        self.http, self.stranger, self.store = client("t"), client(), store
+
+    async def settled(self, id):
+        async with asyncio.timeout(60):
+            while (found := (await self.http.get(f"/sessions/{id}")).json())["runnable"] or found["state"] == "running":
+                await asyncio.sleep(0.02)
+        return found
+
+    async def run(self, text, id="s", **fields):
+        (await self.http.post(f"/sessions/{id}/messages", json={"text": text, **fields})).raise_for_status()
+        return await self.settled(id)
+
+    async def recorded(self, kind):
+        return [event async for event in Session("s", store=self.store).events() if isinstance(event, kind)]
+
+    async def callback(self):
+        await self.run("deliver now")
+        return f"/callbacks/{(await self.recorded(events.TokenIssued))[0].token}"
 
 
 if __name__ == "__main__":

@@ -1,101 +1,16 @@
-"""The real `ai` package against a real server. Run `npm install` in this folder first."""
+"""The real `ai` package against a real server."""
 
 import base64
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.server.chat.desk import PICTURE
+from tests.server.chat.tabs import DESK, Tab, post
 from tests.support.served import Served, eventually
 
-HERE = Path(__file__).parent
-DESK = [sys.executable, "-m", "tests.server.chat.desk"]
 PICTURE_URL = "data:image/png;base64," + base64.b64encode(PICTURE.data).decode()
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def node():
-    if not (HERE / "node_modules").exists() and not os.environ.get("CI"):
-        pytest.skip("Run `npm install` in tests/server/chat.")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["node", "client.mjs"], cwd=HERE, text=True, **pipes) as process:
-
-        def evaluate(code):
-            print(code, file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield evaluate
-        process.kill()
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Served(tmp_path_factory.mktemp("chat"), command=DESK) as served:
-        yield served
-
-
-class Tab:
-    """A browser tab that has just loaded a chat."""
-
-    def __init__(self, node, server, id, user="ann", query=""):
-        self._node, self._page = node, (server, id, user)
-        self._chat = f"chats[{node('Object.keys(chats).length')}]"
-        node(f"open(...{json.dumps([server.url, id, user, query])}).then(chat => void ({self._chat} = chat))")
-
-    def start(self, method, *arguments):
-        self._node(f"void {self._chat}.{method}(...{json.dumps(arguments)})")
-
-    def do(self, method, *arguments):
-        self.start(method, *arguments)
-        return self.rested()
-
-    def rested(self):
-        self._node("new Promise(done => setTimeout(done, 50))")
-        eventually(lambda: self._node(f"!{self._chat}.isRequestInProgress() && !{self._chat}.activeResumeRequest"))
-        return self
-
-    def say(self, text, **more):
-        return self.do("sendMessage", {"text": text, **more})
-
-    @property
-    def error(self):
-        return self._node(f"{self._chat}.error?.message")
-
-    @property
-    def messages(self):
-        return self._node(f"{self._chat}.messages")
-
-    @property
-    def last_part(self):
-        return self.messages[-1]["parts"][-1]
-
-    @property
-    def shown(self):
-        return [[line for part in message["parts"] if (line := show(part))] for message in self.messages]
-
-    def check_reload(self):
-        """A reload shows what this tab shows, both from the history and after the resumed stream."""
-        assert self.error is None
-        again = Tab(self._node, *self._page)
-        assert again.shown == self.shown
-        assert again.do("resumeStream").shown == self.shown and again.error is None
-        assert [message["id"] for message in again.messages] == [message["id"] for message in self.messages]
-
-
-def show(part):
-    if "toolCallId" in part:
-        return [part["type"], part["state"], part["input"], part.get("output", part.get("errorText"))]
-    return {"reasoning": f"({part.get('text')})", "file": part.get("url")}.get(part["type"], part.get("text"))
-
-
-def post(server, user, path, **body):
-    return server.client.post(path, json=body, headers={"Authorization": f"Bearer {user}"}).raise_for_status()
 
 
 def test_text_reasoning_calls_and_attachments(node, server):

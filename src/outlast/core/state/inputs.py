@@ -26,11 +26,18 @@ class SeenRequest(Struct, frozen=True, array_like=True):
     """Of the turn that took it, once that has ended."""
 
 
+class UnansweredMessage(Struct, frozen=True, array_like=True):
+    request_id: str | None
+    digest: str
+
+
 class Inputs(Struct):
     queue: list[ev.MessageQueued] = []
     requests: Archive[SeenRequest] = field(default_factory=lambda: Archive(SeenRequest))
     refusals: dict[str, ev.InputRefused] = {}
     """By request id."""
+    unanswered: UnansweredMessage | None = None
+    """The newest interactive message, until the model has answered it or its turn is to end."""
 
     @property
     def unchecked(self) -> list[ev.MessageQueued]:
@@ -44,6 +51,17 @@ class Inputs(Struct):
     def queued(self, event: ev.MessageQueued) -> None:
         self.queue.append(event)
         self.note_request(event.request_id, event.content, event.hook)
+        if event.interactive:
+            self.unanswered = UnansweredMessage(event.request_id, digest(event.content))
+
+    @property
+    def has_interactive(self) -> bool:
+        return any(message.interactive for message in self.queue)
+
+    def answered(self) -> None:
+        """The messages that the model has been given get no further answer."""
+        if self.unanswered and not self.has_interactive:
+            self.unanswered = None
 
     def checked(self, event: ev.InputChecked) -> None:
         message = self.queue[at := self._place_of(event.target)]
@@ -53,11 +71,14 @@ class Inputs(Struct):
     def refused(self, event: ev.InputRefused) -> None:
         if event.target:
             del self.queue[self._place_of(event.target)]
+            if self.unanswered and self.unanswered.request_id == event.request_id:
+                self.unanswered = None
         if event.request_id is not None:
             self.requests[event.request_id] = SeenRequest(ANY_TEXT, TurnRecord.refused(event))
             self.refusals[event.request_id] = event
 
     def turn_ended(self, turn: Turn) -> None:
+        self.answered()
         for id in sorted(turn.request_ids):
             self.requests[id] = SeenRequest(self.requests[id].fingerprint, turn.record)
 

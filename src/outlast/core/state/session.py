@@ -80,6 +80,11 @@ class State(Struct, eq=False):
             raise Inconsistent("no turn is open")
         return self.turn
 
+    @property
+    def owes_reply(self) -> bool:
+        """Whether a queued message is to be answered without waiting for the open turn's waiting calls."""
+        return bool(self.inputs.queue) and (self.open_turn.talks or self.inputs.has_interactive)
+
     def turn_of(self, request_id: str) -> TurnRecord | None:
         """The turn that took this request, once one has."""
         if self.turn and request_id in self.turn.request_ids:
@@ -188,6 +193,8 @@ class State(Struct, eq=False):
         self.open |= turn.unanswered
         self.runs.last_sign_of_life = event
         self.replies += 1
+        if turn.reply and event.stop == "end":
+            self.inputs.answered()
         if turn.batch or event.stop == "pause" or (event.stop != "tool_use" and text_of(event.parts).strip()):
             author = event.model or self.configured.model
             self.history.messages.append(AssistantMessage(event.parts, author, seq=event.seq))
@@ -200,6 +207,7 @@ class State(Struct, eq=False):
 
     def _turn_stopping(self, event: ev.TurnStopping) -> None:
         self.open_turn.stopping = event
+        self.inputs.answered()
 
     def _reconciliation(self, event: ev.ReconciliationEvent) -> None:
         if self.turn:

@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.operations.operation import Answer, Doubt
+from outlast.core.state.inputs import UnansweredMessage
 from outlast.core.steps import waits
+from outlast.core.text import digest
 from outlast.core.tree import notifications, pending
 from outlast.core.tree.state import TreeState
 
@@ -16,6 +18,8 @@ def admit(tree: TreeState, mail: ev.Posted) -> list[ev.Event]:
     if root.has_ended or mail.item in root.items:
         return []
     match mail:
+        case ev.MessageQueued(interactive=True) if mail.request_id not in root.inputs.requests:
+            return [_unless_repeated(root.inputs.unanswered, mail)]
         case ev.MessageQueued() | ev.InputRefused():
             counts = mail.request_id not in root.inputs.requests
         case ev.Signalled():
@@ -33,6 +37,14 @@ def admit(tree: TreeState, mail: ev.Posted) -> list[ev.Event]:
         case _:
             counts = _is_awaited(tree, mail)
     return [mail] if counts else []
+
+
+def _unless_repeated(earlier: UnansweredMessage | None, mail: ev.MessageQueued) -> ev.Event:
+    """A double click sends one message under two request ids."""
+    if earlier is None or earlier.digest != digest(mail.content):
+        return mail
+    reason = "it repeats the message that is being answered"
+    return ev.InputRefused(reason, mail.request_id, repeats=earlier.request_id, item=mail.item, posted=mail.posted)
 
 
 def _is_awaited(tree: TreeState, mail: Answer) -> bool:

@@ -108,7 +108,7 @@ class TreeState:
         if turn.stopping:
             model_has_work = False
         elif turn.unanswered:
-            model_has_work = turn.talks and bool(state.inputs.queue)
+            model_has_work = state.owes_reply
         else:
             model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(
                 state.inputs.queue or turn.finished_tasks

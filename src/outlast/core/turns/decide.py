@@ -9,6 +9,7 @@ from outlast.core.operations.doubts import signature, verdict
 from outlast.core.state.session import State
 from outlast.core.state.turn import Turn
 from outlast.core.text import digest
+from outlast.core.tree import pending
 from outlast.core.tree.state import TreeState
 from outlast.core.values import Limits
 from outlast.messages import Content
@@ -91,8 +92,8 @@ def next_for_turn(
     if turn.unanswered:
         if overspent:
             return stop(turn, overspent)
-        if turn.talks and state.inputs.queue:
-            return TurnStep.GIVE_RECEIPTS
+        if state.owes_reply:
+            return TurnStep.CHECK_INPUT if has_input_hook and state.inputs.unchecked else _make_way(turn, tree)
         return TurnStep.WAIT if tree.waiting(state, now) else TurnStep.WORK
     reason = overspent or _exhausted(turn, limits)
     if reply and reply.stop == "refused":
@@ -118,6 +119,14 @@ def next_for_turn(
 
 def stop(turn: Turn, reason: str) -> ev.TurnStopping:
     return ev.TurnStopping(turn.seq, "stopped", reason)
+
+
+def _make_way(turn: Turn, tree: TreeState) -> TurnStep | ev.TurnStopping:
+    """A person who writes instead of deciding withdraws what they were asked, unless that would abandon work."""
+    asks = not turn.talks and any(item.operation for item in pending.holding_up(tree))
+    if asks and len(turn.open) == len(turn.unanswered) and not any(tree.partly_done()):
+        return ev.TurnStopping(turn.seq, "cancelled", "superseded")
+    return TurnStep.GIVE_RECEIPTS
 
 
 def _children_at_work(turn: Turn) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from outlast import events as ev
 from outlast.errors import UsageError
 from outlast.messages import Content
@@ -14,11 +16,11 @@ from outlast.runtime.sessions.locking import check_open
 from outlast.toolsets.hooks import Refuse
 from outlast.toolsets.outcomes import prompt_of
 
-Caller = Callable[..., Awaitable[Any]]
+HookInvoker = Callable[..., Awaitable[Any]]
 
 
 async def checked(
-    run: AgentRun, content: Content, request_id: str | None, call: Caller = called
+    run: AgentRun, content: Content, request_id: str | None, call: HookInvoker = called
 ) -> ev.MessageQueued | ev.InputRefused:
     """The input as it may be stored."""
     if (hook := run.agent.hooks.input) is None:
@@ -32,7 +34,7 @@ async def checked(
     return ev.MessageQueued(answer.value, request_id, "replaced")
 
 
-async def check_queue(run: AgentRun, call: Caller = called) -> ev.InputRefused | None:
+async def check_queue(run: AgentRun, call: HookInvoker = called) -> ev.InputRefused | None:
     """Check the queued messages that the hook has not seen, with any that come meanwhile. Returns the last refusal."""
     refusal = None
     while messages := run.state.inputs.unchecked:
@@ -60,15 +62,17 @@ async def record_refusal(run: AgentRun, refusal: ev.InputRefused) -> None:
         run.journal.record(refusal)
 
 
-async def send(run: AgentRun, content: Content, request_id: str | None, as_writer: bool) -> None:
+async def send(run: AgentRun, message: ev.MessageQueued, as_writer: bool) -> None:
     """`Session.send`, for a session that has its agent's code."""
-    state = run.state
+    state, content, request_id = run.state, message.content, message.request_id
     if inbox.seen_before(state, request_id, content):
         refusal = state.inputs.refusals.get(request_id or "")
     else:
         check_open(state)
         item = await checked(run, content, request_id)
+        if isinstance(item, ev.MessageQueued):
+            item = replace(item, interactive=message.interactive)
         await (inbox.queue(run.tree, item) if as_writer else inbox.send(run.journal, item))
         refusal = item if isinstance(item, ev.InputRefused) else None
-    if refusal:
+    if refusal and not refusal.repeats:
         raise UsageError(f"The message was refused: {refusal.reason}")

@@ -29,6 +29,11 @@ class ClientCopy:
         self._sent = self._texts = 0
         self._unfinished: list[ChatPart] = []
 
+    @property
+    def is_stale(self) -> bool:
+        changed = any(self._calls[part["toolCallId"]] != part for part in self._unfinished)
+        return changed or self._sent < len(self.message.parts)
+
     def start(self) -> Iterator[Chunk]:
         yield {"type": "start", "messageId": self.message.id}
         if self._is_cut_off:

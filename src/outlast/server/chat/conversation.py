@@ -9,7 +9,17 @@ import msgspec
 from outlast import events as ev
 from outlast.core.prompt.answers import answer_text
 from outlast.core.values import Pending
-from outlast.messages import AssistantMessage, Attachment, Call, Content, Opaque, Text, UserMessage, text_of
+from outlast.messages import (
+    AssistantMessage,
+    Attachment,
+    Call,
+    Content,
+    Opaque,
+    Text,
+    UserMessage,
+    as_reference,
+    text_of,
+)
 from outlast.reports.calls import CallHistory
 
 ChatPart = dict[str, Any]
@@ -30,6 +40,11 @@ class ChatMessage:
     parts: list[ChatPart] = field(default_factory=list)
     metadata: dict[str, Any] | None = None
     """For an assistant's message: the `status` of its turn, and the `reason` for it."""
+    rewritten: bool = False
+    """For a user's message: whether the `input` hook replaced it, so that what was typed is not known."""
+
+    def says(self, content: Content) -> bool:
+        return _gist(self.parts) == _gist(_content_parts(content))
 
 
 class Conversation:
@@ -41,6 +56,8 @@ class Conversation:
         """For each request id and each answered pending id, the `seq` of its event."""
         self.refusals: dict[str, str] = {}
         self.seq = self.turn_seq = self.replied_seq = self.failed_seq = 0
+        self.replay_seq = 0
+        """Where a resumed stream begins: at the newest turn, or at the one that it superseded."""
         self.last_stop: ev.InFlightEnd | None = None
         """The newest event, if it ends a run."""
         self.in_turn = False
@@ -51,6 +68,9 @@ class Conversation:
         """The approvals and questions that have no answer, by pending id."""
         self._answers: dict[str, ev.Decided | ev.Answered] = {}
         self._only_mail: bool | None = None
+        self._superseded = False
+        self._originals: dict[str, str] = {}
+        """For the second id of a message that was sent twice, the first."""
 
     def add(self, event: ev.Event) -> None:
         self.seq = event.seq
@@ -58,17 +78,20 @@ class Conversation:
         self._track_run(event)
         match event:
             case ev.MessageQueued():
-                self.queued[event.seq] = self._user_message(event, event.content, event.request_id)
+                self.queued[event.seq] = self._user_message(event, event.content, event.request_id, event.hook)
             case ev.InputChecked(content=content) if content:
-                self.queued[event.target].parts = _content_parts(content)
+                self.queued[event.target].parts, self.queued[event.target].rewritten = _content_parts(content), True
+            case ev.InputRefused(request_id=str(id), repeats=str(original)):
+                self._originals[id], self.received[id] = original, event.seq
             case ev.InputRefused():
                 self.queued.pop(event.target, None)
                 self.refusals[event.request_id or ""] = event.reason
                 self.received[event.request_id or ""] = event.seq
             case ev.TurnStart():
+                self.replay_seq = self.turn_seq if self._superseded else event.seq
                 self.turn_seq, self.in_turn = event.seq, True
                 if event.prompt is not None:
-                    self.queued[event.seq] = self._user_message(event, event.prompt, event.request_id)
+                    self.queued[event.seq] = self._user_message(event, event.prompt, event.request_id, event.hook)
                 self._begin_answer(event)
             case ev.Steered():
                 self._set_status("continued")
@@ -78,7 +101,7 @@ class Conversation:
                 self._reply(event.parts)
             case ev.TurnEnd():
                 self._set_status(event.status, event.reason)
-                self.in_turn = False
+                self.in_turn, self._superseded = False, event.reason == "superseded"
             case ev.Rewound():
                 self.messages = [message for message in self.messages if message.seq < event.to]
             case ev.Forked():
@@ -111,11 +134,13 @@ class Conversation:
 
     # Messages
 
-    def _user_message(self, event: ev.Event, content: Content, request_id: str | None) -> ChatMessage:
+    def _user_message(
+        self, event: ev.Event, content: Content, request_id: str | None, hook: ev.HookAnswer | None = None
+    ) -> ChatMessage:
         """A chat sends each message's own id as its request id, so the id survives a reload."""
         id = request_id or f"outlast-{event.seq}-user"
         self.received[id] = event.seq
-        return ChatMessage(id, "user", event.seq, _content_parts(content))
+        return ChatMessage(id, "user", event.seq, _content_parts(content), rewritten=hook == "replaced")
 
     def _begin_answer(self, event: ev.Event) -> None:
         for message in self.queued.values():
@@ -145,9 +170,16 @@ class Conversation:
         else:
             self._operation(ev.CallResult(imported.label, imported.name, imported.content, imported.is_error))
 
+    @property
+    def shown(self) -> list[ChatMessage]:
+        return [*self.messages, *self.queued.values()]
+
+    def original_id(self, id: str) -> str:
+        return self._originals.get(id, id)
+
     def answer_to(self, id: str) -> ChatMessage | None:
         """The assistant's message that has this id, or that follows the user's message with it."""
-        found = None
+        found, id = None, self.original_id(id)
         for message in reversed(self.messages):
             found = message if message.role == "assistant" else found
             if message.id == id:
@@ -271,6 +303,12 @@ def _content_parts(content: Content) -> list[ChatPart]:
         else {"type": "text", "text": part.text}
         for part in ((Text(content),) if isinstance(content, str) else content)
     ]
+
+
+def _gist(parts: list[ChatPart]) -> tuple[str, list[Attachment]]:
+    """What a message says, however its text is split and whether or not its files are loaded."""
+    text = "\n\n".join(part["text"] for part in parts if part["type"] == "text")
+    return text, [as_reference(part["url"]) for part in parts if part["type"] == "file"]
 
 
 def _texts(part: Text | Opaque) -> Iterator[tuple[str, str]]:

@@ -12,21 +12,26 @@ from outlast.core.ids import check_session_id
 from outlast.core.text import clip, scrub
 from outlast.errors import RequestConflict, UsageError
 from outlast.journal import Summary, codec
-from outlast.messages import Attachment
+from outlast.messages import Attachment, Content
 from outlast.server import schemas, verbs
 from outlast.server.api import EVENT_STREAM, pending_rows
 from outlast.server.callers import Access, Admitted
-from outlast.server.chat.conversation import QUESTION, RELAYED, ChatMessage, ChatPart, Conversation
+from outlast.server.chat.conversation import QUESTION, RELAYED, ChatPart, Conversation
 from outlast.server.chat.stream import StreamRequest, Until, frames, relay_pending, with_data
 from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
+from outlast.session import send_interactive
 from outlast.toolsets.outcomes import prompt_of
 
 UntilQuery = Annotated[
     Until,
     Query(description="Ends the stream at any `wait`, at one for a `person`, or only at one that this caller can end."),
 ]
+_NOT_NEWEST = (
+    "Only the answer to the newest message can be sent again, and no message can be edited or taken back, "
+    "since its turn may have had effects. Reload the chat."
+)
 
 
 class UIApproval(BaseModel):
@@ -60,7 +65,7 @@ class UIMessage(schemas.RequestBody):
 
 class ChatRequest(schemas.RequestBody):
     id: Annotated[str, AfterValidator(check_session_id), Field(json_schema_extra=schemas.ID_SCHEMA)]
-    messages: list[UIMessage] = Field(min_length=1, description="Only the last, or the one `messageId` names, is read.")
+    messages: list[UIMessage] = Field(min_length=1, description="Of earlier ones, only approvals and answers count.")
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     messageId: str | None = None
     agent: schemas.AgentName = None
@@ -82,25 +87,29 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         """Take a new message, or approvals and answers, and stream the reply. The chat's id is the session's."""
         named = (each for each in request.messages if each.id == request.messageId and each.role == "assistant")
         message = next(named, request.messages[-1])
+        regenerates = request.trigger == "regenerate-message"
         if message.role == "assistant":
             summary = await access.find(request.id)
+            if regenerates:
+                raise RequestConflict(_NOT_NEWEST)
             if request.agent is not None or request.context is not None:  # They must agree with the session's.
                 await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
-            sent = await _decide(runner, access, summary, message.parts)
+            sent = await _decide(runner, access, summary, [*_questions_in(request.messages, message), *message.parts])
             has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
             return respond(summary, StreamRequest(until, access.operator, message.id, has, sent))
         prompt, id = _prompt(message), scrub(message.id)
         session = await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
-        may_be_old = request.trigger == "regenerate-message" or request.messageId is not None
+        may_be_old = regenerates or request.messageId is not None
         if may_be_old and (found := await access.look_up(request.id)):
             conversation = await _read(runner, found)
-            if recorded := next((each for each in _shown(conversation) if each.id == id), None):
+            if id in conversation.received and id not in conversation.refusals:
                 # Running the turn again would repeat its effects, so the recorded answer is sent.
-                _check_not_edited(request, message, recorded)
+                _check_is_newest_and_unchanged(conversation, id, prompt_of(prompt), regenerates)
                 if found.state == "failed":
                     await runner.retry(found)
                 return respond(found, StreamRequest(until, access.operator, id, failed_seq=conversation.failed_seq))
-        await verbs.send(runner, session, prompt, id)
+        with runner.place_for(session.id):
+            await send_interactive(session, prompt, id)
         return respond(await access.find(request.id), StreamRequest(until, access.operator, id, sent=[id]))
 
     @router.get("/chat/{id}")
@@ -110,7 +119,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
             return ChatHistory(messages=[])
         conversation, messages = await _read(runner, summary), []
         await relay_pending(runner, summary, conversation)
-        for message in _shown(conversation):
+        for message in conversation.shown:
             parts = [await with_data(runner, summary, _valid(part)) for part in message.parts]
             metadata = {"metadata": message.metadata} if message.metadata else {}
             messages.append({"id": message.id, "role": message.role, "parts": parts, **metadata})
@@ -133,10 +142,6 @@ async def _read(runner: ServerRunner, summary: Summary) -> Conversation:
     return conversation
 
 
-def _shown(conversation: Conversation) -> list[ChatMessage]:
-    return [*conversation.messages, *conversation.queued.values()]
-
-
 def _valid(part: ChatPart) -> ChatPart:
     """The SDK's schema allows no approval on a call that is still running."""
     if part.get("state") != "input-available":
@@ -144,10 +149,21 @@ def _valid(part: ChatPart) -> ChatPart:
     return {name: value for name, value in part.items() if name != "approval"}
 
 
-def _check_not_edited(request: ChatRequest, message: UIMessage, recorded: ChatMessage) -> None:
-    texts = [part.get("text") for part in recorded.parts]
-    if request.trigger == "submit-message" and texts != [part.text for part in message.parts]:
-        raise RequestConflict("A message cannot be edited, since its turn may have had effects. Send a new one.")
+def _check_is_newest_and_unchanged(conversation: Conversation, id: str, content: Content, regenerates: bool) -> None:
+    """The client has dropped all that follows this message, and a stream can give back only one answer."""
+    newest = conversation.shown[-2:]
+    newest = newest[-1:] if newest and newest[-1].role == "user" else newest
+    if not newest or newest[0].id != conversation.original_id(id):
+        raise RequestConflict(_NOT_NEWEST)
+    if not (newest[0].says(content) or (regenerates and newest[0].rewritten)):
+        raise RequestConflict(
+            "A message cannot be edited, since its turn may have had effects. Reload the chat, and send a new one."
+        )
+
+
+def _questions_in(messages: Sequence[UIMessage], besides: UIMessage) -> list[UIPart]:
+    """The SDK names the message that holds an approval, but not an earlier one that holds an answer."""
+    return [part for each in messages if each is not besides for part in each.parts if part.type == QUESTION]
 
 
 async def _decide(runner: ServerRunner, access: Access, summary: Summary, parts: Sequence[UIPart]) -> list[str]:

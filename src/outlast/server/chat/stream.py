@@ -93,6 +93,8 @@ class _ChatFollower:
     def __init__(self, wanted: StreamRequest) -> None:
         self.conversation, self._wanted = Conversation(), wanted
         self._copy: ClientCopy | None = None
+        self._passed: list[ClientCopy] = []
+        """The messages that a resumed stream has gone on from. Their calls may still be open."""
         self._session_ended = False
 
     def add(self, events: Iterable[ev.Event]) -> None:
@@ -108,6 +110,7 @@ class _ChatFollower:
             if self._copy:
                 yield from self._copy.drop_draft()
                 yield {"type": "message-metadata", "messageMetadata": self._copy.message.metadata}
+                self._passed = [each for each in (*self._passed, self._copy) if each.message.seq < message.seq]
             self._copy = ClientCopy(message, self._wanted.has)
             self._keep_relayed(message)
             yield from self._copy.start()
@@ -121,7 +124,8 @@ class _ChatFollower:
         if self._wanted.message_id:
             found = None if self._copy else conversation.answer_to(self._wanted.message_id)
             return [found] if found else []
-        first = self._copy.message.seq + 1 if self._copy else conversation.turn_seq
+        first = self._copy.message.seq + 1 if self._copy else conversation.replay_seq
+        first = next((each.message.seq for each in self._passed if each.is_stale), first)
         if not conversation.messages or conversation.messages[-1].seq < first:
             return []
         return [message for message in conversation.messages if message.role == "assistant" and message.seq >= first]
@@ -143,7 +147,8 @@ class _ChatFollower:
         return end is not None and end.reason == "failed" and conversation.failed_seq > since
 
     def _refusal(self) -> str | None:
-        return self.conversation.refusals.get(self._wanted.message_id) if self._wanted.message_id else None
+        id = self._wanted.message_id
+        return self.conversation.refusals.get(self.conversation.original_id(id)) if id else None
 
     def _is_complete(self) -> bool:
         """Whether nothing more can come for the message that a POST asked for."""
