@@ -11,6 +11,7 @@ import httpx2
 
 from outlast.core.text import describe
 from outlast.errors import MissingExtra, OutcomeUnknown
+from outlast.toolsets.context import ToolContext
 from outlast.toolsets.mcp.client import MCPClient
 from outlast.toolsets.mcp.messages import (
     MAX_MESSAGE_BYTES,
@@ -35,6 +36,7 @@ CLOSE_SECONDS = 2
 RESUME_ATTEMPTS = 3
 _MAX_REDIRECTS = 5
 _SESSION, _VERSION = "mcp-session-id", inbound.MCP_PROTOCOL_VERSION_HEADER
+_VERSION_FIELD = f"{META}protocolVersion"
 _INITIALIZED = {"method": "notifications/initialized"}
 
 log = logging.getLogger("outlast")
@@ -95,6 +97,13 @@ class HttpClient(MCPClient):
             if not self._session:
                 return  # Without a session, closing the request's stream is how it is cancelled.
         self._start(self._deliver(message, line), request_id(message))
+
+    async def call_tool(self, params: Message, context: ToolContext) -> Message:
+        # Without a session, the list says which arguments must also be sent as headers.
+        if params["name"] not in self.tools and field(params, "_meta", _VERSION_FIELD):
+            with suppress(NotSent, OutcomeUnknown):
+                await self.list_tools({"_meta": {k: v for k, v in params["_meta"].items() if k.startswith(META)}})
+        return await super().call_tool(params, context)
 
     def _start(self, work: Coroutine[Any, Any, None], id: Any = None) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -249,13 +258,13 @@ class HttpClient(MCPClient):
             raise OutcomeUnknown(f"the connection was lost: {describe(error)}") from None
 
     def _can_call(self, tool: Message, params: Message) -> bool:
-        has_session = field(params, "_meta", f"{META}protocolVersion") is None
+        has_session = field(params, "_meta", _VERSION_FIELD) is None
         return has_session or inbound.find_invalid_x_mcp_header(tool.get("inputSchema")) is None
 
     def _headers(self, message: Any) -> dict[str, str]:
         """Without a session, a request repeats some of its body in headers, so that a gateway can route it."""
         headers, params = {"content-type": "application/json"}, field(message, "params")
-        if not isinstance(version := field(params, "_meta", f"{META}protocolVersion"), str):
+        if not isinstance(version := field(params, "_meta", _VERSION_FIELD), str):
             return headers
         method = str(field(message, "method"))
         repeated = {_VERSION: version, inbound.MCP_METHOD_HEADER: method}

@@ -69,11 +69,9 @@ class Link:
             raise self._client.unreachable(problem)
 
     async def call(self, tool: str, arguments: Message, context: ToolContext) -> Message:
-        try:
-            if not self._client.tools:  # The list says which arguments must also be sent as headers.
-                await self.list_tools()
-        except NotSent as error:
-            raise not_run(error, context) from None
+        await self._settled.wait()
+        if not self.connected:
+            raise not_run(self._client.unreachable(self._problem), context)
         async with self._in_use():
             try:
                 response = await self._client.call_tool(self._params | {"name": tool, "arguments": arguments}, context)
