@@ -111,7 +111,7 @@ def together(*workers):
 
 def worker(store, scope, calls):
     guard = Guard(store)
-    guard.call_sync(plain, **request(f"warm-{os.getpid()}"))  # Imports and the owner lock are not the scope's cost.
+    guard.call_sync(plain, **request(f"warm-{os.getpid()}"))  # Imports and the process's lock are not the scope's cost.
     print(flush=True)
     input()
     print(json.dumps([timed(lambda: guard.call_sync(plain, **request(scope))) for _ in range(int(calls))]))

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     )
     from outlast.events import ReconciliationEvent
     from outlast.guard import Guard, Held, current_key
-    from outlast.journal import Store
+    from outlast.journal import Store, sessions
     from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
     from outlast.messages import Attachment, ToolCall, Usage
     from outlast.models import Model, Prices
@@ -108,6 +108,7 @@ __all__ = [
     "detect_unresolved_tool_calls",
     "events",
     "handles",
+    "sessions",
     "tool",
 ]  # fmt: skip
 

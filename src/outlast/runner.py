@@ -17,8 +17,7 @@ from outlast import events as ev
 from outlast.agent import Agent
 from outlast.core.text import describe
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, UsageError
-from outlast.journal import StoreLike, Summary, codec, open_store
-from outlast.journal.data import Deletion
+from outlast.journal import SessionQuery, StoreLike, Summary, codec, open_store
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
 from outlast.service.notifications import Receiver
@@ -110,7 +109,7 @@ class Runner:
     async def __aenter__(self) -> Self:
         if self._context is not None or (self._stopping and not self._stopping.done()):
             raise UsageError("This runner is already running.")
-        await self.store.summaries(limit=1)  # A store that cannot be used fails the start.
+        await self.store.sessions(SessionQuery(limit=1))  # A store that cannot be used fails the start.
         self._notifier = Notifier(self.store, self._agents.values(), self._webhook)
         timetable = Timetable(self.store, self._agents.values())
         await timetable.fire_due()
@@ -134,8 +133,7 @@ class Runner:
         only = next(iter(self._agents)) if len(self._agents) == 1 else None
         while True:
             try:
-                if isinstance(self.store, Deletion):
-                    await self.store.finish_deletions()
+                await self.store.finish_deletions()
                 async with aclosing(watch_ready(self.store, only, lambda: clock.now())) as lists:
                     async for summaries in lists:
                         await self._take(summaries)

@@ -18,7 +18,7 @@ from outlast.testing import ScriptedModel
 from tests.fleet.rig import OUTLAST
 from tests.support import forks
 from tests.support.agents import call, events_of
-from tests.support.stores import SECRET, ReleasedStore, holds_text
+from tests.support.stores import SECRET, holds_text
 
 PROMPT = [f"Refund {SECRET}.", Attachment(SECRET.encode(), "image/png")]
 KILLED_DELETE = """
@@ -126,7 +126,6 @@ async def test_what_cannot_be_deleted_is_refused_clearly(tmp_path):
         (Session("other", store=store), SessionNotFound),
         (Session("s", store=store, created_by="a stranger"), SessionNotFound),
         (Session(child.agent_id, store=store), UsageError),
-        (Session("s", store=ReleasedStore(store)), UsageError),
     ]:
         with pytest.raises(error):
             await session.delete(force=True)

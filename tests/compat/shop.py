@@ -42,75 +42,11 @@ class Stubborn(Model):
         return Reply((Text(answer),), "end", Usage(10, 5))
 
 
-class OwnStore:
-    """It has the required methods and no others."""
-
-    def __init__(self, inner):
-        self._inner = inner
-
-    def locate(self, session_id):
-        return self._inner.locate(session_id)
-
-    async def read(self, session_id, offset=0):
-        return await self._inner.read(session_id, offset)
-
-    async def wait(self, session_id, size):
-        await self._inner.wait(session_id, size)
-
-    async def create(self, session_id, lines, replacing=0):
-        await self._inner.create(session_id, lines, replacing)
-
-    async def acquire(self, root_id, takeover=None):
-        return OwnWriter(await self._inner.acquire(root_id, takeover))
-
-    async def post(self, root_id, item, claim=None):
-        return await self._inner.post(root_id, item, claim)
-
-    async def inbox(self, root_id):
-        return await self._inner.inbox(root_id)
-
-    async def summary(self, session_id):
-        return await self._inner.summary(session_id)
-
-    async def summaries(self, *, states=(), unsettled=False, after="", limit=None):
-        return await self._inner.summaries(states=states, unsettled=unsettled, after=after, limit=limit)
-
-
-class OwnWriter:
-    def __init__(self, inner):
-        self._inner = inner
-
-    async def open(self, session_id, size):
-        return OwnLog(await self._inner.open(session_id, size))
-
-    def has_mail(self):
-        return self._inner.has_mail()
-
-    async def clear_mail(self, items):
-        await self._inner.clear_mail(items)
-
-    async def release(self):
-        await self._inner.release()
-
-
-class OwnLog:
-    def __init__(self, inner):
-        self._inner = inner
-
-    async def append(self, lines):
-        await self._inner.append(lines)
-
-    async def close(self):
-        await self._inner.close()
-
-
 class Shop:
     """`kill` is "before" or "after" the next payment."""
 
-    def __init__(self, store, folder, session="s", kill=None, own_store=False):
+    def __init__(self, store, folder, session="s", kill=None):
         self.folder, self.kill, self.store = Path(folder), kill, open_store(store)
-        if own_store:
-            self.store = OwnStore(self.store)
         tools = [
             self._payment("pay"),
             self._payment("again", if_interrupted="retry"),

@@ -18,13 +18,14 @@ PUBLIC = {
         WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
         Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete
         CallRefused Guard Held current_key
-        Hooks Notification Refuse Replace Webhook""",
+        Hooks Notification Refuse Replace Webhook sessions""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.integrations.langchain": "GuardMiddleware",
     "outlast.integrations.openai_agents": "guard_agent",
     "outlast.integrations.pydantic_ai": "GuardCapability",
-    "outlast.journal": "FileStore Log SessionState Store StoreLike Summary Writer open_store",
+    "outlast.journal": """FileStore Log SessionState Store StoreLike Summary Writer open_store
+        Page ProcessState SessionQuery""",
     "outlast.mcp": "ErrorResult MCPServer NotSent load_servers",
     "outlast.models": """AnthropicModel Model OpenAIChatModel OpenAIResponsesModel Request ToolSpec
         BilledError GoogleModel Prices RequestTooLarge SizeLimits""",

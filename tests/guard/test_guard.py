@@ -37,7 +37,6 @@ from outlast.journal import FileStore
 from outlast.journal.disk import Disk
 from outlast.runtime.guarded import invocation, scopes
 from outlast.testing import Clock, ScriptedModel
-from tests.support.stores import ReleasedStore
 
 
 class Shop:
@@ -137,8 +136,6 @@ async def test_what_a_guard_cannot_honour_is_refused(tmp_path):
             await Shop(tmp_path, **options).call("c1")
     with pytest.raises(UsageError, match="no option 'identiy'"):
         Guard(tmp_path, tools={"refund": {"identiy": ["order"]}})
-    with pytest.raises(UsageError, match="owner locks"):
-        await Shop(ReleasedStore(FileStore(tmp_path))).call("c1")
     with pytest.raises(CallRefused, match="arguments are invalid"):
         await Shop(tmp_path).call("c1", order=["7"])
     with pytest.raises(UsageError, match="No guarded call"):

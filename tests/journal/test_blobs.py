@@ -12,7 +12,7 @@ from outlast.journal import FileStore, attachments, codec, open_store
 from outlast.runtime.sessions import snapshots
 from outlast.testing import ScriptedModel
 from tests.support.agents import Watched, call, events_of
-from tests.support.stores import ReleasedStore, read_all
+from tests.support.stores import read_all
 
 
 def picture(number):
@@ -105,9 +105,11 @@ async def test_no_line_names_a_blob_that_was_not_stored(tmp_path):
     assert b"attachment" not in await read_all(FileStore(tmp_path))
 
 
-async def test_a_store_without_blobs_keeps_them_inline_in_the_first_format(tmp_path, either_way):
+async def test_attachments_that_a_release_wrote_inline_stay_so(tmp_path, either_way, monkeypatch):
     model, store = Watched("Seen.", "Yes.", "Yes."), FileStore(tmp_path)
-    await Agent(model).run([picture(1)], session="s", store=ReleasedStore(store))
+    with monkeypatch.context() as inline:
+        inline.setattr(attachments, "set_apart", lambda event, blobs: event)
+        await Agent(model).run([picture(1)], session="s", store=store)
     assert not await store.blob_names("s")
     for prompt in [picture(2)], "Both?":
         await Agent(model).run(prompt, session="s", store=store)

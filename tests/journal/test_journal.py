@@ -5,25 +5,21 @@ import errno
 import itertools
 import json
 import os
-import pickle
 import shutil
 import stat
-import sys
 import threading
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from outlast import Agent, JournalDamaged, JournalWriteError, Session, StoreError, UsageError, tool
 from outlast.journal import FileStore, linefile
 from outlast.journal.disk import Disk
-from outlast.journal.listing import PageQuery
 from outlast.journal.threads import Threads
 from tests.support.agents import Watched, call, events_of, until
-from tests.support.stores import SECRET, eventually, head, plant_tree, rest
+from tests.support.stores import SECRET, plant_tree
 
 
 class FaultyDisk(Disk):
@@ -250,7 +246,9 @@ async def test_a_deletion_that_dies_at_any_call_leaves_the_whole_session_or_is_f
         states.append((await store.summary("s")).state)
         assert contents(folder) == ({} if states[-1] == "deleted" else whole)
         await store.delete("s")
-        assert [path.name for path in folder.rglob("*") if path.is_file()] == ["s.jsonl"]
+        assert [path.name for path in folder.rglob("*") if path.is_file() and path.parent.name != ".index"] == [
+            "s.jsonl"
+        ]
     assert set(states) == {"completed", "deleted"} and not contents(folder)
 
 
@@ -264,60 +262,6 @@ async def test_a_damaged_snapshot_is_missing_and_a_damaged_blob_is_an_error(tmp_
     assert await store.load_snapshot("s", "s") is None
     with pytest.raises(StoreError, match="damaged"):
         await store.get_blob("s", name)
-
-
-class CountingDisk(Disk):
-    opened, broken = 0, False
-
-    def open(self, path, flags):
-        self.opened += 1
-        if self.broken:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return super().open(path, flags)
-
-
-async def ready_ids(store):
-    return [summary.id for summary in await store.ready(datetime.now(UTC))]
-
-
-async def test_the_index_reads_only_what_changed_whoever_wrote_it(tmp_path):
-    for number in range(50):
-        (tmp_path / f"s{number}.jsonl").write_bytes(head() + rest())
-    store = FileStore(tmp_path, disk := CountingDisk())
-    assert await ready_ids(store) == []
-    disk.opened = 0
-    (tmp_path / "s7.inbox").write_bytes(b'{"item":"{}"}\n')
-    (tmp_path / "s8.jsonl").unlink()
-    assert (await ready_ids(store), (await store.page(PageQuery())).counts) == (["s7"], {"completed": 49})
-    assert disk.opened == 2 or sys.platform != "linux"
-
-
-async def test_a_store_with_an_index_can_be_pickled(tmp_path):
-    store = FileStore(tmp_path)
-    assert await ready_ids(store) == []
-    copy = pickle.loads(pickle.dumps(store))
-    (tmp_path / "s.jsonl").write_bytes(head())
-    assert await ready_ids(copy) == await ready_ids(store) == ["s"]
-
-
-@pytest.mark.parametrize("trouble", ["overflow", "new folder", "no descriptors"])
-async def test_the_index_hides_nothing_after_losing_track(tmp_path, trouble):
-    (folder := tmp_path / "store").mkdir()
-    store = FileStore(folder, disk := CountingDisk())
-    assert await ready_ids(store) == []
-    if trouble == "overflow" and sys.platform == "linux":
-        with open(folder / "a", "wb", 0) as one, open(folder / "b", "wb", 0) as other:
-            for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
-                one.write(b"x"), other.write(b"x")
-    elif trouble == "new folder":
-        folder.rename(tmp_path / "old")
-        folder.mkdir()
-    (folder / "s.jsonl").write_bytes(head())
-    if trouble == "no descriptors":
-        disk.broken = True
-        assert await ready_ids(store) == []
-        disk.broken = False
-    assert await eventually(lambda: ready_ids(store)) == ["s"]
 
 
 async def test_the_store_works_during_and_after_a_limit_on_threads(tmp_path, monkeypatch):

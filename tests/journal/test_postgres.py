@@ -20,8 +20,8 @@ import pytest
 
 from outlast import Agent, events
 from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
-from outlast.journal.listing import PageQuery
 from outlast.journal.postgres import PostgresStore, schema
+from outlast.journal.query import SessionQuery
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
 from tests.support.postgres import PASSWORD, free_port, sql
@@ -146,7 +146,7 @@ async def test_an_older_token_is_refused_even_with_no_writer(connect):
 
 async def test_a_frozen_writer_keeps_its_lock_until_taken_over_and_is_fenced_on_waking(connect, postgres_url, capfd):
     store = connect()
-    with writer_process(postgres_url, "pause") as process:
+    with writer_process(postgres_url) as process:
         process.send_signal(signal.SIGSTOP)
         assert await try_acquire(store) is None
         await (await store.acquire("s", takeover=1)).release()
@@ -474,7 +474,7 @@ async def test_many_stores_migrate_once_and_keep_the_rights_of_other_roles(conne
     as_first_release(postgres_url)
     sql(postgres_url, f"create role writer login password '{PASSWORD}'; grant usage on schema outlast to writer")
     sql(postgres_url, "grant all on all tables in schema outlast to writer")
-    pages = await asyncio.gather(*(connect().page(PageQuery()) for _ in range(6)))
+    pages = await asyncio.gather(*(connect().sessions(SessionQuery()) for _ in range(6)))
     assert {tuple(summary.id for summary in page.sessions) for page in pages} == {("crashed", "done", "paused")}
     numbers = [number for (number,) in sql(postgres_url, "select number from outlast.migrations order by 1")]
     assert numbers == list(range(2, len(schema.migrations()) + 1))
@@ -482,9 +482,10 @@ async def test_many_stores_migrate_once_and_keep_the_rights_of_other_roles(conne
 
     store = connect(postgres_url.replace("//postgres:", "//writer:"))
     await store.create("later", pieces(head("later"), rest("suspended", runnable=True)))
-    assert [summary.id for summary in await store.ready(datetime.now(UTC))] == ["paused", "crashed", "later"]
-    assert (await store.page(PageQuery())).counts == {"suspended": 2, "completed": 1, "crashed": 1}
-    assert not (await store.acquire("crashed")).predecessor_may_be_alive
+    ready = await store.sessions(SessionQuery(ready_at=datetime.now(UTC), counts=True))
+    assert [summary.id for summary in ready.sessions] == ["later", "crashed", "paused"]
+    assert ready.counts == {"suspended": 2, "completed": 1, "crashed": 1}
+    await store.acquire("crashed")
 
 
 async def test_a_migration_wakes_what_the_first_release_gave_up_as_damaged(connect, postgres_url):
@@ -526,28 +527,22 @@ async def test_only_a_release_that_reads_a_format_can_list_it_as_damaged(connect
 async def test_a_lost_lock_is_kept_for_the_grace_and_its_writer_may_then_be_alive(connect, postgres_url, proxy):
     store, other = connect(proxy.url, patience=0), connect()
     _, log = await begin(store)
-    owner = await store.owner()
+    process = await store.process_id()
     proxy.cut()
     await eventually(lambda: not sql(postgres_url, "select 1 from outlast.locked_holders"))
-    assert (await try_acquire(other), await is_running(other), await other.owner_state(owner)) == (None, True, "held")
-    assert await other.ready(datetime.now(UTC)) == []
+    assert (await try_acquire(other), await is_running(other), await other.process_state(process)) == (
+        None,
+        True,
+        "alive",
+    )
+    assert (await other.sessions(SessionQuery(ready_at=datetime.now(UTC)))).sessions == []
 
     sql(postgres_url, "update outlast.processes set grace = '0'")
-    assert (await is_running(other), await other.owner_state(owner)) == (False, "lost")
-    for lines, expected in (b"", True), (rest(), True), (b"", False):  # Until some writer has closed the journal.
-        writer = await other.acquire("s")
-        assert writer.predecessor_may_be_alive is expected
-        await (await writer.open("s", len(await read_all(other)))).append(lines)
-        await writer.release()
+    assert (await is_running(other), await other.process_state(process)) == (False, "lost")
+    await (await other.acquire("s")).release()
     proxy.is_cut = False
     with pytest.raises(WriterDisplaced):
         await log.append(line())
-
-
-async def test_a_takeover_says_that_the_old_writer_may_be_alive(connect):
-    writer, _ = await begin(connect(), takeover=1)
-    assert not writer.predecessor_may_be_alive
-    assert (await connect().acquire("s", takeover=2)).predecessor_may_be_alive
 
 
 async def test_the_store_needs_no_thread_of_the_default_executor(connect, postgres_url):

@@ -25,7 +25,7 @@ from outlast.service.retry_rules import Failures
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import Crash, call, events_of
 from tests.support.depot import Depot
-from tests.support.stores import ReleasedStore, eventually, head, line, pieces, rest
+from tests.support.stores import eventually, head, line, pieces, rest
 
 
 async def reaches(store, id, state):
@@ -69,9 +69,8 @@ def failing(*errors, **options):
     return Agent(model, **options), asked
 
 
-@pytest.mark.parametrize("released", [False, True], ids=["indexed", "users-own-store"])
-async def test_a_sleeper_wakes_by_the_clock_and_not_before(any_store, released):
-    store, woke = ReleasedStore(open_store(any_store)) if released else any_store, []
+async def test_a_sleeper_wakes_by_the_clock_and_not_before(any_store):
+    store, woke = any_store, []
     agent = napper(woke)
     with Clock() as clock:
         result = await agent.run("Go", session="s", store=store)

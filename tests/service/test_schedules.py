@@ -27,7 +27,7 @@ from outlast.service.timetable import Timetable
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import call
 from tests.support.depot import Depot
-from tests.support.stores import ReleasedStore, eventually
+from tests.support.stores import eventually
 
 MONDAY = datetime(2027, 3, 1, 8, tzinfo=UTC)
 DAY, NEW_YORK = timedelta(days=1), ZoneInfo("America/New_York")
@@ -133,9 +133,8 @@ async def test_a_new_or_changed_schedule_has_missed_none(tmp_path, clock):
     assert office.ledger == ["2027-03-02T09:00", "2027-03-03T14:00"]
 
 
-@pytest.mark.parametrize("released", [False, True], ids=["indexed", "users-own-store"])
-async def test_a_firing_that_would_overlap_is_skipped_visibly(any_store, clock, released, caplog):
-    office = Office(ReleasedStore(open_store(any_store)) if released else any_store, clock)
+async def test_a_firing_that_would_overlap_is_skipped_visibly(any_store, clock, caplog):
+    office = Office(any_store, clock)
     office.replies[0] = [call("nap")]
     office.deploy()
     for day, hour in (1, 8), (1, 9), (2, 9), (2, 16):

@@ -5,10 +5,13 @@ import errno
 import itertools
 import json
 import os
+import zlib
 from contextlib import suppress
+from random import Random
 from types import SimpleNamespace
 
-from outlast.journal.disk import Disk
+from outlast.journal.disk import Disk, Signature
+from tests.simulation.database import SimulatedDatabase
 from tests.simulation.loop import Killed, current
 
 FOLDER = "/store"
@@ -32,6 +35,7 @@ class SimulatedDisk(Disk):
         self._numbers = itertools.count(3)
         self.full_until = 0.0
         self.appends = 0
+        self._database, self._boots, self._folder_version = SimulatedDatabase(), 0, 0
 
     # What happens to it
 
@@ -57,6 +61,11 @@ class SimulatedDisk(Disk):
             elif file.data != file.durable:
                 count("disk: unsynced bytes dropped")
             file.data, file.floor = bytearray(file.durable), len(file.durable)
+        if self._database.lose_power(Random(self.appends)):
+            count("disk: index commits lost")
+        # The worst case: the folder's times went back just as far, so that only the restart shows the loss.
+        [stamp] = self._database.connection.execute("select stamp from folder").fetchone()
+        self._boots, self._folder_version = self._boots + 1, int(stamp.split()[1]) if stamp else 0
         self._show_durable()
 
     def write_back(self):
@@ -94,6 +103,7 @@ class SimulatedDisk(Disk):
     def _change_folder(self, change):
         _apply(self.files, change)
         self._folder_changes.append(change)
+        self._folder_version += 1
 
     def _release(self, descriptor):
         file = self.descriptors.pop(descriptor)[0]
@@ -195,8 +205,22 @@ class SimulatedDisk(Disk):
     def names(self, folder):
         return [os.path.basename(path) for path in self.files if os.path.dirname(path) == folder]
 
-    def watch(self, folder):
-        """No notifications, so a list of sessions reads the folder each time."""
+    def is_writable(self, folder):
+        return True
+
+    def signature(self, path):
+        file = self.files.get(path)
+        return file and Signature(len(file.data), zlib.crc32(file.data), 0)
+
+    def stamp(self, folder):
+        self._alive()
+        return f"{self._boots} {self._folder_version}"
+
+    def touch(self, folder):
+        self._folder_version += 1
+
+    def database(self, home):
+        return self._database
 
     def make_folder(self, path):
         raise FileExistsError(errno.EEXIST, "File exists", path)

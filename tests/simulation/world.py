@@ -64,13 +64,13 @@ class SimulatedStore(FileStore):
         super().__init__(FOLDER, disk=world.disk)
         self._processes = {}
 
-    async def owner(self):
+    async def process_id(self):
         process = current.get()
         self._processes[process.name] = process
         return process.name
 
-    async def owner_state(self, name):
-        return "ended" if self._processes[name].dead else "held"
+    async def process_state(self, name):
+        return "ended" if self._processes[name].dead else "alive"
 
 
 class World:
@@ -272,6 +272,9 @@ class World:
         """Do only what the store's list asks for, as a fleet would."""
         for _ in range(80):
             summary = await self.loop.spawn(self._process(reader=True), self._store.summary(ROOT))
+            listed = await self.loop.spawn(self._process(reader=True), self._store.summaries())
+            is_listed = [each for each in listed if each.id == ROOT] == ([summary] if summary else [])
+            self.oracle.require(is_listed, rules.RUNS_END, "the index has", listed, "and the journal", summary)
             if not summary or not (summary.runnable or summary.state == "waiting"):
                 break
             for action in await self._what_is_needed(summary):

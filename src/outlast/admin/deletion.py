@@ -7,7 +7,7 @@ from typing import NamedTuple
 from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageError
 from outlast.journal import Store
-from outlast.journal.data import Deletion
+from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.journal.summary import Summary
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_nothing_runs, check_root
@@ -24,7 +24,7 @@ class Pruned(NamedTuple):
 
 async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journal], object] = check_root) -> None:
     """`check` raises if the session is not the caller's to delete."""
-    deleting, view = _deleting(store), TreeReader(Journal(store, root_id))  # Its own, so no `Session` keeps the text.
+    view = TreeReader(Journal(store, root_id))  # Its own, so no `Session` keeps the text.
     try:
         await view.load()
     except JournalDamaged as error:
@@ -38,18 +38,19 @@ async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journ
         check_nothing_runs(view.state)
     if not force and (reason := await _reason_to_keep(view)):
         raise UsageError(f"Session {root_id} was not deleted, because {reason}. Use force to delete it all the same.")
-    await deleting.delete(root_id, None if force else view.root.size)
+    await store.delete(root_id, None if force else view.root.size)
 
 
 async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[Pruned]:
     """Delete the roots that were last written before a time and have nothing open. Yields each one of that age."""
-    deleting, after = _deleting(store), ""
+    after: str | None = ""
     if not dry_run:
-        await deleting.finish_deletions()
-    while page := await store.summaries(after=after, limit=_PAGE):
-        after = page[-1].id
-        for summary in page:
-            if summary.updated < before and summary.state != "deleted":
+        await store.finish_deletions()
+    while after is not None:
+        page = await store.sessions(SessionQuery(states=NOT_DELETED, order="id", after=after, limit=_PAGE))
+        after = page.next
+        for summary in page.sessions:
+            if summary.updated < before:
                 try:
                     reason = await _prune_one(store, summary, dry_run)
                 except (JournalDamaged, SessionBusy) as error:
@@ -66,7 +67,7 @@ async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None
     if now is None or now.updated != listed.updated:
         return "it has just been used"
     if (reason := await _reason_to_keep(view)) is None and not dry_run:
-        await _deleting(store).delete(listed.id, view.root.size)
+        await store.delete(listed.id, view.root.size)
     return reason
 
 
@@ -83,9 +84,3 @@ async def _reason_to_keep(view: TreeReader) -> str | None:
     if not state.end and (view.state.runnable(state) or await root.store.inbox(root.id)):
         return "it has a message or an answer that it has not acted on"
     return None
-
-
-def _deleting(store: Store) -> Deletion:
-    if not isinstance(store, Deletion):
-        raise UsageError(f"A {type(store).__name__} cannot delete sessions.")
-    return store

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from outlast import events as ev
 from outlast.errors import SessionBusy, SessionExists, StoreError
 from outlast.journal import Store, codec
-from outlast.journal.data import Deletion, check_blobs_fit, copy_blobs
+from outlast.journal.data import copy_blobs
 from outlast.journal.summary import read_closing
 from outlast.runtime import clock
 from outlast.runtime.sessions import locking
@@ -74,7 +74,6 @@ async def _move(tree: TreeWriter, destination: Store) -> Moved:
         children, finished = await _descendants(source, root_id), False
         for child in children:
             await _room(source, destination, child, is_root=False)
-        await check_blobs_fit(source, root_id, destination)
         await _room(source, destination, root_id, is_root=True)  # Before waiting for the lock of another session.
         await _reserve(tree.root, destination)
         # The whole root comes next, because a deletion finds the children only through it.
@@ -120,7 +119,7 @@ async def _copy_tombstone(source: Store, destination: Store, root_id: str) -> Mo
     """A tombstone goes along and also stays, so that a retried request is refused at both ends."""
     if (there := await destination.summary(root_id)) is None:
         return Moved(1, await _copy(source, destination, root_id, is_root=True))
-    if there.state == "moved" and there.detail == source.locate(root_id) and isinstance(destination, Deletion):
+    if there.state == "moved" and there.detail == source.locate(root_id):
         await destination.delete(root_id)  # It is a closed copy of what was deleted.
     elif there.state != "deleted":
         raise _in_the_way(destination, root_id)

@@ -11,7 +11,7 @@ from outlast.admin import deletion
 from outlast.cli.options import SessionArgument, StoreOption, load_agent
 from outlast.cli.terminal import out
 from outlast.errors import UsageError
-from outlast.journal import Store, open_store
+from outlast.journal import FileStore, SessionQuery, Store, open_store
 from outlast.runtime import clock
 from outlast.session import Session
 
@@ -99,6 +99,16 @@ def prune(
         raise UsageError(f"An age is up to five digits and d, h, m or s, such as 90d, not {older_than!r}.")
     seconds = int(age[1]) * {"d": 86_400, "h": 3_600, "m": 60, "s": 1}[age[2]]
     asyncio.run(_prune(open_store(store), clock.now() - timedelta(seconds=seconds), dry_run))
+
+
+@app.command()
+def reindex(store: StoreOption = None) -> None:
+    """Build a folder's index again from its journals, after you copied some in or changed one by hand."""
+    if not isinstance(opened := open_store(store), FileStore):
+        raise UsageError("Only a folder has an index to build again. `outlast copy` brings sessions into a database.")
+    asyncio.run(opened.reindex())
+    counts = asyncio.run(opened.sessions(SessionQuery(limit=1, counts=True))).counts
+    out.line(f"Sessions in the index of {opened.folder}: {sum(counts.values()):,}.")
 
 
 async def _prune(store: Store, before: datetime, dry_run: bool) -> None:

@@ -30,7 +30,7 @@ from outlast.cli.run_options import (
 )
 from outlast.cli.terminal import complain, count, dump_json, err, out
 from outlast.errors import MissingExtra, OutlastError, UsageError
-from outlast.journal import Store, open_store
+from outlast.journal import SessionQuery, Store, open_store
 from outlast.session import GRACE_SECONDS
 
 app = typer.Typer()
@@ -139,9 +139,9 @@ def copy(
 
 async def _move_all(source: Store, destination: Store, ids: list[str] | None) -> int:
     """Move the sessions, and return how many could not be moved."""
-    await destination.summaries(limit=1)  # Fail once here if it is unreachable, and not once for each session.
+    await destination.sessions(SessionQuery(limit=1))  # If it is unreachable, fail once, and not for each session.
     if not ids:
-        summaries = await source.summaries()
+        summaries = (await source.sessions(SessionQuery(order="id"))).sessions
         ids = [s.id for s in summaries if s.state != "moved" or s.detail == destination.locate(s.id)]
     failures = 0
     for id in ids:

@@ -20,7 +20,7 @@ from outlast.core.text import clip
 from outlast.core.tokens import mask
 from outlast.core.tree.pending import holding_up
 from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
-from outlast.journal import SessionState, Store, Summary, codec, open_store
+from outlast.journal import SessionQuery, SessionState, Store, Summary, codec, open_store
 from outlast.reports import pending as decidable
 from outlast.reports.timeline import Entry, Timeline
 from outlast.reports.wording import instant
@@ -60,7 +60,7 @@ def ls(
 
 
 async def _summaries(store: Store, states: list[SessionState]) -> list[Summary]:
-    listed = sorted(await store.summaries(states=states), key=lambda summary: summary.updated)
+    listed = reversed((await store.sessions(SessionQuery(states=states))).sessions)
     return [await decidable.recounted(store, summary) for summary in listed]
 
 
@@ -217,7 +217,8 @@ def pending(
 
 async def _pending(session: str | None, location: str | None, tokens: bool, as_json: bool) -> int:
     store, code, found = open_store(location), 0, []
-    ids = [summary.id for summary in await store.summaries(unsettled=True)] if session is None else [session]
+    unsettled = SessionQuery(unsettled=True, order="id")
+    ids = [summary.id for summary in (await store.sessions(unsettled)).sessions] if session is None else [session]
     for id in ids:
         try:
             questions = await Session(id, store=store).pending()

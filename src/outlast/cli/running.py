@@ -27,7 +27,7 @@ from outlast.cli.options import (
 from outlast.cli.run_options import ContextOption, SessionOption, WebhookOption, context_of, stop_on_signal, webhook_of
 from outlast.cli.terminal import BOLD, DIM, Screen, complain, err, prints_aside
 from outlast.errors import OutlastError, UsageError
-from outlast.journal import Store, open_store
+from outlast.journal import SessionQuery, Store, open_store
 from outlast.journal.ready import watch_ready
 from outlast.messages import Attachment
 from outlast.runner import Runner
@@ -112,7 +112,7 @@ def resume(
 
 async def _resume_all(agent: Agent[Any], store: Store, driver_of: Callable[[str], TurnReporter]) -> int:
     """One pass over what a runner would run now, a session at a time."""
-    for summary in await store.summaries(unsettled=True):
+    for summary in (await store.sessions(SessionQuery(unsettled=True, order="id"))).sessions:
         # A damaged session's agent cannot be read, so it may be ours.
         if summary.state == "damaged" or (summary.state == "too_new" and summary.agent in (agent.name, "")):
             complain(f"Session {summary.id} is left out: {summary.detail}.")

@@ -58,10 +58,10 @@ def _listen(host: str, port: int, **options: Any) -> None:
 
     import uvicorn
 
-    from outlast.journal import open_store
+    from outlast.journal import SessionQuery, open_store
 
     options["store"] = store = open_store(options["store"])
-    asyncio.run(store.summaries(limit=1))
+    asyncio.run(store.sessions(SessionQuery(limit=1)))
     made = None if os.environ.get("OUTLAST_TOKEN", "").strip() else new_token()
     served = create_app(token=made, **options)
     try:

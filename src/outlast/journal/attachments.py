@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from outlast.errors import JournalDamaged
-from outlast.journal.data import Blobs
 from outlast.journal.store import Store
 from outlast.messages import Attachment, Text, as_reference
 
@@ -64,7 +63,7 @@ async def fetch(store: Store, root_id: str, attachment: Attachment) -> bytes:
     """The bytes of an attachment from any journal of this root's tree, whether it is a reference or not."""
     if attachment.blob is None:
         return attachment.data
-    data = await store.get_blob(root_id, attachment.blob.name) if isinstance(store, Blobs) else None
+    data = await store.get_blob(root_id, attachment.blob.name)
     if data is None:
         raise JournalDamaged(
             f"The attachment {attachment.blob.name} of {store.locate(root_id)} is missing. Nothing was changed. "

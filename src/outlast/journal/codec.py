@@ -14,7 +14,7 @@ from outlast import events as ev
 from outlast.core.text import scrub
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal.attachments import MARK, load, within
-from outlast.journal.data import Snapshots, is_deleted, read_line
+from outlast.journal.data import is_deleted
 from outlast.journal.store import Store
 from outlast.journal.summary import parse, read_head
 from outlast.journal.upgrades import UPGRADES, upgraded
@@ -213,10 +213,10 @@ async def _root_of(store: Store, session_id: str) -> str:
 async def _seek(store: Store, session_id: str, seq: int) -> Place:
     """A line not far before this event, by binary search. Its line number is taken to be its `seq`."""
     place, step, growing = FIRST_LINE, _NEAR_BYTES, True
-    while seq > _NEAR_EVENTS and step >= _NEAR_BYTES and isinstance(store, Snapshots):
+    while seq > _NEAR_EVENTS and step >= _NEAR_BYTES:
         probe = place.offset + step
-        probe += len(await read_line(store, session_id, probe))  # The rest of the line that it fell into.
-        event = parse(await read_line(store, session_id, probe), decoder)
+        probe += len(await store.read_line(session_id, probe))  # The rest of the line that it fell into.
+        event = parse(await store.read_line(session_id, probe), decoder)
         if event and place.seq < event.seq <= seq:
             place = Place(event.seq, probe, event.seq - 1)
         else:

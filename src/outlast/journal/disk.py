@@ -6,10 +6,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from functools import cache
+from pathlib import Path
+from time import perf_counter, time_ns
+from typing import Any, NamedTuple, TypeVar
 
 from outlast.journal import locks
+from outlast.journal.folder_database import Database, FileDatabase
 from outlast.journal.threads import Threads
 
 T = TypeVar("T")
@@ -46,9 +49,24 @@ class _Streak:
 _streak = _Streak()
 
 
-class DirectoryWatch(Protocol):
-    def changed(self) -> set[str] | None:
-        """The names in the folder that changed since the last call, or None if that is no longer known."""
+class Signature(NamedTuple):
+    """It differs once a file has been written or replaced."""
+
+    size: int
+    modified: int
+    inode: int
+
+
+@cache
+def _boot_id() -> str:
+    if sys.platform == "darwin":
+        import subprocess
+
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"], text=True).strip()
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # Then each process must take it that the power was cut.
+        return os.urandom(16).hex()
 
 
 class Disk:
@@ -103,14 +121,34 @@ class Disk:
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)
 
-    def watch(self, folder: str) -> DirectoryWatch | None:
-        """None if the system cannot report the folder's changes, as when the folder does not exist."""
-        if sys.platform == "linux":
-            from outlast.journal.folder_watch import FolderWatch
+    def is_writable(self, folder: str) -> bool:
+        return os.access(folder, os.W_OK)
 
-            with suppress(OSError):
-                return FolderWatch(folder)
-        return None
+    def signature(self, path: str) -> Signature | None:
+        """None if there is no such file."""
+        try:
+            stat = os.stat(path)
+        except FileNotFoundError:
+            return None
+        return Signature(stat.st_size, stat.st_mtime_ns, stat.st_ino % 2**63)
+
+    def stamp(self, folder: str) -> str:
+        """Changes with the names in the folder, with `touch`, in a copy, and when the machine restarts."""
+        stat = os.stat(folder)
+        return f"{_boot_id()} {stat.st_ino} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+    def touch(self, folder: str) -> None:
+        with suppress(OSError):
+            try:  # The kernel's own times are coarse, so they would hide a change within the same few milliseconds.
+                os.utime(folder, ns=(now := time_ns(), now))
+            except PermissionError:  # Only its owner may choose the time.
+                os.utime(folder)
+
+    def database(self, home: str) -> Database:
+        return FileDatabase(home)
+
+    def link(self, source: str, target: str) -> None:
+        os.link(source, target)
 
     def make_folder(self, path: str) -> None:
         os.mkdir(path, 0o700)

@@ -4,24 +4,24 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from datetime import datetime
-from itertools import islice
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from outlast.core.ids import check_session_id
 from outlast.errors import SessionBusy, SessionExists, StoreError
-from outlast.journal import data, folder_owners
+from outlast.journal import data, folder_lists, folder_processes
 from outlast.journal.disk import Disk
 from outlast.journal.folder_data import FolderData
+from outlast.journal.folder_database import MemoryDatabase
 from outlast.journal.folder_index import FolderIndex
-from outlast.journal.folder_summaries import is_tombstone, read_roots, read_summary
-from outlast.journal.linefile import LineFile, close_locked, make_folders, open_locked, read_lines
-from outlast.journal.listing import Page, PageQuery
-from outlast.journal.owners import OwnerState
-from outlast.journal.store import Log, Writer
-from outlast.journal.summary import SessionState, Summary
+from outlast.journal.folder_summaries import is_tombstone, read_summary
+from outlast.journal.linefile import LineFile, make_folders, read_lines
+from outlast.journal.query import ListsById, Page, SessionQuery
+from outlast.journal.store import Log, ProcessState, Writer
+from outlast.journal.summary import Summary
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -33,17 +33,17 @@ class _Envelope(msgspec.Struct, omit_defaults=True):
     claim: str | None = None
 
 
-class FileStore:
-    """Journals in one folder on a local disk, which is made on first use. It has every optional ability of a store."""
+class FileStore(ListsById):
+    """Journals in one folder on a local disk, which is made on first use."""
 
     def __init__(self, folder: str | os.PathLike[str], disk: Disk | None = None) -> None:
         self.folder = os.path.abspath(os.path.expanduser(folder))
         self.disk = disk or Disk()
         self.durable: dict[str, object] = {}
         """See `LineFile`."""
-        self._index = FolderIndex(self.disk, self.folder)
+        self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
         self._data = FolderData(self.disk, self.folder)
-        self._owners = f"{self.folder}/.owners"
+        self._processes = f"{self.folder}/.owners"
 
     def locate(self, session_id: str) -> str:
         return f"{self.folder}/{check_session_id(session_id)}.jsonl"
@@ -72,6 +72,10 @@ class FileStore:
     async def read(self, session_id: str, offset: int = 0) -> bytes:
         return self._read(self.locate(session_id), offset)
 
+    async def read_line(self, session_id: str, offset: int) -> bytes:
+        lines = await self.read(session_id, offset)
+        return lines[: lines.find(b"\n") + 1]
+
     async def wait(self, session_id: str, size: int) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -79,21 +83,21 @@ class FileStore:
         with self.explained():
             return await self.disk.offload(function, *args)
 
-    async def _lock(self, path: str) -> int | None:
+    async def _lock(self, root_id: str, path: str) -> int | None:
         with self.explained():
             if not self.disk.exists(self.folder):
                 await self.disk.offload(make_folders, self.disk, self.folder)
-            return open_locked(self.disk, path)
+            return await self.index.lock(root_id, path)
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> Writer:
-        descriptor = await self._lock(self.locate(root_id))
+        descriptor = await self._lock(root_id, self.locate(root_id))
         if descriptor is None:
             raise SessionBusy(f"Session {root_id} is being run by another writer.")
         return _Writer(self, root_id, descriptor)
 
     async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
         path = self.locate(session_id)
-        descriptor = await self._lock(path)
+        descriptor = await self._lock(session_id, path)
         draft = LineFile(self.disk, f"{path}.draft", 0)
         try:
             if descriptor is None or await self.read(session_id, replacing):
@@ -109,12 +113,13 @@ class FileStore:
                         self._data.abandon_creation(session_id)
                     raise
                 self.disk.rename(f"{path}.draft", path)
+                await self.index.record_changes(session_id)  # Now, as the lock went with the old file.
                 await self.disk.offload(self.disk.sync_folder, self.folder)
                 self._data.end_creation(session_id)
         finally:
             await draft.close()
             if descriptor is not None:
-                close_locked(self.disk, descriptor)
+                await self.index.unlock(session_id, descriptor)
 
     # The inbox
 
@@ -130,7 +135,7 @@ class FileStore:
     @asynccontextmanager
     async def _inbox_lock(self, root_id: str) -> AsyncIterator[None]:
         for _ in range(_INBOX_PATIENCE * 200):
-            if (descriptor := await self._lock(self.inbox_path(root_id))) is not None:
+            if (descriptor := await self._lock(root_id, self.inbox_path(root_id))) is not None:
                 break
             await asyncio.sleep(0.005)
         else:
@@ -138,7 +143,7 @@ class FileStore:
         try:
             yield
         finally:
-            close_locked(self.disk, descriptor)
+            await self.index.unlock(root_id, descriptor)
 
     @asynccontextmanager
     async def locked_inbox(self, root_id: str) -> AsyncIterator[tuple[list[_Envelope], int]]:
@@ -179,39 +184,48 @@ class FileStore:
         with self.explained():
             return read_summary(self.disk, self.folder, check_session_id(session_id))
 
-    async def summaries(
-        self,
-        *,
-        states: Collection[SessionState] = (),
-        unsettled: bool = False,
-        after: str = "",
-        limit: int | None = None,
-    ) -> list[Summary]:
-        def wanted(summary: Summary) -> bool:
-            return (not states or summary.state in states) and not (unsettled and summary.settled)
-
-        return await self._blocking(list, islice(filter(wanted, read_roots(self.disk, self.folder, after)), limit))
-
-    async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
-        return await self._blocking(self._index.ask, lambda listing: listing.ready(now, agent))
-
-    async def unsettled(self) -> list[Summary]:
-        return await self._blocking(self._index.ask, lambda listing: listing.unsettled())
-
-    async def page(self, query: PageQuery) -> Page:
-        return await self._blocking(self._index.ask, lambda listing: listing.page(query))
-
-    # Owner locks
-
-    async def owner(self) -> str:
-        if name := folder_owners.held_name(self.disk, self._owners):
-            return name
-        await self._blocking(make_folders, self.disk, self._owners)
-        return await self._blocking(folder_owners.hold, self.disk, self._owners)
-
-    async def owner_state(self, name: str) -> OwnerState:
+    async def sessions(self, query: SessionQuery) -> Page:
         with self.explained():
-            return folder_owners.state(self.disk, self._owners, name)
+            if not self._is_in_use():
+                return Page([], {})
+            writable = self.disk.is_writable(self.folder)
+            index = self.index if writable else FolderIndex(self.disk, self.folder, MemoryDatabase())
+            page, with_detail = await index.read(partial(folder_lists.select, query=query))
+        return replace(page, sessions=[self._detailed(s) if s.id in with_detail else s for s in page.sessions])
+
+    async def reindex(self) -> None:
+        """Build the index again from the journals, as is needed after one was changed in place by hand."""
+        with self.explained():
+            if self._is_in_use():
+                self.index.database.discard()
+                await self.index.read(lambda db: None)
+
+    def _is_in_use(self) -> bool:
+        """A look at a folder that is no store must leave nothing there."""
+        with suppress(FileNotFoundError):
+            has_index = self.disk.exists(f"{self.folder}/.index")
+            return has_index or any(name.endswith(".jsonl") for name in self.disk.names(self.folder))
+        return False
+
+    def _detailed(self, summary: Summary) -> Summary:
+        try:
+            now = read_summary(self.disk, self.folder, summary.id)
+        except OSError as error:
+            return msgspec.structs.replace(summary, detail=error.strerror)
+        return msgspec.structs.replace(summary, detail=now.detail) if now and now.state == summary.state else summary
+
+    # Processes
+
+    async def process_id(self) -> str:
+        with suppress(OSError):
+            if id := folder_processes.known_id(self.disk, self._processes):
+                return id
+        await self._blocking(make_folders, self.disk, self._processes)
+        return await self._blocking(folder_processes.register, self.disk, self._processes)
+
+    async def process_state(self, process_id: str) -> ProcessState:
+        with self.explained():
+            return folder_processes.state(self.disk, self._processes, process_id)
 
     # Snapshots, blobs and deletion
 
@@ -256,15 +270,18 @@ class FileStore:
         for root_id in await self._blocking(self._data.interrupted_deletions):
             await self._finish_deletion(root_id)
         for session_id in await self._blocking(self._data.unfinished_creations):
-            if (descriptor := await self._lock(self.locate(session_id))) is not None:  # Else it is still being made.
+            descriptor = await self._lock(session_id, self.locate(session_id))
+            if descriptor is not None:  # Else it is still being made.
                 try:
                     with self.explained():  # Not in a thread, which a cancel would leave running without the lock.
                         self._data.abandon_creation(session_id)
                 finally:
-                    close_locked(self.disk, descriptor)
+                    await self.index.unlock(session_id, descriptor)
 
     async def _finish_deletion(self, root_id: str) -> None:
         async with self._inbox_lock(root_id):
+            with self.explained():
+                await self.index.note_children(root_id, self._data.children_to_delete(root_id))
             await self._blocking(self._data.finish_deletion, root_id)
 
 
@@ -279,6 +296,9 @@ class _Writer:
         if earlier := self._logs.get(session_id):
             await earlier.close()
         store = self._store
+        if session_id != self._root_id:
+            with store.explained():
+                await store.index.note_children(self._root_id, [session_id])
         log = self._logs[session_id] = LineFile(store.disk, store.locate(session_id), size, store.durable)
         await log.adopt()
         return log
@@ -305,7 +325,6 @@ class _Writer:
     async def release(self) -> None:
         for log in self._logs.values():
             await log.close()
-        if self._descriptor is not None:
-            with suppress(OSError):
-                close_locked(self._store.disk, self._descriptor)
-        self._descriptor = None
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            await self._store.index.unlock(self._root_id, descriptor)

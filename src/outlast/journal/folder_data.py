@@ -116,11 +116,15 @@ class FolderData:
         roots = filter(is_session_id, self._names(self._deleting))
         return [root_id for root_id in roots if is_tombstone(self._disk, self._folder, root_id)]
 
+    def children_to_delete(self, root_id: str) -> list[str]:
+        listed = self._read(f"{self._deleting}/{root_id}") or b""
+        return list(filter(is_session_id, listed.decode(errors="replace").split()))
+
     def finish_deletion(self, root_id: str) -> None:
         """Remove all but the tombstone. Any number of processes may do so at once."""
         note = f"{self._deleting}/{root_id}"
         self._disk.sync_folder(self._folder)  # The tombstone must be durable before anything else goes.
-        for child in filter(is_session_id, (self._read(note) or b"").decode(errors="replace").split()):
+        for child in self.children_to_delete(root_id):
             if self._root_of(child) in (root_id, None):  # Its id may have been used again since a crash.
                 self._remove(self._journal(child), f"{self._journal(child)}.draft")
         self._remove(f"{self._folder}/{root_id}.inbox", f"{self._folder}/{root_id}.inbox.draft")

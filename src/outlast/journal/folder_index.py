@@ -1,65 +1,221 @@
-"""The file store's index. It lives in the memory of the process that asks, so writers do nothing to keep it."""
+"""Keeping the file store's database in step with its journals, which do not commit together with it.
 
-import os
-import threading
-import time
-from collections.abc import Callable
+A journal is *noted* in the transaction that takes its lock, and so before it can change. Whoever needs the tables
+first reads the noted journals again, and drops the notes of those that nobody holds. The folder's *stamp* shows
+changes that were never noted, and then every journal is compared with its row.
+"""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from sqlite3 import Connection
 from typing import TypeVar
 
-from outlast.journal.disk import DirectoryWatch, Disk
-from outlast.journal.folder_summaries import read_root, read_roots
-from outlast.journal.listing import Listing
+from outlast.core.ids import is_session_id
+from outlast.errors import StoreError
+from outlast.events import FORMAT
+from outlast.journal import folder_lists
+from outlast.journal.disk import Disk, Signature
+from outlast.journal.folder_database import Database, Work
+from outlast.journal.folder_summaries import read_ends
+from outlast.journal.linefile import close_locked, is_held, open_locked
+from outlast.journal.summary import Summary
 
 T = TypeVar("T")
-_RECHECK_SECONDS = 0.5
+_BATCH = 64
+"""How many journals one transaction reads, and how many notes writers add before one of them catches up."""
+_old_formats_compared: set[str] = set()
 
 
 class FolderIndex:
-    """Lists the folder once, and from then on reads only the sessions whose files the system says have changed.
+    def __init__(self, disk: Disk, folder: str, database: Database) -> None:
+        self._disk, self._folder, self.database = disk, folder, database
+        self._stamp: str | None = None
+        """The last that this object knows to be on record."""
+        self._catch_up_is_due = False
 
-    Where the system cannot say, or has lost track, the folder is listed again.
-    """
+    # For writers
 
-    def __init__(self, disk: Disk, folder: str) -> None:
-        self._disk, self._folder = disk, folder
-        self._reset()
+    async def lock(self, root_id: str, path: str) -> int | None:
+        """Lock a root's journal or its inbox, and note the journal. None if another has the lock."""
+        descriptor = None
 
-    def __reduce__(self) -> tuple[type["FolderIndex"], tuple[Disk, str]]:
-        """A `FileStore` may be pickled, as `multiprocessing` does. Its copy builds an index of its own."""
-        return FolderIndex, (self._disk, self._folder)
+        def work(db: Connection) -> None:
+            nonlocal descriptor
+            self._check_stamp(db)
+            if descriptor is None:
+                descriptor = open_locked(self._disk, path)
+            if descriptor is not None:
+                self._note(db, root_id)
 
-    def _reset(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._listing = Listing()
-        self._watch: DirectoryWatch | None = None
-        self._unreadable: set[str] = set()
-        self._recheck_at = 0.0
+        try:
+            await self.database.transact(work)
+        except BaseException:
+            if descriptor is not None:
+                close_locked(self._disk, descriptor)
+            raise
+        return descriptor
 
-    def ask(self, question: Callable[[Listing], T]) -> T:
-        """Bring the listing up to date and answer from it. This blocks."""
-        if self._pid != os.getpid():  # A forked child would take notices that are meant for its parent.
-            self._reset()
-        with self._lock:
-            # If reading fails, the notices that were taken are gone. With no watch, the next call starts afresh.
-            watch, self._watch = self._watch, None
-            if (names := watch.changed() if watch else None) is None:
-                watch = self._disk.watch(self._folder)  # Before the listing, so that no change falls in between.
-                summaries = list(read_roots(self._disk, self._folder))
-                self._listing = Listing(summaries)
-                self._unreadable = {summary.id for summary in summaries if summary.state == "damaged"}
-            else:
-                changed = {name[:-6] for name in names if name.endswith((".jsonl", ".inbox"))}
-                for session_id in changed | self._to_recheck():
-                    self._listing.put(session_id, summary := read_root(self._disk, self._folder, session_id))
-                    self._unreadable.discard(session_id)
-                    if summary and summary.state == "damaged":
-                        self._unreadable.add(session_id)
-            self._watch = watch
-            return question(self._listing)
+    async def note_children(self, root_id: str, session_ids: Collection[str]) -> None:
+        """Call it before their journals are made, written or removed. The caller holds one of the root's locks."""
 
-    def _to_recheck(self) -> set[str]:
-        """No notice tells that a dead writer's lock has gone, or that an error in reading a file has passed."""
-        if time.monotonic() < self._recheck_at:
-            return set()
-        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
-        return self._unreadable.union(self._listing.running())
+        def work(db: Connection) -> None:
+            for id in session_ids:
+                # Until it has a first line, only this row tells whose lock keeps the note.
+                db.execute("insert or ignore into journals values (?, ?, -1, 0, 0, 0, 0, 0)", (id, root_id))
+                self._note(db, id)
+
+        await self.database.transact(work)
+
+    async def record_changes(self, root_id: str) -> None:
+        """Answer for the names that changed in the folder under a lock. If this fails, the journals are compared."""
+        with suppress(OSError, StoreError):
+            if self._disk.stamp(self._folder) != self._stamp:
+                await self.database.transact(partial(self._note, session_id=root_id))
+
+    async def unlock(self, root_id: str, descriptor: int) -> None:
+        """The note stays, so a tree that is taken again soon, as a guard's is, costs no write."""
+        try:
+            await self.record_changes(root_id)
+        finally:
+            with suppress(OSError):
+                close_locked(self._disk, descriptor)
+        if self._catch_up_is_due:  # So that the first reader of a store does not find every journal noted.
+            self._catch_up_is_due = False
+            with suppress(OSError, StoreError):
+                await self._read_noted()
+
+    def _note(self, db: Connection, session_id: str) -> None:
+        is_new = db.execute("insert or ignore into notes values (?)", (session_id,)).rowcount
+        recorded, notes_left = db.execute("select stamp, notes_left from folder").fetchone()
+        if is_new:
+            self._disk.touch(self._folder)  # So that no database without this note has the right stamp.
+            self._catch_up_is_due |= notes_left <= 1
+            db.execute("update folder set notes_left = ?", (notes_left - 1 or _BATCH,))
+        elif self._disk.stamp(self._folder) != recorded:
+            self._disk.touch(self._folder)
+        else:
+            self._stamp = recorded
+            return
+        self._record_stamp(db)
+
+    def _record_stamp(self, db: Connection) -> None:
+        self._stamp = self._disk.stamp(self._folder)
+        db.execute("update folder set stamp = ?", (self._stamp,))
+
+    def _check_stamp(self, db: Connection) -> int:
+        """Returns `unexplained`. A writer that is at work explains a wrong stamp, and will record the right one."""
+        stamp, unexplained = db.execute("select stamp, unexplained from folder").fetchone()
+        if stamp != self._disk.stamp(self._folder):
+            if any(self._is_locked(id) for (id,) in db.execute("select id from notes").fetchall()):
+                return int(unexplained)
+            db.execute("update folder set unexplained = ?", (unexplained := unexplained + 1,))
+            self._disk.touch(self._folder)
+            self._record_stamp(db)
+        return int(unexplained)
+
+    def _is_locked(self, root_id: str) -> bool:
+        with suppress(PermissionError, IsADirectoryError):
+            return any(is_held(self._disk, f"{self._folder}/{root_id}.{kind}") for kind in ("jsonl", "inbox"))
+        return False
+
+    # For readers
+
+    async def read(self, work: Work[T]) -> T:
+        """Run `work` on tables that hold every write that was finished before this call."""
+
+        def if_complete(db: Connection) -> tuple[T] | None:
+            # A database that was replaced since the catch-up has other rows, or none.
+            return (work(db),) if db.execute("select token from folder").fetchone()[0] == token else None
+
+        while True:
+            token = await self._catch_up()
+            if answer := await self.database.transact(if_complete, write=False):
+                return answer[0]
+
+    async def _catch_up(self) -> int:
+        """Returns the token of the database that it began with."""
+        token, is_current = await self.database.transact(self._status, write=False)
+        if not is_current:
+            if unexplained := await self.database.transact(self._check_stamp):
+                found = await self._disk.offload(self._signatures)
+                await self.database.transact(partial(self._note_differences, found=found, since=(token, unexplained)))
+            elif self._folder not in _old_formats_compared:
+                await self.database.transact(self._note_old_formats)
+            _old_formats_compared.add(self._folder)
+            await self._read_noted()
+        return token
+
+    def _status(self, db: Connection) -> tuple[int, bool]:
+        query = "select token, stamp, unexplained or exists (select 1 from notes) from folder"
+        token, stamp, has_work = db.execute(query).fetchone()
+        return token, not has_work and stamp == self._disk.stamp(self._folder) and self._folder in _old_formats_compared
+
+    def _signatures(self) -> dict[str, tuple[int, ...]]:
+        """Of each journal, with whether it has mail."""
+        names, found = set(self._disk.names(self._folder)), dict[str, tuple[int, ...]]()
+        for name in names:
+            if name.endswith(".jsonl") and is_session_id(id := name[:-6]):
+                found[id] = (*(self._signature(id) or ()), f"{id}.inbox" in names)
+        return found
+
+    def _signature(self, session_id: str) -> Signature | None:
+        return self._disk.signature(f"{self._folder}/{session_id}.jsonl")
+
+    def _note_differences(self, db: Connection, found: dict[str, tuple[int, ...]], since: tuple[int, int]) -> None:
+        known = {row[0]: row[1:] for row in db.execute("select id, size, modified, inode, mail from journals")}
+        differing = sorted(id for id in known.keys() | found.keys() if known.get(id) != found.get(id))
+        db.executemany("insert or ignore into notes values (?)", zip(differing, strict=True))
+        db.execute("update folder set unexplained = 0 where token = ? and unexplained = ?", since)
+
+    def _note_old_formats(self, db: Connection) -> None:
+        """An earlier release can append to these journals, and to no others, without changing the folder's stamp."""
+        rows = db.execute("select id, size, modified, inode from journals where old_format").fetchall()
+        differing = [row[:1] for row in rows if self._signature(row[0]) != row[1:]]
+        db.executemany("insert or ignore into notes values (?)", differing)
+
+    async def _read_noted(self) -> None:
+        after: str | None = ""
+        while after := await self.database.transact(partial(self._read_batch, after=after)):
+            await asyncio.sleep(0.001)  # Let other tasks and processes in.
+
+    def _read_batch(self, db: Connection, after: str | None) -> str | None:
+        """Returns the last id, if there may be more."""
+        noted = db.execute("select id from notes where id > ? order by id limit ?", (after, _BATCH)).fetchall()
+        for (id,) in noted:
+            try:
+                if not self._read(db, id):
+                    db.execute("delete from notes where id = ?", (id,))
+            except OSError as error:  # It fails no list, and its note stays, as the trouble may pass.
+                db.execute("insert or replace into journals values (?1, ?1, -1, 0, 0, 0, 0, 0)", (id,))
+                damaged = Summary(id=id, state="damaged", updated=datetime.fromtimestamp(0, UTC), detail=error.strerror)
+                folder_lists.put(db, id, damaged)
+        if len(noted) == _BATCH:
+            return str(noted[-1][0])
+        # With many trees open, catching up must not cost each writer more.
+        wanted = max(_BATCH, db.execute("select count(*) from notes").fetchone()[0])
+        db.execute("update folder set notes_left = ?1 where notes_left <> ?1", (wanted,))
+        return None
+
+    def _read(self, db: Connection, id: str) -> bool:
+        """Bring one journal's rows up to date. Returns whether it is locked, and so may change again."""
+        query = "select root_id, size, modified, inode, mail, locked from journals where id = ?"
+        known = db.execute(query, (id,)).fetchone()
+        root_id = known[0] if known else id
+        # The lock first: if it is free, nobody can take it, and so change what is read, until this transaction ends.
+        locked = self._is_locked(root_id)
+        signature, mail = self._signature(id), self._disk.exists(f"{self._folder}/{id}.inbox")
+        if signature is None:
+            if not locked:
+                db.execute("delete from journals where id = ?", (id,))
+            folder_lists.put(db, id, None)
+        elif known != (root_id, *signature, mail, locked):
+            ends = read_ends(self._disk, self._folder, id, mail)
+            if ends and ends.root_id != root_id:
+                root_id, locked = ends.root_id, locked or self._is_locked(ends.root_id)
+            row = id, root_id, *signature, mail, locked, bool(ends and ends.format < FORMAT)
+            db.execute("insert or replace into journals values (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            folder_lists.put(db, id, ends.summary if ends and not ends.summary.parent else None)
+        return locked

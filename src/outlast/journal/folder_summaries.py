@@ -1,8 +1,8 @@
 """The file store's summaries, each read from the two ends of a journal. These functions block."""
 
 import os
-from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from outlast.core.ids import is_session_id
 from outlast.journal.disk import Disk
@@ -15,32 +15,20 @@ _FIRST_LINE_BYTES = 2**16
 """More than a first line takes with the largest context."""
 
 
-def read_roots(disk: Disk, folder: str, after: str = "") -> Iterator[Summary]:
-    """The root sessions past `after`, in order of id."""
-    try:
-        names = set(disk.names(folder))
-    except FileNotFoundError:
-        return
-    for session_id in sorted(name[:-6] for name in names if name.endswith(".jsonl")):
-        if session_id > after and (summary := read_root(disk, folder, session_id, f"{session_id}.inbox" in names)):
-            yield summary
+class Ends(NamedTuple):
+    """What the two ends of a journal say."""
+
+    summary: Summary
+    root_id: str
+    format: int
 
 
-def read_root(disk: Disk, folder: str, session_id: str, mail: bool | None = None) -> Summary | None:
-    """None for anything but a root session. One that cannot be read is listed as damaged, and fails no list."""
-    if not is_session_id(session_id):
-        return None
-    try:
-        summary = read_summary(disk, folder, session_id, mail)
-    except OSError as error:
-        return Summary(id=session_id, state="damaged", updated=datetime.fromtimestamp(0, UTC), detail=error.strerror)
-    return summary if summary and not summary.parent else None
+def read_summary(disk: Disk, folder: str, session_id: str) -> Summary | None:
+    ends = read_ends(disk, folder, session_id, disk.exists(f"{folder}/{session_id}.inbox"))
+    return ends.summary if ends else None
 
 
-def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = None) -> Summary | None:
-    """`mail` says whether it has an inbox, if the caller knows."""
-    if mail is None:
-        mail = disk.exists(f"{folder}/{session_id}.inbox")
+def read_ends(disk: Disk, folder: str, session_id: str, mail: bool) -> Ends | None:
     try:
         descriptor = disk.open(f"{folder}/{session_id}.jsonl", os.O_RDONLY)
     except FileNotFoundError:
@@ -69,7 +57,8 @@ def read_summary(disk: Disk, folder: str, session_id: str, mail: bool | None = N
     finally:
         disk.close(descriptor)
     updated = datetime.fromtimestamp(stat.st_mtime, UTC)
-    return summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
+    summary = summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
+    return Ends(summary, root or session_id, max(format, head.format if head else 1))
 
 
 def is_tombstone(disk: Disk, folder: str, root_id: str) -> bool:

@@ -1,9 +1,14 @@
-"""What the runtime asks of a store: durable lines of bytes, one writer for each tree, and an inbox."""
+"""What the runtime asks of a store. `outlast.testing.stores.StoreContract` tests all of it."""
 
 from collections.abc import AsyncIterable, Collection
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
-from outlast.journal.summary import SessionState, Summary
+from outlast.journal.query import Page, SessionQuery
+from outlast.journal.summary import Summary
+
+ProcessState = Literal["alive", "ended", "lost"]
+"""`alive`: the process has its lock, or lost it so recently that it may take it again. `ended`: it is known to be dead.
+`lost`: the lock is gone but the process may be alive, so what it started may still take effect."""
 
 
 class Log(Protocol):
@@ -16,11 +21,7 @@ class Log(Protocol):
 
 
 class Writer(Protocol):
-    """The right to write a root session and all its children.
-
-    It may have a true attribute `predecessor_may_be_alive`. An earlier writer then lost the tree without being known
-    to have died, so the calls that it left unfinished may still take effect.
-    """
+    """The right to write a root session and all its children."""
 
     async def open(self, session_id: str, size: int) -> Log:
         """Open a journal of this tree, or make it. `size` is how much `read` gave.
@@ -50,7 +51,13 @@ class Store(Protocol):
         """Where a journal is, for messages to the user. It holds no password."""
 
     async def read(self, session_id: str, offset: int = 0) -> bytes:
-        """Some of the whole lines from a byte offset on: nothing only at the end, or if there is no journal."""
+        """Some of the whole lines from a byte offset on: nothing only at the end, or if there is no journal.
+
+        From an offset inside a line, it begins with the rest of that line.
+        """
+
+    async def read_line(self, session_id: str, offset: int) -> bytes:
+        """The first line of what `read` would give, with its line feed."""
 
     async def wait(self, session_id: str, size: int) -> None:
         """Return when the journal may have grown past `size`. Returning early is allowed."""
@@ -68,28 +75,83 @@ class Store(Protocol):
         `WriterDisplaced`, and refuses a token lower than one that it has seen. Other stores ignore the token.
         """
 
+    # The inbox
+
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         """Add one line, without its line feed, to the inbox, durably.
 
-        If an item there already has this `claim`, add nothing and return that item. A store that can delete raises
-        `SessionEnded` for a deleted session.
+        If an item there already has this `claim`, add nothing and return that item. Raises `SessionEnded` for a
+        deleted session.
         """
 
     async def inbox(self, root_id: str) -> list[bytes]:
         """The items, oldest first. A later call never shows a new item ahead of these."""
 
+    # Lists
+
     async def summary(self, session_id: str) -> Summary | None:
         """How one session stands, without reading its journal whole."""
 
-    async def summaries(
-        self,
-        *,
-        states: Collection[SessionState] = (),
-        unsettled: bool = False,
-        after: str = "",
-        limit: int | None = None,
-    ) -> list[Summary]:
-        """The root sessions, in order of id: those past `after` that are in any of `states`, if given.
+    async def sessions(self, query: SessionQuery) -> Page:
+        """The roots that fit the query, with every write that was finished before this call.
 
-        With `unsettled`, only those that are not `Summary.settled`.
+        A runner asks four times a second, so the cost must follow the size of the answer and not that of the store.
         """
+
+    # Processes
+
+    async def process_id(self) -> str:
+        """An id that is `alive` until this process ends. It is fit to store in a journal.
+
+        It is asked for at every call, so only the first time may do real work. A forked child gets another id.
+        """
+
+    async def process_state(self, process_id: str) -> ProcessState:
+        """An id that another kind of store gave out is `lost`."""
+
+    # Snapshots: one cached value beside each journal
+
+    async def save_snapshot(self, root_id: str, session_id: str, snapshot: bytes) -> None:
+        """Replace the snapshot of a session in this root's tree. It needs no writer, and a crash may undo it.
+
+        It does nothing for a deleted root, or for more than 256 MiB.
+        """
+
+    async def load_snapshot(self, root_id: str, session_id: str) -> bytes | None:
+        """Exactly what some earlier `save_snapshot` gave, not always the latest. None if there is none intact."""
+
+    # Blobs: bytes outside the journal. Each belongs to one root, serves its whole tree, and is deleted with it.
+
+    async def put_blob(self, root_id: str, blob: bytes) -> str:
+        """Store the bytes durably, and return their name, which is their SHA-256 in hex.
+
+        Call it before writing the line or mail that names the blob. It needs no writer, the root need not exist yet,
+        and a repeat is harmless. Raises `SessionEnded` for a deleted root, and `UsageError` past 256 MiB.
+        """
+
+    async def get_blob(self, root_id: str, name: str) -> bytes | None:
+        """None if this root has no such blob. Raises `BlobDamaged` if its bytes no longer match its name."""
+
+    async def blob_names(self, root_id: str) -> list[str]:
+        """The names of all this root's blobs, sorted."""
+
+    # Deletion
+
+    async def delete(self, root_id: str, size: int | None = None) -> None:
+        """Remove a root's journal, its children's, and its mail, blobs and snapshots, and leave a tombstone.
+
+        The tombstone is a journal of two lines that holds only the id, the agent's name, `created_by` and the time. It
+        reads as an ended session with the detail "deleted", and is listed as `deleted`. `Store.post` raises
+        `SessionEnded` for it.
+
+        This takes the tree's lock itself, so release it first. The store does not judge whether a turn or a doubt is
+        open: give as `size` the bytes of the root's journal on which you judged that. Raises `SessionBusy` if the
+        journal has changed since, or has unread mail or a writer. Without a `size`, only a writer counts. Raises
+        `SessionNotFound` if there is none, and `UsageError` for a child or a newer format. Deleting a tombstone again
+        succeeds.
+
+        A crash leaves either the whole session or its tombstone, perhaps with files that `finish_deletions` removes.
+        """
+
+    async def finish_deletions(self) -> None:
+        """Remove what an interrupted `delete` or `create` left. It is cheap: a runner and a prune call it first."""

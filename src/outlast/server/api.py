@@ -74,12 +74,9 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         limit: PageLimit = 100,
     ) -> SessionPage:
         """Root sessions, in order of id."""
-        rows: list[SessionRow] = []
-        async for summary in access.sessions(after, limit + 1, state):
-            if len(rows) == limit:
-                return SessionPage(sessions=rows, next=rows[-1].id)
-            rows.append(SessionRow.model_validate(await recounted(runner.store, summary)))
-        return SessionPage(sessions=rows, next=None)
+        page = await access.sessions(after, limit, state)
+        rows = [SessionRow.model_validate(await recounted(runner.store, summary)) for summary in page.sessions]
+        return SessionPage(sessions=rows, next=page.next)
 
     @router.get("/sessions/{id}")
     async def get_session(access: Admitted, id: Id) -> schemas.SessionDetail:
@@ -101,13 +98,17 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     async def list_all_pending(access: Admitted, after: After = "", limit: PageLimit = 100) -> PendingPage:
         """The root sessions that have something for a person to decide, in order of id."""
         found: list[SessionPending] = []
-        async for summary in access.sessions(after, limit + 1, unsettled=True):
-            with suppress(JournalDamaged):
-                if pending := await pending_rows(runner, summary):
-                    if len(found) == limit:
-                        return PendingPage(sessions=found, next=found[-1].id)
-                    found.append(SessionPending(id=summary.id, pending=pending))
-        return PendingPage(sessions=found, next=None)
+        while True:  # A session that is unsettled may need only a writer.
+            page = await access.sessions(after, limit + 1, unsettled=True)
+            for summary in page.sessions:
+                with suppress(JournalDamaged):
+                    if pending := await pending_rows(runner, summary):
+                        if len(found) == limit:
+                            return PendingPage(sessions=found, next=found[-1].id)
+                        found.append(SessionPending(id=summary.id, pending=pending))
+            if page.next is None:
+                return PendingPage(sessions=found, next=None)
+            after = page.next
 
     @router.get("/sessions/{id}/pending")
     async def list_pending(access: Admitted, id: Id) -> schemas.PendingList:

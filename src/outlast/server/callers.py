@@ -1,7 +1,7 @@
 """Who makes a request, and which sessions they may reach."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,12 +9,11 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 
 from outlast.errors import SessionNotFound, UsageError
-from outlast.journal import SessionState, Store, Summary
+from outlast.journal import Page, SessionQuery, SessionState, Store, Summary
 from outlast.runtime.sessions.tenancy import checked_context
 from outlast.toolsets.values import checked_name
 
 _SCOPE_KEY = "outlast.access"
-_SCAN_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -75,17 +74,13 @@ class Access:
         return summary
 
     async def sessions(
-        self, after: str, wanted: int, states: Collection[SessionState] = (), unsettled: bool = False
-    ) -> AsyncIterator[Summary]:
-        """The root sessions that the caller sees, in order of id. `wanted` only sizes the reads from the store."""
-        rows = wanted if self.operator and not unsettled else max(wanted, _SCAN_ROWS)
-        while True:
-            found = await self.store.summaries(states=states, unsettled=unsettled, after=after, limit=rows)
-            for summary in filter(self.sees, found):
-                yield summary
-            if len(found) < rows:
-                return
-            after = found[-1].id
+        self, after: str, limit: int, states: Collection[SessionState] = (), unsettled: bool = False
+    ) -> Page:
+        """The root sessions that the caller sees, in order of id."""
+        creator = self.caller.name if self.caller and not self.operator else None
+        return await self.store.sessions(
+            SessionQuery(states=states, created_by=creator, unsettled=unsettled, order="id", after=after, limit=limit)
+        )
 
     def by(self, claimed: str | None = None) -> str | None:
         """The name to record with a decision."""

@@ -14,8 +14,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from outlast.core.ids import is_session_id
 from outlast.core.text import digest
 from outlast.journal import SessionState, attachments
-from outlast.journal.listing import PageQuery
-from outlast.journal.pages import read_page
+from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.reports.pending import recounted
 from outlast.server.callers import Admitted
 from outlast.server.page import cards
@@ -95,9 +94,15 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         state: SessionState | None = None,
         after: TextQuery = "",
     ) -> Response:
-        # A released link may hold a bare id, which is no place in this order.
-        query = PageQuery([state] if state else [], agent.strip() or None, q.strip(), after if "~" in after else None)
-        found, link = await read_page(runner.store, query), _linker("#/sessions", q=q, agent=agent, state=state)
+        query = SessionQuery(
+            states=[state] if state else NOT_DELETED,
+            agents=[agent.strip()] if agent.strip() else (),
+            id_contains=q.strip(),
+            after=after if "~" in after else None,  # An old link's bare id is no place in this order.
+            limit=50,
+            counts=True,
+        )
+        found, link = await runner.store.sessions(query), _linker("#/sessions", q=q, agent=agent, state=state)
         found = replace(found, sessions=[await recounted(runner.store, summary) for summary in found.sessions])
         html = render(
             "sessions", page=found, link=link, q=q, agent=agent, state=state, after=query.after, agents=runner.agents

@@ -7,14 +7,13 @@ So is the note that a schedule was added or changed, from which missed firings a
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from outlast import events as ev
-from outlast.journal import Store, StoreLike, Summary, open_store
-from outlast.journal.data import read_line
+from outlast.journal import SessionQuery, Store, StoreLike, Summary, open_store
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
@@ -22,7 +21,6 @@ from outlast.runtime.schedules import FIRING_ID, Schedule
 ADDED, SKIPPED = "the schedule was added or changed", "skipped: "
 """How the `detail` of an ended session begins if it is such a note."""
 _STAMP = "%Y%m%dT%H%M%SZ"
-_PAGE = 50
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,9 @@ def _firing(entry: Summary) -> Firing:
 
 
 async def _recorded_schedules(store: Store) -> AsyncIterator[tuple[str, str]]:
-    after = "cron@"
-    while (found := await store.summaries(after=after, limit=1)) and (after := found[0].id).startswith("cron@"):
+    after = ""
+    while found := (await store.sessions(SessionQuery(id_prefix="cron@", order="id", after=after, limit=1))).sessions:
+        after = found[0].id
         if match := FIRING_ID.fullmatch(after):
             yield match["agent"], match["name"]
             after = f"{prefix_of(match['agent'], match['name'])}z"  # It sorts after every instant.
@@ -96,24 +95,15 @@ def instant_of(entry: Summary) -> datetime:
     return datetime.fromisoformat(entry.id.rpartition("@")[2])
 
 
-async def newest(store: Store, prefix: str, count: int, since: datetime | None = None) -> list[Summary]:
-    """A schedule's last `count` sessions from `since` on, the oldest first.
-
-    A store lists ids only forwards, so this searches by halves for a time that has about that many after it.
-    """
-    size, second = count + _PAGE, timedelta(seconds=1)
-    low = middle = since or datetime.fromtimestamp(0, UTC)
-    high = clock.now()
-    while True:
-        page = await store.summaries(after=id_of(prefix, middle - second), limit=size)
-        entries = [entry for entry in page if entry.id.startswith(prefix) and FIRING_ID.fullmatch(entry.id)]
-        if len(page) == size and len(entries) > count and page[-1].id.startswith(prefix):
-            low = instant_of(entries[-count])
-        elif len(entries) >= count or middle == low:
-            return entries[-count:]
-        else:
-            high = middle
-        middle = low + max((high - low) // (2 * second), 0) * second
+async def newest(store: Store, prefix: str, count: int) -> list[Summary]:
+    """A schedule's last `count` sessions, the oldest first."""
+    entries: list[Summary] = []
+    after: str | None = ""
+    while after is not None and len(entries) < count:
+        page = await store.sessions(SessionQuery(id_prefix=prefix, order="id_descending", after=after, limit=count))
+        entries += [entry for entry in page.sessions if FIRING_ID.fullmatch(entry.id)]  # Not a salvaged copy of one.
+        after = page.next
+    return entries[:count][::-1]
 
 
 def context_of(schedule: Schedule, instant: datetime) -> dict[str, Any]:
@@ -125,7 +115,7 @@ async def recorded_definition(store: Store, name: str, entries: list[Summary]) -
     """The cron line and zone of the newest of these sessions that still has them."""
     for entry in reversed(entries):
         with suppress(ValueError, KeyError, TypeError):  # It is deleted or damaged, or its zone is unknown here.
-            start = msgspec.json.decode(await read_line(store, entry.id, 0), type=ev.SessionStart)
+            start = msgspec.json.decode(await store.read_line(entry.id, 0), type=ev.SessionStart)
             facts = (start.context or {})["schedule"]
             return Schedule(name, facts["cron"], "(not recorded)", facts["zone"])
     return None

@@ -8,9 +8,7 @@ from datetime import UTC, datetime, timedelta
 from outlast import events as ev
 from outlast.core.text import describe
 from outlast.errors import UsageError
-from outlast.journal import Store, Summary
-from outlast.journal.listing import PageQuery
-from outlast.journal.pages import read_page
+from outlast.journal import SessionQuery, Store, Summary
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.service import notifications
@@ -19,7 +17,6 @@ from outlast.service.notifications import Receiver
 log = logging.getLogger("outlast")
 
 _TICK_SECONDS, _LOOK_SECONDS = 0.25, 2
-_LONG_AGO = datetime.fromtimestamp(0, UTC)
 _AT_ONCE = 16
 _LONGEST_PAUSE = 300
 _OVERLAP = timedelta(seconds=10)
@@ -37,9 +34,9 @@ class Notifier:
         self._owing: dict[str, tuple[str, datetime, float]] = {}
         """By session: its agent, when to try it, and the pause that its last failure caused."""
         self._sending: set[str] = set()
-        self._seen: dict[str, Summary] = {}
-        """Each recently active session, as of the last look."""
-        self._newest: datetime | None = None
+        self._since: datetime | None = None
+        self._last_found: set[Summary] = set()
+        """Looks overlap, and this keeps a session from being read once for each."""
 
     def check(self, session_id: str, agent: str) -> None:
         """Deliver what the session owes, soon. One that is pausing after a failure keeps its pause."""
@@ -98,20 +95,13 @@ class Notifier:
                 self.check(summary.id, summary.agent)
 
     async def _changed(self) -> list[Summary]:
-        """At first all that are unsettled. After that, the sessions that have been written to since the last look."""
-        page = await read_page(self._store, PageQuery(limit=20))
-        recent, newest = list(page.sessions), max((s.updated for s in page.sessions), default=_LONG_AGO)
-        while self._newest and page.next and recent[-1].updated >= self._newest - _OVERLAP:
-            page = await read_page(self._store, PageQuery(after=page.next, limit=500))
-            recent += page.sessions
-        if self._newest is None:
-            changed = await self._store.summaries(unsettled=True)
-        else:
-            since = self._newest - _OVERLAP
-            changed = [s for s in recent if s.updated >= since and self._seen.get(s.id) != s]
-        # One session with a time in the future, as after a clock was put back, must not hide every later change.
-        self._seen, self._newest = {summary.id: summary for summary in recent}, min(newest, datetime.now(UTC))
-        return changed
+        """At first all that are unsettled. After that, those that have been written to since the last look."""
+        query = SessionQuery(agents=self._receivers.keys(), unsettled=True, active_since=self._since)
+        found = (await self._store.sessions(query)).sessions
+        if found:  # One session with a time in the future, as after a clock was put back, must not hide later changes.
+            self._since = min(found[0].updated, datetime.now(UTC)) - _OVERLAP
+        known, self._last_found = self._last_found, set(found)
+        return [summary for summary in found if summary not in known]
 
 
 def _may_owe(summary: Summary) -> bool:

@@ -16,9 +16,7 @@ from outlast.core.operations.operation import Doubt
 from outlast.core.text import describe, digest, scrub
 from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy
-from outlast.journal import SessionState, Store, Summary, codec
-from outlast.journal.listing import PageQuery
-from outlast.journal.pages import read_page
+from outlast.journal import SessionQuery, SessionState, Store, Summary, codec
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
@@ -86,10 +84,10 @@ class _Keeper:
 
     async def _last_on_record(self) -> datetime:
         """The instant after which firings are owed. A schedule that is new, or has other times now, has missed none."""
-        entries = await firings.newest(self._store, self._prefix, 1 if self._last else 5, self._last)
-        last = firings.instant_of(entries[-1]) if entries else self._last
-        if last and self._last:
-            return last  # Only the first look compares, or old and new runners would undo each other's changes.
+        entries = await firings.newest(self._store, self._prefix, 1 if self._last else 5)
+        last = firings.instant_of(entries[-1]) if entries else None
+        if self._last:  # Only the first look compares, or old and new runners would undo each other's changes.
+            return max(last or self._last, self._last)
         known = await firings.recorded_definition(self._store, self._schedule.name, entries)
         if last and (not known or (known.cron, known.zone) == (self._schedule.cron, self._schedule.zone)):
             return last
@@ -106,7 +104,7 @@ class _Keeper:
         id = firings.id_of(self._prefix, instant)
         if (first := self._schedule.next_after(last)) != instant:
             log.warning("No runner was there for the firings from %s until %s, which alone is made up.", first, id)
-        earlier = await self._earlier_firings(last)
+        earlier = await self._earlier_firings()
         if earlier.unfinished:
             why = f"{earlier.unfinished.id} had not finished ({earlier.unfinished.state})"
             log.warning("The firing %s is skipped: %s.", id, why)
@@ -128,10 +126,10 @@ class _Keeper:
 
         await edits.create(self._store, id, journal())
 
-    async def _earlier_firings(self, last: datetime) -> "_Earlier":
+    async def _earlier_firings(self) -> "_Earlier":
         """Read the previous firing, and the older ones that have been active since. End those that were given up."""
         earlier = _Earlier()
-        async for summary in self._by_activity(last):
+        async for summary in self._by_activity():
             view = TreeReader(Journal(self._store, summary.id))
             try:
                 await view.load()
@@ -153,18 +151,14 @@ class _Keeper:
             earlier.views.append(view)
         return earlier
 
-    async def _by_activity(self, last: datetime) -> AsyncIterator[Summary]:
+    async def _by_activity(self) -> AsyncIterator[Summary]:
         """The firings that have not ended, the most recently active first."""
-        # A page may lag behind a session that another process has only just made.
-        latest = await self._store.summary(firings.id_of(self._prefix, last))
-        if latest and latest.state in _NOT_ENDED:
-            yield latest
         after: str | None = ""
         while after is not None:
-            page = await read_page(self._store, PageQuery(_NOT_ENDED, self._agent, self._prefix, after, limit=10))
+            query = SessionQuery(states=_NOT_ENDED, agents=[self._agent], id_prefix=self._prefix, after=after, limit=10)
+            page = await self._store.sessions(query)
             for summary in page.sessions:
-                ours = summary.id.startswith(self._prefix) and FIRING_ID.fullmatch(summary.id)
-                if ours and not (latest and summary.id == latest.id):
+                if FIRING_ID.fullmatch(summary.id):
                     yield summary
             after = page.next
 

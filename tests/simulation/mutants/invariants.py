@@ -9,7 +9,7 @@ from outlast.core.calls import actions, interruptions
 from outlast.core.state.session import State
 from outlast.core.tree import mail, pending
 from outlast.core.tree.state import TreeState
-from outlast.journal import FileStore, files
+from outlast.journal import FileStore, files, folder_index
 from outlast.journal.linefile import APPEND, LineFile
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
@@ -118,7 +118,7 @@ async def hide_unknown_outcomes(real, *args):
     return dataclasses.replace(await real(*args), unknown=[])
 
 
-@mutant(rules.ONE_WRITER, files, "open_locked")
+@mutant(rules.ONE_WRITER, folder_index, "open_locked")
 def ignore_the_lock(real, disk, path):
     return real(disk, path) or disk.open(path, APPEND)
 

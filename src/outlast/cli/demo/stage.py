@@ -12,7 +12,7 @@ from pathlib import Path
 
 from outlast.cli.terminal import BOLD, CYAN, DIM, RED, out
 from outlast.errors import OutlastError
-from outlast.journal import open_store
+from outlast.journal import SessionQuery, open_store
 from outlast.session import Session
 
 _PROGRAMS = {"outlast": [sys.executable, "-m", "outlast.cli"], "python": [sys.executable]}
@@ -64,7 +64,7 @@ class Stage:
 
     def session(self) -> str:
         """The id of the store's only session."""
-        [summary] = asyncio.run(open_store(self._store).summaries())
+        [summary] = asyncio.run(open_store(self._store).sessions(SessionQuery())).sessions
         return summary.id
 
     def question(self, session_id: str) -> str:

@@ -1,13 +1,14 @@
 """The queries that list sessions. Each reads about as many rows as it returns, and the open sessions."""
 
-from collections.abc import Collection
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import UTC
+
+import msgspec
 
 from outlast import events as ev
-from outlast.core.ids import NAME
-from outlast.journal.listing import Page, PageQuery, oldest_first
 from outlast.journal.postgres.pool import Cursor
 from outlast.journal.postgres.processes import mark_dead
+from outlast.journal.query import Page, SessionQuery, storable
 from outlast.journal.summary import SessionState, Summary, read_closing, read_head, summarize
 
 _LIVE = """coalesce(
@@ -18,8 +19,9 @@ _UPDATED = """coalesce(
     updated
 )"""
 _SESSIONS = """(
-    select id, root_id, is_root, agent, head, rest, state, format, updated from outlast.sessions
-    union all select id, id, true, '', '{"agent":""}', null, 'open', 1::bigint, posted from outlast.unmade
+    select id, root_id, is_root, agent, head, rest, state, format, updated, runnable, wake_at, settled
+    from outlast.sessions union all
+    select id, id, true, '', '{"agent":""}', null, 'open', 1::bigint, posted, false, null, false from outlast.unmade
 ) as sessions"""
 _SUMMARY = f"""
     select id, head, rest, format, outlast.has_mail(id), {_UPDATED}, state = 'open' and {_LIVE} from {_SESSIONS}
@@ -27,48 +29,48 @@ _SUMMARY = f"""
 _TOO_NEW = f"format > {ev.FORMAT}"
 _WITH_MAIL = """
     select root_id from outlast.inbox
-    where not exists (select from outlast.sessions where id = inbox.root_id and reason in ('ended', 'moved'))
+    where not exists (select from outlast.sessions where id = inbox.root_id and reason in ('ended', 'moved', 'deleted'))
 """
-_UNSETTLED = f"""
+_STATE = f"""case
+    when {_TOO_NEW} then 'too_new' when state <> 'open' then state when {_LIVE} then 'running' else 'crashed'
+end"""
+# In these two, indexes give the candidates, and the rest of the condition leaves out those that `summarize` would.
+_UNSETTLED = f"""id = any (array(
     select id from outlast.sessions where is_root and (head is null or not settled)
-    union select id from outlast.sessions where is_root and {_TOO_NEW}
-    union {_WITH_MAIL}
-"""
+    union all select id from outlast.sessions where is_root and {_TOO_NEW}
+    union all {_WITH_MAIL}
+)) and (
+    agent <> '{ev.GUARD}' or {_TOO_NEW}
+    or state in ('open', 'failed', 'damaged') or position('"undecided":' in rest) > 0
+)"""
 # The planner takes a range with hidden ends for a narrow one. So it uses the index, and plans once, not for each call.
-_READY = f"""{_SUMMARY} where is_root and ($2::text is null or agent in ($2, '')) and id = any (array(
+_READY = f"""id = any (array(
     select id from outlast.sessions where is_root and runnable
     union all select id from outlast.sessions
-        where is_root and wake_at between (select '-infinity'::timestamptz) and (select $1::timestamptz)
+        where is_root and wake_at between (select '-infinity'::timestamptz) and (select {{0}}::timestamptz)
     union all select id from outlast.sessions where is_root and state = 'open' and not {_LIVE}
     union all {_WITH_MAIL}
-))"""
+)) and head is not null and not {_TOO_NEW}
+and (wake_at <= {{0}} or agent <> '{ev.GUARD}' and not (state = 'open' and {_LIVE}))"""
 _GROUPS = f"""
-    select agent, state, format, sum(sessions)::bigint as sessions,
+    select agent as of_agent, state as of_state, format as of_format, sum(sessions)::bigint as sessions,
         case when {_TOO_NEW} then 'too_new' else state end as listed
-    from outlast.counts where $1::text is null or agent = $1 group by agent, state, format having sum(sessions) > 0
-"""
-_OPEN = f"""
-    select id, {_UPDATED} as updated,
-        case when {_TOO_NEW} then 'too_new' when {_LIVE} then 'running' else 'crashed' end as listed
-    from {_SESSIONS} where is_root and state = 'open' and ($1::text is null or agent = $1)
+    from outlast.counts where {{0}} group by agent, state, format having sum(sessions) > 0
 """
 _COUNTS = f"""
     select listed, sum(sessions)::bigint from (
-        select listed, sessions from ({_GROUPS}) as groups union all select listed, 1 from ({_OPEN}) as open
+        select listed, sessions from ({_GROUPS}) as groups
+        union all select {_STATE}, 1 from {{1}} where is_root and state = 'open' and {{0}}
     ) as counted group by listed
 """
-# The newest of each group come from an index, in order, and the newest of those make the page.
-_ON_PAGE = """(updated, id) < ($3, $4) and strpos(lower(id), $5) > 0 order by updated desc, id desc limit $6"""
-_PAGE = f"""{_SUMMARY} where id = any (array(
-    select id from (
-        select newest.* from ({_GROUPS}) as groups, lateral (
-            select id, updated from outlast.sessions
-            where is_root and state <> 'open' and coalesce(agent, '') = groups.agent and state = groups.state
-                and format = groups.format and {_ON_PAGE}
-        ) as newest where listed = any ($2)
-        union all (select id, updated from ({_OPEN}) as open where listed = any ($2) and {_ON_PAGE})
-    ) as candidates order by updated desc, id desc limit $6
-))"""
+_AGENT = "coalesce(agent, '')"
+
+
+class _Parameters(list[object]):
+    def add(self, value: object) -> str:
+        """Returns its placeholder."""
+        self.append(value)
+        return f"${len(self)}"
 
 
 async def _summaries(cursor: Cursor, query: str, *parameters: object) -> list[Summary]:
@@ -94,34 +96,63 @@ async def summary(cursor: Cursor, session_id: str) -> Summary | None:
     return found[0] if found else None
 
 
-async def summaries(
-    cursor: Cursor, states: Collection[SessionState], unsettled: bool, after: str, limit: int | None
-) -> list[Summary]:
+async def sessions(cursor: Cursor, query: SessionQuery) -> Page:
     await mark_dead(cursor)
-    query, parameters = f"{_SUMMARY} where is_root and id > $1", list[object]((after, limit))
-    if unsettled:
-        query += f" and id = any (array({_UNSETTLED}))"
-    if states:
-        known = f"not {_TOO_NEW} and state = any ($3) and (state <> 'open' or {_LIVE} = any ($4))"
-        query += f" and ({known} or {_TOO_NEW})" if "too_new" in states else f" and {known}"
-        stored = {"open" if state in ("running", "crashed") else state for state in states}
-        parameters += list(stored), [state == "running" for state in states if state in ("running", "crashed")]
-    return await _summaries(cursor, f"{query} order by id limit $2", *parameters)
+    parameters, counts = _Parameters(), dict[SessionState, int]()
+    agents = f"{_AGENT} = any ({parameters.add(list(map(storable, query.agents)))})" if query.agents else "true"
+    if query.counts:
+        counts = dict(await (await cursor.execute(_COUNTS.format(agents, _SESSIONS), parameters)).fetchall())
+    statement = _select(query, agents, parameters)
+    return query.page_of(await _summaries(cursor, statement, *parameters), counts)
 
 
-async def ready(cursor: Cursor, now: datetime, agent: str | None) -> list[Summary]:
-    await mark_dead(cursor)
-    return oldest_first(summary for summary in await _summaries(cursor, _READY, now, agent) if summary.is_ready(now))
+def _select(query: SessionQuery, agents: str, parameters: _Parameters) -> str:
+    states = parameters.add(list(query.states)) if query.states else None
+    limit = "all" if query.limit is None else parameters.add(query.limit + 1)
+    filters = " and ".join(["is_root", *_filters(query, parameters)])
+    exact = f"{filters} and {agents}".replace("@updated", _UPDATED) + (
+        f" and {_STATE} = any ({states})" if states else ""
+    )
+    if query.order != "newest":
+        if states and "too_new" not in query.states:  # The same again, in a form that an index serves.
+            stored = {"open" if state in ("running", "crashed") else state for state in query.states}
+            exact += f" and state = any ({parameters.add(list(stored))})"
+        return f"{_SUMMARY} where {exact} order by id {'' if query.order == 'id' else 'desc'} limit {limit}"
+    newest = f"order by {_UPDATED} desc, id desc limit {limit}"
+    if query.ready_at or query.unsettled:
+        return f"{_SUMMARY} where {exact} {newest}"
+    # The newest of each group come from an index, in order. The newest of those and of the open make the page.
+    return f"""{_SUMMARY} where id = any (array(
+        select id from (
+            select newest.* from ({_GROUPS.format(agents)}) as groups, lateral (
+                select id, updated from outlast.sessions
+                where state <> 'open' and {_AGENT} = of_agent and state = of_state and format = of_format
+                    and {filters.replace("@updated", "updated")}
+                order by updated desc, id desc limit {limit}
+            ) as newest where {f"listed = any ({states})" if states else "true"}
+            union all select id, {_UPDATED} from {_SESSIONS} where state = 'open' and {exact}
+        ) as candidates order by updated desc, id desc limit {limit}
+    )) {newest}"""
 
 
-async def page(cursor: Cursor, query: PageQuery) -> Page:
-    if query.agent and not NAME.fullmatch(query.agent):
-        return Page([], {})
-    await mark_dead(cursor)
-    counts: dict[SessionState, int] = dict(await (await cursor.execute(_COUNTS, [query.agent])).fetchall())
-    part = query.id_contains.lower()
-    if not (part.isascii() and part.isprintable()):  # No id holds it, and the server would refuse a NUL.
-        return Page([], counts)
-    start = query.start() or (datetime.max.replace(tzinfo=UTC), "")
-    found = await _summaries(cursor, _PAGE, query.agent, list(query.wanted_states()), *start, part, query.limit + 1)
-    return query.page_of(reversed(oldest_first(found)), counts)
+def _filters(query: SessionQuery, parameters: _Parameters) -> Iterator[str]:
+    """All but the agents and the states. `@updated` stands for the time of the last write."""
+    add = parameters.add
+    if query.created_by is not None:
+        name = msgspec.json.encode(query.created_by.encode(errors="replace").decode())
+        head = b'{"created_by":%b}' % name
+        yield f"outlast.creator_of(head) = outlast.creator_of({add(head)})"
+    if prefix := storable(query.id_prefix):
+        yield f"id >= {add(prefix)} and id < {add(f'{prefix}~')}"  # No id holds a later character.
+    if query.id_contains:
+        yield f"strpos(lower(id), {add(storable(query.id_contains).lower())}) > 0"
+    if query.ready_at:
+        yield _READY.format(add(query.ready_at))
+    if query.unsettled:
+        yield _UNSETTLED
+    if query.active_since:
+        yield f"@updated >= {add(query.active_since)}"
+    if query.order == "newest" and (end := query.newer_end()):
+        yield f"(@updated, id) < ({add(end[0])}, {add(end[1])})"
+    elif query.after:
+        yield f"id {'>' if query.order == 'id' else '<'} {add(storable(query.after))}"

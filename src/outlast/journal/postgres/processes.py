@@ -7,15 +7,15 @@ from pathlib import Path
 
 import psycopg
 
-from outlast.journal.owners import OwnerState
 from outlast.journal.postgres.pool import Cursor, value
+from outlast.journal.store import ProcessState
 
 _MARK_DEAD = """
     update outlast.processes set dead = true
     where holder = any ($1::bigint[]) and holder not in (select holder from outlast.locked_holders)
 """
 _STATE = """select case
-    when $1::bigint in (select holder from outlast.holders) then 'held'
+    when $1::bigint in (select holder from outlast.holders) then 'alive'
     when (select dead from outlast.processes where holder = $1) then 'ended'
     else 'lost'
 end"""
@@ -53,13 +53,7 @@ async def mark_dead(cursor: Cursor) -> bool:
     return bool(ended)
 
 
-async def any_may_be_alive(cursor: Cursor, holders: list[int]) -> bool:
+async def state(cursor: Cursor, holder: int) -> ProcessState:
     await mark_dead(cursor)
-    query = "select $1::bigint[] <@ array(select holder from outlast.processes where dead and holder = any ($1))"
-    return not await value(cursor, query, holders)
-
-
-async def state(cursor: Cursor, holder: int) -> OwnerState:
-    await mark_dead(cursor)
-    found: OwnerState = await value(cursor, _STATE, holder)
+    found: ProcessState = await value(cursor, _STATE, holder)
     return found

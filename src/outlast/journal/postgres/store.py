@@ -5,7 +5,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
@@ -20,13 +20,13 @@ from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
 from outlast.events import FORMAT
 from outlast.journal import data
-from outlast.journal.listing import Page, PageQuery
-from outlast.journal.owners import OwnerState
 from outlast.journal.postgres import lists, processes, writer
 from outlast.journal.postgres.data import TreeData
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import RELEASE, Lease, Presence
-from outlast.journal.summary import Closing, SessionState, Summary, last_line, newest_format, read_closing
+from outlast.journal.query import ListsById, Page, SessionQuery
+from outlast.journal.store import ProcessState
+from outlast.journal.summary import Closing, Summary, last_line, newest_format, read_closing
 
 T = TypeVar("T")
 _PAGE_BYTES = 1024 * 1024
@@ -80,7 +80,7 @@ def _close(*parts: Pool | Presence) -> None:
         part.close()
 
 
-class PostgresStore(TreeData):
+class PostgresStore(TreeData, ListsById):
     """Journals in the schema `outlast` of one database, which is made or migrated on first use.
 
     Queries share up to `connections` connections. One more lasts while the process writes or follows, and up to two
@@ -147,32 +147,29 @@ class PostgresStore(TreeData):
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> writer.PostgresWriter:
         lease, presence = Lease(check_session_id(root_id)), await self._present()
-        query = (
-            "select epoch, holder, takeover, predecessors, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
-        )
+        query = "select epoch, holder, takeover, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
         parameters = root_id, lease.epoch, presence.holder, None if takeover is None else Decimal(takeover)
         presence.leases[lease.epoch] = lease
         try:
-            [(epoch, holder, seen, predecessors, mail)] = await self._rows(query, *parameters)
+            [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
             if epoch != lease.epoch and await self._free_if_abandoned(root_id, epoch, holder):
-                [(epoch, holder, seen, predecessors, mail)] = await self._rows(query, *parameters)
+                [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
             if epoch != lease.epoch and takeover is not None:
                 raise SessionBusy(f"Session {root_id!r} has seen takeover token {seen}, later than {takeover}.")
             if epoch != lease.epoch:
                 raise SessionBusy(f"Another writer holds session {root_id!r}, or lost its connection a moment ago.")
-            contested = bool(predecessors) and await self._run(lambda c: processes.any_may_be_alive(c, predecessors))
         except BaseException:
             del presence.leases[lease.epoch]
             raise
         if mail:
             lease.expect_mail()
         lease.granted = True
-        return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None), contested)
+        return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None))
 
     async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
         """Returns whether it is worth asking for the tree again."""
         if holder != self._presence.holder:
-            return await self._run(lambda cursor: processes.state(cursor, holder)) != "held"
+            return await self._run(lambda cursor: processes.state(cursor, holder)) != "alive"
         if epoch in self._presence.leases:
             return False
         await self._run(lambda cursor: cursor.execute(RELEASE, [root_id, epoch]))  # Our release is late, or was lost.
@@ -189,21 +186,8 @@ class PostgresStore(TreeData):
     async def summary(self, session_id: str) -> Summary | None:
         return await self._run(lambda cursor: lists.summary(cursor, session_id))
 
-    async def summaries(
-        self,
-        *,
-        states: Collection[SessionState] = (),
-        unsettled: bool = False,
-        after: str = "",
-        limit: int | None = None,
-    ) -> list[Summary]:
-        return await self._run(lambda cursor: lists.summaries(cursor, states, unsettled, after, limit))
-
-    async def ready(self, now: datetime, agent: str | None = None) -> list[Summary]:
-        return await self._run(lambda cursor: lists.ready(cursor, now, agent))
-
-    async def page(self, query: PageQuery) -> Page:
-        return await self._run(lambda cursor: lists.page(cursor, query))
+    async def sessions(self, query: SessionQuery) -> Page:
+        return await self._run(lambda cursor: lists.sessions(cursor, query))
 
     # Deletion
 
@@ -218,13 +202,13 @@ class PostgresStore(TreeData):
     async def finish_deletions(self) -> None:
         """A deletion is one transaction here, so none is ever unfinished."""
 
-    # Owner locks
+    # Processes
 
-    async def owner(self) -> str:
+    async def process_id(self) -> str:
         return f"postgres-{(await self._present()).holder}"
 
-    async def owner_state(self, name: str) -> OwnerState:
-        if not (match := re.fullmatch(r"postgres-([0-9]{1,19})", name)) or (holder := int(match[1])) >> 63:
+    async def process_state(self, process_id: str) -> ProcessState:
+        if not (match := re.fullmatch(r"postgres-([0-9]{1,19})", process_id)) or (holder := int(match[1])) >> 63:
             return "lost"
         return await self._run(lambda cursor: processes.state(cursor, holder))
 

@@ -44,11 +44,8 @@ def _in_utc(time: datetime) -> datetime:
 
 
 class PostgresWriter:
-    def __init__(
-        self, run: RunTransaction, lease: Lease, forget: Callable[[], object], predecessor_may_be_alive: bool
-    ) -> None:
+    def __init__(self, run: RunTransaction, lease: Lease, forget: Callable[[], object]) -> None:
         self._run, self._lease, self._forget = run, lease, forget
-        self.predecessor_may_be_alive = predecessor_may_be_alive
 
     async def open(self, session_id: str, size: int) -> "PostgresLog":
         if await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:

@@ -22,6 +22,7 @@ from outlast.runtime.guarded.scopes import ScopeJournal
 from outlast.runtime.jobs import Job
 from outlast.runtime.operations.attempt import Attempt, Conventions
 from outlast.runtime.operations.engine import CallEngine
+from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.context import ToolContext
@@ -87,7 +88,8 @@ class Invocation(CallEngine):
 
     async def _next(self, only_check: bool) -> bool:
         while not self._recorded:
-            match decision := await self.write(partial(self._decide, await self._scope.process(), only_check)):
+            process = await processes.own_id(self._scope.store)
+            match decision := await self.write(partial(self._decide, process, only_check)):
                 case decisions.Start():
                     return True
                 case decisions.Concluded():

@@ -20,7 +20,7 @@ from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, JournalWriteError, OutlastError, SessionBusy, StoreError, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.runtime import event_loops
-from outlast.runtime.sessions import locking, processes
+from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
@@ -53,12 +53,6 @@ class ScopeJournal:
         self._journal = Journal(store, id)
         self._lock, self._turns = threading.Lock(), 0
         self._last: concurrent.futures.Future[None] | None = None
-
-    async def process(self) -> str:
-        """The name under which this process starts calls."""
-        if (name := await processes.own_name(self.store)) is None:
-            raise UsageError(f"A guard needs a store with owner locks, which {type(self.store).__name__} lacks.")
-        return name
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

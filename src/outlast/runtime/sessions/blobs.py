@@ -6,7 +6,6 @@ from outlast.core.state.session import State
 from outlast.core.state.snapshot import pack
 from outlast.errors import JournalWriteError, StoreError
 from outlast.journal import Store, attachments
-from outlast.journal.data import Blobs
 from outlast.messages import Attachment, as_reference
 
 T = TypeVar("T")
@@ -25,12 +24,12 @@ class JournalBlobs:
         return self.has_references or bool(self._stored)
 
     def set_apart(self, event: T) -> T:
-        """The event for the journal's line. It is the same object if it has no attachment, or the store no blobs."""
-        return attachments.set_apart(event, self.unstored) if isinstance(self._store, Blobs) else event
+        """The event for the journal's line. It is the same object if it has no attachment."""
+        return attachments.set_apart(event, self.unstored)
 
     async def store_all(self, root_id: str) -> None:
         """Make durable what `set_apart` has taken out of lines."""
-        while self.unstored and isinstance(self._store, Blobs):
+        while self.unstored:
             name, data = self.unstored.popitem()
             if name not in self._stored:
                 try:

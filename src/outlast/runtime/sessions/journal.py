@@ -17,7 +17,6 @@ from outlast.core.state.session import State
 from outlast.core.state.snapshot import pack
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
-from outlast.journal.data import read_line
 from outlast.runtime import clock
 from outlast.runtime.sessions import snapshots
 from outlast.runtime.sessions.blobs import JournalBlobs
@@ -107,14 +106,14 @@ class Journal:
         """Fold no more than that, if it can be read. It says whose session this is, even if the rest is damaged."""
         self._reset([])
         with suppress(JournalDamaged, Inconsistent):
-            for _, event in codec.decode(await read_line(self.store, self.id, 0), "", 0):
+            for _, event in codec.decode(await self.store.read_line(self.id, 0), "", 0):
                 self.state.apply(event)
 
     async def event(self, seq: int) -> ev.Event | None:
         """One event that the state no longer holds."""
         place = self._index.before(seq)
         if place.seq == seq:
-            line = await read_line(self.store, self.id, place.offset)
+            line = await self.store.read_line(self.id, place.offset)
             for _, event in codec.decode(line, self.store.locate(self.id), place.lines_before):
                 await attachments.load(self.store, self._root_id, attachments.within(event))
                 return event
@@ -140,7 +139,7 @@ class Journal:
 
     async def _save_if_due(self, running: bool) -> None:
         state, tail = self.state, self.size - self._snapshot_end
-        if not snapshots.is_due(self.store, tail, self._snapshot_size, running) or self._synced < state.seq:
+        if not snapshots.is_due(tail, self._snapshot_size, running) or self._synced < state.seq:
             return
         if self.root and (state.open or (state.turn and state.turn.tasks)):
             return  # Its operations also hold events of the root, which the next reader would apply a second time.

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 
 from outlast.core.operations.operation import Operation
 from outlast.core.tree.state import TreeState
-from outlast.journal import Store
-from outlast.journal.owners import OwnerState
+from outlast.journal import ProcessState, Store
 
 
 @dataclass
 class ProcessCalls:
     """What a process knows of its own calls, and no journal can."""
 
-    names: set[str] = field(default_factory=set)
+    ids: set[str] = field(default_factory=set)
     """Those under which it has started calls."""
     attended: dict[str, object] = field(default_factory=dict)
     """For each call that runs without the writer, the caller that will record how it ends."""
@@ -33,13 +32,10 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-async def own_name(store: Store) -> str | None:
-    """The name of this process in the store, for the record of a start."""
-    if not hasattr(store, "owner"):
-        return None
-    name: str = await store.owner()
-    current.names.add(name)
-    return name
+async def own_id(store: Store) -> str:
+    """The id of this process in the store, for the record of a start."""
+    current.ids.add(id := await store.process_id())
+    return id
 
 
 async def abandoned_attempts(
@@ -49,14 +45,13 @@ async def abandoned_attempts(
     under_way = [each for _, each in tree.open_operations() if each.under_way and each.id not in current.attended]
     if any(map(_needs_writer, under_way)) and await writer_lives():
         return {}
-    states: dict[str | None, OwnerState] = {}
+    states: dict[str | None, ProcessState] = {}
     found = {}
     for operation in under_way:
         if (name := operation.process) not in states:
             # If it is this one, the tables above say what still runs. Earlier formats name no process.
-            ask = getattr(store, "owner_state", None) if name and name not in current.names else None
-            states[name] = await ask(name) if ask else "ended"
-        if _needs_writer(operation) or states[name] != "held":
+            states[name] = await store.process_state(name) if name and name not in current.ids else "ended"
+        if _needs_writer(operation) or states[name] != "alive":
             attempt = operation.id, operation.attempt
             found[attempt] = states[name] != "ended" or attempt in current.running
     return found

@@ -10,7 +10,6 @@ import msgspec
 from outlast.core.state.session import State
 from outlast.core.state.snapshot import PackedState, unpack
 from outlast.journal import Store
-from outlast.journal.data import Snapshots, read_line
 
 log = logging.getLogger("outlast")
 
@@ -51,28 +50,27 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
     """A digest. With `last_line`, which must end at `size`, it ties the snapshot to one journal."""
 
 
-def is_due(store: Store, tail: int, last_size: int, running: bool) -> bool:
+def is_due(tail: int, last_size: int, running: bool) -> bool:
     """`tail` is how far the journal has grown beyond its snapshot, and `last_size` how large that was."""
     limit = max(TAIL_BYTES, last_size // _SHARE) * (_RUNNING_FACTOR if running else 1)
-    return tail > limit and bool(_VERSION) and isinstance(store, Snapshots)
+    return tail > limit and bool(_VERSION)
 
 
 async def first_line_digest(store: Store, session_id: str) -> bytes:
-    return hashlib.sha256(await read_line(store, session_id, 0)).digest()
+    return hashlib.sha256(await store.read_line(session_id, 0)).digest()
 
 
 async def save(store: Store, root_id: str, session_id: str, snapshot: Snapshot) -> int:
     """Returns its size."""
     snapshot = msgspec.structs.replace(snapshot, first_line=await first_line_digest(store, session_id))
     data = msgspec.msgpack.encode(snapshot)
-    if isinstance(store, Snapshots):
-        await store.save_snapshot(root_id, session_id, _VERSION + data)
+    await store.save_snapshot(root_id, session_id, _VERSION + data)
     return len(data)
 
 
 async def load(store: Store, root_id: str, session_id: str) -> tuple[Snapshot, State, int] | None:
     """The snapshot, its state and its size. The caller must still find `last_line` in its place."""
-    if not (_VERSION and hasattr(store, "load_snapshot")):  # Many times cheaper than `isinstance`.
+    if not _VERSION:
         return None
     try:
         data = await store.load_snapshot(root_id, session_id)

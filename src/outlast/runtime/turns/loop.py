@@ -28,7 +28,7 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
     """`first` holds the prompt, as the `input` hook has left it."""
     journal = run.journal
     prompt, request_id, hook = (first.content, first.request_id, first.hook) if first else (None, None, None)
-    process = await processes.own_name(journal.store)
+    process = await processes.own_id(journal.store)
     with tracing.turn(run) as span:
         journal.record(ev.Checkpoint())
         context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
@@ -39,7 +39,7 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
 
 async def resume_turn(run: AgentRun, stopping: ev.TurnStopping | None = None) -> None:
     """`stopping` is for a child whose parent was cancelled, and that has steps to undo."""
-    process = await processes.own_name(run.journal.store)
+    process = await processes.own_id(run.journal.store)
     with tracing.turn(run, run.state.runs.trace) as span:
         turn = run.state.open_turn
         context = f"resuming the turn begun at event {turn.seq}"
@@ -55,7 +55,7 @@ async def supersede(run: AgentRun) -> bool:
     """End the open turn to make way for a new one. False if a cancel came meanwhile, which is meant for both."""
     tree, journal, state = run.tree, run.journal, run.state
     died = state.runs.last_stop is None or state.runs.last_stop.reason in ("failed", "interrupted")
-    process = await processes.own_name(journal.store)
+    process = await processes.own_id(journal.store)
     journal.record(ev.InFlightStart(f"closing the turn begun at event {state.open_turn.seq}", process=process))
     recover(tree)
     await _verify_open_calls(run)

@@ -5,8 +5,7 @@ from functools import lru_cache
 from time import monotonic
 from typing import NamedTuple
 
-from outlast.journal import Summary
-from outlast.journal.pages import read_unsettled
+from outlast.journal import SessionQuery, Summary
 from outlast.reports.pending import may_be_outdated
 from outlast.runtime.sessions.journal import Journal
 from outlast.server.page.cards import Card, cards_of
@@ -50,7 +49,8 @@ class Attention:
 
     async def everything(self) -> tuple[list[Card], int]:
         """The cards in order, and how many sessions have not been read at all yet."""
-        unsettled = {summary.id: summary for summary in await read_unsettled(self._runner.store)}
+        page = await self._runner.store.sessions(SessionQuery(unsettled=True))
+        unsettled = {summary.id: summary for summary in page.sessions}
         self._readings = {id: reading for id, reading in self._readings.items() if id in unsettled}
         began = monotonic()
         for summary in sorted((each for each in unsettled.values() if not self._is_current(each)), key=self._urgency):

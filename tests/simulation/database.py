@@ -1,0 +1,25 @@
+"""The file store's database in memory, which knows what a power cut may take."""
+
+from outlast.journal.folder_database import MemoryDatabase
+
+
+class SimulatedDatabase(MemoryDatabase):
+    """No commit is synced, so a power cut leaves it as it was after any one of them."""
+
+    def __init__(self):
+        super().__init__()
+        self._commits = [self.connection.serialize()]
+
+    async def transact(self, work, *, write=True):
+        changes = self.connection.total_changes
+        result = await super().transact(work, write=write)
+        if self.connection.total_changes != changes:
+            self._commits.append(self.connection.serialize())
+        return result
+
+    def lose_power(self, random):
+        """Returns how many commits were lost."""
+        lost = random.randrange(len(self._commits))
+        self._commits = [self._commits[-1 - lost]]
+        self.connection.deserialize(self._commits[0])
+        return lost
