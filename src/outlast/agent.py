@@ -33,6 +33,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         on_event: Called with each event of its sessions and their children.
         background: As a sub-agent, it works in the background: its parent's model gets a receipt and goes on.
         talk_while_waiting: A new message gets a reply while the turn waits, and withdraws no approval or timer.
+            By default that is so while a resumable call has begun, in this agent or a sub-agent.
         deps_from: Makes `ctx.deps` from the session's context, in whichever process runs a turn. It takes the place of
             `deps=`, and may be async.
         hooks: Checks on its inputs, calls, results and replies.
@@ -54,7 +55,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         limits: Limits | None = None,
         on_event: Listener | None = None,
         background: bool = False,
-        talk_while_waiting: bool = False,
+        talk_while_waiting: bool | None = None,
         deps_from: Callable[[dict[str, Any]], Any] | None = None,
         hooks: Hooks | None = None,
         on_waiting: Callable[[Notification], object] | None = None,

@@ -146,8 +146,8 @@ class TurnStart(Event, frozen=True, tag="turn_start"):
 
     prompt: Content | None = None
     request_id: str | None = None
-    talks: bool = False
-    """Whether a message gets a reply while the turn waits."""
+    talks: bool | None = None
+    """Whether a message gets a reply while the turn waits. If not set, it does while a resumable call has begun."""
     hook: HookAnswer | None = None
 
 

@@ -11,6 +11,7 @@ class Depot:
 
     def __init__(self, store, *replies, **faults):
         self.store, self.model, self.faults = store, Watched(*(replies or (SHIP, "Done."))), faults
+        self.lead = Watched([call("clerk", message="Ship it")], "Done.")
         self.ledger, self.keys = [], {}
 
     def note(self, entry, ctx):
@@ -33,14 +34,18 @@ class Depot:
 
         return tool(function, name=name, undo=reverse if undo else None, verify=look_up if verify else None, **options)
 
-    def deploy(self, body, *tools, nested=False, agent=None, **options):
-        """`body(ctx)` is the body of the tool `ship`. With `nested`, a sub-agent has that tool."""
+    def deploy(self, body, *tools, nested=False, agent=None, talks=False, **options):
+        """`body(ctx)` is the body of the tool `ship`. With `nested`, a sub-agent has that tool.
+
+        `talks` is False, so that a new prompt is a way to end the call early.
+        """
 
         async def ship(order: str, ctx: ToolContext):
             return await body(ctx)
 
-        made = Agent(self.model, name="clerk", tools=[tool(ship, resumable=True, **options), *tools], **agent or {})
+        agent = {"talk_while_waiting": talks} | (agent or {})
+        made = Agent(self.model, name="clerk", tools=[tool(ship, resumable=True, **options), *tools], **agent)
         if nested:
-            made = Agent(Watched([call("clerk", message="Ship it")], "Done."), subagents=[made])
+            made = Agent(self.lead, subagents=[made], talk_while_waiting=talks)
         self.session = made.session("s", store=self.store)
         return self.session

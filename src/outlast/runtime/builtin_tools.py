@@ -116,5 +116,8 @@ async def cancel_task(call: BuiltinCall, task_id: str) -> list[ev.Event]:
     return [ev.TaskCancelled(task.id), *call.answer("The task is being stopped. A notice will say how it ended.")]
 
 
+TASK_TOOLS: tuple[Callable[..., Any], ...] = wait_for_task, cancel_task
+
+
 def _no_task(task_id: str | None) -> str:
     return "No background task is open." if task_id is None else f"No task {clip(task_id, 100)!r} is open."

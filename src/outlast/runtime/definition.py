@@ -41,7 +41,7 @@ class AgentDefinition:
         limits: Limits | None,
         on_event: Listener | None,
         background: bool = False,
-        talk_while_waiting: bool = False,
+        talk_while_waiting: bool | None = None,
         *,
         deps_from: Callable[[dict[str, Any]], Any] | None = None,
         hooks: Hooks | None = None,
@@ -64,7 +64,8 @@ class AgentDefinition:
         self.tools = [item if isinstance(item, Tool | Toolset) else tool(item) for item in tools]
         self.subagents = list(subagents)
         self.limits, self.on_event = limits or Limits(), on_event
-        self.background, self.talk_while_waiting = bool(background), bool(talk_while_waiting)
+        self.background = bool(background)
+        self.talk_while_waiting = None if talk_while_waiting is None else bool(talk_while_waiting)
         self.output: Shape | None = None
         if output_type not in (None, str):
             from outlast.toolsets import hints
@@ -120,7 +121,7 @@ class AgentDefinition:
         declared = [*tools, *children]
         own: list[Callable[..., Any]] = [builtin_tools.list_agents] if self.subagents else []
         if self.talk_while_waiting or any(item.background for item in declared):
-            own += [builtin_tools.wait_for_task, builtin_tools.cancel_task]
+            own += builtin_tools.TASK_TOOLS
         reserved, taken = {builtin_tools.READ_RESULT, *(function.__name__ for function in own)}, set()
         for name in (name for item in declared for name in item.names):
             if name in taken:

@@ -58,6 +58,7 @@ class State(Struct, eq=False):
     """The last that an agent's function gave."""
     replies: int = 0
     has_cut_results: bool = False
+    has_had_tasks: bool = False
     withheld: set[int] = set()
 
     @property
@@ -79,11 +80,6 @@ class State(Struct, eq=False):
         if self.turn is None:
             raise Inconsistent("no turn is open")
         return self.turn
-
-    @property
-    def owes_reply(self) -> bool:
-        """Whether a queued message is to be answered without waiting for the open turn's waiting calls."""
-        return bool(self.inputs.queue) and (self.open_turn.talks or self.inputs.has_interactive)
 
     def turn_of(self, request_id: str) -> TurnRecord | None:
         """The turn that took this request, once one has."""
@@ -270,6 +266,7 @@ class State(Struct, eq=False):
 
     def _call_receipt(self, event: ev.CallReceipt) -> None:
         self.open_turn.sent_to_background(event)
+        self.has_had_tasks = True
         self._add_answers(self.open_turn)
 
     def _call_result(self, event: ev.CallResult) -> None:

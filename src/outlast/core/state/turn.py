@@ -26,7 +26,7 @@ class Turn(Struct, eq=False):
     seq: int
     prompt: str
     """A digest."""
-    talks: bool = False
+    talks: bool | None = None
     record: TurnRecord = field(default_factory=TurnRecord)
     inputs: list[int] = []
     request_ids: set[str] = set()

@@ -108,12 +108,22 @@ class TreeState:
         if turn.stopping:
             model_has_work = False
         elif turn.unanswered:
-            model_has_work = state.owes_reply
+            model_has_work = self.owes_reply(state)
         else:
             model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(
                 state.inputs.queue or turn.finished_tasks
             )
         return not model_has_work and all(self.blocked(state, operation, now) for operation in turn.open.values())
+
+    def talks(self, state: State) -> bool:
+        """Whether a message leaves the open turn's calls as they are. By default it abandons no half-done work."""
+        if (talks := state.open_turn.talks) is not None:
+            return talks
+        return any(operation.resumable and operation.call for _, operation in self.open_operations(state))
+
+    def owes_reply(self, state: State) -> bool:
+        """Whether a queued message is to be answered without waiting for the open turn's waiting calls."""
+        return bool(state.inputs.queue) and (state.inputs.has_interactive or self.talks(state))
 
     def runnable(self, state: State, now: datetime | None = None) -> bool:
         if state.end:

@@ -44,7 +44,7 @@ def entry_for_prompt(tree: TreeState, prompt: Content, request_id: str | None, n
         return entry_for_resume(tree, now)
     if not state.turn:
         return RunStart.START
-    if (state.turn.talks and state.turn.open and not state.turn.stopping) or tree.owes_undo(state):
+    if (tree.talks(state) and state.turn.open and not state.turn.stopping) or tree.owes_undo(state):
         return RunStart.TALK
     return RunStart.SUPERSEDE
 
@@ -92,7 +92,7 @@ def next_for_turn(
     if turn.unanswered:
         if overspent:
             return stop(turn, overspent)
-        if state.owes_reply:
+        if tree.owes_reply(state):
             return TurnStep.CHECK_INPUT if has_input_hook and state.inputs.unchecked else _make_way(turn, tree)
         return TurnStep.WAIT if tree.waiting(state, now) else TurnStep.WORK
     reason = overspent or _exhausted(turn, limits)
@@ -123,8 +123,8 @@ def stop(turn: Turn, reason: str) -> ev.TurnStopping:
 
 def _make_way(turn: Turn, tree: TreeState) -> TurnStep | ev.TurnStopping:
     """A person who writes instead of deciding withdraws what they were asked, unless that would abandon work."""
-    asks = not turn.talks and any(item.operation for item in pending.holding_up(tree))
-    if asks and len(turn.open) == len(turn.unanswered) and not any(tree.partly_done()):
+    asks = not tree.talks(tree.root) and any(item.operation for item in pending.holding_up(tree))
+    if asks and len(turn.open) == len(turn.unanswered):
         return ev.TurnStopping(turn.seq, "cancelled", "superseded")
     return TurnStep.GIVE_RECEIPTS
 

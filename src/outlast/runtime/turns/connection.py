@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from outlast.runtime.agent_run import AgentRun
-from outlast.runtime.builtin_tools import READ_RESULT, builtin, read_result
+from outlast.runtime.builtin_tools import READ_RESULT, TASK_TOOLS, builtin, read_result
 from outlast.runtime.hooks import turns
 from outlast.runtime.jobs import Interrupted, Wakeup
 
@@ -40,13 +40,15 @@ class ToolsetHolder:
             except Interrupted:
                 return False
             self.ready = True
-            self.offer_read_result()
+            self.offer_builtins()
         return self._open
 
-    def offer_read_result(self) -> None:
-        """That tool is offered once there is something to read."""
+    def offer_builtins(self) -> None:
+        """These tools are offered once there is something to use them on."""
         if self.ready and self._run.state.has_cut_results:
             self._run.tools.setdefault(READ_RESULT, builtin(read_result))
+        for function in TASK_TOOLS if self.ready and self._run.state.has_had_tasks else ():
+            self._run.tools.setdefault(function.__name__, builtin(function))
 
     async def _hold(self) -> None:
         try:

@@ -33,7 +33,7 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
         journal.record(ev.Checkpoint())
         context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
         journal.record(ev.InFlightStart(context, span.reference if span else None, process))
-        journal.record(ev.TurnStart(prompt, request_id, run.agent.talk_while_waiting and not run.parent, hook))
+        journal.record(ev.TurnStart(prompt, request_id, False if run.parent else run.agent.talk_while_waiting, hook))
         await _TurnLoop(run).run(span)
 
 
@@ -151,7 +151,7 @@ class _TurnLoop:
                 if turn.stopping:
                     tree.wake()  # Background calls may be running.
                 continue
-            self._connection.offer_read_result()
+            self._connection.offer_builtins()
             paused = run.paused and not run.undoing
             if scheduler.busy and (paused or step in (TurnStep.CLOSE, TurnStep.WAIT, TurnStep.FINISH)):
                 await scheduler.finish()
