@@ -26,7 +26,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from outlast import Agent, Happened, Hooks, Limits, NotHappened, Replace, ToolContext, Webhook, tool
+from outlast import Agent, Happened, Hooks, Limits, NotHappened, Replace, ToolContext, ToolError, Webhook, tool
 from outlast.models import AnthropicModel, GoogleModel, OpenAIChatModel, OpenAIResponsesModel
 
 MODELS = {
@@ -96,7 +96,7 @@ def orders_where(db: sqlite3.Connection, user: Row, *, id: int | None = None, cu
 
 def one_order(db: sqlite3.Connection, user: Row, order: int) -> Row:
     if not (found := orders_where(db, user, id=order)):
-        raise LookupError(f"There is no order {order}.")
+        raise ToolError(f"There is no order {order}.")
     return found[0]
 
 
@@ -148,7 +148,7 @@ def refund(order: int, cents: Annotated[int, Field(gt=0)], reason: str, ctx: Too
     with transaction() as db:
         bought = one_order(db, ctx.deps, order)
         if cents > (left := bought["cents"] - bought["refunded_cents"]):
-            raise ValueError(f"Only {left} cents of order {order} are left to refund.")
+            raise ToolError(f"Only {left} cents of order {order} are left to refund.")
         payment = (ctx.idempotency_key, order, cents, reason, ctx.deps["payment_key"])
         db.execute("insert into refunds values (?, ?, ?, ?, ?)", payment)
     return receipt(order, cents)

@@ -66,6 +66,10 @@ class HandleError(OutlastError):
     """A handle transition that the table forbids."""
 
 
+class ToolError(OutlastError):
+    """For a tool to raise when it has done nothing. The model reads the message, and may try again."""
+
+
 class OutcomeUnknown(OutlastError):
     """For a tool to raise when it cannot tell whether its effect took place."""
 

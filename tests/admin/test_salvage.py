@@ -24,6 +24,7 @@ from outlast import (
     tool,
 )
 from outlast.admin.salvage.command import salvage
+from outlast.errors import ToolError
 from outlast.journal import open_store
 from tests.support import forks
 from tests.support.agents import Crash, Watched, call
@@ -202,7 +203,7 @@ async def test_a_failed_retry_does_not_hide_the_lost_doubt_before_it(tmp_path, l
     @tool(if_interrupted="retry")
     def pay(ctx: ToolContext) -> str:
         ledger.add("a", ctx.idempotency_key)
-        raise OutcomeUnknown if ctx.attempt == 1 else ValueError
+        raise OutcomeUnknown if ctx.attempt == 1 else ToolError
 
     await Agent(Watched([call("pay")], "Failed."), tools=[pay]).run("Pay.", session="s", store=tmp_path)
     original = tmp_path / "s.jsonl"

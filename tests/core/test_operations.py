@@ -26,6 +26,7 @@ from outlast import (
     tool,
 )
 from outlast.core.calls import interruptions
+from outlast.errors import ToolError
 from outlast.journal import FileStore
 from outlast.testing import Clock
 from outlast.toolsets.tool import Toolset
@@ -343,8 +344,15 @@ async def test_a_short_settle_is_waited_out_and_verify_is_asked_again(tmp_path):
     assert (len(asked), len(bank.paid), len(set(bank.keys))) == (2, 2, 1)
 
 
-@pytest.mark.parametrize(("faults", "told"), [([TimeoutError()], "refunded"), ([TimeoutError()] * 3, "failed 3 times")])
-async def test_a_read_only_tool_is_retried_and_never_in_doubt(tmp_path, faults, told):
+@pytest.mark.parametrize(
+    ("faults", "told"),
+    [
+        ([asyncio.CancelledError()], "refunded"),
+        ([asyncio.CancelledError()] * 3, "failed 3 times"),
+        ([TimeoutError()], "The call failed: TimeoutError"),
+    ],
+)
+async def test_a_read_only_tool_is_retried_if_interrupted_and_never_in_doubt(tmp_path, faults, told):
     bank, model = Bank(*faults), Watched(REFUND, REFUND, "Done.")
     result = await session(tmp_path, model, bank.tool(read_only=True)).run("Go")
     assert (result.status, result.unknown) == ("completed", []) and told in model.results[0]
@@ -405,7 +413,7 @@ def test_an_async_client_survives_between_calls_of_run_sync(tmp_path):
 
 
 def test_an_exception_that_the_caller_is_handling_is_not_the_tools(tmp_path):
-    agent = Agent(Watched(REFUND, "Done."), tools=[Bank(ValueError("no such order")).tool()])
+    agent = Agent(Watched(REFUND, "Done."), tools=[Bank(ToolError("no such order")).tool()])
     try:
         raise TimeoutError
     except TimeoutError:

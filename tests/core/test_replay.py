@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from outlast import Agent, Limits, NotHappened, Session, ToolContext, complete, tool
+from outlast.errors import ToolError
 from outlast.runtime.steps import replay
 from outlast.testing import Clock
 from tests.support.agents import Crash, Watched, call
@@ -164,7 +165,7 @@ async def test_a_step_is_not_undone_by_another_tool_that_a_deploy_put_in_its_pla
 
 
 async def test_a_repeat_does_not_take_over_the_answer_to_another_question(tmp_path):
-    depot, prices = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError("declined")]), [10, 900]
+    depot, prices = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ToolError("declined")]), [10, 900]
 
     async def body(ctx):
         await ctx.step("book", depot.effect("book"))
@@ -179,7 +180,7 @@ async def test_a_repeat_does_not_take_over_the_answer_to_another_question(tmp_pa
 
 
 async def test_a_reworded_repeat_with_the_same_identity_goes_on_from_the_finished_steps(tmp_path):
-    depot = Depot(tmp_path, bill=[ValueError("declined")])
+    depot = Depot(tmp_path, bill=[ToolError("declined")])
 
     @tool(resumable=True, identity=["order"])
     async def ship(order: str, note: str, ctx: ToolContext) -> None:
@@ -266,7 +267,7 @@ async def test_a_step_that_changes_its_arguments_still_matches_its_record(tmp_pa
 
 
 async def test_a_repeat_does_not_take_over_the_callback_of_a_step_that_was_undone(tmp_path):
-    depot, tokens = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError("declined")]), []
+    depot, tokens = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ToolError("declined")]), []
 
     async def body(ctx):
         await ctx.step("book", depot.effect("book"))

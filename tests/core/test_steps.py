@@ -17,6 +17,7 @@ from outlast import (
     complete,
     tool,
 )
+from outlast.errors import ToolError
 from outlast.testing import Clock
 from tests.support.agents import Crash, Watched, call, events_of
 from tests.support.depot import SHIP, Depot
@@ -81,7 +82,7 @@ async def test_values_and_failures_are_alike_on_every_run(tmp_path):
     seen = []
 
     def broken():
-        raise KeyError("gone")
+        raise ToolError("gone")
 
     async def body(ctx):
         seen.append([await ctx.step("value", lambda value=value: value) for value in ((1, 2), "3", None, date.max)])
@@ -363,7 +364,7 @@ async def test_an_open_undo_holds_new_calls_of_its_tool(tmp_path):
 
 @pytest.mark.parametrize("answer", ["approve", "not happened"])
 async def test_a_partly_done_call_holds_its_repeat_which_goes_on_from_its_steps(any_store, answer):
-    depot = Depot(any_store, SHIP, SHIP, "Done.", mail=[ValueError("no address")])
+    depot = Depot(any_store, SHIP, SHIP, "Done.", mail=[ToolError("no address")])
 
     async def body(ctx):
         booked = await ctx.step("book", depot.effect("book"), order="7")
@@ -406,7 +407,7 @@ async def test_a_freed_repeat_does_not_start_over_once_a_colleague_has_finished_
 @pytest.mark.parametrize("resolved", ["before the repeat", "while it is held"])
 @pytest.mark.parametrize(("undo", "again"), [(Happened(), ["book"]), (NotHappened(), [])])
 async def test_a_repeat_runs_a_step_again_only_if_its_unknown_undo_happened(tmp_path, resolved, undo, again):
-    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError()], unbook=[TimeoutError()])
+    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ToolError()], unbook=[TimeoutError()])
     session = depot.deploy(in_order(depot, "book", "bill", undo=True))
     [unbook] = (await session.run("Go")).pending
     await session.approve((await session.run("Again")).pending[0].id)
@@ -420,7 +421,7 @@ async def test_a_repeat_runs_a_step_again_only_if_its_unknown_undo_happened(tmp_
 @pytest.mark.parametrize("undo", [None, Happened(), NotHappened()], ids=["undone", "found undone", "found to stand"])
 @pytest.mark.parametrize("kind", ["signal", "sleep", "question", "callback"])
 async def test_a_repeat_waits_afresh_after_a_step_that_was_undone(tmp_path, kind, undo):
-    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ValueError()], unbook=[TimeoutError()] if undo else [])
+    depot = Depot(tmp_path, SHIP, SHIP, "Done.", bill=[ToolError()], unbook=[TimeoutError()] if undo else [])
     tokens = []
 
     async def body(ctx):

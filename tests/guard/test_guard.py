@@ -32,6 +32,7 @@ from outlast import (
     tool,
 )
 from outlast.admin.moving import move
+from outlast.errors import ToolError
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
@@ -197,8 +198,8 @@ def test_a_sync_caller_keeps_its_thread_its_result_and_its_exception(tmp_path):
 
 
 async def test_a_plain_failure_may_run_again_under_the_same_id(tmp_path):
-    shop = Shop(tmp_path, ValueError("declined"))
-    with pytest.raises(ValueError, match="declined"):
+    shop = Shop(tmp_path, ToolError("declined"))
+    with pytest.raises(ToolError, match="declined"):
         await shop.call("c1")
     assert await shop.call("c1") == {"refund": 2}
 
@@ -278,9 +279,8 @@ async def test_retry_uses_one_key_and_stops_after_three_attempts(tmp_path, monke
     assert shop.keys == [shop.keys[0]] * 3 + [shop.keys[3]] * 2
 
 
-async def test_a_read_only_call_is_retried_and_never_in_doubt(tmp_path, monkeypatch):
-    monkeypatch.setattr("outlast.core.calls.interruptions.FIRST_BACKOFF", 0)
-    shop = Shop(tmp_path, *[TimeoutError()] * 3, read_only=True)
+async def test_a_read_only_call_is_never_in_doubt(tmp_path):
+    shop = Shop(tmp_path, TimeoutError(), read_only=True)
     await shop.doubt()
     assert await shop.session.pending() == []
     assert await shop.call("c2", reply="r", seen=[]) != await shop.call("c3", reply="r2", seen=[])
@@ -340,9 +340,9 @@ async def test_a_late_result_still_answers_after_the_retry_has_failed(tmp_path, 
         retried.set()
         while asyncio.run(guard.session("s").pending()):
             time.sleep(0.005)
-        raise ValueError("The key is in use.")
+        raise ToolError("The key is in use.")
 
-    with suppress(ValueError):
+    with suppress(ToolError):
         await guard.call(slow, scope="s", call_id="c1")
     assert await guard.call(slow, scope="s", call_id="c2") == "late"
     assert len(ledger) == 1

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 
 from outlast import Agent, Happened, NotHappened, NotPending, OutcomeUnknown, Session, ToolContext, UsageError, tool
+from outlast.errors import ToolError
 from tests.support.agents import Crash, Watched, call, events_of, until
 
 REFUND = [call("refund", order=7, cents=500)]
@@ -136,9 +137,11 @@ def wrapped(cause):
         (asyncio.CancelledError(), {}, True),
         (wrapped(httpx2.ReadTimeout("slow")), {}, True),
         (httpx2.RemoteProtocolError("gone"), {}, True),
-        (httpx2.ConnectError("refused"), {}, False),
+        (httpx2.ConnectError("refused"), {}, True),
         (wrapped(KeyError()), {"unknown_on": [LookupError]}, True),
-        (TimeoutError(), {"unknown_on": [LookupError]}, False),
+        (TimeoutError(), {"unknown_on": [LookupError]}, True),
+        (ValueError(), {"unknown_on": [LookupError]}, False),
+        (ToolError("No such order."), {}, False),
     ],
 )
 async def test_which_exceptions_leave_a_doubt(tmp_path, fault, options, unknown):
@@ -271,7 +274,7 @@ async def test_news_of_a_resolution_is_appended_once(tmp_path):
 
 
 async def test_a_failed_retry_keeps_the_doubt_and_its_key(tmp_path):
-    shop = Shop(tmp_path, REFUND, REFUND, "Done.", faults=[Crash, ConnectionRefusedError()], if_interrupted="retry")
+    shop = Shop(tmp_path, REFUND, REFUND, "Done.", faults=[Crash, ToolError()], if_interrupted="retry")
     await shop.crash()
     await shop.session.resume()
     assert "earlier attempt may have taken effect" in shop.model.results[0]

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 from outlast import Agent, Usage, otel, tool
+from outlast.errors import ToolError
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import call
 from tests.support.depot import Depot
@@ -28,7 +29,7 @@ async def test_spans_nest_and_hold_no_content(traced, tmp_path):
 
     def look_up(order: str):
         with provider.get_tracer("user").start_as_current_span("query"):
-            raise ValueError(f"no order {order}")
+            raise ToolError(f"no order {order}")
 
     child = Agent(ScriptedModel([[call("look_up", order="SECRET")], "SECRET"]), name="clerk", tools=[look_up])
     model = ScriptedModel([[call("clerk", message="SECRET")], "SECRET"], usage=Usage(7, 3, 2))

@@ -20,6 +20,7 @@ from outlast import (
     UsageError,
     tool,
 )
+from outlast.errors import ToolError
 from outlast.journal import open_store
 from outlast.service.firings import list_schedules
 from outlast.service.notifications import give_up
@@ -254,7 +255,7 @@ async def test_a_doubt_that_is_resolved_while_its_firing_waits_is_no_longer_inhe
 
 @pytest.mark.parametrize(("freed_in", "last"), [(1, 1), (1, 2), (2, 2)])
 async def test_a_later_firing_goes_on_from_a_partly_done_call_that_was_freed(tmp_path, clock, freed_in, last):
-    office, depot = Office(tmp_path, clock), Depot(tmp_path, bill=[ValueError()])
+    office, depot = Office(tmp_path, clock), Depot(tmp_path, bill=[ToolError()])
 
     @tool(resumable=True)
     async def ship(ctx: ToolContext) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from functools import cache
 
 from outlast import Happened, NotHappened, OutcomeUnknown, ToolContext, tool
+from outlast.errors import ToolError
 from tests.simulation.business import Request
 from tests.simulation.loop import current
 from tests.simulation.oracle import RESULT_SECONDS
@@ -17,10 +18,10 @@ class Declined(ValueError):
 
 
 class Garbled(Exception):
-    """An error that only `fails_on` shows to be no proof: the service's answer could not be read."""
+    """The service's answer could not be read."""
 
 
-LOST = (ConnectionResetError, OutcomeUnknown, Garbled, Declined)
+LOST = (ConnectionResetError, OutcomeUnknown, Garbled, Declined, ToolError)
 
 
 def look_up(world, key, service=None):
@@ -82,7 +83,7 @@ def _send(world, request, run):
 
 def _lose_the_answer(world, kind):
     if not kind.fails_on:
-        raise world.random.choice((OutcomeUnknown, ConnectionResetError))("no answer")
+        raise world.random.choice((OutcomeUnknown, ConnectionResetError, Garbled))("no answer")
     if world.random.random() < 0.5:
         raise Garbled
     raise Declined from ConnectionResetError()
@@ -122,7 +123,7 @@ async def _pay(kind, ctx, undoes=None, **arguments):
         elif request.receipt:
             world.loop.call_later(LATE_RESULT_SECONDS, _hand_in, world, request)
         if failed:
-            raise Declined(output)
+            raise (Declined if kind.fails_on else ToolError)(output)
         return output + " and more" * 60 if world.fault("tool: long result") else output
     finally:
         request.returned = True

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from outlast import Agent, Limits, Model, ModelError, OutcomeUnknown, Schedule, ToolCall, ToolContext, Usage, tool
+from outlast.errors import ToolError
 from outlast.messages import Attachment, Reply, Text, ToolMessage, text_of
 
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAP8AAAAAACwAAAAAAQABAAACAkQBADs=")
@@ -67,7 +68,7 @@ def post(order: str) -> str:
 async def check(order: str) -> str:
     """The order `bad` fails, and does so before the others finish."""
     if order == "bad":
-        raise ValueError("no such order")
+        raise ToolError("no such order")
     await asyncio.sleep(0.05)
     return "in stock"
 

@@ -101,7 +101,8 @@ async def test_a_bad_call_runs_nothing_and_says_why(tmp_path, asked, told):
 
 
 @pytest.mark.parametrize("error", [KeyError("order"), StopIteration("order"), ConnectionRefusedError("order")])
-async def test_an_exception_is_an_error_result(tmp_path, error):
+async def test_an_exception_of_a_read_only_tool_is_an_error_result(tmp_path, error):
+    @tool(read_only=True)
     def fail():
         raise error
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from outlast.core.operations.doubts import refusal
+from outlast.core.operations.outcome import Unknown
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import NotPending, UsageError
 from outlast.guard import dangling
@@ -15,13 +16,14 @@ from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, che
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations.attempt import Conventions
 from outlast.runtime.sessions.tree import TreeWriter
+from outlast.toolsets import outcomes
 from outlast.toolsets.tool import ToolOptions
 
 __all__ = ["Host", "HostCall", "RecordedResult", "blocking"]
 
 
 class Host(GuardedCaller):
-    """`Conventions` explains the last three parameters."""
+    """`Conventions` explains the last four parameters."""
 
     def __init__(
         self,
@@ -31,14 +33,19 @@ class Host(GuardedCaller):
         passes: Sequence[type[BaseException]] = (),
         encode: Callable[[Any], Any] = lambda value: value,
         error_of: Callable[[Any], BaseException | None] = lambda _: None,
+        errors: outcomes.HostErrors = outcomes.NO_HOST,
     ) -> None:
         if not isinstance(guard, Guard | None):
             raise UsageError(f"guard is a Guard, or None for the default store, not {type(guard).__name__}.")
         self.guard = guard or Guard()
         own = self.guard._caller
         merged = {name: own.options.get(name, {}) | options for name, options in checked_options(tools).items()}
-        conventions = Conventions(partial(stored_result, encode=encode), tuple(passes), error_of, hands_work_on=True)
+        stored = partial(stored_result, encode=encode)
+        conventions = Conventions(stored, tuple(passes), error_of, hands_work_on=True, errors=errors)
         super().__init__(own.scopes, {**own.options, **merged}, own.deps, conventions)
+
+    def leaves_doubt(self, call: HostCall, error: BaseException) -> bool:
+        return isinstance(outcomes.raised(error, self._tool_of(call), self._conventions.errors), Unknown)
 
     async def check(self, call: HostCall) -> Pending | None:
         """What `run` would be held for now. The hold is recorded, so that it can be answered."""

@@ -6,19 +6,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from outlast.errors import MissingExtra, OutcomeUnknown
+from outlast.errors import MissingExtra, OutcomeUnknown, ToolError
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations import shared
 from outlast.integrations.shared import CallRef, Delivered, HostMessage, Results
 from outlast.toolsets.hints import jsonable
+from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
 try:
-    from pydantic import TypeAdapter
+    from pydantic import TypeAdapter, ValidationError
     from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
+    from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
     from pydantic_ai.messages import (
         SYNTHESIZED_TOOL_RETURN_METADATA_KEY,
         ModelMessage,
@@ -38,6 +39,7 @@ __all__ = ["GuardCapability"]
 _MADE_UP = "outlast:no-conversation-id"
 _ASKED = "outlast_asked"
 """A key of a response's metadata. For each of its held calls, it has the id of the question that the pause showed."""
+_SIGNALS = (ModelRetry, ToolFailed)
 _TAG = "pydantic_ai_tool_return"
 _TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
 _executing: ContextVar[ToolCallPart] = ContextVar("executing")
@@ -54,7 +56,8 @@ class GuardCapability(AbstractCapability[Any]):
     """
 
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
-        self._host = Host(guard, tools, passes=[ApprovalRequired, CallDeferred], encode=_encode)
+        errors = HostErrors(_SIGNALS, _unwrap)
+        self._host = Host(guard, tools, passes=[ApprovalRequired, CallDeferred], encode=_encode, errors=errors)
         self.guard, self._results, self._delivered = self._host.guard, Results(), Delivered()
 
     @classmethod
@@ -162,14 +165,17 @@ class _GuardedToolset(WrapperToolset[Any]):
             elif arguments == call.arguments:
                 arguments = tool_args
             else:  # A person has edited them.
-                arguments = tool.args_validator.validate_python(arguments, context=ctx.validation_context)
+                try:
+                    arguments = tool.args_validator.validate_python(arguments, context=ctx.validation_context)
+                except ValidationError as error:
+                    raise ToolError(f"The arguments are invalid, so the call was not run. {error}") from error
             return await self.wrapped.call_tool(name, arguments, ctx, tool)
 
         await self._pass_on_answer(scope, ctx, response)
         try:
             request = HostCall(scope, name, call.arguments, call.id, reply, saved, definition, unsaved=unsaved)
             answer = await self.host.run(request, run)
-        except (Held, OutcomeUnknown) as error:
+        except (Held, OutcomeUnknown, ToolError) as error:
             if isinstance(error, Held) and response and _can_pause(ctx):
                 asked = _asked(response) | {call.id: error.pending.id}
                 response.metadata = (response.metadata or {}) | {_ASKED: asked}
@@ -189,6 +195,12 @@ class _GuardedToolset(WrapperToolset[Any]):
             await shared.pass_on(
                 self.host, scope, pending_id, *shared.read_answer(given if "decision" in given else True)
             )
+
+
+def _unwrap(error: BaseException) -> BaseException:
+    error = shared.behind_signal(error, _SIGNALS, ("pydantic_ai",))
+    is_error_result = (type(error).__module__, type(error).__name__) == ("fastmcp.exceptions", "ToolError")
+    return ToolFailed(str(error)) if is_error_result else error
 
 
 def _asked(response: ModelResponse | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 
 from outlast.core.text import digest
 from outlast.core.values import Happened, NotHappened, Pending
-from outlast.errors import OutcomeUnknown, UsageError
+from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.guard import Held
 from outlast.guard.host import Host, RecordedResult
+from outlast.toolsets.outcomes import ExceptionTypes
 from outlast.toolsets.tool import AnyTool
 
 Answer = bool | Happened | NotHappened
@@ -140,9 +142,21 @@ async def pass_on(host: Host, scope: str, pending_id: str, answer: Answer, reaso
             raise
 
 
-def not_run(error: Held | OutcomeUnknown) -> RecordedResult:
-    """What the model is told of a hold that cannot pause the run, or of an outcome that is unknown."""
-    if isinstance(error, Held):
+def functions_of(error: BaseException) -> list[str]:
+    """The full name of each function from the one that caught the error to the one that raised it."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames]
+
+
+def behind_signal(error: BaseException, signals: ExceptionTypes, packages: tuple[str, ...]) -> BaseException:
+    """A signal that a tool raised is its author's word. One that these packages made of an exception is not."""
+    made_by_host = isinstance(error, signals) and any(name.startswith(packages) for name in functions_of(error)[-1:])
+    return error.__cause__ if made_by_host and error.__cause__ else error
+
+
+def not_run(error: Held | OutcomeUnknown | ToolError) -> RecordedResult:
+    """What the model is told of a hold that cannot pause the run, an outcome that is unknown, or a failure."""
+    if isinstance(error, Held | ToolError):
         return RecordedResult(str(error), is_error=True)
     return RecordedResult(f"The outcome of this call is unknown: it may have taken effect. {error}", is_error=True)
 

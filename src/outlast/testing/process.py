@@ -152,7 +152,7 @@ class Process:
         if error is None:
             execution.outcome, execution.value = Succeeded(""), value
         elif isinstance(error, Exception):
-            execution.outcome = outcomes.raised(error, tool.unknown_on, tool.fails_on)
+            execution.outcome = outcomes.raised(error, tool)
         with self.lock:
             self.survives(f"after {execution.name}")
             self._running -= 1

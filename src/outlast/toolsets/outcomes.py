@@ -1,22 +1,35 @@
 """What a tool's return value or exception means."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from outlast.core.operations.outcome import Failed, Succeeded, Unknown
 from outlast.core.text import as_json, clip, describe, scrub
-from outlast.errors import OutcomeUnknown, UsageError
+from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.messages import Attachment, Content, Text
-from outlast.toolsets import uncertainty
+from outlast.toolsets.tool import AnyTool
 from outlast.toolsets.values import json_value
 
 ExceptionTypes = tuple[type[BaseException], ...]
 
 
 class ToolFailed(Exception):
-    """A failure whose content the model gets as it is."""
+    """An MCP failure, whose content the model gets as it is."""
 
     def __init__(self, content: Content) -> None:
         self.content = content
+
+
+class HostErrors(NamedTuple):
+    """How the framework that runs a tool reports errors."""
+
+    signals: ExceptionTypes = ()
+    """The exceptions by which a tool tells the model that it has failed."""
+    unwrap: Callable[[BaseException], BaseException] = lambda error: error
+    """The exception that the framework has made this one out of, or else the same one."""
+
+
+NO_HOST = HostErrors()
 
 
 def returned(value: Any) -> Succeeded:
@@ -50,26 +63,69 @@ def step_value(value: Any) -> Succeeded:
 
 
 def raised(
-    error: BaseException,
-    unknown_on: ExceptionTypes | None,
-    fails_on: ExceptionTypes | None = None,
-    ambient: BaseException | None = None,
+    error: BaseException, tool: AnyTool, host: HostErrors = NO_HOST, ambient: BaseException | None = None
 ) -> Failed | Unknown:
-    """A plain failure, or an unknown outcome if the call may have taken effect.
+    """An exception is no proof that the tool did nothing, unless its author, its host or its server says so.
 
     `ambient` is the exception that was being handled when the call began. Python chains it to whatever the call
     raises, but it says nothing about the call.
     """
-    links = uncertainty.chain(error, ambient)
-    if (
-        any(isinstance(link, (OutcomeUnknown, *(unknown_on or ()))) for link in links)
-        or (fails_on is not None and not _is_only(error, fails_on))
-        or ((unknown_on is None or fails_on is not None) and uncertainty.may_have_arrived(links))
-    ):
-        return Unknown(f"it raised {scrub(clip(describe(error), 500))}", quotes_error=True)
+    judged = host.unwrap(error)
+    if tool.read_only:
+        has_failed = True
+    elif shows_doubt(error, tool, ambient):
+        has_failed = False
+    elif _is_only(judged, (ToolError,)):
+        has_failed = True
+    elif tool.fails_on is not None:
+        has_failed = _is_only(judged, (ToolError, *tool.fails_on))
+    else:
+        has_failed = _is_only(judged, (ToolFailed, *host.signals)) or tool.unknown_on is not None
+    if has_failed:
+        return failure(judged)
+    return Unknown(f"it raised {scrub(clip(describe(error), 500))}", quotes_error=True)
+
+
+def failure(error: BaseException) -> Failed:
     if isinstance(error, ToolFailed):
         return Failed(error.content)
-    return Failed(f"The call failed: {scrub(describe(error))}")
+    message = str(error) if isinstance(error, ToolError) and error.args else describe(error)
+    return Failed(f"The call failed: {scrub(message)}")
+
+
+def shows_doubt(error: BaseException, tool: AnyTool, ambient: BaseException | None = None) -> bool:
+    """Whether the chain itself tells of a request that got no answer."""
+    # Imported here, as they are slow to load and only an error needs them.
+    import asyncio
+    import http.client
+    import smtplib
+    import ssl
+    import subprocess
+
+    timeouts = (TimeoutError, subprocess.TimeoutExpired)
+    cut_short = (asyncio.IncompleteReadError, http.client.IncompleteRead, smtplib.SMTPServerDisconnected)
+    lost = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError, *cut_short)
+    return any(
+        isinstance(link, (OutcomeUnknown, *timeouts, *(tool.unknown_on or ())))
+        or (isinstance(link, lost) and not isinstance(link, ConnectionRefusedError))
+        for link in chain(error, ambient)
+    )
+
+
+def chain(error: BaseException, ambient: BaseException | None = None) -> list[BaseException]:
+    """The error and all that led to it, outermost first, without `ambient` and what led to that."""
+    seen = set() if ambient is None else {id(link) for link in chain(ambient)}
+    seen.add(id(error))
+    links = [error]
+    for link in links:
+        if isinstance(link, ToolFailed):  # Our own MCP client has judged what led to it, such as a slow connect.
+            continue
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for earlier in (link.__cause__, link.__context__, *members):
+            if earlier is not None and id(earlier) not in seen:
+                seen.add(id(earlier))
+                links.append(earlier)
+    return links
 
 
 def _is_only(error: BaseException, kinds: ExceptionTypes) -> bool:

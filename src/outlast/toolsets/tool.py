@@ -217,8 +217,9 @@ def tool(
         approval: Whether a person must approve a call: a bool, or a function of the validated arguments. If
             the function requires two parameters, the second is `ctx`.
         timeout: Seconds after which the outcome counts as unknown.
-        unknown_on: The exception types that leave the outcome unknown, in place of timeouts and lost connections.
-        fails_on: The only exception types that prove that nothing happened. Any other leaves the outcome unknown.
+        unknown_on: The exception types that leave the outcome unknown, as timeouts and lost connections do. Unless
+            there is a `fails_on`, every other then proves that nothing happened.
+        fails_on: The exception types that prove that nothing happened, as `ToolError` does.
         settle: How many seconds after an interruption a request may still land. Until then, `verify`'s
             `NotHappened` does not count.
         read_only: The tool has no effect. An interrupted call is tried again, and nobody is asked about it.

@@ -8,6 +8,7 @@ from outlast import events as ev
 from outlast.core.calls import interruptions, starting
 from outlast.core.operations import amendments
 from outlast.core.tree import mail
+from outlast.errors import ToolError
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import snapshots
 from outlast.toolsets import outcomes
@@ -15,6 +16,7 @@ from tests.simulation.business import ACCOUNTED_FOR, APPROVED_AS_SHOWN, PAID_ONC
 from tests.simulation.mutants import planting
 from tests.simulation.mutants.planting import focused_on
 from tests.simulation.scenario import is_about_calls
+from tests.simulation.tools import Garbled
 
 mutant = partial(planting.mutant, suits=is_about_calls)
 
@@ -96,10 +98,10 @@ def ignore_settle(real, doubt, *rest):
 
 
 @mutant(PAID_ONCE, outcomes, "raised", suits=focused_on("garbled errors"))
-def ignore_fails_on(real, error, unknown_on, fails_on, *rest):
-    return real(error, unknown_on, None, *rest)
+def take_an_unexpected_error_for_proof(real, error, *rest):
+    return real(ToolError() if isinstance(error, Garbled) else error, *rest)
 
 
 @mutant(ACCOUNTED_FOR, outcomes, "raised")
 def take_any_error_for_proof(real, error, *rest):
-    return real(ValueError(str(error)), *rest)
+    return real(ToolError(str(error)), *rest)

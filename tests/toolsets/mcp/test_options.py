@@ -31,10 +31,10 @@ async def test_with_fails_on_an_error_result_holds_the_repeat(rig, server_with):
     assert (await outcomes(session), rig.called) == (["unknown"], ["fail"])
 
 
-async def test_a_read_only_call_is_tried_again(rig, server_with):
-    session = rig.session([server_with(die_once={"read_only": True})], call("die_once"))
+async def test_a_read_only_call_whose_server_dies_fails_and_may_be_made_again(rig, server_with):
+    session = rig.session([server_with(die_once={"read_only": True})], call("die_once"), call("die_once", "again"))
     await session.run("Go")
-    assert (await outcomes(session), rig.called) == (["ok"], ["die_once"] * 2)
+    assert (await outcomes(session), rig.called) == (["error", "ok"], ["die_once"] * 2)
 
 
 async def test_a_doubt_follows_an_alias(rig, server_with):

@@ -5,23 +5,22 @@ import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
-from outlast.core.operations.outcome import Unknown
-from outlast.errors import OutcomeUnknown
+from outlast.errors import OutcomeUnknown, ToolError
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult, blocking
 from outlast.integrations.langchain import results
+from outlast.integrations.langchain.errors import HOST_ERRORS, ErrorWatcher
 from outlast.integrations.langchain.pause import NodePause
 from outlast.integrations.shared import (
     CallRef,
@@ -34,7 +33,6 @@ from outlast.integrations.shared import (
     reply_id,
     with_context,
 )
-from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
 
@@ -49,7 +47,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     """
 
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
-        self._host = Host(guard, tools, passes=[GraphBubbleUp], encode=_Attempt.encode, error_of=_Attempt.failure)
+        self._host = Host(
+            guard, tools, passes=[GraphBubbleUp], encode=_Attempt.encode, error_of=_Attempt.failure, errors=HOST_ERRORS
+        )
         self.guard = self._host.guard
         self._running: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
 
@@ -102,12 +102,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
 
         def run(arguments: dict[str, Any]) -> _Attempt:
-            errors = _Errors()
+            errors = ErrorWatcher(partial(self._host.leaves_doubt, guarded.host_call))
             return _Attempt(handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
 
         try:
             return guarded.result(self._host.run_sync(guarded.host_call, run))
-        except (Held, OutcomeUnknown) as error:
+        except (Held, OutcomeUnknown, ToolError) as error:
             return guarded.pause_or_tell(error)
 
     async def awrap_tool_call(
@@ -116,7 +116,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         guarded = _GuardedCall(request)
 
         async def run(arguments: dict[str, Any]) -> _Attempt:
-            errors = _Errors()
+            errors = ErrorWatcher(partial(self._host.leaves_doubt, guarded.host_call))
             return _Attempt(await handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
 
         try:
@@ -125,7 +125,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                     await guarded.pause.pass_on_answer(self._host, await checkpointer.aget_tuple(place))
                 try:
                     return guarded.result(await self._host.run(guarded.host_call, run))
-                except (Held, OutcomeUnknown) as error:
+                except (Held, OutcomeUnknown, ToolError) as error:
                     return guarded.pause_or_tell(error)
         except GraphInterrupt:
             if siblings:  # A ToolNode would abandon them in mid-call, which leaves their outcomes unknown.
@@ -146,33 +146,17 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 self._running.pop(node, None)
 
 
-@dataclass(eq=False)
-class _Errors(BaseCallbackHandler):
-    """Sees a tool's exception before a `ToolNode` turns it into a message, in which a timeout would look harmless."""
-
-    run_inline = raise_error = True
-    last: BaseException | None = None
-
-    def on_tool_start(self, *args: Any, **kwargs: Any) -> None:
-        """Middleware that is listed after the guard can run the tool again, and the guard would not know."""
-        if self.last and isinstance(outcomes.raised(self.last, None), Unknown):
-            raise OutcomeUnknown("An earlier attempt may have taken effect. List GuardMiddleware last.") from self.last
-
-    def on_tool_error(self, error: BaseException, **kwargs: Any) -> None:
-        self.last = error
-
-
 class _Attempt(NamedTuple):
     result: Any
     call_id: str
-    errors: _Errors
+    errors: ErrorWatcher
 
     def encode(self) -> Any:
         return results.encode(self.result, self.call_id)
 
     def failure(self) -> BaseException | None:
         if isinstance(self.result, ToolMessage) and self.result.status == "error":
-            return self.errors.last or RuntimeError(self.result.text)
+            return self.errors.last or ToolException(self.result.text)
         return None
 
 
@@ -198,27 +182,20 @@ class _GuardedCall:
             asked_in = reply_id(len(earlier), _entry(reply).calls)
             self.host_call = replace(self.host_call, reply=asked_in, seen=shown.saved, unsaved=shown.unsaved)
 
-    def request_with(self, arguments: dict[str, Any], errors: _Errors) -> ToolCallRequest:
+    def request_with(self, arguments: dict[str, Any], errors: ErrorWatcher) -> ToolCallRequest:
         request, tool = self._request, self._request.tool
         if self._definition:
             tool = _bound(self._definition, with_context(self._definition, arguments))
         else:
             request = request.override(tool_call={**request.tool_call, "args": arguments})
-        if tool is None:
-            return request
-        if isinstance(callbacks := tool.callbacks, BaseCallbackManager):
-            callbacks = callbacks.copy()
-            callbacks.add_handler(errors, inherit=False)
-        else:
-            callbacks = [*(callbacks or ()), errors]
-        return request.override(tool=tool.model_copy(update={"callbacks": callbacks}))
+        return request if tool is None else request.override(tool=errors.watching(tool))
 
     def result(self, answer: _Attempt | RecordedResult) -> Any:
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
             self._delivered.since.add((self._step, self.call.id))
         return results.decode(answer, self.call) if isinstance(answer, RecordedResult) else answer.result
 
-    def pause_or_tell(self, error: Held | OutcomeUnknown) -> Any:
+    def pause_or_tell(self, error: Held | OutcomeUnknown | ToolError) -> Any:
         if isinstance(error, Held) and self.pause.checkpointer:
             raise self.pause.interrupt(error.pending) from None
         return self.result(not_run(error))

@@ -12,6 +12,7 @@ from outlast.guard import Guard
 from outlast.guard.host import Host
 from outlast.integrations.openai_agents import runs
 from outlast.integrations.openai_agents.tools import (
+    HOST_ERRORS,
     NO_RESULT,
     HandlerOutcome,
     OutlastTool,
@@ -37,10 +38,8 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     """
     if not isinstance(agent, Agent):
         raise UsageError(f"guard_agent takes an agents.Agent, not {type(agent).__name__}.")
-    _guard(
-        agent,
-        Host(guard, tools, passes=[SubAgentPaused], encode=HandlerOutcome.encode, error_of=HandlerOutcome.failure),
-    )
+    encode, error_of = HandlerOutcome.encode, HandlerOutcome.failure
+    _guard(agent, Host(guard, tools, passes=[SubAgentPaused], encode=encode, error_of=error_of, errors=HOST_ERRORS))
     return agent
 
 

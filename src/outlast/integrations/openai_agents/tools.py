@@ -13,17 +13,31 @@ from agents.run_internal.tool_execution import function_needs_approval
 from agents.tool import ValidToolOutputPydanticModels, ValidToolOutputPydanticModelsTypeAdapter
 from agents.tool_context import ToolContext
 
-from outlast.errors import OutcomeUnknown, UsageError
+from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.guard import Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations.openai_agents import runs
-from outlast.integrations.shared import not_run, pass_on, with_context
+from outlast.integrations.shared import functions_of, not_run, pass_on, with_context
 from outlast.toolsets.hints import to_json
+from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool
 
 NO_RESULT = "[Outlast] "
 """The SDK's history does not mark errors. So this starts each text that stands in for a result."""
 _TAG = "openai_agents_outputs"
+
+
+def _unwrap(error: BaseException) -> BaseException:
+    """The SDK checks a call's arguments inside the tool. A refusal comes before any code of the user's."""
+    functions = [name for name in functions_of(error) if not name.startswith("outlast.")]
+    never_ran = all(name.startswith("agents.") and not name.startswith("agents.run") for name in functions)
+    is_refusal = str(error).startswith("Invalid JSON input for tool") or any(
+        name.endswith("._validate_required_parameters") for name in functions
+    )
+    return ToolError(str(error)) if never_ran and is_refusal else error
+
+
+HOST_ERRORS = HostErrors(unwrap=_unwrap)
 
 
 class SubAgentPaused(Exception):
@@ -140,8 +154,10 @@ class _Calls:
         except SubAgentPaused as paused:
             runs.keep_note(context, self._agent, call_id, note._replace(pending_id=None))
             return paused.args[0]
-        except (Held, OutcomeUnknown) as error:  # The SDK pauses only before a call, and only once for it.
+        except (Held, OutcomeUnknown, ToolError) as error:  # The SDK pauses only before a call, and only once for it.
             answer = not_run(error)
+        if isinstance(answer, HandlerOutcome) and isinstance(answer.error, ToolError):
+            answer = not_run(answer.error)
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.error):
             run.results.unsaved = [*run.results.unsaved, call_id]
         return decode(answer) if isinstance(answer, RecordedResult) else answer.output

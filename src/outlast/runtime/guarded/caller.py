@@ -45,8 +45,11 @@ class GuardedCaller:
                     log.warning("The guard has options for %r, but none for %r. Is the name misspelt?", entry, name)
         return made
 
+    def _tool_of(self, call: HostCall) -> AnyTool:
+        return (self._make_tool if isinstance(call.definition, dict) else self._tool)(call.tool, call.definition)
+
     def _invocation(self, call: HostCall) -> tuple[Invocation, AnyTool]:
-        tool = (self._make_tool if isinstance(call.definition, dict) else self._tool)(call.tool, call.definition)
+        tool = self._tool_of(call)
         return Invocation(self.scopes[call.scope], call.checked(), tool, self._conventions, self.deps), tool
 
     async def run(self, call: HostCall, handler: Handler, *, is_async: bool = True) -> Any:

@@ -12,10 +12,16 @@ from outlast.core.operations.outcome import AttemptOutcome, Failed, Succeeded, U
 from outlast.core.text import describe
 from outlast.errors import OutcomeUnknown
 from outlast.runtime.jobs import Job
-from outlast.toolsets import outcomes, uncertainty
+from outlast.runtime.sessions.journal import log
+from outlast.toolsets import outcomes
 from outlast.toolsets.tool import AnyTool
 
 _CANCELLED = "it was cancelled"
+_ADVICE = (
+    "The tool %s raised an exception, so it may have taken effect, and a repeat will be held. If the exception proves "
+    "that nothing happened, raise ToolError instead, or list its type in fails_on. If the tool has no effects, make it "
+    "read_only."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Conventions:
     """The error that a value stands for, if a host turns errors into results."""
     hands_work_on: bool = False
     """Whether an async function may pass the call to a thread or a server, where it goes on after a cancellation."""
+    errors: outcomes.HostErrors = outcomes.NO_HOST
 
 
 class Attempt:
@@ -111,11 +118,13 @@ class Attempt:
         if isinstance(error, self._conventions.passes):
             return Unknown("it was paused")
         if isinstance(error, Exception):
-            found = outcomes.raised(error, self._tool.unknown_on, self._tool.fails_on, self._ambient)
+            found = outcomes.raised(error, self._tool, self._conventions.errors, self._ambient)
+            if isinstance(found, Unknown) and not outcomes.shows_doubt(error, self._tool, self._ambient):
+                log.warning(_ADVICE, self._tool.name, exc_info=error)
         else:
             found = Unknown(_CANCELLED if isinstance(error, asyncio.CancelledError) else f"it raised {describe(error)}")
         # A host's own timeout cancels too, and wraps that in an error of its own.
-        links = uncertainty.chain(error, self._ambient) if isinstance(found, Unknown) and self._may_outlive else ()
+        links = outcomes.chain(error, self._ambient) if isinstance(found, Unknown) and self._may_outlive else ()
         if isinstance(found, Unknown) and any(isinstance(link, asyncio.CancelledError) for link in links):
             return Unknown(found.cause, left_running=True, quotes_error=found.quotes_error)
         return found

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from outlast import events as ev
 from outlast.core.calls.facts import Action, Delegate
 from outlast.core.operations.operation import Operation
-from outlast.core.operations.outcome import AttemptOutcome, Failed, Unknown
+from outlast.core.operations.outcome import AttemptOutcome, Unknown
 from outlast.core.steps import endings
 from outlast.core.steps.endings import Ending, Endings
-from outlast.core.text import describe, scrub
+from outlast.core.text import describe
 from outlast.messages import text_of
 from outlast.runtime import tracing
 from outlast.runtime.agent_run import AgentRun
@@ -108,7 +108,7 @@ class CallDriver(Driver):
             on = () if not self._body_may_move() else replay.open_awaited()
             self.record([ev.CallWaiting(call.id, call.tool, kind="operations", on=on)])
             return None
-        returned = Failed(f"The call failed: {scrub(describe(error))}") if error else outcomes.returned(body.result())
+        returned = outcomes.failure(error) if error else outcomes.returned(body.result())
         returned = await hooks.result(run.result_hooks, self.context(), returned)
         self.record(
             [ev.BodyFailed(call.id, text_of(returned.content))] if error else endings.completed(returned.content)
