@@ -52,7 +52,10 @@ class Cloud:
 
 
 def look_up(ctx: ToolContext[Cloud], arguments: dict[str, Any]) -> Happened | NotHappened:
-    """After a crash in a step, this finds out whether the cloud got the request."""
+    """After a crash in a step, this finds out whether the cloud got the request.
+
+    No request reaches this cloud late, so the steps have `settle=0`. With a real one, leave that out.
+    """
     return ctx.deps.find(ctx.idempotency_key)
 
 
@@ -60,22 +63,22 @@ def undo_by(action: str) -> Callable[..., str]:
     return lambda ctx, arguments, output: ctx.deps.do(action, ctx.idempotency_key, version=arguments["version"])
 
 
-@tool(verify=look_up, undo=undo_by("destroy server"))
+@tool(verify=look_up, settle=0, undo=undo_by("destroy server"))
 def create_server(version: str, ctx: ToolContext[Cloud]) -> str:
     return ctx.deps.do("create server", ctx.idempotency_key, version=version)
 
 
-@tool(verify=look_up, undo=undo_by("roll back"))
+@tool(verify=look_up, settle=0, undo=undo_by("roll back"))
 def migrate(version: str, ctx: ToolContext[Cloud]) -> str:
     return ctx.deps.do("migrate", ctx.idempotency_key, version=version)
 
 
-@tool(verify=look_up, undo=undo_by("discard CI run"))
+@tool(verify=look_up, settle=0, undo=undo_by("discard CI run"))
 def start_ci(version: str, notify: str, ctx: ToolContext[Cloud]) -> str:
     return ctx.deps.do("start CI", ctx.idempotency_key, version=version, notify=notify)
 
 
-@tool(verify=look_up, undo=undo_by("switch back"), approval=True)
+@tool(verify=look_up, settle=0, undo=undo_by("switch back"), approval=True)
 def switch_traffic(version: str, ctx: ToolContext[Cloud]) -> str:
     return ctx.deps.do("switch traffic", ctx.idempotency_key, version=version)
 

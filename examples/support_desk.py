@@ -136,7 +136,8 @@ def needs_a_manager(arguments: dict[str, Any], ctx: ToolContext) -> bool:
     return arguments["cents"] > APPROVAL_ABOVE_CENTS[ctx.deps["plan"]]
 
 
-@tool(verify=find_refund, identity=["order"], approval=needs_a_manager)
+# A write to this local database cannot land late, so verify need not wait. With a remote service, leave settle out.
+@tool(verify=find_refund, settle=0, identity=["order"], approval=needs_a_manager)
 def refund(order: int, cents: Annotated[int, Field(gt=0)], reason: str, ctx: ToolContext) -> str:
     """Refund all or part of an order.
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from outlast.errors import (
         CallRefused,
         HandleError,
+        HookFailed,
         JournalDamaged,
         JournalTooNew,
         JournalWriteError,
@@ -60,6 +61,7 @@ __all__ = [
     "HandleError",
     "Happened",
     "Held",
+    "HookFailed",
     "Hooks",
     "JournalDamaged",
     "JournalTooNew",

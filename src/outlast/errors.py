@@ -85,6 +85,10 @@ class StepFailed(OutlastError):
         return f"The step {self.step!r} did not succeed. {self.message}"
 
 
+class HookFailed(OutlastError):
+    """`deps_from`, `instructions` or `enabled` raised this error's `__cause__`. The turn can be resumed."""
+
+
 class CallRefused(OutlastError):
     """A guarded call was not run. It was denied, its arguments are invalid, or a call like it is still running."""
 

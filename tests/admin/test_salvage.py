@@ -179,7 +179,7 @@ async def test_a_lost_key_frees_no_repeat_by_retry_or_verify(tmp_path, ledger):
     def by_key(ctx, arguments):
         return Happened() if ("a", ctx.idempotency_key) in ledger.entries() else NotHappened()
 
-    options = {"if_interrupted": "retry", "verify": by_key}
+    options = {"if_interrupted": "retry", "settle": 0, "verify": by_key}
     (tmp_path / "s.jsonl").write_bytes(
         spoil(await paid_once(tmp_path, ledger, **options), "session_start", "call_result")
     )

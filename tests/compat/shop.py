@@ -51,7 +51,7 @@ class Shop:
             self._payment("pay"),
             self._payment("again", if_interrupted="retry"),
             self._payment("asks", if_interrupted="ask", identity=["order"]),
-            self._payment("checked", verify=lambda ctx, arguments: self._look_up(arguments["order"])),
+            self._payment("checked", settle=0, verify=lambda ctx, arguments: self._look_up(arguments["order"])),
             self._payment("big", approval=True),
         ]
         if hasattr(outlast, "Guard"):  # The first release has neither guards nor steps.

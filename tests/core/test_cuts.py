@@ -25,7 +25,7 @@ def make_agent(protocol, kind):
     def verify(ctx, arguments):
         return ctx.deps.verdict(arguments["order"])
 
-    options = {"verify": verify} if kind == "verify" else {"if_interrupted": kind}
+    options = {"settle": 0, "verify": verify} if kind == "verify" else {"if_interrupted": kind}
     return Agent(MODELS[protocol], tools=[tool(pay, approval=lambda args: args["order"] == "d", **options)])
 
 

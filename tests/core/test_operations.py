@@ -78,13 +78,13 @@ def two_providers(store, stripe_tool, paypal_tool, paypal_order):
 
 async def test_another_agents_verify_does_not_settle_a_doubt(any_store):
     stripe, paypal = Bank(TimeoutError()), Bank()
-    result = await two_providers(any_store, stripe.tool(), paypal.tool(verify=paypal.verify), 9).run("Go")
+    result = await two_providers(any_store, stripe.tool(), paypal.tool(settle=0, verify=paypal.verify), 9).run("Go")
     assert (result.status, len(result.unknown), paypal.paid) == ("waiting", 1, [])
 
 
 async def test_the_owners_verify_is_asked_for_another_agents_held_call(tmp_path):
     stripe, paypal, answers = Bank(TimeoutError()), Bank(), [None, NotHappened()]
-    root = two_providers(tmp_path, stripe.tool(verify=lambda *_: answers.pop(0)), paypal.tool(), 7)
+    root = two_providers(tmp_path, stripe.tool(settle=0, verify=lambda *_: answers.pop(0)), paypal.tool(), 7)
     assert (await root.run("Go")).status == "completed"
     assert answers == [] and paypal.paid == [(7, 500)] and paypal.keys != stripe.keys
 
@@ -309,7 +309,7 @@ async def test_an_alias_carries_over_an_approval_and_a_verify(tmp_path):
     bank, model = Bank(Crash()), Watched(REFUND, "Done.")
     old = session(tmp_path, model, bank.tool(approval=True))
     await old.approve((await old.run("Go")).pending[0].id)
-    new = session(tmp_path, model, bank.tool(name="pay", aliases="refund", approval=True, verify=bank.verify))
+    new = session(tmp_path, model, bank.tool(name="pay", aliases="refund", approval=True, settle=0, verify=bank.verify))
     with pytest.raises(Crash):
         await new.resume()
     await new.resume()

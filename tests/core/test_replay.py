@@ -240,7 +240,7 @@ async def test_a_cancel_that_interrupts_the_verify_of_a_new_prompt_still_undoes(
 
     async def body(ctx):
         await ctx.step("book", depot.effect("book", undo=True))
-        await ctx.step("bill", tool(bill, verify=look_up))
+        await ctx.step("bill", tool(bill, settle=0, verify=look_up))
 
     session = depot.deploy(body)
     with pytest.raises(Crash):

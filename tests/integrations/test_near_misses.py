@@ -52,7 +52,7 @@ def test_verify_cannot_rule_out_a_call_whose_thread_outlives_its_timeout(make, l
         asked.set()
         return NotHappened()
 
-    app = make(replies([A]), [charge], options={"charge": {"timeout": 0.3, "verify": verify}})
+    app = make(replies([A]), [charge], options={"charge": {"timeout": 0.3, "settle": 0, "verify": verify}})
     app.send("Go.")
     assert len(ledger) == 1 and (app.results == ["charged"] or "unknown" in app.results[0])
 
@@ -86,7 +86,7 @@ def test_nor_can_verify_rule_out_a_thread_that_outlives_the_hosts_own_timeout(tm
         slow = pydantic_ai.Tool(charge, timeout=0.5)
     else:
         slow = agents.function_tool(in_a_thread, name_override="charge", timeout=0.5)
-    app = APPS[host](tmp_path, replies([A], [A]), [slow], options={"charge": {"verify": verify}})
+    app = APPS[host](tmp_path, replies([A], [A]), [slow], options={"charge": {"settle": 0, "verify": verify}})
     assert app.send("Go.") is None and ledger == ["A"]
 
 

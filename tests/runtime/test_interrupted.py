@@ -107,7 +107,7 @@ async def test_a_crashed_call_can_be_resolved_before_any_resume(any_store):
     ],
 )
 async def test_verify_decides_if_it_can(tmp_path, verify, runs, told):
-    shop = await Shop(tmp_path, REFUND, "Done.", verify=verify).crash()
+    shop = await Shop(tmp_path, REFUND, "Done.", settle=0, verify=verify).crash()
     await shop.session.resume()
     assert (len(shop.runs), shop.keys) == (runs, 1) and shop.model.results[0].startswith(told)
 
@@ -117,7 +117,7 @@ async def test_a_new_prompt_asks_verify_and_runs_nothing(tmp_path, found, told):
     async def verify(ctx, arguments):
         return found
 
-    shop = await Shop(tmp_path, REFUND, "Hello.", verify=verify, if_interrupted="retry").crash()
+    shop = await Shop(tmp_path, REFUND, "Hello.", settle=0, verify=verify, if_interrupted="retry").crash()
     await shop.session.run("Hi")
     assert len(shop.runs) == 1 and shop.model.results[0].startswith(told)
 
@@ -172,7 +172,7 @@ async def test_a_timeout_is_unknown_even_if_the_tool_turns_it_into_an_error(tmp_
 def test_a_thread_left_running_is_not_verified_away_and_its_late_result_counts(any_store):
     release, runs = threading.Event(), []
 
-    @tool(timeout=0.01, verify=lambda ctx, arguments: NotHappened())
+    @tool(timeout=0.01, settle=0, verify=lambda ctx, arguments: NotHappened())
     def deploy():
         runs.append(threading.current_thread())
         release.wait()
@@ -232,7 +232,7 @@ async def test_identity_narrows_the_gate(tmp_path, order, status):
 
 async def test_the_gate_asks_verify_again(tmp_path):
     answers = [None, Happened("re_1")]
-    shop, result = await held(tmp_path, verify=lambda ctx, arguments: answers.pop(0))
+    shop, result = await held(tmp_path, settle=0, verify=lambda ctx, arguments: answers.pop(0))
     assert (result.status, len(shop.runs)) == ("completed", 1) and "re_1" in shop.model.results[1]
 
 
@@ -326,7 +326,7 @@ async def test_a_stop_while_the_old_turn_is_closed_holds_for_the_new_one(tmp_pat
     async def verify(ctx, arguments):
         await getattr(Session("s", store=tmp_path), stop)()
 
-    shop = await Shop(tmp_path, REFUND, "Hello.", verify=verify).crash()
+    shop = await Shop(tmp_path, REFUND, "Hello.", settle=0, verify=verify).crash()
     assert ((await shop.session.run("Hi")).status, len(shop.model.requests)) == (status, 1)
     assert (await shop.session.resume()).output == ("Hello." if stop == "suspend" else None)
 

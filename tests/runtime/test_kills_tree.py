@@ -46,7 +46,15 @@ def follow_up(request):
 
 
 def family(ledger, stall=()):
-    tools = [payer(ledger, stall, identity=["order"], verify=lambda ctx, arguments: ledger.verdict(arguments["order"]))]
+    tools = [
+        payer(
+            ledger,
+            stall,
+            identity=["order"],
+            settle=0,
+            verify=lambda ctx, arguments: ledger.verdict(arguments["order"]),
+        )
+    ]
     grandchild = Agent(ScriptedModel([[call("pay", order="g")], "Dug."]), name="grandchild", tools=tools)
     script = [
         [call("grandchild", "1", message="Dig."), call("pay", order="c")],

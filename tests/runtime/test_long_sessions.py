@@ -245,7 +245,9 @@ async def test_verify_cannot_rule_out_an_imported_call_and_the_task_survives_com
     lost = {"id": "a", "type": "function", "function": {"name": "refund", "arguments": '{"order": 7}'}}
     messages = [{"role": "user", "content": "THE TASK"}, {"role": "assistant", "tool_calls": [lost]}]
     runs, model = [], Watched(*pages(20), [call("refund", order=7)], summary="SUMMARY")
-    agent = Agent(model, tools=[page, tool(refunds(runs), verify=never_found)], limits=Limits(context_tokens=2000))
+    agent = Agent(
+        model, tools=[page, tool(refunds(runs), settle=0, verify=never_found)], limits=Limits(context_tokens=2000)
+    )
     session = agent.session(store=tmp_path)
     await session.import_history(messages, format="openai-chat")
     assert ((await session.resume()).status, runs) == ("waiting", [])
@@ -255,7 +257,7 @@ async def test_verify_cannot_rule_out_an_imported_call_and_the_task_survives_com
 async def test_verify_cannot_rule_out_a_call_that_runs_in_the_source_of_a_fork(tmp_path):
     inside, release = asyncio.Event(), asyncio.Event()
 
-    @tool(verify=never_found)
+    @tool(settle=0, verify=never_found)
     async def pay():
         inside.set()
         await release.wait()

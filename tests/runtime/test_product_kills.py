@@ -58,7 +58,7 @@ class Desk:
         def found(ctx, arguments):
             return Happened(f"paid {arguments['cents']} to {CARD}") if self.paid else NotHappened()
 
-        @tool(approval=True, verify=found)
+        @tool(approval=True, settle=0, verify=found)
         def refund(cents: int, ctx: ToolContext):
             self.paid.append((cents, ctx.deps))
             return f"paid {cents} to {CARD}"

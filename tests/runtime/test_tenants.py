@@ -3,6 +3,7 @@
 import pytest
 
 from outlast import Agent, Session, SessionExists, SessionNotFound, ToolContext, UsageError, tool
+from outlast.errors import HookFailed
 from tests.support.agents import Crash, Watched, call, events_of
 
 ANN = {"user": "ann-4711", "plan": "pro"}
@@ -89,7 +90,7 @@ async def test_a_failing_deps_from_leaves_the_turn_resumable(tmp_path):
     session = Agent(Watched("Hi."), deps_from=lambda context: vault[context["user"]]).session(
         store=tmp_path, context=ANN
     )
-    with pytest.raises(KeyError):
+    with pytest.raises(HookFailed, match="KeyError"):
         await session.run("Go")
     vault[ANN["user"]] = "key"
     assert (await session.resume()).output == "Hi."

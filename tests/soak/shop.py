@@ -58,7 +58,7 @@ async def call_back(order: str, token: str, ctx: ToolContext):
 async def ship(order: str, ctx: ToolContext) -> str:
     pickup = await ctx.callback("pickup")
     await asyncio.gather(
-        ctx.step("book", tool(pay, name="book", verify=look_up), order=f"{order}.book"),
+        ctx.step("book", tool(pay, name="book", settle=0, verify=look_up), order=f"{order}.book"),
         ctx.step("bill", reserve, order=f"{order}.bill"),
     )
     await ctx.step("notify", call_back, order=order, token=pickup.token)
@@ -79,7 +79,7 @@ TOOLS = [
     tool(pay, name="report"),
     tool(pay, name="ask", if_interrupted="ask"),
     tool(pay, name="retry", if_interrupted="retry"),
-    tool(pay, name="verify", verify=look_up),
+    tool(pay, name="verify", settle=0, verify=look_up),
     tool(pay, name="approval", approval=True),
 ]
 

@@ -32,7 +32,8 @@ class Depot:
         def look_up(ctx, arguments):
             return Happened({"did": name}) if ctx.idempotency_key in self.keys else NotHappened()
 
-        return tool(function, name=name, undo=reverse if undo else None, verify=look_up if verify else None, **options)
+        options = {"verify": look_up, "settle": 0} | options if verify else options
+        return tool(function, name=name, undo=reverse if undo else None, **options)
 
     def deploy(self, body, *tools, nested=False, agent=None, talks=False, **options):
         """`body(ctx)` is the body of the tool `ship`. With `nested`, a sub-agent has that tool.

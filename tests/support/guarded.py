@@ -19,7 +19,7 @@ def payment(ledger, verify=False, at=lambda point: None):
     def look_up(ctx, arguments):
         return Happened("paid") if ctx.idempotency_key in (key for _, key in lines(ledger)) else NotHappened()
 
-    @tool(verify=look_up if verify else None)
+    @tool(settle=0, verify=look_up if verify else None)
     def pay(order: str, note: str = "") -> str:
         at("before the effect")
         with open(ledger, "a") as file:

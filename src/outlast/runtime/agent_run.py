@@ -2,15 +2,17 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from outlast import events as ev
 from outlast.core.operations.operation import Operation
 from outlast.core.state.session import State
+from outlast.errors import HookFailed
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Interrupted, Job, called
-from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hook
@@ -87,8 +89,20 @@ class AgentRun:
             await self.parent.make_deps()
             self.deps = self.parent.deps
         elif not self._has_deps and (make := self.agent.deps_from):
-            self.deps = await called(make, self._recorded(), timeout=DEPS_SECONDS)
+            with self.hiding_errors("deps_from"):
+                self.deps = await called(make, self._recorded(), timeout=DEPS_SECONDS)
             self._has_deps = True
+
+    @contextmanager
+    def hiding_errors(self, function: str) -> Iterator[None]:
+        """An error's text may quote a credential, so only the log gets it."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            log.warning("The %s function failed in session %s.", function, self.journal.id, exc_info=True)
+            raise HookFailed(f"The {function} function failed with {type(error).__name__}. See the log.") from error
 
     async def called(self, function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
         """What a user's function returns. Raises `Interrupted` if the turn is stopped first."""

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from outlast.core.text import describe
 from outlast.errors import (
+    HookFailed,
     JournalDamaged,
     JournalTooNew,
     JournalWriteError,
@@ -43,6 +44,8 @@ class Failures:
 
     def after(self, error: BaseException) -> "Failures":
         """These failures and one more."""
+        if isinstance(error, HookFailed) and error.__cause__:
+            return self.after(error.__cause__)
         count, bugs = self.count + 1, self.bugs + (not isinstance(error, OutlastError))
         # A bug gets a few tries, since it may be a race, or one process's alone.
         if _needs_mending(error) or (bugs > self.bugs and bugs >= _TRIES_AT_A_BUG):

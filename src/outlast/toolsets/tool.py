@@ -16,6 +16,7 @@ from outlast.toolsets.values import Duration, seconds_of
 P = ParamSpec("P")
 R = TypeVar("R")
 ExceptionTypes = Iterable[type[BaseException]] | type[BaseException] | None
+SETTLE_SECONDS = 60.0
 _DURATIONS = ("timeout", "settle", "approval_timeout")
 
 
@@ -123,7 +124,8 @@ class Tool(Generic[P, R]):
         if problem := self._problem(options):
             raise UsageError(f"The tool {name!r} is badly defined: {problem}.")
         timeout, settle, expiry = (None if (d := options.get(name)) is None else seconds_of(d) for name in _DURATIONS)
-        self.timeout, self.settle, self.approval_timeout = timeout, settle or 0.0, expiry
+        self.timeout, self.approval_timeout = timeout, expiry
+        self.settle = SETTLE_SECONDS if settle is None else settle
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -221,7 +223,7 @@ def tool(
             there is a `fails_on`, every other then proves that nothing happened.
         fails_on: The exception types that prove that nothing happened, as `ToolError` does.
         settle: How many seconds after an interruption a request may still land. Until then, `verify`'s
-            `NotHappened` does not count.
+            `NotHappened` does not count. The default is 60.
         read_only: The tool has no effect. An interrupted call is tried again, and nobody is asked about it.
         aliases: The tool's earlier names, so that calls which were recorded under them still belong to it.
         approval_timeout: Seconds after which an unanswered approval is refused as expired.

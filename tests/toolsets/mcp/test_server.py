@@ -149,7 +149,7 @@ def test_the_crash_kit_reaches_its_tools(rig):
     def verify(ctx, arguments):
         return Happened() if any(entry["key"] == ctx.idempotency_key for entry in rig.log("key")) else None
 
-    agent = Agent(Watched(call("refund", order="7"), "Done."), tools=[rig.server("http", verify=verify)])
+    agent = Agent(Watched(call("refund", order="7"), "Done."), tools=[rig.server("http", settle=0, verify=verify)])
     [trial] = crash_test(agent, "Go", only="after the effect of refund#1")
     assert (rig.called, trial.unknown) == (["refund"], [])
 

@@ -16,12 +16,14 @@ async def prepare(run: AgentRun) -> None:
     await run.journal.sync()
     instructions = None
     if not isinstance(write, str) and turn.instructions is None:
-        instructions = await run.called(write, run.context(), timeout=HOOK_SECONDS)
+        with run.hiding_errors("instructions"):
+            instructions = await run.called(write, run.context(), timeout=HOOK_SECONDS)
         if not isinstance(instructions, str):
             raise UsageError(f"The instructions function must return a string, not {type(instructions).__name__}.")
-    enabled = {
-        name: bool(await run.called(switch, run.context(tool=name), timeout=HOOK_SECONDS))
-        for name, switch in switches.items()
-    }
+    with run.hiding_errors("enabled"):
+        enabled = {
+            name: bool(await run.called(switch, run.context(tool=name), timeout=HOOK_SECONDS))
+            for name, switch in switches.items()
+        }
     unchanged = instructions == run.state.instructions
     run.journal.record(ev.TurnPrepared(enabled, None if unchanged else scrub(instructions), unchanged))
