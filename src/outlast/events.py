@@ -27,11 +27,12 @@ RestReason = Literal["idle", "completed", "waiting", "suspended", "interrupted",
 OperationKind = Literal["call", "step", "undo", "token", "timer", "signal", "callback", "question", "guarded"]
 """A model's call, a guarded call, or something that a resumable tool does. A `token` makes a `callback`'s address."""
 WaitKind = Literal[
-    "approval", "doubt", "repeat", "timer", "signal", "callback", "question", "operations", "undo", "host"
+    "approval", "doubt", "repeat", "match", "timer", "signal", "callback", "question", "operations", "undo", "host"
 ]
 """What an operation waits for. `repeat` asks a person about a step that resembles one that has already run.
 
-`host` means that the framework which made a guarded call has paused it, and may make it again.
+`match` waits for the end of a running call that this one would repeat. `host` means that the framework which made a
+guarded call has paused it, and may make it again.
 """
 ValueForm = Literal["text", "json", "unusable"]
 """How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
@@ -208,6 +209,8 @@ class Notice(Event, frozen=True, tag="notice"):
     text: str
     heard: int = 0
     """The model has now been told of the resolutions up to this `seq` of the root."""
+    calls: tuple[str, ...] = ()
+    """The calls whose resolutions it gives."""
 
 
 class Replied(Event, frozen=True, tag="reply"):
@@ -315,7 +318,7 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     @property
     def takes_answer(self) -> bool:
         """Whether an answer under the name `question` ends it. The call's own doubt takes a resolution instead."""
-        return self.kind not in ("timer", "operations", "undo", "host") and self.doubt != self.call
+        return self.kind not in ("match", "timer", "operations", "undo", "host") and self.doubt != self.call
 
 
 class CallChecked(Event, frozen=True, tag="call_checked"):
@@ -376,6 +379,8 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     steps: tuple[FinishedStep, ...] = ()
     owner: str | None = None
     """The process that runs it, if that is not named by an `in_flight_start`."""
+    match: str | None = None
+    """The fingerprint of its validated identity or arguments, unless the arguments as given have the same one."""
 
 
 class BodyEntered(Event, frozen=True, tag="body_entered"):
@@ -406,6 +411,8 @@ class CallReceipt(Event, frozen=True, tag="call_receipt"):
     call: str
     tool: str
     content: str
+    match: str | None = None
+    """As for a `call_started`."""
 
 
 class TaskCancelled(Event, frozen=True, tag="task_cancelled"):
@@ -430,11 +437,29 @@ class ChildConfirmed(Event, frozen=True, tag="child_confirmed"):
     agent_id: str
 
 
+class Success(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Where to find a call that is known to have worked."""
+
+    call: str
+    at: float
+    """Unix time."""
+    asked: int
+    """The `seq` of the event that has its arguments."""
+    result: int
+    """The `seq` of the event that has its output."""
+    session: str = ""
+    """The journal that has those events, if it is another one."""
+    before: "Success | None" = None
+    """For a step that may yet be undone: the match that came before it."""
+
+
 class Settlement(Struct, frozen=True, omit_defaults=True):
     """How a delegation ended. `gone` and `undelivered` mean that the child did no turn for it."""
 
     result: Literal["succeeded", "failed", "cancelled", "gone", "undelivered"]
     usage: Usage = NO_USAGE
+    successes: dict[str, Success] = {}
+    """What the child did, so that a repeat is noticed after its journal has been closed."""
 
 
 class CallResult(Event, frozen=True, tag="call_result"):
@@ -451,6 +476,8 @@ class CallResult(Event, frozen=True, tag="call_result"):
     """How many characters the model gets, if not all."""
     child: Settlement | None = None
     form: ValueForm = "text"
+    repeats: str | None = None
+    """Set if the call was not run, and `content` is a notice that this earlier call has already been done."""
 
     @property
     def synthetic(self) -> bool:
@@ -473,12 +500,16 @@ class Claimed(Event, frozen=True, tag="claimed"):
     """How many results with this `call_id` the host's history already had. None if the history is not visible."""
     repeats: str | None = None
     """An earlier call that this one waits for, or is about to be answered from."""
+    process: str | None = None
+    """The process that gets that answer."""
 
 
 class Seen(Event, frozen=True, tag="seen"):
     """The result of a guarded call has shown in the host's history, so a repeat of it is a new action."""
 
     call: str
+    process: str | None = None
+    """Set if no history is visible, and this process has been given the result again."""
 
 
 # Doubts and answers: in the root's journal, for the whole tree
@@ -511,6 +542,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     within: str | None = None
     """For a step whose tool is private: the name of the resumable tool that it belongs to."""
     steps: tuple[FinishedStep, ...] = ()
+    match: str | None = None
+    """As for its `call_started`."""
 
 
 class Resolved(Mail, frozen=True, tag="resolution"):
@@ -651,6 +684,8 @@ class Forked(Event, frozen=True, tag="fork"):
     """What precedes was copied from `source`. Its children, doubts and queued messages are not this session's."""
 
     source: str
+    successes: dict[str, Success] = {}
+    """What the source has done since the copied part."""
 
 
 class Imported(Event, frozen=True, tag="imported"):

@@ -70,6 +70,11 @@ class Shop:
             await self.call(id, order, note, **how)
         return raised.value.pending
 
+    async def notice(self, id, order="7", note="", **how):
+        with pytest.raises(CallRefused, match="did take effect") as raised:
+            await self.call(id, order, note, **how)
+        return str(raised.value)
+
     async def doubt(self, id="c1", **how):
         with pytest.raises(TimeoutError):
             await self.call(id, **how)
@@ -275,6 +280,7 @@ async def test_retry_uses_one_key_and_stops_after_three_attempts(tmp_path, monke
     shop = Shop(tmp_path, *[TimeoutError()] * 4, if_interrupted="retry")
     await shop.doubt()
     await shop.held("c2")
+    await shop.session.approve((await shop.held("c3", "8")).id)
     assert await shop.call("c3", "8") == {"refund": 5}
     assert shop.keys == [shop.keys[0]] * 3 + [shop.keys[3]] * 2
 
@@ -372,7 +378,6 @@ async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_t
     tasks = [asyncio.create_task(shop.call("c1"))]
     with pytest.raises(asyncio.CancelledError):
         await tasks[0]
-    await shop.held("c3", note="again")
     assert await shop.call(id) == {"refund": 1}
     assert await shop.call("c4") == {"refund": 2}
 
@@ -442,13 +447,33 @@ async def test_a_seen_result_is_never_returned_again_even_if_the_history_is_trim
     assert await shop.call("c1", reply="r1", seen=[]) == {"refund": 2}
 
 
-async def test_siblings_all_run_and_their_repeats_are_answered_one_for_one(tmp_path):
+async def test_a_reply_that_asks_twice_gets_one_effect_even_if_its_results_are_lost(tmp_path):
     shop = Shop(tmp_path)
-    calls = [("a", "7"), ("b", "7"), ("c", "8")]
-    await asyncio.gather(*(shop.call(id, order, reply="r1", seen=[]) for id, order in calls))
-    for id, order in [*calls, ("d", "7")]:
-        await shop.call(id + "2", order, reply="r2", seen=[])
-    assert sorted(shop.ledger) == ["7", "7", "7", "8"]
+    for reply in "r1", "r2":
+        how = {"reply": reply, "seen": []}
+        calls = [shop.call(id + reply, order, **how) for id, order in [("a", "7"), ("b", "7"), ("c", "8")]]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        assert sorted(type(answer).__name__ for answer in answers) == ["CallRefused", "dict", "dict"]
+    assert sorted(shop.ledger) == ["7", "8"]
+    await shop.call("d", reply="r3", seen=["ar2", "br2", "cr2"])
+    assert sorted(shop.ledger) == ["7", "7", "8"]
+
+
+@pytest.mark.parametrize("seen", [None, ["a"]])
+async def test_the_later_calls_of_a_reply_have_not_seen_the_results_of_its_first(tmp_path, seen):
+    shop = Shop(tmp_path)
+    await shop.call("a", reply="r1", seen=seen and [])
+    for twin in "b", "c":
+        assert '{"refund":1}' in await shop.notice(twin, reply="r1", seen=seen)
+    assert await shop.call("d", reply="r2", seen=seen) == {"refund": 2}
+
+
+async def test_a_notice_about_a_lost_result_counts_once_the_history_has_it(tmp_path):
+    shop = Shop(tmp_path, identity=["order"])
+    await shop.call("a", reply="r1", seen=[])
+    await shop.notice("b", note="reworded", reply="r2", seen=[])
+    await shop.notice("c", note="reworded", reply="r3", seen=[])
+    assert await shop.call("d", note="reworded", reply="r4", seen=["c"]) == {"refund": 2}
 
 
 async def test_a_reused_id_does_not_make_a_lost_result_seen(tmp_path):
@@ -476,7 +501,7 @@ async def test_a_lost_result_holds_other_calls_only_until_a_person_has_looked(tm
 async def test_a_repeat_of_a_running_call_waits_for_its_result(any_store):
     shop = Shop(any_store, identity=["order"])
     first = await shop.running()
-    others = [shop.call("c1"), shop.call("c2"), shop.call(None), shop.held("c3", note="again"), shop.call("c4", "8")]
+    others = [shop.call("c1"), shop.call("c2"), shop.call(None), shop.notice("c3", note="again"), shop.call("c4", "8")]
     rest = asyncio.gather(*others)
     while len(shop.ledger) < 2:
         await asyncio.sleep(0.01)

@@ -5,13 +5,16 @@ import json
 import signal
 import sys
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 
-from outlast import Guard, Happened, Held, NotHappened, tool
+from outlast import CallRefused, Guard, Happened, Held, NotHappened, tool
 from outlast.runtime.guarded import invocation
 from outlast.runtime.sessions.journal import Journal
+from outlast.testing import Clock
 from tests.support import forks, guarded
+from tests.support.agents import events_of
 from tests.support.command import ROOT, Outlast
 from tests.support.served import Served
 
@@ -188,3 +191,34 @@ async def test_a_scope_forgets_the_doubts_that_can_no_longer_matter(tmp_path):
         )
     await (journal := Journal(guard.store, session.id)).refresh()
     assert journal.state.shared.doubts == {}
+
+
+@pytest.mark.parametrize("hours", [23, 25])
+async def test_with_no_history_a_result_counts_as_lost_for_a_day_after_its_process_has_ended(shop, hours):
+    async def again(id):
+        return await shop.guard.call(guarded.payment(shop.ledger), {"order": "7"}, scope=SCOPE, call_id=id)
+
+    with shop.process([("7", {"call_id": "c1"})]) as process:
+        assert process.wait() == 0
+    while await shop.guard.store.process_state(await started_by(shop.session)) == "alive":
+        await asyncio.sleep(0.01)
+    with Clock() as clock:
+        clock.advance(timedelta(hours=hours))
+        for _ in range(2 * (hours < 24)):  # A retried job repeats its call id, and gets the same notice.
+            with pytest.raises(CallRefused, match="did take effect"):
+                await again("c2")
+        assert shop.paid == ["7"]
+        assert await again("c3") == "paid" and shop.paid == ["7", "7"]
+
+
+async def test_a_process_that_is_given_the_recorded_result_has_seen_it(tmp_path):
+    shop = Shop(str(tmp_path / "store"), tmp_path)
+    with shop.process([("7", {"call_id": "c1"})]) as process:
+        assert process.wait() == 0
+    for id in "c1", "c2":
+        assert await shop.guard.call(guarded.payment(shop.ledger), {"order": "7"}, scope=SCOPE, call_id=id) == "paid"
+    assert shop.paid == ["7", "7"]
+
+
+async def started_by(session):
+    return (await events_of(session, "call_started"))[0].owner

@@ -26,11 +26,18 @@ def make(request, tmp_path):
     + [(host, "0") for host in APPS if "openai" not in host],
 )
 def test_with_no_fault_nothing_is_held_and_every_call_runs(tmp_path, host, charge, ledger, call_id):
-    together = [A] if call_id else [A, A, ("charge", {"order": "B"})]
+    together = [A] if call_id else [A, ("charge", {"order": "B"})]
     app = APPS[host](tmp_path, replies([A], [A], together, "One.", [A], "Two."), [charge], call_id=call_id)
     assert [app.send("Go."), app.send("Again.")] == ["One.", "Two."]
     assert sorted(ledger) == sorted(["A", "A", "A", *(arguments["order"] for _, arguments in together)])
     assert len(app.results) == len(ledger) and app.pending() == []
+
+
+def test_a_reply_that_asks_twice_pays_once_and_may_then_ask_again(make, charge, ledger):
+    app = make(replies([A, A], "One.", [A], "Two."), [charge])
+    assert app.send("Go.") == "One." and ledger == ["A"] and app.pending() == []
+    assert sum("was not run" in str(result) and "charged A" in str(result) for result in app.results) == 1
+    assert app.send("Again.") == "Two." and ledger == ["A", "A"]
 
 
 def test_parallel_calls_run_side_by_side(make):

@@ -104,6 +104,7 @@ async def test_children_run_in_parallel_and_parked_ones_take_no_slot(tmp_path):
     running, peak = [], []
     pair = asyncio.Barrier(2)
 
+    @tool(read_only=True)
     async def meet():
         running.append(1)
         await pair.wait()
@@ -186,7 +187,7 @@ async def test_a_cancelled_child_is_parked_and_end_ends_it(any_store):
     assert (await session.store.summary(id_in(cancelled))).state == "ended"
 
 
-async def test_a_call_that_runs_again_does_not_share_its_key_with_a_siblings(tmp_path):
+async def test_a_call_that_runs_again_is_not_repeated_by_the_sibling_that_it_held(tmp_path):
     keys = []
 
     @tool(if_interrupted="ask")
@@ -204,4 +205,4 @@ async def test_a_call_that_runs_again_does_not_share_its_key_with_a_siblings(tmp
     own, held = (await session.resume()).pending
     await session.resolve(own.id, NotHappened())
     await session.resume()
-    assert held.held and keys[0] == keys[1] != keys[2]
+    assert held.held and keys == [keys[0]] * 2

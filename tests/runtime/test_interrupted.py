@@ -238,7 +238,7 @@ async def test_the_gate_asks_verify_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("cents", "identity", "status", "keys", "doubts"),
-    [(500, None, "completed", 1, 0), (1, None, "completed", 2, 1), (1, ["order"], "waiting", 1, 1)],
+    [(500, None, "completed", 1, 0), (1, None, "waiting", 1, 1), (1, ["order"], "waiting", 1, 1)],
 )
 async def test_the_gate_and_a_retry_tool(tmp_path, cents, identity, status, keys, doubts):
     second = [call("refund", order=7, cents=cents)]

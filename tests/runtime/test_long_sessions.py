@@ -196,7 +196,12 @@ async def test_a_doubt_outlives_rewind_and_fork(any_store, how):
 
 async def test_a_fork_has_new_keys_and_no_children_and_leaves_its_source_alone(any_store):
     runs = []
-    model = Watched([call("helper", message="Help")], "One.", [call("refund", order=7), call("list_agents")], "Two.")
+    orders = iter([7, 8])
+
+    def second(request):
+        return [call("refund", order=next(orders)), call("list_agents")]
+
+    model = Watched([call("helper", message="Help")], "One.", second, "Two.")
     agent = Agent(model, tools=[refunds(runs)], subagents=[Agent(Watched("Helped."), name="helper")])
     session = agent.session("s", store=any_store)
     await session.run("first")

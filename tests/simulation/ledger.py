@@ -271,7 +271,9 @@ class Ledger:
         elif "was not run, because the earlier" in text:
             self.count("gate: repeat answered from the first call")
             found = [found for c in self.calls.values() for found in c.resolutions if found["happened"]]
-            self.require(any(each["content"][:20] in text for each in found), ONLY_WHAT_IS_PROVED, "made up:", text)
+            earlier = self.calls.get(event.get("repeats"))
+            is_true = (earlier and earlier.starts) or any(each["content"][:20] in text for each in found)
+            self.require(is_true, ONLY_WHAT_IS_PROVED, "made up:", text)
 
     def _call_waiting(self, journal, event):
         call, doubt = self._open_call(journal, event, EVERY_CALL_ANSWERED), event.get("doubt")

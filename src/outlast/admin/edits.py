@@ -11,6 +11,7 @@ from outlast.admin.rewind_notice import calls_since
 from outlast.core import ids
 from outlast.core.operations.doubts import doubt_about
 from outlast.core.state.history import to_show
+from outlast.core.state.matches import located
 from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.messages import AssistantMessage, Call, Message, Text, ToolMessage
@@ -133,14 +134,18 @@ async def forked(source: TreeReader, at: int, new_id: str) -> AsyncIterator[ev.E
     doubts = list({doubt.call: doubt for doubt in (*tree.doubts(), *running, *tree.partly_done())}.values())
     told = [(d.event, d.resolution) for d in state.shared.doubts.values() if d.resolution and d.resolution.news]
     yield Tenant(state.context, state.start.created_by).first_line(new_id, state.start.agent)
-    changed = False
+    changed, since = False, 0.0
     async for event in codec.scan(root.store, root.id, after=1):
         if event.seq == at:
+            since = event.ts.timestamp()
             break
         changed |= isinstance(event, ev.ContextSet)
         yield event
     yield ev.InFlightStart(f"forking {root.id} at {at}")
-    yield ev.Forked(root.id)
+    done = (
+        item for each in (state, *tree.children.values()) for item in located(each.matches.successes, each.id).items()
+    )
+    yield ev.Forked(root.id, dict(sorted((item for item in done if item[1].at >= since), key=lambda item: item[1].at)))
     if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
         yield ev.ContextSet(state.context)
     for target in sorted(state.withheld):

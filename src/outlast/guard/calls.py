@@ -53,7 +53,7 @@ class Guard:
         Args:
             scope: Any string that names the conversation or job. Calls are compared only within one scope.
             call_id: Your id for the call. The same id with the same arguments returns the recorded result.
-            reply: An id for the model's reply that asked for the call. Calls of one reply never hold each other.
+            reply: An id for the model's reply that asked for the call. It cannot ask for one action twice.
             seen: The call ids of the successful results that your saved history holds. With it, a result that you
                 have lost answers or holds a repeat under any id.
         """
@@ -92,7 +92,7 @@ def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:
 
 
 def _value(answer: Any) -> Any:
-    if isinstance(answer, RecordedResult) and answer.is_error:
+    if isinstance(answer, RecordedResult) and (answer.is_error or answer.is_notice):
         raise CallRefused(answer.text)
     return answer.value if isinstance(answer, RecordedResult) else answer
 

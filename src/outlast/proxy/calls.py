@@ -165,8 +165,8 @@ def _response(params: Message, outcome: Message | RecordedResult, schema: Any) -
         return {"result": result_of(outcome)}
     if isinstance(result := field(outcome.value, _OWN), dict):
         return {"result": _in_era_of(params, result)}
-    if outcome.is_error or not isinstance(schema, dict):
-        return _text(params, outcome.text, outcome.is_error)
+    if (refused := outcome.is_error or outcome.is_notice) or not isinstance(schema, dict):
+        return _text(params, outcome.text, refused)
     # A person or `verify` gave this output. A client throws away a success that does not fit the tool's schema.
     for structured in (outcome.value, {"result": outcome.value}):  # The official servers wrap a plain value like this.
         if isinstance(structured, dict) and _fits(structured, schema):

@@ -60,7 +60,7 @@ def retry_everything(real, *args):
     return None
 
 
-@mutant(rules.NO_BLIND_REPEAT, RepeatFinder, "matches")
+@mutant(rules.NO_BLIND_REPEAT, RepeatFinder, "earlier")
 def open_the_gate(real, *args):
     return iter(())
 

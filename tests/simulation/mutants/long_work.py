@@ -12,7 +12,6 @@ from outlast.core.steps import endings, waits
 from outlast.core.tree import mail
 from outlast.core.tree.state import TreeState
 from outlast.core.turns.decide import RunStart
-from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import tree
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.turns import calls, commands
@@ -128,9 +127,9 @@ def take_expiry_for_approval(real, self, event):
 # Background work
 
 
-@mutant(PAID_ONCE, RepeatFinder, "repeated_task", suits=focused_on("background tasks"))
+@mutant(PAID_ONCE, TreeState, "running_matches", suits=focused_on("background tasks"))
 def run_a_repeat_of_an_open_task(real, *args):
-    return None
+    return ()
 
 
 @mutant(rules.MAIL, commands, "entry_for_prompt", suits=focused_on("expiring approvals"))

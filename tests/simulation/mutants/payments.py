@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.calls import interruptions, starting
+from outlast.core.calls import gate, interruptions, starting
 from outlast.core.operations import amendments
 from outlast.core.tree import mail
 from outlast.errors import ToolError
@@ -53,7 +53,7 @@ def run_the_original_of_an_edit(real, operation):
     return edit and replace(edit, arguments=operation.arguments)
 
 
-@mutant(PAID_ONCE, RepeatFinder, "matches")
+@mutant(PAID_ONCE, RepeatFinder, "earlier")
 def hold_nothing(real, *args):
     return iter(())
 
@@ -82,7 +82,7 @@ def lend_a_key_to_a_namesake(real, self, doubt):
     return "same" if (relation := real(self, doubt)) == "namesake" else relation
 
 
-@mutant(PAID_ONCE, starting, "_freed", suits=focused_on("held calls"))
+@mutant(PAID_ONCE, gate, "_freed", suits=focused_on("held calls"))
 def free_a_call_from_every_doubt(real, operation, earlier):
     return bool(operation.review.answers)
 

@@ -54,7 +54,7 @@ def next_action(operation: Operation, facts: Facts, now: datetime) -> Action:
         return [refusal(operation, facts.problem or "Its tool is gone, so the call was not run.")]
     action = towards_start(operation, facts, facts.tool, now)
     if facts.tool.background and operation.call and not operation.receipt and _starts_or_waits(action):
-        return [tasks.receipt(operation)]
+        return [tasks.receipt(operation, facts.match)]
     return action
 
 

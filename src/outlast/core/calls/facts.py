@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from outlast import events as ev
-from outlast.core.calls.gate import Match, Rules
-from outlast.core.operations.operation import Operation
+from outlast.core.calls.repeats import EarlierCall
+from outlast.core.calls.rules import Rules
 from outlast.core.state.shared import SharedState
 from outlast.core.steps import endings, waits
 
@@ -29,8 +29,11 @@ class Facts:
     """The validated arguments as JSON, for a call that may need approval."""
     needs_approval: bool | str | None = None
     """What `approval` said, or what it raised. None until it has been asked."""
-    earlier: Callable[[], Iterable[Match]] = tuple
-    """The calls in doubt that this one may repeat."""
+    match: str | None = None
+    """The fingerprint of its identity, or of its validated arguments if those differ from the given ones."""
+    earlier: Callable[[], Iterable[EarlierCall]] = tuple
+    """The calls that this one may repeat."""
+    recalled: dict[str, "Recalled"] = field(default_factory=dict)
     verifier: Callable[[ev.Doubted], Rules | None] = lambda _: None
     """The tool that made a call in doubt, if its `verify` can be asked from here."""
     verified: dict[str, datetime | None] = field(default_factory=dict)
@@ -40,8 +43,6 @@ class Facts:
     is_open: Callable[[str], bool] = lambda _: False
     open_undos: tuple[str, ...] = ()
     """The undos of this tool that have no result yet."""
-    open_task: Operation | None = None
-    """The background call that this one repeats."""
 
 
 class Run(NamedTuple):
@@ -54,6 +55,19 @@ class Verify(NamedTuple):
     """Ask the `verify` of the tool that made this call."""
 
     doubt: ev.Doubted
+
+
+class Recall(NamedTuple):
+    """Read this call from its journal, for a notice about it."""
+
+    success: ev.Success
+
+
+class Recalled(NamedTuple):
+    """None stands for what is withheld, or can no longer be read."""
+
+    arguments: dict[str, Any] | None
+    output: str | None
 
 
 class Pause(NamedTuple):
@@ -84,6 +98,7 @@ Action = (
     Record
     | Run
     | Verify
+    | Recall
     | Pause
     | CheckCall
     | CheckApproval

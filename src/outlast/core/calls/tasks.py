@@ -2,27 +2,20 @@
 
 from outlast import events as ev
 from outlast.core.operations import amendments
-from outlast.core.operations.doubts import call_text, refusal
+from outlast.core.operations.doubts import call_text
 from outlast.core.operations.operation import Operation
 from outlast.core.state.history import cut_short
 from outlast.core.text import clip
 from outlast.messages import text_of
 
 
-def receipt(operation: Operation) -> ev.CallReceipt:
+def receipt(operation: Operation, match: str | None) -> ev.CallReceipt:
     return ev.CallReceipt(
         operation.id,
         operation.tool,
         f"[Outlast] This call goes on in the background as task {operation.id}, and has no outcome yet. You will get "
         "a notice with its outcome. Do not repeat it, and do not report it as done before then.",
-    )
-
-
-def already_open(operation: Operation, task: Operation) -> ev.CallResult:
-    return refusal(
-        operation,
-        f"This call was not run, because it repeats task {task.id}, whose outcome you have not been sent yet: "
-        f"{clip(call_text(task.tool, task.arguments), 300)}. Wait for its notice.",
+        match,
     )
 
 

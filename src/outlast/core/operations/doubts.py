@@ -5,7 +5,7 @@ from outlast.core.operations.operation import Operation
 from outlast.core.operations.reconciliation import synthetic_result
 from outlast.core.text import as_json, clip
 from outlast.core.tokens import mask
-from outlast.messages import Call, text_of
+from outlast.messages import Call, Content, text_of
 
 MAX_ATTEMPTS = 3
 ANY_TOOL = "*"
@@ -31,6 +31,7 @@ def doubt_about(
         started.identity if started else None,
         "undo" if operation.kind == "undo" else "step" if operation.kind == "step" else "call",
         operation.parent.tool if operation.parent and proposal and proposal.private else None,
+        match=started.match if started else None,
     )
 
 
@@ -83,8 +84,13 @@ def signature(doubt: ev.Doubted) -> str:
     return ("to undo " if doubt.kind == "undo" else "") + call_text(doubt.tool, doubt.arguments)
 
 
-def verdict(resolution: ev.Resolved) -> str:
-    if not resolution.happened:
+def verdict(found: ev.Resolved | ev.CallResult) -> str:
+    if isinstance(found, ev.Resolved) and not found.happened:
         return "did not take effect."
-    ending = "ran and failed. Its error" if resolution.is_error else "did take effect. Its output"
-    return f"{ending}: {clip(mask(text_of(resolution.content)), 10_000)}"
+    return (
+        f"{'ran and failed. Its error' if found.is_error else 'did take effect. Its output'}: {quoted(found.content)}"
+    )
+
+
+def quoted(output: Content) -> str:
+    return clip(mask(text_of(output)), 10_000)

@@ -7,6 +7,7 @@ root has the doubts and the answers, so that one fold sees every doubt in the tr
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.equality import fingerprint
 from outlast.core.operations.phases import (
     IDLE,
     TRANSITIONS,
@@ -125,6 +127,8 @@ class Operation:
     receipt: ev.CallReceipt | None = None
     cancelled: bool = False
     abandoned: ev.Abandoned | None = None
+    match_keys: tuple[str, ...] = ()
+    """Those under which a repeat finds it, from when it starts or goes to the background."""
 
     def __init__(
         self, asked: Call | ev.Proposed, nonce: str, seq: int, as_of: int = 0, parent: "Operation | None" = None
@@ -150,6 +154,11 @@ class Operation:
     @property
     def key(self) -> str:
         return self.borrowed_key or ids.call_key(self.nonce, self.id)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its arguments as they were given."""
+        return fingerprint(self.arguments)
 
     @property
     def attempt(self) -> int:
@@ -223,6 +232,7 @@ class Operation:
     def _edited(self, event: ev.CallEdited) -> None:
         self._move(Trigger.EDIT, IDLE)
         review, self.arguments = self.review, event.arguments
+        vars(self).pop("fingerprint", None)
         review.edit, review.edited_at, review.checked = event, event.decision or review.edited_at, not event.decision
 
     def _checked(self, _: ev.CallChecked) -> None:

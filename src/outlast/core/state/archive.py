@@ -15,7 +15,7 @@ _MOST_RECENT = 256
 class Archive(Mapping[str, V]):
     """A mapping of immutable values, in no order. A bucket of old entries is decoded when one of them is asked for."""
 
-    def __init__(self, kind: type[V] | None, recent: dict[str, V] | None = None, buckets: list[bytes] | None = None):
+    def __init__(self, kind: object, recent: dict[str, V] | None = None, buckets: list[bytes] | None = None):
         self._kind, self.recent = kind, recent or {}
         self.buckets = buckets or []
         """Compressed lines of JSON objects, spread by their keys' checksums. A key's last entry counts."""
@@ -26,6 +26,9 @@ class Archive(Mapping[str, V]):
 
     def __getitem__(self, key: str) -> V:
         return self._holder(key)[key]
+
+    def get(self, key: str, default: None = None) -> V | None:  # type: ignore[override]
+        return self._holder(key).get(key)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and key in self._holder(key)

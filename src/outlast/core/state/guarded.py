@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.operations.operation import Operation
@@ -47,9 +48,19 @@ class GuardedCall(Struct, eq=False):
         return bool(self.operation.result) and any(history[id] > before for id, before in self.awaited.items())
 
     def is_sibling(self, call_id: str | None, reply: str | None, arguments: dict[str, Any]) -> bool:
-        """Whether a model asked for this call and that one side by side, and so meant both."""
+        """Whether a model asked for this call and that one side by side."""
         ids = [claim.call_id for claim in self.claims if reply is not None and claim.reply == reply]
         return bool(ids) and (call_id not in ids or arguments != self.asked)
+
+
+class Delivery(Struct, frozen=True, array_like=True):
+    """Who was last given a call's result, or a notice about it."""
+
+    process: str | None
+    """The result counts as seen while this process lives. If it is None, it counts for good."""
+    call_id: str | None
+    reply: str | None
+    """The reply that asked for it. The other calls of that reply cannot have seen it."""
 
 
 class GuardedCalls(Struct, eq=False):
@@ -57,6 +68,7 @@ class GuardedCalls(Struct, eq=False):
     """The calls that still matter, oldest first."""
     replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
+    deliveries: Archive[Delivery] = field(default_factory=lambda: Archive(Delivery))
     dropped: list[str] = []
     """The calls that have stopped mattering during this write."""
 
@@ -67,6 +79,8 @@ class GuardedCalls(Struct, eq=False):
                 self.calls[event.call] = GuardedCall(open[event.call])
             case ev.Claimed():
                 self._claimed(self._call(event.call), event)
+            case ev.Seen(process=str()):
+                self.deliveries[event.call] = replace(self.deliveries[event.call], process=event.process)
             case ev.Seen():
                 self._drop(self._call(event.call))
             case ev.CallWaiting(doubt=str(earlier)) if earlier in self.calls:
@@ -132,6 +146,8 @@ class GuardedCalls(Struct, eq=False):
 
     def _result(self, call: GuardedCall, result: ev.CallResult) -> None:
         operation, call.behind = call.operation, []
+        if result.repeats and not result.is_error:
+            return self._noticed(call, result.repeats, result)
         if result.is_error:
             call.awaited = {}  # Whatever the host shows for this call, it is not the output.
             if operation.review.answers and not operation.started:  # A denial stands when the same request is replayed.
@@ -140,12 +156,29 @@ class GuardedCalls(Struct, eq=False):
             if not (operation.unresolved or operation.success or may_yet_act):
                 self._drop(call)
             return
-        if call.claims and (answered_from := self.calls.get(call.claims[-1].repeats or "")) and not operation.started:
+        claim = call.claims[-1] if call.claims else ev.Claimed(operation.id)
+        source = operation.id if operation.started else claim.repeats
+        if not operation.started and (answered_from := self.calls.get(source or "")):
             self._replace(answered_from, call)
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
-        tracked = call.awaited or (call.claims and call.claims[-1].shown is not None)
-        if not tracked or (operation.started and operation.started.read_only):
+        tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
+        if source and not only_reads:
+            self.deliveries[source] = Delivery(
+                None if tracked else claim.process or operation.process, claim.call_id, claim.reply
+            )
+        if not tracked or only_reads:
             self._drop(call)
+
+    def _noticed(self, call: GuardedCall, id: str, notice: ev.CallResult) -> None:
+        """A notice stands for the earlier result: once the host has either, a repeat is a new action."""
+        self._remember(call, [claim for claim in call.claims if claim.shown is None], notice)
+        for claim in call.claims[-1:]:
+            self.deliveries[id] = Delivery(None, claim.call_id, claim.reply)
+        if (earlier := self.calls.get(id)) and call.awaited:
+            earlier.awaited = call.awaited | earlier.awaited
+        elif earlier:
+            self._drop(earlier)
+        self._drop(call)
 
     def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
         for claim in claims:

@@ -70,6 +70,8 @@ class ModelHistory(msgspec.Struct, dict=True, eq=False):
         self._labels: set[str] = set()
         self._sizes = [0]
         self._load = Load()
+        self._seqs: set[int] = set()
+        self._seqs_read = 0
 
     def _catch_up(self) -> None:
         if len(self._sizes) > len(self.messages):
@@ -86,6 +88,12 @@ class ModelHistory(msgspec.Struct, dict=True, eq=False):
     def labels(self) -> set[str]:
         self._catch_up()
         return self._labels
+
+    def holds(self, seq: int) -> bool:
+        """Whether one of its messages comes from this event."""
+        self._seqs.update(message.seq for message in self.messages[self._seqs_read :])
+        self._seqs_read = len(self.messages)
+        return seq in self._seqs
 
     @property
     def estimate(self) -> int:

@@ -18,6 +18,7 @@ from outlast.core.state.children import Children
 from outlast.core.state.guarded import GuardedCalls
 from outlast.core.state.history import ModelHistory, blanked, cut_short, tool_message
 from outlast.core.state.inputs import Inputs
+from outlast.core.state.matches import Matches, recorded_match
 from outlast.core.state.rewinds import Rewinds
 from outlast.core.state.runs import Runs
 from outlast.core.state.shared import AboutOperation, SharedState
@@ -46,6 +47,7 @@ class State(Struct, eq=False):
     """Every operation that has no result, steps and waits included."""
     undos: dict[str, Operation] = {}
     """Those of them that are undos."""
+    matches: Matches = field(default_factory=Matches)
     children: Children = field(default_factory=Children)
     shared: SharedState = field(default_factory=SharedState)
     guarded: GuardedCalls | None = None
@@ -86,6 +88,12 @@ class State(Struct, eq=False):
         if self.turn and request_id in self.turn.request_ids:
             return self.turn.record
         return seen.record if (seen := self.inputs.requests.get(request_id)) else None
+
+    def was_shown(self, success: ev.Success, reply: int) -> bool:
+        """Whether the request for the reply with this `seq` held that call's result, or a notice about it."""
+        own = success.result if success.session in ("", self.id) else None
+        seqs = filter(None, (own, self.matches.told.get(success.call)))
+        return any(seq < reply and seq not in self.withheld and self.history.holds(seq) for seq in seqs)
 
     def apply(self, event: ev.Event) -> None:
         kind, seq = type(event), self.seq + 1
@@ -136,6 +144,7 @@ class State(Struct, eq=False):
             raise Inconsistent("a turn is already open")
         self.turn, self.ended_turn = Turn(event.seq, digest(event.prompt), event.talks), None
         self.shared.follow_up = False
+        self.matches.unreported = {} if self.start.root else None
         self._deliver_queue(event)
         if event.prompt is not None:
             self.inputs.note_request(event.request_id, event.prompt, event.hook)
@@ -178,6 +187,9 @@ class State(Struct, eq=False):
     def _notice(self, event: ev.Notice) -> None:
         self._say(event.seq, event.text)
         self.history.told_through_seq = max(self.history.told_through_seq, event.heard)
+        results = [task.result for task in self.open_turn.finished_tasks] if event.topic == "tasks" else []
+        for call in (*event.calls, *(result.repeats or result.call for result in results if result)):
+            self.matches.told[call] = event.seq
         if event.topic == "resolutions":
             self.shared.follow_up = False
         elif event.topic != "history":
@@ -239,7 +251,10 @@ class State(Struct, eq=False):
 
     def _call_started(self, event: ev.CallStarted) -> None:
         self._progress(event)
-        self.open[event.call].process = event.owner or (self.runs.current.process if self.runs.current else None)
+        operation = self.open[event.call]
+        operation.process = event.owner or (self.runs.current.process if self.runs.current else None)
+        if not event.read_only and operation.kind != "undo":
+            self.matches.began(operation, recorded_match(event, operation.arguments))
         if doubt := self.shared.doubts.get(event.call):
             doubt.note_attempt()
 
@@ -267,6 +282,8 @@ class State(Struct, eq=False):
     def _call_receipt(self, event: ev.CallReceipt) -> None:
         self.open_turn.sent_to_background(event)
         self.has_had_tasks = True
+        if not (operation := self.open[event.call]).match_keys:
+            self.matches.began(operation, event.match)
         self._add_answers(self.open_turn)
 
     def _call_result(self, event: ev.CallResult) -> None:
@@ -276,11 +293,14 @@ class State(Struct, eq=False):
             self.children.settled(operation.child.agent_id, event, event.child)
         operation.apply(event)
         del self.open[event.call]
+        self.matches.closed(operation, event)
         if operation.parent:
             operation.parent.note_progress()
             self.undos.pop(event.call, None)
         elif operation.call:
             self.has_cut_results |= event.shown is not None
+            if event.repeats:
+                self.matches.told[event.repeats] = event.seq
             self.open_turn.closed(operation.call, event)
             self._add_answers(self.open_turn)
 
@@ -299,6 +319,8 @@ class State(Struct, eq=False):
 
     def _about_operation(self, event: AboutOperation) -> None:
         self.shared.apply(event, self.open.get(event.call))
+        if isinstance(event, ev.Resolved):
+            self.matches.resolved(self.shared.doubts[event.call].event, event)
 
     def _notified(self, event: ev.Notified) -> None:
         self.shared.notified[event.delivery] = None
@@ -328,7 +350,8 @@ class State(Struct, eq=False):
         if event.notice:
             self._say(event.seq, event.notice)
 
-    def _fork(self, _: ev.Forked) -> None:
+    def _fork(self, event: ev.Forked) -> None:
+        self.matches.add(event.successes)
         self.children, self.shared, self.inputs = Children(), SharedState(), Inputs()
         self.history.told_through_seq = 0
 
@@ -338,6 +361,7 @@ class State(Struct, eq=False):
             message = replace(message, content=cut_short(message.content, event.shown, event.seq))
             self.has_cut_results = True
         self.history.messages.append(message)
+        self.matches.import_message(message, event.ts.timestamp())
 
 
 _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {

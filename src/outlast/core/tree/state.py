@@ -1,7 +1,9 @@
 """A root with its working children: which operations are blocked, and so whether a turn can move."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from datetime import datetime
+
+from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.operations.doubts import CRASH, doubt_about
@@ -63,6 +65,21 @@ class TreeState:
     def is_open(self, id: str) -> bool:
         return self.find(id) is not None
 
+    def running_matches(self, keys: Iterable[str]) -> Iterator[tuple[State, Operation]]:
+        """The open calls that have started or gone to the background, and have one of these match keys."""
+        for state in (self.root, *self.children.values()):
+            if running := state.matches.running:
+                yield from ((state, operation) for key in keys for operation in running.get(key, ()))
+
+    def newest_success(self, keys: Iterable[str]) -> ev.Success | None:
+        """Among the calls of the whole tree that have one of these match keys."""
+        newest = None
+        for state in (self.root, *self.children.values()):
+            for success in filter(None, map(state.matches.successes.get, keys)):
+                if newest is None or success.at > newest.at:
+                    newest = replace(success, session=success.session or state.id)
+        return newest
+
     def open_undos(self, names: Container[str]) -> tuple[str, ...]:
         """The undos that have no result yet, of a tool with any of these names."""
         states = (self.root, *self.children.values())
@@ -82,7 +99,7 @@ class TreeState:
         wait = operation.wait
         if wait is None or waits.is_due(wait, now) or operation.cancelled or (ending and wait.kind != "undo"):
             return False
-        if wait.kind in ("operations", "undo"):
+        if wait.kind in ("operations", "undo", "match"):
             return self._waits_for_others(state, operation, wait, now)
         if wait.takes_answer and waits.answer_to(operation, wait, self.root.shared):
             return False

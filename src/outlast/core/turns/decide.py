@@ -153,7 +153,7 @@ def _resolutions(state: State, root: State) -> ev.Notice | None:
         if (doubt := root.shared.doubts.get(id)) and doubt.resolution:
             call = signature(doubt.event)
             untold[id] = f"[Outlast] The call {call}, whose outcome was unknown, {verdict(doubt.resolution)}"
-    return ev.Notice("resolutions", "\n".join(reversed(untold.values())), heard=root.seq) if untold else None
+    return ev.Notice("resolutions", "\n".join(reversed(untold.values())), root.seq, tuple(untold)) if untold else None
 
 
 def _warning(turn: Turn) -> ev.Notice | None:

@@ -1,6 +1,5 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,18 +7,20 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core import ids
 from outlast.core.calls import actions
-from outlast.core.calls.facts import CheckApproval, Pause, Run, Verify
-from outlast.core.calls.gate import Match
+from outlast.core.calls.facts import CheckApproval, Pause, Recall, Run, Verify
+from outlast.core.calls.repeats import EarlierCall
+from outlast.core.equality import fingerprint
 from outlast.core.operations.doubts import closing_result, doubt_id
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.outcome import AttemptOutcome, Unknown
 from outlast.core.state.guarded import GuardedCall, GuardedCalls, replay_key
+from outlast.core.state.matches import match_keys
 from outlast.core.steps import waits
 from outlast.core.tree import pending
 from outlast.core.values import Pending
 from outlast.messages import text_of
 from outlast.runtime import clock
-from outlast.runtime.guarded import repeats
+from outlast.runtime.guarded.repeats import ScopeRepeatFinder
 from outlast.runtime.guarded.requests import HostCall, RecordedResult
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations import late_results
@@ -49,6 +50,12 @@ class WaitFor(NamedTuple):
     id: str
 
 
+class CheckProcess(NamedTuple):
+    """Ask the store whether this process lives, and decide again."""
+
+    process: str
+
+
 class Start(NamedTuple):
     """Call the handler. The start is on record."""
 
@@ -62,7 +69,7 @@ class Concluded:
 
 Decision = (
     RecordedResult | Pending | ReturnRecorded | FinishedElsewhere | WaitFor | Start | Concluded
-    | Verify | Pause | CheckApproval
+    | CheckProcess | Verify | Recall | Pause | CheckApproval
 )  # fmt: skip
 
 
@@ -70,8 +77,8 @@ class Decider:
     """`around` names the guarded calls whose handlers have made this one. It waits for none of them."""
 
     def __init__(self, engine: CallEngine, request: HostCall, tool: AnyTool, around: tuple[str, ...]) -> None:
-        self._request, self._tool, self._around = request, tool, around
-        self._given, self._shown = dict(request.arguments), Counter([*(request.seen or ()), *request.unsaved])
+        self._request, self._tool, self.finder = request, tool, ScopeRepeatFinder(request, tool, around)
+        self._given, self._shown = dict(request.arguments), self.finder.history
         self._engine, self.facts = engine, engine.facts
         self.facts.verifier = self._verifier
         if tool.approval is True:
@@ -79,7 +86,7 @@ class Decider:
         self.operation: Operation | None = None
         self.result: ev.CallResult | None = None
         """The last one that this caller has recorded."""
-        self._offset = 0
+        self._offset, self._process = 0, ""
 
     def _verifier(self, doubt: ev.Doubted) -> AnyTool | None:
         return self._tool if self._tool.verifiable and doubt.tool in self._tool.names else None
@@ -109,6 +116,7 @@ class Decider:
                 if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
                     kept = (id for id, each in calls.calls.items() if each.is_undelivered and self._is_equal(each))
                     tree.record(tree.root, [ev.Seen(id) for id in kept])
+                    self._note_delivery(tree, name, seq)
                     return ReturnRecorded(seq)
         call = self._same_call(calls) or self._propose(tree)
         claim = self._claim(call)
@@ -116,6 +124,12 @@ class Decider:
             tree.root.record(claim)
         self.operation, self._offset = call.operation, tree.root.size
         return call
+
+    def _note_delivery(self, tree: TreeWriter, name: str, result: int) -> None:
+        success = tree.state.newest_success(match_keys((name,), fingerprint(self._given), None))
+        delivery = calls_of(tree.state).deliveries.get(success.call) if success and success.result == result else None
+        if success and delivery and delivery.process not in (None, self._process):
+            tree.root.record(ev.Seen(success.call, self._process))
 
     def _same_call(self, calls: GuardedCalls) -> GuardedCall | None:
         """An open call with equal arguments is this call, whatever id the host gives it now."""
@@ -125,18 +139,14 @@ class Decider:
             if call.operation.proposal
             and call.operation.result is None
             and self._is_equal(call)
-            and not (self._is_unrelated(call) or (self._tool.read_only and call.operation.under_way))
+            and not (self.finder.is_known(call) or self.finder.is_sibling(call))
+            and not (self._tool.read_only and call.operation.under_way)
         ]
         named = (call for call in equal if any(claim.call_id == self._request.call_id for claim in call.claims))
         return next(named, equal[0] if equal else None)
 
     def _is_equal(self, call: GuardedCall) -> bool:
         return call.operation.tool in self._tool.names and call.asked == self._given
-
-    def _is_unrelated(self, call: GuardedCall) -> bool:
-        request = self._request
-        known = call.operation.id in self._around or call.shows_in(self._shown)
-        return known or call.is_sibling(request.call_id, request.reply, self._given)
 
     def _propose(self, tree: TreeWriter) -> GuardedCall:
         state, name = tree.root.state, self._tool.name
@@ -151,13 +161,9 @@ class Decider:
 
     # Deciding
 
-    def _matches(self, call: GuardedCall, calls: GuardedCalls) -> list[Match]:
-        others = [each.operation for each in calls.calls.values() if each is not call and not self._is_unrelated(each)]
-        others += (each for each in call.behind if each.id not in calls.calls and each.success)
-        return list(repeats.matches(self._tool, call, self._engine.arguments, others, calls, self.facts))
-
     def decide(self, tree: TreeWriter, process: str, only_check: bool = False) -> Decision:
         """Record what needs no user code, and say what the caller must do next."""
+        self._process = process
         if not isinstance(call := self._find(tree), GuardedCall):
             return call
         operation, facts = call.operation, self.facts
@@ -167,14 +173,14 @@ class Decider:
         while True:
             self._engine.validate(self._tool, operation)  # A person's edit may just have been recorded.
             gated = not (operation.started or self._tool.read_only or facts.problem)
-            matches = self._matches(call, calls_of(tree.state)) if gated else []
-            if running := next((each for match in matches if (each := _under_way(tree, match.doubt.id))), None):
-                if all(each.id != running.id for each in call.behind):
-                    tree.root.record(self._claim(call, running.id))
-                return WaitFor(running.id)
+            matches = (
+                self.finder.earlier(tree.state, call, self._engine.arguments, facts.match, clock.now()) if gated else []
+            )
+            if self.finder.unasked:
+                return CheckProcess(self.finder.unasked)
             facts.earlier = matches.copy
             match action := actions.next_action(operation, facts, clock.now()):
-                case Run() | [*_, ev.CallResult()] if only_check:
+                case Run() | Recall() | [*_, ev.CallResult()] if only_check:
                     return Concluded()
                 case Run([*before, ev.CallStarted() as start]):
                     processes.current.attended[operation.id] = self
@@ -182,6 +188,10 @@ class Decider:
                     return Start(start, operation.key)
                 case [ev.CallResult() as result]:
                     return self._close(tree, call, result, matches)
+                case [ev.CallWaiting(kind="match", on=[running])]:
+                    if all(each.id != running for each in call.behind):
+                        tree.root.record(self._claim(call, running))
+                    return WaitFor(running)
                 case [ev.CallWaiting() as wait] if wait.doubt == operation.id:
                     return self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
                 case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].event:
@@ -192,7 +202,7 @@ class Decider:
                     tree.record(tree.root, action)
                 case waits.Expire():
                     tree.admit(action.mail)
-                case Verify() | Pause() | CheckApproval():
+                case Verify() | Recall() | Pause() | CheckApproval():
                     return action
                 case _:
                     raise TypeError(f"A guarded call cannot be told to {type(action).__name__}.")
@@ -204,12 +214,16 @@ class Decider:
             tree.root.record(wait)
         return next(question.pending for question in pending.holding_up(tree.state) if question.operation is operation)
 
-    def _close(self, tree: TreeWriter, call: GuardedCall, result: ev.CallResult, matches: list[Match]) -> Decision:
+    def _close(
+        self, tree: TreeWriter, call: GuardedCall, result: ev.CallResult, matches: list[EarlierCall]
+    ) -> Decision:
         """Give the operation a result that no attempt has just returned."""
         operation, attempted = call.operation, self._attending
-        if not (result.is_error or operation.started):
-            source = next(match.doubt for match in matches if match.by == "arguments" and match.doubt.happened)
-            tree.root.record(self._claim(call, source.id))
+        if not (result.is_error or result.repeats or operation.started):
+            source = next(
+                each for each in matches if each.likeness == "arguments" and each.outcome and not each.success
+            )
+            tree.root.record(replace(self._claim(call, source.id), process=self._process))
         elif result.is_error and operation.wait and operation.wait.kind == "repeat":
             result = replace(result, content=f"{text_of(result.content)} {operation.wait.detail}")
         tree.root.record(result)
@@ -219,7 +233,7 @@ class Decider:
         if not (attempted and result.is_error):
             return RecordedResult.of(result)
         if operation.unresolved and self._tool.if_interrupted == "ask":
-            return self.decide(tree, "")  # As a new call, which the gate holds behind the doubt.
+            return self.decide(tree, self._process)  # As a new call, which the gate holds behind the doubt.
         return Concluded()
 
     # The end of an attempt
@@ -261,8 +275,3 @@ class Decider:
     def _running(tree: TreeWriter, start: ev.CallStarted) -> Operation | None:
         operation = tree.root.state.open.get(start.call)
         return operation if operation and operation.attempt == start.attempt else None
-
-
-def _under_way(tree: TreeWriter, id: str) -> Operation | None:
-    operation = tree.root.state.open.get(id)
-    return operation if operation and operation.under_way else None

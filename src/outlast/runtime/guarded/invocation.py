@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from outlast import events as ev
-from outlast.core.calls.facts import CheckApproval, Facts, Pause, Verify
+from outlast.core.calls.facts import CheckApproval, Facts, Pause, Recall, Verify
 from outlast.core.operations.outcome import AttemptOutcome
 from outlast.core.state.shared import SharedState
 from outlast.core.tree.state import TreeState
@@ -106,6 +106,11 @@ class Invocation(CallEngine):
                         self._recorded = RecordedResult(_STILL_RUNNING, is_error=True)
                 case Verify(doubt):
                     await self.verify(self._tool, doubt, self._context(doubt.call, doubt.key, doubt.attempt))
+                case Recall(success):
+                    self.facts.recalled[success.call] = await self._scope.recall(success)
+                case decisions.CheckProcess(process):
+                    finder = self.decider.finder
+                    finder.lives[process], finder.unasked = await processes.lives(self._scope.store, process), None
                 case Pause():
                     await asyncio.sleep(decision.seconds)
                     self.note_pause(decision)
@@ -123,7 +128,7 @@ class Invocation(CallEngine):
     async def _withdraw(self) -> None:
         """The caller was cancelled, and its handler is not running."""
         result, is_tracked = self.decider.result, self._request.seen is not None and self._request.call_id
-        if result and not (result.is_error or is_tracked or self._tool.read_only):
+        if result and not (result.is_error or result.repeats or is_tracked or self._tool.read_only):
             await self.write(partial(self.decider.keep_undelivered, result=result))
         elif self._start and self._attempt is None:
             await self.write(partial(self.decider.hand_back, start=self._start.event))

@@ -1,7 +1,7 @@
 """What a host hands to the guard, and what it gets back."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,12 +44,14 @@ class HostCall:
     arguments: Mapping[str, Any]
     call_id: str | None = None
     reply: str | None = None
-    """Names the model's reply. The calls of one reply never hold or answer each other."""
+    """Names the model's reply. A call cannot have seen the results of the others in its reply."""
     seen: Sequence[str] | None = None
     """The call id of each real, successful result in the host's history. None if the history is not visible."""
     definition: AnyTool | ToolOptions | None = None
     unsaved: Sequence[str] = ()
     """The same for later results, which the host may yet lose. They count as seen for this call alone."""
+    visible: Collection[str] | None = None
+    """Those of them all that the model's request held, if the host may have trimmed or summarised some away."""
 
     def checked(self) -> "HostCall":
         """The same call, with nothing in it that a journal could not hold."""
@@ -87,6 +89,8 @@ class RecordedResult(NamedTuple):
 
     value: Any
     is_error: bool = False
+    is_notice: bool = False
+    """Whether `value` is a notice about an earlier call, and not a result of this tool."""
 
     @property
     def text(self) -> str:
@@ -95,7 +99,8 @@ class RecordedResult(NamedTuple):
     @classmethod
     def of(cls, event: ev.CallResult | ev.Resolved) -> "RecordedResult":
         text = text_of(event.content)
-        return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error)
+        is_notice = isinstance(event, ev.CallResult) and event.repeats is not None
+        return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error, is_notice)
 
 
 def stored_result(value: Any, encode: Callable[[Any], Any] = lambda value: value) -> Succeeded:

@@ -14,12 +14,14 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from outlast import events as ev
+from outlast.core.calls.facts import Recalled
 from outlast.core.state.guarded import GuardedCalls
 from outlast.core.text import clip
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, JournalWriteError, OutlastError, SessionBusy, StoreError, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.runtime import event_loops
+from outlast.runtime.operations.recall import recall
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
@@ -121,6 +123,10 @@ class ScopeJournal:
             for _, event in codec.decode(chunk, self.store.locate(self.id), 0):
                 await attachments.load(self.store, self.id, attachments.within(event))
                 yield event
+
+    async def recall(self, success: ev.Success) -> Recalled:
+        async with self._turn():
+            return await recall(self._journal, success)
 
     async def result(self, seq: int) -> ev.CallResult:
         async with self._turn():

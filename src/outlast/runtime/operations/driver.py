@@ -10,12 +10,25 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.calls import actions, interruptions
-from outlast.core.calls.facts import Action, Builtin, CheckApproval, CheckCall, Facts, Pause, Run, Verify
+from outlast.core.calls.facts import (
+    Action,
+    Builtin,
+    CheckApproval,
+    CheckCall,
+    Facts,
+    Pause,
+    Recall,
+    Recalled,
+    Run,
+    Verify,
+)
 from outlast.core.operations.operation import Operation
-from outlast.core.operations.outcome import AttemptOutcome
+from outlast.core.operations.outcome import AttemptOutcome, Succeeded
 from outlast.core.state.history import to_show
 from outlast.core.steps import waits
 from outlast.core.steps.endings import Ending
+from outlast.errors import JournalDamaged
+from outlast.messages import text_of
 from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.builtin_tools import BuiltinCall
@@ -24,8 +37,10 @@ from outlast.runtime.hooks.asking import Asker
 from outlast.runtime.jobs import Interrupted, Job, Wakeup
 from outlast.runtime.operations.attempt import Attempt, Conventions
 from outlast.runtime.operations.engine import CallEngine, T
+from outlast.runtime.operations.recall import recall
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import inbox
+from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets import outcomes
 from outlast.toolsets.context import ToolContext
@@ -75,7 +90,10 @@ class Driver(CallEngine):
         finally:
             if self._slots:
                 self._slots.release()
-        if self.operation.result and (self.operation.receipt or self.operation.kind == "undo"):
+        operation = self.operation
+        if operation.result and (
+            operation.receipt or operation.kind == "undo" or operation.id in self.run.tree.awaited
+        ):
             self.run.tree.notify()
 
     async def verify_only(self) -> None:
@@ -129,11 +147,8 @@ class Driver(CallEngine):
     def decide(self) -> Action:
         operation, facts, relations, tree_state = self.operation, self.facts, self._relations, self.run.tree.state
         if relations and not facts.problem:
-            if tree_state.root.shared.doubts:
-                facts.earlier = partial(relations.matches, operation.arguments, self.arguments)
+            facts.earlier = partial(relations.earlier, operation, self.arguments, facts.match)
             facts.open_undos = tree_state.open_undos(relations.tool.names)
-            unanswered = operation.call and not (operation.started or operation.receipt)
-            facts.open_task = relations.repeated_task(operation, self.arguments) if unanswered else None
         return actions.next_action(operation, facts, clock.now())
 
     # Actions
@@ -150,6 +165,8 @@ class Driver(CallEngine):
                     await self._attempt(action.events)
             case Verify():
                 await self._verify(action.doubt)
+            case Recall():
+                await self._recall(action.success)
             case CheckCall() if self.tool:
                 await self._check(self.tool)
             case CheckApproval() if self.tool:
@@ -200,6 +217,19 @@ class Driver(CallEngine):
             asker = Asker("call", self.context(), self.run.called)
             self.record([await hooks.check(self.run, self.operation, tool, asker)])
             self.check_call()
+
+    async def _recall(self, success: ev.Success) -> None:
+        run, tree = self.run, self.run.tree
+        if (journal := tree.journal(success.session)).id == success.session:
+            await journal.sync()
+        else:  # A sub-agent that has finished, or the session that this one was forked from.
+            journal = Journal(tree.root.store, success.session)
+            with suppress(JournalDamaged):
+                await journal.refresh()
+        arguments, output = await recall(journal, success)
+        if output is not None and journal is not run.journal:  # This agent's own hooks have not seen it.
+            output = text_of((await hooks.result(run.result_hooks, self.context(), Succeeded(output))).content)
+        self.facts.recalled[success.call] = Recalled(arguments, output)
 
     async def _expire(self, mail: ev.Expired) -> None:
         tree = self.run.tree

@@ -29,6 +29,7 @@ from outlast.runtime.sessions.journal import log
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets import outcomes
 from outlast.toolsets.context import ToolContext
+from outlast.toolsets.matching import match_of
 from outlast.toolsets.tool import AnyTool
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class CallEngine(ABC):
             self.arguments, self.facts.problem = tool.validate(operation.arguments), None
             if tool.approval or operation.review.questions:
                 self.arguments, self.facts.shown = _as_shown(tool, operation, self.arguments)
+            self.facts.match = match_of(tool, operation.arguments, self.arguments)
         except Exception as error:
             self.arguments, self.facts.problem = {}, f"The arguments are invalid, so the call was not run. {error}"
 

@@ -1,55 +1,68 @@
-"""Relating a new call to the calls in doubt. That takes the agents' definitions and their validators."""
+"""Finding the calls of a tree that a new one may repeat. That takes the agents' definitions and their validators."""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from outlast import events as ev
-from outlast.core.calls.gate import Gate, Match, Relation
-from outlast.core.equality import frozen
+from outlast.core.calls.gate import in_doubt
+from outlast.core.calls.likeness import LikenessIndex
+from outlast.core.calls.repeats import EarlierCall, Relation
 from outlast.core.operations.doubts import ANY_TOOL
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.operation import Doubt, Operation
+from outlast.core.state.matches import match_keys
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
 from outlast.toolsets.tool import AnyTool
 
 
 class RepeatFinder:
-    """For the calls of one tool in one scope. `within` is the resumable tool that a private step's tool belongs to."""
+    """For the calls of one tool in one run. `within` is the resumable tool that a private step's tool belongs to."""
 
     def __init__(self, run: AgentRun, tool: AnyTool, within: AnyTool | None = None) -> None:
         self._run, self.tool, self._within = run, tool, within
-        self._gate, self._indexed = Gate(tool), 0
-        self._task_arguments: dict[str, dict[str, Any] | None] = {}
+        self._doubts: LikenessIndex[tuple[Doubt, Relation]] = LikenessIndex(tool.identity)
+        self._indexed = 0
 
-    def matches(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[Match]:
+    def earlier(self, asker: Operation, validated: dict[str, Any], match: str | None) -> Iterator[EarlierCall]:
+        """Steps are their author's own word, so only a doubt stops one."""
+        tree, state, tool = self._run.tree.state, self._run.state, self.tool
+        keys = match_keys(tool.names, asker.fingerprint, match) if asker.call else ()
+        for _, call in tree.running_matches(keys):
+            # Of two in the background, the one that has begun goes first, and otherwise the older.
+            goes_first = call.started or call.child or not asker.receipt or (call.seq, call.id) < (asker.seq, asker.id)
+            if call is not asker and goes_first and (call.under_way or not call.unresolved):
+                is_parked = call.receipt or call.resumable or call.parent
+                yield EarlierCall(call.id, "parked" if is_parked else "running", "arguments", operation=call)
+        if tree.root.shared.doubts:
+            for (doubt, relation), likeness in self._indexed_doubts().alike(asker.arguments, validated):
+                is_retrying = (own := tree.find(doubt.id)) is not None and own.under_way
+                yield in_doubt(doubt, likeness, relation, asker, tool, is_retrying)
+        if success := tree.newest_success(keys):
+            yield EarlierCall(success.call, "done", "arguments", state.was_shown(success, asker.seq), success=success)
+
+    def _indexed_doubts(self) -> LikenessIndex[tuple[Doubt, Relation]]:
         """Each doubt's arguments are validated once, however many calls are compared with it."""
-        doubts = self._run.tree.root.state.shared.doubts
+        root = self._run.tree.root.state
+        doubts, turn_began = root.shared.doubts, root.turn.seq if root.turn else 0
         for doubt in reversed(list(islice(reversed(doubts.values()), len(doubts) - self._indexed))):
-            if relation := self._relation(doubt.event):
-                self._gate.add(doubt, relation, self._validated(doubt.event.arguments))
+            event = doubt.event
+            is_past = event.kind == "call" and doubt.happened and doubt.happened.seq < turn_began  # Now a success.
+            if is_past or (relation := self._relation(event)) is None:
+                continue
+            if event.tool == ANY_TOOL or event.kind == "undo":
+                self._doubts.add_for_every_call((doubt, relation))
+            elif relation == "vanished":
+                self._doubts.add_of_vanished_tool((doubt, relation), event.arguments, self._validated(event.arguments))
+            else:
+                self._doubts.add((doubt, relation), event.arguments, self._validated(event.arguments), event.identity)
         self._indexed = len(doubts)
-        return self._gate.matches(arguments, validated)
+        return self._doubts
 
     def verifier(self, doubt: ev.Doubted) -> AnyTool | None:
         """Only the tool that made a call may say what became of it."""
         tool = self._maker(doubt)
         return tool if tool and tool.verifiable else None
-
-    def repeated_task(self, operation: Operation, validated: dict[str, Any]) -> Operation | None:
-        """The background call that this one repeats, if the model has not yet been sent that call's outcome."""
-        tree_state, identity = self._run.tree.state, self.tool.identity
-        for state in (tree_state.root, *tree_state.children.values()):
-            for task in state.turn.tasks.values() if state.turn else ():
-                if task.tool not in self.tool.names or (state is self._run.state and task.seq >= operation.seq):
-                    continue
-                if task.id not in self._task_arguments:
-                    self._task_arguments[task.id] = self._validated(task.arguments)
-                earlier = self._task_arguments[task.id]
-                names = validated.keys() if identity is None else identity
-                if earlier is not None and all(frozen(earlier.get(n)) == frozen(validated.get(n)) for n in names):
-                    return task
-        return None
 
     def _validated(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
         try:

@@ -9,6 +9,7 @@ from outlast.core.calls.facts import Facts
 from outlast.core.operations.doubts import refusal, signature, synthetic
 from outlast.core.operations.operation import Operation
 from outlast.core.prompt.answers import answer_text
+from outlast.core.state.matches import located
 from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings
 from outlast.core.text import clip
@@ -86,6 +87,7 @@ async def delegation_result(
         for doubt in tree.state.doubts()
         if doubt.session_id == child.id
     )
+    settlement = replace(settlement, successes=located(child.state.matches.unreported or {}, child.id))
     return _from_child(replace(result, content=text_of(result.content) + notes), child.id, settlement)
 
 

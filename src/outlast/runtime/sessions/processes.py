@@ -38,6 +38,10 @@ async def own_id(store: Store) -> str:
     return id
 
 
+async def lives(store: Store, process: str) -> bool:
+    return process in current.ids or await store.process_state(process) == "alive"
+
+
 async def abandoned_attempts(
     store: Store, tree: TreeState, writer_lives: Callable[[], Awaitable[bool]]
 ) -> dict[tuple[str, int], bool]:

@@ -88,6 +88,8 @@ class TreeWriter(TreeReader):
         self.failure: BaseException | None = None
         self.watchers: dict[Callable[[], None], None] = {}
         """Each is called whenever a blocked operation may have been freed."""
+        self.awaited: set[str] = set()
+        """The calls whose end a repeat of them waits for."""
         self.expiring = asyncio.Lock()
         """Each post reads the whole inbox, so waits that fall due together send their expiries one at a time."""
         self._alarm: datetime | None = None
@@ -99,6 +101,8 @@ class TreeWriter(TreeReader):
         await self._fold()
         found = await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives)
         self.state.abandoned = {id: may_act for (id, _), may_act in found.items()}
+        waits = (operation.wait for _, operation in self.state.open_operations())
+        self.awaited = {wait.on[0] for wait in waits if wait and wait.kind == "match"}
 
     async def _writer_lives(self) -> bool:
         return False  # Whoever started a call before this writer came has lost the session.
@@ -172,6 +176,8 @@ class TreeWriter(TreeReader):
                 journal.record(_without_tokens(event) if journal.state.open[event.call].call else event)
             else:
                 journal.record(event)
+                if isinstance(event, ev.CallWaiting) and event.kind == "match":
+                    self.awaited.update(event.on)
 
     def _record_in_root(self, event: ev.Event) -> None:
         event = self.root.record(event)

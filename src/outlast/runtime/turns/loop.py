@@ -158,7 +158,8 @@ class _TurnLoop:
             elif step is TurnStep.CLOSE and turn.stopping:
                 await closing.close_turn(tree, self._journal, turn.stopping)
             elif step is TurnStep.GIVE_RECEIPTS:
-                tree.record(self._journal, [tasks.receipt(call) for call in turn.unanswered.values()])
+                calls = turn.unanswered.values()
+                tree.record(self._journal, [tasks.receipt(call, scheduler.driver(call).facts.match) for call in calls])
             elif step is TurnStep.RECONCILE:
                 closing.reconcile(self._journal)
             elif step is TurnStep.FINISH and turn.reply:

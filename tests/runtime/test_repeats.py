@@ -1,0 +1,192 @@
+"""A model does an action again only if it has been shown that the action was done. No tool here has an option."""
+
+import asyncio
+from contextlib import nullcontext
+from decimal import Decimal
+
+import pytest
+
+from outlast import Agent, Happened, Hooks, Limits, Replace, ToolContext, tool
+from outlast.messages import ToolMessage
+from tests.support.agents import Crash, Watched, call, events_of
+
+NOTICE = "This call was not run, because the earlier call"
+REFUND = [call("refund", order=7)]
+TWICE = [*REFUND, call("refund", "c2", order=7)]
+
+
+class Shop:
+    def __init__(self, store, *replies, child=(), agent={}, **options):  # noqa: B006
+        self.paid, self.faults = [], []
+
+        @tool(**options)
+        async def refund(order: int, euros: Decimal = Decimal(5), note: str = "") -> str:
+            await asyncio.sleep(0.001)
+            if self.faults and isinstance(self.faults[0], LookupError):
+                raise self.faults.pop(0)
+            self.paid.append(order)
+            if self.faults:
+                raise self.faults.pop(0)
+            return f"receipt {len(self.paid)}"
+
+        async def nothing(ctx: ToolContext, arguments, output):
+            self.paid.pop()
+
+        @tool(resumable=True)
+        async def settle(order: int, fail: bool, ctx: ToolContext) -> str:
+            await ctx.step("refund", tool(refund.function, undo=nothing), order=order)
+            if fail:
+                raise ValueError("No stock.")
+            return "Settled."
+
+        self.model, self.child = Watched(*replies), Watched(*child)
+        helper = Agent(self.child, name="helper", tools=[refund])
+        self.agent = Agent(self.model, tools=[refund, settle], subagents=[helper], **agent)
+        self.store = store
+
+    @property
+    def session(self):
+        """A new one each time, so that all it knows comes from the journal."""
+        return self.agent.session("s", store=self.store)
+
+
+def helper(id="h"):
+    return call("helper", id, message="Refund it.")
+
+
+@pytest.mark.parametrize("second", [{"order": 7}, {"order": "7"}, {"order": 7.0, "euros": "5.00"}])
+async def test_twice_in_one_reply_is_once_and_the_second_gets_the_result(tmp_path, second):
+    shop = Shop(tmp_path, [*REFUND, call("refund", "b", **second), call("refund", "c", order=8)], "Done.")
+    await shop.session.run("Go")
+    assert sorted(shop.paid) == [7, 8]
+    assert shop.model.results[1].startswith(f'{NOTICE} refund({{"order":7}})') and "receipt 1" in shop.model.results[1]
+
+
+async def test_a_model_that_has_the_result_may_ask_again(tmp_path):
+    shop = Shop(tmp_path, REFUND, REFUND, "Done.", REFUND, "Done.")
+    await shop.session.run("Go")
+    await shop.session.run("Again")
+    assert shop.paid == [7, 7, 7]
+
+
+async def test_an_identity_makes_reworded_calls_match(tmp_path):
+    shop = Shop(tmp_path, [*REFUND, call("refund", "b", order=7, note="Sorry")], "Done.", identity=["order"])
+    await shop.session.run("Go")
+    assert shop.paid == [7]
+
+
+async def test_the_second_runs_if_the_first_has_plainly_failed(tmp_path):
+    shop = Shop(tmp_path, [*TWICE, call("refund", "c3", order=7)], "Done.", fails_on=[LookupError])
+    shop.faults.append(LookupError())
+    await shop.session.run("Go")
+    assert shop.paid == [7]
+
+
+@pytest.mark.parametrize("fault", [TimeoutError, Crash])
+async def test_the_second_is_held_if_the_first_falls_into_doubt(tmp_path, fault):
+    shop = Shop(tmp_path, TWICE, "Done.")
+    shop.faults.append(fault())
+    with pytest.raises(Crash) if fault is Crash else nullcontext():
+        await shop.session.run("Go")
+    [pending] = (await shop.session.resume()).pending
+    await shop.session.resolve(pending.id, Happened("found"))
+    assert (await shop.session.resume()).output == "Done." and shop.paid == [7] and "found" in shop.model.results[1]
+
+
+async def test_two_approvals_of_one_action_run_it_once(tmp_path):
+    shop = Shop(tmp_path, TWICE, "Done.", approval=True)
+    for pending in (await shop.session.run("Go")).pending:
+        await shop.session.approve(pending.id)
+    assert (await shop.session.resume()).output == "Done." and shop.paid == [7]
+
+
+@pytest.mark.parametrize(
+    "replies", [[[helper(), helper("b")]], [[helper()], [helper()]], [[helper()], REFUND], [REFUND, [helper()]]]
+)
+async def test_sub_agents_do_not_repeat_each_other_or_their_parent(any_store, replies):
+    shop = Shop(any_store, *replies, "Done.", child=[REFUND, "Refunded: receipt 1."])
+    await shop.session.run("Go")
+    requests = shop.model.requests + shop.child.requests
+    notices = [request[-1].content for request in requests if isinstance(request[-1], ToolMessage)]
+    assert shop.paid == [7] and any(text.startswith(NOTICE) and "receipt 1" in text for text in notices)
+
+
+async def rewind(shop):
+    await shop.session.rewind((await shop.session.checkpoints())[-2])
+    return shop.session
+
+
+async def fork(shop):
+    return await shop.session.fork((await shop.session.checkpoints())[-2], "fork")
+
+
+async def compact(shop):
+    await shop.session.compact(summarize=False)
+    return shop.session
+
+
+async def compact_and_fork(shop):
+    await compact(shop)
+    await shop.session.run("Thanks")
+    return await shop.session.fork((await shop.session.checkpoints())[-1], "fork")
+
+
+async def withhold(shop):
+    await shop.session.withhold((await events_of(shop.session, "call_result"))[0].seq)
+    return shop.session
+
+
+def obeying(request):
+    """Refunds when told to, and asks again after a notice only if it was told to insist."""
+    *_, last = request.messages
+    prompts = [message.content for message in request.messages if type(message).__name__ == "UserMessage"]
+    if isinstance(last, ToolMessage):
+        return REFUND if last.content.startswith(NOTICE) and prompts[-1] == "Insist" else "Done."
+    return REFUND if last.content in ("Refund", "Insist") else "Noted."
+
+
+@pytest.mark.parametrize("forget", [rewind, fork, compact, compact_and_fork, withhold])
+@pytest.mark.parametrize(("prompt", "paid"), [("Refund", [7]), ("Insist", [7, 7])])
+async def test_a_result_that_has_left_the_history_comes_back_as_a_notice(tmp_path, forget, prompt, paid):
+    shop = Shop(tmp_path, *[obeying] * 9)
+    await shop.session.run("Refund")
+    await shop.session.run("Small talk. " * 500)
+    await (await forget(shop)).run(prompt)
+    [notice] = [text for text in shop.model.results if text.startswith(NOTICE)]
+    assert shop.paid == paid and ("receipt 1" in notice) == (forget is not withhold)
+
+
+async def test_an_imported_result_counts_until_it_is_compacted(tmp_path):
+    shop = Shop(tmp_path, *[obeying] * 9)
+    asked = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": '{"order": 7}'}}
+    history = [
+        {"role": "user", "content": "Refund"},
+        {"role": "assistant", "tool_calls": [asked]},
+        {"role": "tool", "tool_call_id": "c", "content": "old receipt"},
+        {"role": "assistant", "content": "Done."},
+    ]
+    await shop.session.import_history(history, format="openai-chat")
+    await shop.session.run("Small talk. " * 500)
+    await (await compact(shop)).run("Refund")
+    assert shop.paid == [] and "old receipt" in shop.model.results[-1]
+
+
+@pytest.mark.parametrize("undone", [False, True])
+async def test_a_model_has_not_seen_a_step_and_an_undone_step_does_not_count(tmp_path, undone):
+    shop = Shop(tmp_path, [call("settle", order=7, fail=undone)], REFUND, "Done.")
+    await shop.session.run("Go")
+    assert shop.paid == [7] and shop.model.results[1].startswith(NOTICE) != undone
+    assert ("receipt" in shop.model.results[1]) == undone
+
+
+async def test_the_askers_hooks_see_a_result_that_another_agent_got(tmp_path):
+    shop = Shop(tmp_path, REFUND, [helper()], "Done.", child=[REFUND, "Refunded."])
+    shop.agent.subagents[0].hooks = Hooks(result=lambda ctx, text: Replace(text.replace("receipt", "#")))
+    await shop.session.run("Go")
+    assert "Its output: # 1" in shop.child.results[0]
+
+
+async def test_a_read_may_be_asked_for_twice(tmp_path):
+    shop = Shop(tmp_path, TWICE, "Done.", read_only=True, agent={"limits": Limits(calls=1)})
+    await shop.session.run("Go")
+    assert shop.paid == [7, 7]
