@@ -27,13 +27,16 @@ RestReason = Literal["idle", "completed", "waiting", "suspended", "interrupted",
 OperationKind = Literal["call", "step", "undo", "token", "timer", "signal", "callback", "question", "guarded"]
 """A model's call, a guarded call, or something that a resumable tool does. A `token` makes a `callback`'s address."""
 WaitKind = Literal[
-    "approval", "doubt", "repeat", "match", "timer", "signal", "callback", "question", "operations", "undo", "host"
-]
+    "approval", "doubt", "repeat", "match", "effect", "timer", "signal", "callback", "question", "operations", "undo",
+    "host",
+]  # fmt: skip
 """What an operation waits for. `repeat` asks a person about a step that resembles one that has already run.
 
-`match` waits for the end of a running call that this one would repeat. `host` means that the framework which made a
-guarded call has paused it, and may make it again.
+`match` waits for the end of a running call that this one would repeat, and `effect` is held by one in the ledger.
+`host` means that the framework which made a guarded call has paused it, and may make it again.
 """
+EffectState = Literal["running", "parked", "unknown", "ruled_out", "done", "failed", "undone"]
+"""How a call stands in the ledger. `parked` has begun, and waits. `ruled_out` was found not to have happened."""
 ValueForm = Literal["text", "json", "unusable"]
 """How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
 HookAnswer = Literal["passed", "replaced"]
@@ -314,6 +317,16 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     until: Instant | None = None
     on: tuple[str, ...] = ()
     """The operations that it waits for. It goes on as soon as one of them can."""
+    effect: str | None = None
+    """The ledger's id for the call that holds it. The id tells nothing about that call."""
+    effect_state: EffectState | None = None
+    """How that call stood. Once it stands otherwise, this one is judged afresh."""
+    approvers: int = 1
+    """How many different people must approve."""
+    approved_by: tuple[str, ...] = ()
+    """Those of them who already had when this was asked."""
+    over_cap: bool = False
+    """Whether an approval also lets the call pass its tool's caps."""
 
     @property
     def takes_answer(self) -> bool:
@@ -360,6 +373,17 @@ class FinishedStep(Struct, frozen=True, omit_defaults=True):
         return self.arguments if self.asked is None else self.asked
 
 
+class Charge(Struct, frozen=True, array_like=True):
+    """What a call adds to the total that a cap bounds."""
+
+    counter: str
+    """A fingerprint of what is summed, and for whom."""
+    amount: int
+    """In millionths, and at most `10**18`."""
+    seconds: float | None
+    """For how long some cap needs it. None is for ever."""
+
+
 class CallStarted(Event, frozen=True, tag="call_started"):
     """An attempt begins. This line is durable before the tool runs, and holds the options that recovery needs."""
 
@@ -381,6 +405,11 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     """The process that runs it, if that is not named by an `in_flight_start`."""
     match: str | None = None
     """The fingerprint of its validated identity or arguments, unless the arguments as given have the same one."""
+    once: float | bool | None = None
+    """Its tool's option, with a duration in seconds."""
+    charges: tuple[Charge, ...] = ()
+    replaces: tuple[str, ...] = ()
+    """The ledger's ids for the ruled-out calls of other sessions in whose place it runs. They never run again."""
 
 
 class BodyEntered(Event, frozen=True, tag="body_entered"):
@@ -608,6 +637,13 @@ class Expired(Mail, frozen=True, tag="expired"):
     question: str
 
 
+class Released(Mail, frozen=True, tag="released"):
+    """The call in the ledger that held this one no longer stands as it did."""
+
+    call: str
+    question: str
+
+
 class Signalled(Mail, frozen=True, tag="signal"):
     """A value joins the queue of this name."""
 
@@ -704,12 +740,12 @@ Stored = (
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
     | ContextSet | CallEdited | CallChecked | TurnPrepared | InputChecked | InputRefused | GaveUp | Notified
     | Claimed | Seen | Abandoned
-    | AttachmentsDropped
+    | AttachmentsDropped | Released
 )  # fmt: skip
 """Every event that a journal can hold."""
 Posted = (
     MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided | Answered | Expired | Signalled
-    | InputRefused | GaveUp | Notified
+    | InputRefused | GaveUp | Notified | Released
 )  # fmt: skip
 """Every event that an inbox can hold."""
 

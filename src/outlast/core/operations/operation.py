@@ -29,7 +29,7 @@ from outlast.core.operations.phases import (
 )
 from outlast.messages import Call
 
-Answer = ev.Decided | ev.Answered | ev.Expired
+Answer = ev.Decided | ev.Answered | ev.Expired | ev.Released
 WAIT_KINDS: dict[str, ev.WaitKind] = {
     "timer": "timer", "signal": "signal", "callback": "callback", "question": "question",
 }  # fmt: skip
@@ -315,4 +315,5 @@ _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {
     ev.Decided: Operation._answered,
     ev.Answered: Operation._answered,
     ev.Expired: Operation._answered,
+    ev.Released: Operation._answered,
 }

@@ -407,6 +407,7 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.Decided: State._about_operation,
     ev.Answered: State._about_operation,
     ev.Expired: State._about_operation,
+    ev.Released: State._about_operation,
     ev.Signalled: lambda state, event: state.shared.signalled(event),
     ev.TokenIssued: lambda state, event: state.shared.token_issued(event),
     ev.Notified: State._notified,

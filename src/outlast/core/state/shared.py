@@ -8,9 +8,19 @@ from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.archive import Archive
 from outlast.core.text import digest
 
-ROOT_EVENTS = (ev.Doubted, ev.Resolved, ev.Repeated, ev.Decided, ev.Answered, ev.Expired, ev.Signalled, ev.TokenIssued)
+ROOT_EVENTS = (
+    ev.Doubted,
+    ev.Resolved,
+    ev.Repeated,
+    ev.Decided,
+    ev.Answered,
+    ev.Expired,
+    ev.Released,
+    ev.Signalled,
+    ev.TokenIssued,
+)
 """The events about an operation that go to the root's journal, whichever session makes it."""
-AboutOperation = ev.Doubted | ev.Resolved | ev.Repeated | ev.Decided | ev.Answered | ev.Expired
+AboutOperation = ev.Doubted | ev.Resolved | ev.Repeated | ev.Decided | ev.Answered | ev.Expired | ev.Released
 
 
 class Token(Struct, frozen=True):
