@@ -37,8 +37,10 @@ WaitKind = Literal[
 """
 EffectState = Literal["running", "parked", "unknown", "ruled_out", "done", "failed", "undone"]
 """How a call stands in the ledger. `parked` has begun, and waits. `ruled_out` was found not to have happened."""
-ValueForm = Literal["text", "json", "unusable"]
-"""How a result's content gives a step's value: as it is, decoded from JSON, or not at all."""
+ValueForm = Literal["text", "json", "verbatim", "unusable"]
+"""How a result's content gives a step's value: as text or JSON for its return type to read, as JSON that the type would
+alter and so does not read, or not at all.
+"""
 HookAnswer = Literal["passed", "replaced"]
 """What the `input` hook did with a text before it was stored."""
 Instant = Annotated[datetime, Meta(tz=True)]
@@ -317,6 +319,8 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     until: Instant | None = None
     on: tuple[str, ...] = ()
     """The operations that it waits for. It goes on as soon as one of them can."""
+    schema: dict[str, Any] | None = None
+    """The JSON Schema of an approval's arguments, or of the result of the call `doubt`."""
     effect: str | None = None
     """The ledger's id for the call that holds it. The id tells nothing about that call."""
     effect_state: EffectState | None = None
@@ -573,6 +577,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     steps: tuple[FinishedStep, ...] = ()
     match: str | None = None
     """As for its `call_started`."""
+    schema: dict[str, Any] | None = None
+    """The JSON Schema of its result, if the writer had its tool."""
 
 
 class Resolved(Mail, frozen=True, tag="resolution"):

@@ -32,7 +32,7 @@ from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.service import notifications
-from outlast.toolsets.outcomes import content_of, prompt_of, returned
+from outlast.toolsets.outcomes import prompt_of
 from outlast.toolsets.values import checked_name, json_value
 
 if TYPE_CHECKING:
@@ -157,9 +157,9 @@ class Session(Generic[OutputT]):
     async def approve(self, id: str, *, by: str | None = None, arguments: Mapping[str, Any] | None = None) -> None:
         """Let a waiting call run. `resume` acts on it. Here and on the other decisions, `by` records who decided.
 
-        `arguments` replace all those of the call. If they do not fit its tool, nothing runs and it is pending again.
+        `arguments` replace all those of the call. If they do not fit `Pending.schema`, this raises `UsageError`.
         """
-        by, edit = checked_person(by), None if arguments is None else json_value(arguments, "The arguments")
+        by, edit = checked_person(by), None if arguments is None else verbs.typed_value(arguments, "The arguments")
         if arguments is not None and not isinstance(edit, dict):
             raise UsageError(f"The arguments are a JSON object, such as a dict, not {type(arguments).__name__}.")
         await self._answer(id, lambda question: verbs.decision(question, True, None, by, edit))
@@ -172,24 +172,18 @@ class Session(Generic[OutputT]):
     async def resolve(
         self, id: str, outcome: Happened | NotHappened, *, follow_up: bool = False, by: str | None = None
     ) -> None:
-        """Say what became of a call of unknown outcome.
+        """Say what became of a call of unknown outcome. An output that does not fit its tool raises `UsageError`.
 
         With `follow_up`, an idle session becomes runnable: `resume` starts a turn in which the model is told.
         """
         if not isinstance(outcome, Happened | NotHappened):
             raise UsageError(f"An outcome is Happened(output) or NotHappened(), not {outcome!r}.")
-        found, by = None, checked_person(by)
-        if isinstance(outcome, Happened):
-            try:
-                content_of(outcome.output)
-            except Exception as error:
-                raise UsageError(f"The output cannot be encoded: {error}") from error
-            found = returned(outcome.output)
-        await self._answer(id, lambda question: verbs.resolution(question, found, bool(follow_up), by))
+        by = checked_person(by)
+        await self._answer(id, lambda question: verbs.resolution(question, outcome, bool(follow_up), by))
 
     async def answer(self, id: str, value: Any, *, by: str | None = None) -> None:
         """Answer a tool's question. A value that does not fit the question's schema raises `UsageError`."""
-        plain, by = json_value(value, "The answer"), checked_person(by)
+        plain, by = verbs.typed_value(value, "The answer"), checked_person(by)
         await self._answer(id, lambda question: verbs.answer(question, plain, by))
 
     async def signal(self, name: str, value: Any = None, request_id: str | None = None) -> None:

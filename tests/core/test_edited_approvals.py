@@ -1,10 +1,19 @@
 """Decisions with a name, and approvals that change a call's arguments."""
 
+from typing import Annotated
+
 import pytest
+from pydantic import AfterValidator
 
 from outlast import Agent, NotHappened, NotPending, OutcomeUnknown, Session, ToolContext, UsageError, tool
 from outlast.tools import ask_user
 from tests.support.agents import Watched, call, events_of
+
+
+def known(order):
+    if order <= 0:
+        raise ValueError("There is no such order.")
+    return order
 
 
 def shop(where="call", *later, **options):
@@ -12,7 +21,7 @@ def shop(where="call", *later, **options):
     paid = []
 
     @tool(approval=True, **options)
-    def refund(order: int, cents: int, note: str = "none"):
+    def refund(order: Annotated[int, AfterValidator(known)], cents: int, note: str = "none"):
         paid.append((order, cents, note))
         if cents == 13:
             raise OutcomeUnknown
@@ -47,7 +56,7 @@ async def test_a_misfit_asks_again_and_the_original_never_runs(tmp_path, where):
     agent, _, paid = shop(where)
     session, ids = agent.session(store=tmp_path), []
     result = await session.run("Go")
-    for edit in ({"cents": 5}, None, {}):
+    for edit in ({"order": 0, "cents": 5}, None, {"order": -1, "cents": 5}):
         ids.append(result.pending[0].id)
         await session.approve(ids[-1], arguments=edit)
         result = await session.resume()

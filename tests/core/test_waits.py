@@ -48,7 +48,9 @@ async def test_a_sleep_holds_nothing_and_keeps_its_first_deadline(any_store, clo
     assert (await session.resume()).status == "completed"
 
 
-@pytest.mark.parametrize(("until", "told"), [(datetime(2030, 1, 1), "time zone"), (-1, "duration"), ("1h", "duration")])
+@pytest.mark.parametrize(
+    ("until", "told"), [(datetime(2030, 1, 1), "time zone"), (float("nan"), "duration"), ("1h", "duration")]
+)
 async def test_a_bad_time_is_named(tmp_path, until, told):
     depot = Depot(tmp_path)
     await depot.deploy(lambda ctx: ctx.sleep("nap", until)).run("Go")

@@ -244,8 +244,8 @@ async def test_a_reworded_repeat_stays_held_when_another_caller_takes_the_result
     shop = Shop(tmp_path, TimeoutError())
     await shop.doubt()
     first = await shop.held("c2", note="again")
-    await shop.session.resolve(first.id, Happened("paid"))
-    assert await shop.call("c1") == "paid"
+    await shop.session.resolve(first.id, Happened({"refund": 1}))
+    assert await shop.call("c1") == {"refund": 1}
     second = await shop.held("c2", note="again")
     assert second.id != first.id
     await shop.session.deny(second.id, "It is the same refund.")
@@ -293,8 +293,8 @@ async def test_a_read_only_call_is_never_in_doubt(tmp_path):
 
 
 async def test_verify_settles_a_doubt_within_the_call(tmp_path):
-    shop = Shop(tmp_path, TimeoutError(), verify=lambda ctx, arguments: Happened([ctx.idempotency_key]))
-    assert await shop.call("c1") == shop.keys
+    shop = Shop(tmp_path, TimeoutError(), verify=lambda ctx, arguments: Happened({"keys": [ctx.idempotency_key]}))
+    assert await shop.call("c1") == {"keys": shop.keys}
 
 
 async def test_absence_counts_only_after_the_call_has_settled(tmp_path):
@@ -413,7 +413,8 @@ async def test_freeing_a_held_call_does_not_approve_it(tmp_path):
 
 async def test_an_edited_call_runs_as_edited_and_replays_as_asked(tmp_path):
     shop = Shop(tmp_path, approval=True)
-    await shop.session.approve((await shop.held("c1")).id, arguments={"order": ["wrong"]})
+    with pytest.raises(UsageError, match="order"):
+        await shop.session.approve((await shop.held("c1")).id, arguments={"order": ["wrong"]})
     await shop.session.approve((await shop.held("c1")).id, arguments={"order": "8"})
     assert await shop.call("c1") == await shop.call("c1")
     assert shop.ledger == ["8"]
@@ -643,7 +644,7 @@ async def test_a_hosts_pause_is_no_failure_and_keeps_the_key_and_the_approval(tm
     assert await host.guard.session("s").pending() == []
     assert await host.run(call, handler) is result
     assert await host.check(call) is None
-    assert await host.run(call, handler) == RecordedResult({"text": "done"})
+    assert await host.run(call, handler) == RecordedResult({"text": "done"}, form="json")
     assert keys == [keys[0]] * 2
 
 
@@ -677,10 +678,10 @@ async def test_a_dangling_call_gets_only_what_the_journal_proves(tmp_path):
     pending = await shop.held("c2", reply="r2", seen=[])
     assert (await host.recorded("s", "c1", "refund")).text.startswith("[unknown]")
     assert (await host.recorded("s", "c2", "refund")).text.startswith("[not_started]")
-    await host.answer("s", pending.id, Happened("paid"))
-    assert await host.recorded("s", "c1", "refund") == RecordedResult("paid")
+    await host.answer("s", pending.id, Happened({"refund": 1}))
+    assert await host.recorded("s", "c1", "refund") == RecordedResult({"refund": 1}, form="json")
     await shop.call("c3", "8", reply="r3", seen=["c1"])
-    assert await host.recorded("s", "c1", "refund") == RecordedResult("paid")
+    assert await host.recorded("s", "c1", "refund") == RecordedResult({"refund": 1}, form="json")
 
 
 async def test_a_long_scope_gets_a_snapshot_that_keeps_its_doubts_and_results(tmp_path):

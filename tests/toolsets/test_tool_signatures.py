@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, SecretStr
 from typing_extensions import Doc
 
 from outlast import ToolContext, UsageError, tool
-from outlast.toolsets.hints import jsonable
+from outlast.toolsets.json_forms import shown
 
 
 def offered(function):
@@ -250,10 +250,10 @@ def test_any_value_has_one_json_form():
     cycle.append(cycle)
     plan = Plan(login=Login(SecretStr("hunter2"), set("qwerty")))
     values = [plan, {(1, 2): b"\xff", None: float("nan")}, enum.Enum("Size", "S").S, date(2026, 1, 2), "\ud800"]
-    assert json.dumps(jsonable([*values, cycle, numbers, object(), Broken()])) == json.dumps(
+    assert json.dumps(shown([*values, cycle, numbers, object(), Broken()])) == json.dumps(
         [
             {"login": {"password": "**********", "roles": list("eqrtwy")}, "wipe": True},
-            {"[1,2]": "/w==", "null": "nan"},
+            {"[1,2]": "<binary, in base64: /w==>", "null": "nan"},
             *(1, "2026-01-02", "\ufffd", ["<list>"], "<list_iterator>", "<object>", f"<{Broken.__qualname__}>"),
         ]
     )

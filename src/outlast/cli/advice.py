@@ -63,7 +63,7 @@ class Advice:
         shown = str if self.tokens else mask
         screen.line((f"{title}{where}: ", YELLOW), (shown(f"{pending.tool} {as_json(pending.arguments)}"), BOLD))
         screen.prose(shown(pending.message), indent=2)
-        if pending.schema:
+        if pending.schema and pending.kind == "question":
             screen.line(f"  The answer's schema: {as_json(pending.schema)}")
         if pending.expires_at:
             screen.line(f"  It expires at {instant(pending.expires_at)}.")

@@ -76,7 +76,9 @@ class Pending:
     still_running: bool = False
     """Whether the unknown call may yet act, as a thread that was left running does."""
     schema: dict[str, Any] | None = None
-    """For a question: the JSON Schema of its answer. The question itself is the `message`."""
+    """The JSON Schema of what a person may give: a question's answer, an approval's arguments, or an unknown call's
+    result. It is None where the tool declares none, and after a crash until a call has had to wait for the outcome.
+    """
     expires_at: datetime | None = None
     """When an approval or a question stops taking an answer."""
 

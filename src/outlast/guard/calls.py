@@ -4,13 +4,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from outlast.core.text import clip
 from outlast.errors import CallRefused, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, blocking
-from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options, stored_result
+from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options
 from outlast.runtime.guarded.scopes import Scopes, session_id
-from outlast.runtime.operations.attempt import Conventions
 from outlast.session import Session
+from outlast.toolsets import results
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 from outlast.toolsets.tool import tool as make_tool
 
@@ -28,7 +29,7 @@ class Guard:
         self, store: StoreLike = None, *, tools: Mapping[str, ToolOptions] | None = None, deps: Any = None
     ) -> None:
         self.store = open_store(store)
-        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps, Conventions(stored_result))
+        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps)
         self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
 
     def session(self, scope: str) -> Session[str]:
@@ -47,8 +48,9 @@ class Guard:
     ) -> Any:
         """Call a tool or a plain function, sync or async, unless that might repeat an earlier call of the scope.
 
-        A call that runs gives its own result or exception. One that is answered from the journal gives the JSON form
-        of the earlier result. Raises `Held` if a person must decide, and `CallRefused` if it may not run.
+        A call that runs gives its own result or exception. One that is answered from the journal gives the earlier
+        result, as the tool's return type describes it. Raises `Held` if a person must decide, and `CallRefused` if it
+        may not run.
 
         Args:
             scope: Any string that names the conversation or job. Calls are compared only within one scope.
@@ -58,7 +60,7 @@ class Guard:
                 have lost answers or holds a repeat under any id.
         """
         made, call = self._request(tool, arguments, scope, call_id, reply, seen)
-        return _value(await self._caller.run(call, partial(_call_function, made), is_async=made.is_async))
+        return _value(made, await self._caller.run(call, partial(_call_function, made), is_async=made.is_async))
 
     def call_sync(
         self,
@@ -73,8 +75,8 @@ class Guard:
         """`call`, for code that is not async. A plain function runs in this thread, unless it has a `timeout`."""
         made, call = self._request(tool, arguments, scope, call_id, reply, seen)
         if made.is_async:
-            return _value(blocking(self._caller.run(call, partial(_call_function, made))))
-        return _value(self._caller.run_sync(call, partial(_call_function, made)))
+            return _value(made, blocking(self._caller.run(call, partial(_call_function, made))))
+        return _value(made, self._caller.run_sync(call, partial(_call_function, made)))
 
     def _request(
         self, tool: Callable[..., Any], arguments: Mapping[str, Any] | None, scope: str, *ids: Any
@@ -91,10 +93,18 @@ def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:
     return tool.function(**arguments, **dict.fromkeys(tool.parameters.context_parameters, GuardedCaller.context()))
 
 
-def _value(answer: Any) -> Any:
-    if isinstance(answer, RecordedResult) and (answer.is_error or answer.is_notice):
+def _value(tool: AnyTool, answer: Any) -> Any:
+    if not isinstance(answer, RecordedResult):
+        return answer
+    if answer.is_error or answer.is_notice or answer.form == "unusable":
         raise CallRefused(answer.text)
-    return answer.value if isinstance(answer, RecordedResult) else answer
+    try:
+        return results.read(tool, answer.value, answer.form)
+    except ValueError as error:
+        raise CallRefused(
+            f"This call has already taken effect. Its recorded result does not fit its return type ({error}): "
+            f"{clip(answer.text, 2_000)}"
+        ) from None
 
 
 def current_key() -> str:

@@ -42,10 +42,11 @@ class Host(GuardedCaller):
         merged = {name: own.options.get(name, {}) | options for name, options in checked_options(tools).items()}
         stored = partial(stored_result, encode=encode)
         conventions = Conventions(stored, tuple(passes), error_of, hands_work_on=True, errors=errors)
+        self._errors = errors
         super().__init__(own.scopes, {**own.options, **merged}, own.deps, conventions)
 
     def leaves_doubt(self, call: HostCall, error: BaseException) -> bool:
-        return isinstance(outcomes.raised(error, self._tool_of(call), self._conventions.errors), Unknown)
+        return isinstance(outcomes.raised(error, self._tool_of(call), self._errors), Unknown)
 
     async def check(self, call: HostCall) -> Pending | None:
         """What `run` would be held for now. The hold is recorded, so that it can be answered."""

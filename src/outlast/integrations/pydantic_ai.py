@@ -11,7 +11,7 @@ from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations import shared
 from outlast.integrations.shared import CallRef, Delivered, HostMessage, Results
-from outlast.toolsets.hints import jsonable
+from outlast.toolsets.json_forms import shown
 from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
@@ -150,9 +150,9 @@ class _GuardedToolset(WrapperToolset[Any]):
     ) -> Any:
         scope, definition, part = _scope(ctx), _definition(tool), _executing.get(None)
         from_model = part and part.tool_name == name and not definition
-        call = CallRef(
-            ctx.tool_call_id or "", name, part.args_as_dict() if part and from_model else jsonable(tool_args)
-        )
+        # A `@tool` function gets its arguments from the journal, so it needs more than a description of them.
+        given = part.args_as_dict() if part and from_model else tool_args if definition else shown(tool_args)
+        call = CallRef(ctx.tool_call_id or "", name, given)
         index, response = _last_response(ctx.messages)
         earlier = ctx.messages[:index]
         self.results.show(_successes(earlier) + self.delivered.trimmed(map(_entry, earlier), ctx.run_step))
@@ -179,7 +179,7 @@ class _GuardedToolset(WrapperToolset[Any]):
             if isinstance(error, Held) and response and _can_pause(ctx):
                 asked = _asked(response) | {call.id: error.pending.id}
                 response.metadata = (response.metadata or {}) | {_ASKED: asked}
-                raise ApprovalRequired(shared.question(error.pending, call)) from None
+                raise ApprovalRequired(shared.question(error.pending, call._replace(arguments=shown(given)))) from None
             answer = shared.not_run(error)
         if isinstance(answer, RecordedResult) and answer.is_error:
             raise ToolFailed(answer.text)

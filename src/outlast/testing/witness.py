@@ -190,6 +190,8 @@ class Witness:
             if self._doubt_kind(pending) == "undo" and isinstance(execution.outcome, KnownOutcome):
                 return Happened(execution.value) if execution.returned else False  # A failed undo is abandoned.
             if isinstance(execution.outcome, KnownOutcome):
+                if not execution.returned and pending.schema and self._doubt_kind(pending) == "step":
+                    return NotHappened()  # It failed, and the text of its error is not what the step returns.
                 return Happened(execution.value if execution.returned else text_of(execution.outcome.content))
         return None if executions else NotHappened()
 

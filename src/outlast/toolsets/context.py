@@ -70,19 +70,18 @@ class ToolContext(Generic[DepsT]):
     """The name of the tool that is called."""
 
     async def step(self, name: str, tool: Callable[..., Any], /, **arguments: Any) -> Any:
-        """Call a tool or a plain function as one effect, and return the JSON form of its value.
+        """Call a tool or a plain function as one effect, and return its value as its return type describes it.
 
-        The tool's options apply, as they do to a model's call. Raises `StepFailed` if it fails or is denied.
+        The tool's options apply, as they do to a model's call. Raises `StepFailed` if it fails or is denied, and
+        `UsageError` if an argument would not arrive as it is given.
         """
         steps = self._resumable(name)
         if not callable(tool):
             raise UsageError(f"The step {name!r} needs a tool or a function, not {type(tool).__name__}.")
-        return await steps.reach("step", name, json_value(arguments, f"The arguments of step {name!r}"), tool=tool)
+        return await steps.reach("step", name, arguments, tool=tool)
 
     async def sleep(self, name: str, until: Duration | datetime, /) -> None:
         """Wait for a number of seconds or a `timedelta`, or until a `datetime` with a time zone."""
-        if until is None:
-            raise UsageError(f"The sleep {name!r} needs a duration or a datetime.")
         await self._resumable(name).reach("timer", name, {}, until=until)
 
     async def wait(self, name: str, timeout: Duration | None = None) -> Any:

@@ -1,27 +1,26 @@
 """JSON Schemas and validation from type hints. pydantic is slow to import, so nothing imports this module early."""
 
-import base64
-import dataclasses
-import enum
 import functools
 import inspect
-import math
 import re
 import typing
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+import weakref
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from inspect import Parameter
 from typing import Annotated, Any
 
+import msgspec
 import pydantic
-import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from outlast.core.text import as_json, clip, describe, scrub
 from outlast.errors import UsageError
 from outlast.toolsets.annotations import Names, declared_parameters, portable
 from outlast.toolsets.docstrings import split_docstring
+from outlast.toolsets.json_forms import MASK, Altered, Encoder, check_arrival, is_plain
 from outlast.toolsets.json_text import decode_json_text
+from outlast.toolsets.values import asks_for_secret, is_flat
 
 _ABSENT: Any = object()
 """The default of a key that `**options: Unpack[...]` does not require. It is never passed to the function."""
@@ -33,11 +32,19 @@ class _Plain(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def json_or_python_schema(self, schema: Any) -> dict[str, Any]:
+        """pydantic marks a `SecretStr` as `writeOnly`, but not a `Secret[T]`."""
+        serializer = getattr(schema.get("serialization", {}).get("function"), "__name__", "")
+        return super().json_or_python_schema(schema) | (
+            {"writeOnly": True} if serializer == "_serialize_secret" else {}
+        )
+
 
 class Shape:
-    """A type: its schema, and a parser of JSON text into it."""
+    """A type: its schema, and the way from JSON to its values and back."""
 
     def __init__(self, hint: Any, what: str, names: Names | None = None) -> None:
+        self._hint = hint
         try:
             self._adapter = _adapter(portable(hint, {}), names or Names(hint))
             self.schema = self._adapter.json_schema(schema_generator=_Plain)
@@ -50,6 +57,73 @@ class Shape:
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors()[:20])
             raise ValueError(clip("; ".join(problems), 2_000)) from None
+
+    def dump(self, value: Any) -> Any:
+        return Encoder()(self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True, warnings=False))
+
+    def result_data(self, value: Any) -> Any:
+        """The JSON data from which `read` gives this value."""
+        if type(value) is self._hint and is_flat(value if self._hint is dict else {"": value}):
+            return value
+
+        def check(data: Any) -> None:
+            check_arrival(value, self.parse(as_json(data)), exact=True, as_data=True)
+
+        return _first_that_arrives(value, (Encoder(aliases=True), Encoder(), self.dump), check)
+
+    def read(self, data: Any) -> Any:
+        """Text that does not fit is read as JSON, as that is how a person types a dict or a number."""
+        try:
+            value = self.parse(text := as_json(data))
+        except ValueError as error:
+            with suppress(ValueError):
+                if isinstance(data, str):
+                    return self.read(msgspec.json.decode(data))
+            raise error from None
+        if MASK in text:
+            check_arrival(data, value)  # A mask must not pass for the secret.
+        return value
+
+
+def _first_that_arrives(value: Any, encoders: tuple[Callable[[Any], Any], ...], check: Callable[[Any], None]) -> Any:
+    """The plain form suits most types. Some read only what their own serializer writes, as `Base64Bytes` does."""
+    problems = []
+    for encode in encoders:
+        try:
+            check(data := encode(value))
+        except Exception as error:  # Validators and serializers are user code.
+            problems.append(error)
+        else:
+            return data
+    raise problems[0]
+
+
+@functools.lru_cache(256)
+def _class_shape(kind: type) -> Shape:
+    return Shape(kind, kind.__name__)
+
+
+for_schema = Encoder(aliases=True, model=lambda model: _class_shape(type(model)).result_data(model))
+"""Makes the data that a type reads, without knowing the type. Only a model says how it is to be read."""
+
+_returned: weakref.WeakKeyDictionary[Any, Shape | None] = weakref.WeakKeyDictionary()
+
+
+def return_shape(function: Callable[..., Any]) -> Shape | None:
+    """None if the function declares no return type, or one that JSON cannot express."""
+    *_, declared = layers_of(function)
+    if not inspect.isfunction(declared):
+        return None
+    if declared not in _returned:
+        shape = None
+        with suppress(Exception):  # Any annotation is allowed there.
+            names = Names(declared)
+            hint = names.resolve(declared.__annotations__["return"])
+            if hint not in (Any, object, type(None)):
+                common = hint in (str, int, float, bool, dict, list)
+                shape = _class_shape(hint) if common else Shape(hint, "the result", names)
+        _returned[declared] = shape
+    return _returned[declared]
 
 
 class Signature:
@@ -79,6 +153,7 @@ class Signature:
             model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
         except Exception as error:
             raise _no_schema(f"the tool {name}", error) from error
+        self._model = model
         self._shape = Shape(model, f"the tool {name}", names)
         self.schema = {key: value for key, value in self._shape.schema.items() if key != "title"}
 
@@ -89,6 +164,33 @@ class Signature:
         except ValueError:
             parsed = self._shape.parse(as_json(decode_json_text(arguments, self.schema)))
         return {name: value for name, field in self._names.items() if (value := getattr(parsed, field)) is not _ABSENT}
+
+    @functools.cached_property
+    def _takes_secret(self) -> bool:
+        return asks_for_secret(self.schema)
+
+    def arguments_data(self, arguments: dict[str, Any], kept: Container[str] = ()) -> Any:
+        """The JSON data from which `validate` gives these arguments.
+
+        Those named in `kept` are in the journal already. Invalid JSON data passes, for its call to be refused.
+        """
+        if is_flat(arguments) and not self._takes_secret:
+            return arguments
+
+        def check(data: dict[str, Any]) -> None:
+            check_arrival({name: arguments[name] for name in arguments if name not in kept}, self.validate(data))
+
+        def dump(_: Any) -> Any:
+            dumped = self._shape.dump(self._model.model_construct(**arguments))
+            return {name: value if is_plain(value) else dumped[name] for name, value in arguments.items()}
+
+        encoders = Encoder(aliases=True, omits_defaults=True), Encoder(omits_defaults=True), dump
+        try:
+            return _first_that_arrives(arguments, encoders, check)
+        except Exception as error:
+            if isinstance(error, Altered) or not is_plain(arguments):
+                raise
+        return encoders[0](arguments)
 
 
 def layers_of(function: Any) -> Iterator[Any]:
@@ -178,53 +280,3 @@ def _adapter(hint: Any, names: Names) -> pydantic.TypeAdapter[Any]:
 
 def _no_schema(what: str, error: Exception) -> UsageError:
     return UsageError(f"Cannot make a schema for {what}: {clip(describe(error).splitlines()[0], 300)}")
-
-
-def to_json(value: Any) -> str:
-    return as_json(pydantic_core.to_jsonable_python(value))
-
-
-def jsonable(value: Any) -> Any:
-    """Validated arguments as JSON data that is the same in every process, for the record of an approval.
-
-    It never raises. Keys and sets are sorted, secrets stay masked, and what JSON cannot express is given by its type.
-    """
-    return _jsonable(value, ())
-
-
-def _jsonable(value: Any, around: tuple[int, ...]) -> Any:
-    def inner(part: Any) -> Any:
-        return _jsonable(part, (*around, id(value)))
-
-    def key(part: Any) -> str:
-        return text if isinstance(text := inner(part), str) else as_json(text)
-
-    try:
-        match value:
-            case _ if id(value) in around or len(around) > 64 or isinstance(value, Iterator):
-                pass  # A cycle has no end, and reading an iterator would use it up.
-            case enum.Enum():
-                return inner(value.value)
-            case str():
-                return str.__str__(scrub(value))
-            case float() if not math.isfinite(value):
-                return str(value)
-            case bytes() | bytearray():
-                return base64.b64encode(value).decode()
-            case Mapping():
-                return dict(sorted(((key(name), inner(item)) for name, item in value.items()), key=as_json))
-            case Set():
-                return sorted(map(inner, value), key=as_json)
-            case list() | tuple() | deque():
-                return [inner(item) for item in value]
-            case pydantic.RootModel():
-                return inner(value.root)
-            case pydantic.BaseModel():
-                return inner(dict(iter(value)))
-            case _ if dataclasses.is_dataclass(value):
-                return inner({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-            case _:
-                return pydantic_core.to_jsonable_python(value)
-    except Exception:  # Any method of a user's class may raise.
-        pass
-    return f"<{type(value).__qualname__}>"

@@ -27,8 +27,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     from pydantic import BaseModel
 
-    from outlast.toolsets.hints import jsonable
+    from outlast.toolsets.json_forms import shown
 
     if isinstance(value, BaseModel):
         return _plain(dict(value))
-    return jsonable(value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value)
+    return shown(value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value)

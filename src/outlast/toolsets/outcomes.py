@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from outlast.core.operations.outcome import Failed, Succeeded, Unknown
-from outlast.core.text import as_json, clip, describe, scrub
+from outlast.core.text import clip, describe, scrub
 from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.messages import Attachment, Content, Text
 from outlast.toolsets.tool import AnyTool
-from outlast.toolsets.values import json_value
 
 ExceptionTypes = tuple[type[BaseException], ...]
 
@@ -47,19 +46,6 @@ def unencodable(error: Exception) -> Succeeded:
     """This is no failure, since a model that reads an error would run the call again."""
     why = scrub(clip(describe(error), 300))
     return Succeeded(f"The call did run, but its result could not be encoded ({why}).", "unusable")
-
-
-def as_data(plain: Any) -> Succeeded:
-    """JSON data as a program gets it back."""
-    return Succeeded(plain) if isinstance(plain, str) else Succeeded(as_json(plain), "json")
-
-
-def step_value(value: Any) -> Succeeded:
-    """A step that returns what cannot be stored has still had its effect, so this is no failure."""
-    try:
-        return as_data(json_value(value, "It ran, but its value"))
-    except UsageError as error:
-        return Succeeded(str(error), "unusable")
 
 
 def raised(
@@ -142,7 +128,7 @@ def content_of(value: Any) -> Content:
     parts = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(part, Attachment) for part in parts):
         return tuple(part if isinstance(part, Attachment) else Text(str(content_of(part))) for part in parts)
-    from outlast.toolsets.hints import to_json
+    from outlast.toolsets.json_forms import to_json
 
     return to_json(value)
 

@@ -1,5 +1,7 @@
 """Calls that run with other arguments than were asked for, because a person or a hook changed them."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,10 +9,35 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.core.operations.doubts import call_text
 from outlast.core.operations.operation import Operation
+from outlast.core.text import as_json
+from outlast.errors import UsageError
 from outlast.messages import Text, ToolMessage
 
 UNFIT_EDIT = "The edited arguments cannot run. Edit them again, or deny the call."
 """How the request that follows such an edit begins."""
+_STAND_IN = re.compile(r'"(\*{10}|<binary, in base64: [^"]*>)"')
+"""What is shown in place of a secret or of binary data."""
+
+
+def unchanged(edit: Mapping[str, Any], shown: dict[str, Any]) -> set[str]:
+    return {name for name in edit if name in shown and edit[name] == shown[name]}
+
+
+def restored(edit: Mapping[str, Any], shown: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """An edit in which each argument that was left as it was shown is again as it was asked for.
+
+    What is shown has been validated, and may hold stand-ins, so it need not give the same value a second time.
+    """
+    arguments, kept = dict(sorted(edit.items())), unchanged(edit, shown)
+    for name in edit.keys() & shown.keys():
+        stand_ins = _STAND_IN.findall(as_json(shown[name]))
+        if name in kept and name in asked:
+            arguments[name] = asked[name]
+        elif name in kept and stand_ins:
+            del arguments[name]  # It is the default.
+        elif any(each in repr(edit[name]) for each in stand_ins):
+            raise UsageError(f"{name} holds a secret or binary data, which was not shown, so it cannot be edited.")
+    return arguments
 
 
 def unapplied(operation: Operation) -> ev.CallEdited | None:
@@ -36,7 +63,8 @@ def approves(operation: Operation, asked: ev.CallWaiting, shown: dict[str, Any] 
 def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, Any], shown: dict[str, Any]) -> bool:
     """Whether each argument that an edit leaves out was shown with this default, or was dropped from the call.
 
-    Any other is a default that a deploy has added or changed, and which nobody has approved.
+    Any other is a default that a deploy has added or changed, and which nobody has approved. Likewise, an argument
+    that was restored must still give what was shown.
     """
     seen: dict[str, Any] = {}
     for request in reversed(operation.review.questions.values()):
@@ -46,7 +74,8 @@ def _knew_defaults(operation: Operation, asked: ev.CallWaiting, edit: dict[str, 
                 break
     original = (operation.call or operation.proposal or operation).arguments
     defaults = (name for name in shown if name not in edit and name not in original)
-    return all(name in seen and seen[name] == shown[name] for name in defaults)
+    converted = (name for name in edit if name in original and original[name] == edit[name] != shown.get(name))
+    return all(name in seen and seen[name] == shown.get(name) for name in (*defaults, *converted))
 
 
 def note(call: Operation) -> str:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, to_builtins
 from msgspec.structs import replace
 
 from outlast import events as ev
@@ -20,7 +20,7 @@ from outlast.core.text import digest
 
 
 def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, Any]) -> str:
-    return digest(call_id, reply, tool, arguments)[:20]
+    return digest(call_id, reply, tool, to_builtins(arguments, order="sorted"))[:20]
 
 
 class GuardedCall(Struct, eq=False):

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from outlast import events as ev
@@ -53,13 +52,6 @@ def _ran(step: Operation) -> bool:
     if not step.started or step.started.read_only:
         return False
     return step.success is not None
-
-
-def value_of(step: Operation) -> Any:
-    """The JSON form of what a step returned. None if it has no usable value."""
-    if (found := step.success) is None or found.form == "unusable":
-        return None
-    return msgspec.json.decode(text_of(found.content)) if found.form == "json" else text_of(found.content)
 
 
 def _undone(call: Operation, step: Operation) -> bool:

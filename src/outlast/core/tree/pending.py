@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outlast import events as ev
 from outlast.core.operations.doubts import call_text, doubt_id, signature
@@ -26,6 +26,8 @@ class PendingItem(NamedTuple):
     wait: ev.CallWaiting | None = None
     doubt: ev.Doubted | None = None
     """The doubt that a resolution would settle."""
+    for_program: bool = False
+    """Whether a program, and not a model, would get that resolution's output. `find` sets it."""
 
 
 def holding_up(tree: TreeState) -> Iterator[PendingItem]:
@@ -36,10 +38,10 @@ def holding_up(tree: TreeState) -> Iterator[PendingItem]:
         if wait.kind == "doubt":
             doubt = tree.root.shared.doubts[wait.doubt or ""].event
             if wait.doubt == operation.id:
-                yield PendingItem(unknown(doubt), doubt=doubt)
+                yield PendingItem(unknown(doubt, schema=wait.schema), doubt=doubt)
             else:
                 held = ToolCall(operation.id, operation.tool, operation.arguments)
-                hold = unknown(doubt, held)
+                hold = unknown(doubt, held, wait.schema)
                 if operation.review.edit:  # A slow answer to a hold from before the edit must not free this one.
                     hold = replace(hold, id=f"{hold.id}.{operation.review.edit.seq}")
                 yield PendingItem(hold, operation, wait, doubt)
@@ -73,7 +75,10 @@ def find(tree: TreeState, pending_id: str) -> PendingItem:
     questions = list(holding_up(tree)) + [PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts()]
     for question in questions:
         if question.pending.id == pending_id:
-            return question
+            is_step = (question.doubt and question.doubt.kind == "step") or (
+                question.operation and question.operation.parent
+            )
+            return question._replace(for_program=bool(is_step or tree.root.guarded))
     now = ", ".join(question.pending.id for question in undecided(tree)[:10]) or "nothing"
     raise NotPending(
         f"{pending_id!r} is not pending in session {tree.root.id}: it is unknown, already decided or withdrawn. "
@@ -90,10 +95,12 @@ def _request(state: State, operation: Operation, wait: ev.CallWaiting) -> Pendin
         )
     shown = arguments if wait.arguments is None else wait.arguments
     message = wait.detail or "This call needs approval."
-    return Pending(id, "approval", operation.tool, shown, state.id, message=message, expires_at=wait.until)
+    return Pending(
+        id, "approval", operation.tool, shown, state.id, message=message, schema=wait.schema, expires_at=wait.until
+    )
 
 
-def unknown(doubt: ev.Doubted, held: ToolCall | None = None) -> Pending:
+def unknown(doubt: ev.Doubted, held: ToolCall | None = None, schema: dict[str, Any] | None = None) -> Pending:
     id = doubt_id(doubt)
     return Pending(
         id=f"{id}-{held.id}" if held else id,
@@ -105,6 +112,7 @@ def unknown(doubt: ev.Doubted, held: ToolCall | None = None) -> Pending:
         message=f"{_describe(doubt)} {_HELD}" if held else _describe(doubt),
         idempotency_key=doubt.key or None,
         still_running=doubt.left_running,
+        schema=schema or doubt.schema,
     )
 
 

@@ -18,7 +18,7 @@ from outlast.guard import Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations.openai_agents import runs
 from outlast.integrations.shared import functions_of, not_run, pass_on, with_context
-from outlast.toolsets.hints import to_json
+from outlast.toolsets.json_forms import to_json
 from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool
 

@@ -27,9 +27,11 @@ KEPT_TOOLS = 512
 
 
 class GuardedCaller:
-    """A handler is a function of the arguments to run with."""
+    """A handler is a function of the arguments to run with. With no `conventions`, it is the tool's own function."""
 
-    def __init__(self, scopes: Scopes, options: Mapping[str, ToolOptions], deps: Any, conventions: Conventions) -> None:
+    def __init__(
+        self, scopes: Scopes, options: Mapping[str, ToolOptions], deps: Any, conventions: Conventions | None = None
+    ) -> None:
         self.scopes, self.options, self.deps, self._conventions = scopes, options, deps, conventions
         self._tool = lru_cache(KEPT_TOOLS)(self._make_tool)
         self._uncalled = {name.lower(): name for name in options}
@@ -50,7 +52,7 @@ class GuardedCaller:
 
     def _invocation(self, call: HostCall) -> tuple[Invocation, AnyTool]:
         tool = self._tool_of(call)
-        return Invocation(self.scopes[call.scope], call.checked(), tool, self._conventions, self.deps), tool
+        return Invocation(self.scopes[call.scope], call.checked(tool), tool, self._conventions, self.deps), tool
 
     async def run(self, call: HostCall, handler: Handler, *, is_async: bool = True) -> Any:
         """The handler's own result or exception, or a `Recorded` if it is not to run. Raises `Held`."""

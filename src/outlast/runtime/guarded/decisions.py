@@ -211,7 +211,7 @@ class Decider:
         if wait.kind == "repeat":  # An answer that was meant for the doubt must not free the call from this question.
             wait = replace(wait, question=f"{wait.question}.again")
         if operation.wait is None or operation.wait.question != wait.question:
-            tree.root.record(wait)
+            tree.root.record(self._engine.with_schema(wait))
         return next(question.pending for question in pending.holding_up(tree.state) if question.operation is operation)
 
     def _close(
@@ -248,7 +248,7 @@ class Decider:
                 tree.admit(late_results.as_mail(attempt.start, outcome))
             return True
         self.facts.shared = tree.root.state.shared
-        tree.record(tree.root, self._engine.ending(operation, outcome))
+        tree.record(tree.root, map(self._engine.with_schema, self._engine.ending(operation, outcome)))
         self.result = operation.result
         if not (operation.result or isinstance(attempt.error, Exception | None)):
             self.give_up(tree)  # The task or the process is ending.

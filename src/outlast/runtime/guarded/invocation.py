@@ -17,7 +17,7 @@ from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.runtime import tracing
 from outlast.runtime.guarded import decisions
-from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult
+from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, is_validated_by_host
 from outlast.runtime.guarded.scopes import ScopeJournal
 from outlast.runtime.jobs import Job
 from outlast.runtime.operations.attempt import Attempt, Conventions
@@ -25,6 +25,7 @@ from outlast.runtime.operations.engine import CallEngine
 from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.sessions.tree import TreeWriter
+from outlast.toolsets import outcomes, results
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import AnyTool
 
@@ -42,10 +43,13 @@ class Invocation(CallEngine):
     """While `advance` says so, make an attempt. Then `answer` gives the caller its value, or raises."""
 
     def __init__(
-        self, scope: ScopeJournal, request: HostCall, tool: AnyTool, conventions: Conventions, deps: Any
+        self, scope: ScopeJournal, request: HostCall, tool: AnyTool, conventions: Conventions | None, deps: Any
     ) -> None:
         super().__init__(scope.store, scope.id, Facts(scope.id, "", SharedState(), tool))
-        self._scope, self._request, self._tool, self._conventions, self._deps = scope, request, tool, conventions, deps
+        self._scope, self._request, self._tool, self._deps = scope, request, tool, deps
+        self._conventions = conventions or Conventions(partial(results.stored, tool, limit=None))
+        self._verified = outcomes.returned if conventions else partial(results.fitting, tool, limit=None)
+        self.typed_by, self.has_typed_result = None if is_validated_by_host(tool) else tool, not conventions
         self._around = running.get()
         self.decider = decisions.Decider(self, request, tool, tuple(each.call_id for each in self._around))
         self._start: decisions.Start | None = None
@@ -105,7 +109,8 @@ class Invocation(CallEngine):
                     if not await self._wait_for(decision.id):
                         self._recorded = RecordedResult(_STILL_RUNNING, is_error=True)
                 case Verify(doubt):
-                    await self.verify(self._tool, doubt, self._context(doubt.call, doubt.key, doubt.attempt))
+                    context = self._context(doubt.call, doubt.key, doubt.attempt)
+                    await self.verify(self._tool, doubt, context, self._verified)
                 case Recall(success):
                     self.facts.recalled[success.call] = await self._scope.recall(success)
                 case decisions.CheckProcess(process):

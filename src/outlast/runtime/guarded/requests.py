@@ -12,9 +12,9 @@ from outlast.core.operations.outcome import Succeeded
 from outlast.core.text import as_json, clip, scrub
 from outlast.core.values import Pending
 from outlast.errors import OutlastError, UsageError
-from outlast.messages import text_of
-from outlast.toolsets import outcomes
+from outlast.toolsets import outcomes, results
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, problem_with
+from outlast.toolsets.values import arguments_for
 
 _NEED_AN_AGENT = ("resumable", "background", "undo", "enabled")
 
@@ -53,17 +53,15 @@ class HostCall:
     visible: Collection[str] | None = None
     """Those of them all that the model's request held, if the host may have trimmed or summarised some away."""
 
-    def checked(self) -> "HostCall":
+    def checked(self, tool: AnyTool) -> "HostCall":
         """The same call, with nothing in it that a journal could not hold."""
-        from outlast.toolsets.values import json_value
-
         if not isinstance(self.arguments, Mapping):
             raise UsageError(f"The arguments of a call are a dict, not {clip(repr(self.arguments), 100)}.")
         if not all(isinstance(name, str | None) for name in (self.call_id, self.reply)):
             raise UsageError(f"call_id and reply are strings, not {clip(repr((self.call_id, self.reply)), 100)}.")
         return dataclasses.replace(
             self,
-            arguments=json_value(dict(self.arguments), f"The arguments of {self.tool}"),
+            arguments=arguments_for(tool.parameters, dict(self.arguments), f"The arguments of {self.tool}"),
             call_id=scrub(self.call_id) or None,
             reply=scrub(self.reply) or None,
             seen=None if self.seen is None else checked_ids(self.seen),
@@ -91,6 +89,7 @@ class RecordedResult(NamedTuple):
     is_error: bool = False
     is_notice: bool = False
     """Whether `value` is a notice about an earlier call, and not a result of this tool."""
+    form: ev.ValueForm = "text"
 
     @property
     def text(self) -> str:
@@ -98,17 +97,16 @@ class RecordedResult(NamedTuple):
 
     @classmethod
     def of(cls, event: ev.CallResult | ev.Resolved) -> "RecordedResult":
-        text = text_of(event.content)
         is_notice = isinstance(event, ev.CallResult) and event.repeats is not None
-        return cls(msgspec.json.decode(text) if event.form == "json" else text, event.is_error, is_notice)
+        return cls(results.data_of(event), event.is_error, is_notice, event.form)
 
 
 def stored_result(value: Any, encode: Callable[[Any], Any] = lambda value: value) -> Succeeded:
-    """A handler's value as it is stored. `encode` first takes it out of whatever its host has wrapped it in."""
-    from outlast.toolsets.hints import jsonable
+    """A value that a host's model will read. `encode` first takes it out of whatever its host has wrapped it in."""
+    from outlast.toolsets.json_forms import shown
 
     try:
-        return outcomes.as_data(jsonable(encode(value)))
+        return results.as_data(shown(encode(value)))
     except Exception as error:
         return outcomes.unencodable(error)
 

@@ -1,11 +1,13 @@
 """The `call` and `result` hooks. Those of an agent also cover its steps and its sub-agents."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from outlast import events as ev
+from outlast.core.operations import amendments
 from outlast.core.operations.doubts import refusal
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.outcome import AttemptOutcome, Failed, KnownOutcome, Succeeded, Unknown
@@ -18,7 +20,7 @@ from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hook, Refuse, Replace
 from outlast.toolsets.outcomes import content_of
 from outlast.toolsets.tool import AnyTool
-from outlast.toolsets.values import json_value
+from outlast.toolsets.values import arguments_for
 
 DISABLED = "This tool is not available now, so the call was not run."
 _CUT_MARGIN = 100
@@ -36,30 +38,33 @@ def is_private_switch(run: AgentRun, tool: AnyTool) -> bool:
 
 async def check(run: AgentRun, operation: Operation, tool: AnyTool, asker: Asker) -> ev.Event:
     """The answer of all the hooks about a call whose arguments are valid."""
-    from outlast.toolsets.hints import jsonable
+    from outlast.toolsets.json_forms import shown as show
 
     def fitting(value: Any) -> dict[str, Any]:
         if isinstance(value, ToolCall) and value.name != tool.name:
             raise ValueError("A hook can replace the arguments of a call, but not its tool.")
-        replaced = json_value(value.arguments if isinstance(value, ToolCall) else value, "The replacement")
-        if not isinstance(replaced, dict):
+        given = value.arguments if isinstance(value, ToolCall) else value
+        if not isinstance(given, Mapping):
             raise TypeError("A call's replacement is a dict of all its arguments, or a ToolCall.")
+        kept = amendments.unchanged(given, validated)
+        replaced = amendments.restored(given, validated, arguments)
+        replaced = arguments_for(tool.parameters, replaced, "The replacement", kept=kept)
         tool.validate(replaced)
-        return replaced
+        return arguments if given == validated else replaced
 
+    arguments, validated = operation.arguments, dict[str, Any]()
     if is_private_switch(run, tool):
         answer = await asker.ask(partial(_if_enabled, tool), None, fitting)
         if isinstance(answer, Refuse):
             return refusal(operation, DISABLED)
-    arguments = operation.arguments
     for hook in run.call_hooks:
         # A hook judges the values that the tool would get: the number 500, even if the model wrote "500".
-        validated = jsonable(tool.validate(arguments))
+        validated = show(tool.validate(arguments))
         shown = ToolCall(operation.id, tool.name, msgspec.json.decode(as_json(validated)))
         answer = await asker.ask(hook, shown, fitting)
         if isinstance(answer, Refuse):
             return refusal(operation, f"This call was refused, so it was not run: {answer.reason}")
-        if answer and answer.value != validated:
+        if answer:
             arguments = answer.value
     return ev.CallChecked(operation.id) if arguments == operation.arguments else ev.CallEdited(operation.id, arguments)
 
@@ -103,10 +108,10 @@ def _replacing(original: KnownOutcome, value: Any) -> KnownOutcome:
         return Failed(content)
     if not isinstance(content, str):
         return Succeeded(content, "unusable")
-    if isinstance(value, str) and original.form != "json":
+    if isinstance(value, str) and original.form not in ("json", "verbatim"):
         return Succeeded(content, original.form)
     try:
         msgspec.json.decode(content, type=msgspec.Raw)
     except (ValueError, RecursionError):
         return Succeeded(content)
-    return Succeeded(content, "json")
+    return Succeeded(content, "verbatim" if original.form == "verbatim" else "json")

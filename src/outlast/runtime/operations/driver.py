@@ -42,11 +42,11 @@ from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
-from outlast.toolsets import outcomes
+from outlast.toolsets import outcomes, results
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import AnyTool
 
-_CALLS, _STEPS = Conventions(outcomes.returned), Conventions(outcomes.step_value)
+_CALLS = Conventions(outcomes.returned)
 watcher: ContextVar[Callable[[AgentRun, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
 """Gives the tool whose code is really called. A crash test sets it, to see every call, step, undo and `verify`."""
 
@@ -75,6 +75,7 @@ class Driver(CallEngine):
         facts = Facts(run.journal.id, run.agent_path, tree_state.root.shared, self.tool, ending=ending)
         facts.is_open = tree_state.is_open
         super().__init__(run.journal.store, run.tree.root.id, facts)
+        self.typed_by = self.tool
         if relations:
             self.facts.verifier = relations.verifier
             self.facts.has_checks = bool(run.call_hooks) or hooks.is_private_switch(run, relations.tool)
@@ -186,6 +187,7 @@ class Driver(CallEngine):
 
     def record(self, events: Iterable[ev.Event]) -> None:
         run, operation = self.run, self.operation
+        events = map(self.with_schema, events)
         run.tree.record(run.journal, map(self._cut_to_size, events) if operation.call else events)
         if operation.receipt and not operation.started:
             run.tree.wake()  # The model can be asked now.
@@ -254,7 +256,8 @@ class Driver(CallEngine):
         await self.run.journal.sync()
         tool = self._relations.verifier(doubt) if self._relations else None
         context = self._context_of(doubt, tool.name if tool else doubt.tool)
-        await self.verify(tool and watcher.get()(self.run, tool), doubt, context)
+        encode = partial(results.fitting, tool) if tool and doubt.kind == "step" else outcomes.returned
+        await self.verify(tool and watcher.get()(self.run, tool), doubt, context, encode)
 
     async def _attempt(self, events: list[ev.Event]) -> None:
         run, operation = self.run, self.operation
@@ -265,7 +268,8 @@ class Driver(CallEngine):
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await run.journal.sync()
         tool = watcher.get()(run, self.tool)
-        attempt = Attempt(tool, operation.started, _STEPS if operation.kind == "step" else _CALLS, tool.is_async)
+        conventions = Conventions(partial(results.stored, self.tool)) if operation.kind == "step" else _CALLS
+        attempt = Attempt(tool, operation.started, conventions, tool.is_async)
         arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, self.context())
         with tracing.tool_call(run.journal.id, operation) as span:
             await self.run_as_job(attempt, partial(tool.function, **arguments))

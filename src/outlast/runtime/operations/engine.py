@@ -10,15 +10,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from outlast import events as ev
 from outlast.core.calls import actions, starting
 from outlast.core.calls.facts import Facts, Pause, Record
 from outlast.core.operations.doubts import doubt_id
 from outlast.core.operations.operation import Operation
-from outlast.core.operations.outcome import AttemptOutcome, Unknown, resolution
+from outlast.core.operations.outcome import AttemptOutcome, Succeeded, Unknown, resolution
 from outlast.core.text import clip, describe
 from outlast.core.values import Happened, NotHappened
-from outlast.errors import OutlastError
+from outlast.errors import OutlastError, UsageError
 from outlast.journal import Store
 from outlast.runtime import clock
 from outlast.runtime.jobs import Job
@@ -27,12 +29,13 @@ from outlast.runtime.operations.attempt import Attempt
 from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.journal import log
 from outlast.runtime.sessions.tree import TreeWriter
-from outlast.toolsets import outcomes
+from outlast.toolsets import results
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.matching import match_of
 from outlast.toolsets.tool import AnyTool
 
 T = TypeVar("T")
+E = TypeVar("E", bound=ev.Event)
 VERIFY_SECONDS = 60
 
 
@@ -41,6 +44,10 @@ class CallEngine(ABC):
         self._store, self._root_id, self.facts = store, root_id, facts
         self.arguments: dict[str, Any] = {}
         """Validated."""
+        self.typed_by: AnyTool | None = None
+        """The tool whose schemas say what a person may give for this operation."""
+        self.has_typed_result = True
+        """Whether its return type counts. A framework only passes a result on to its model, so there it does not."""
 
     # What a shell provides
 
@@ -82,15 +89,36 @@ class CallEngine(ABC):
         self.facts.paused.add(pause.name)
         self.facts.verified.pop(pause.name, None)
 
-    async def verify(self, tool: AnyTool | None, doubt: ev.Doubted, context: ToolContext) -> None:
-        """Ask the `verify` of the tool that made this call."""
+    def with_schema(self, event: E) -> E:
+        """A question for a person says what fits, so that an answer is checked without the agent's code."""
+        if not isinstance(event, ev.CallWaiting | ev.Doubted) or (tool := self.typed_by) is None:
+            return event
+        if isinstance(event, ev.CallWaiting) and event.kind == "approval":
+            return replace(event, schema=tool.parameters.schema)
+        doubt: ev.Doubted | None = event if isinstance(event, ev.Doubted) else None
+        if isinstance(event, ev.CallWaiting) and event.kind == "doubt":
+            doubt = earlier.event if (earlier := self.facts.shared.doubts.get(event.doubt or "")) else None
+        if doubt and self.has_typed_result and doubt.kind in ("call", "step") and doubt.tool in tool.names:
+            return replace(event, schema=results.schema(tool))
+        return event
+
+    async def verify(
+        self, tool: AnyTool | None, doubt: ev.Doubted, context: ToolContext, encode: Callable[[Any], Succeeded]
+    ) -> None:
+        """Ask the `verify` of the tool that made this call. `encode` makes a result of its output, or refuses it."""
         asked_at = clock.now()
         found = await self._look_up(tool, doubt, context) if tool else None
         if found is None and self.interrupted():
             return  # It has not had its chance.
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
-        outcome = await self.screened(outcomes.returned(found.output), doubt) if isinstance(found, Happened) else None
-        if outcome and not isinstance(outcome, Unknown):
+        if not isinstance(found, Happened):
+            return
+        try:
+            result = encode(found.output)
+        except UsageError as error:
+            log.warning("The verify of %s gave an unfit output, so the outcome stays unknown. %s", doubt.tool, error)
+            return
+        if not isinstance(outcome := await self.screened(result, doubt), Unknown):
             await self.write(lambda tree: tree.admit(resolution(doubt.call, outcome, "verify")))
 
     async def _look_up(self, tool: AnyTool, doubt: ev.Doubted, context: ToolContext) -> Happened | NotHappened | None:
@@ -152,12 +180,12 @@ class CallEngine(ABC):
 
 def _as_shown(tool: AnyTool, operation: Operation, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A default that is made afresh each time, such as a UUID, keeps the value that the person was shown."""
-    from outlast.toolsets.hints import jsonable
+    from outlast.toolsets.json_forms import shown as show
 
-    shown, asked = jsonable(arguments), starting.last_approval(operation)
+    shown, asked = show(arguments), starting.last_approval(operation)
     if asked and asked.arguments not in (None, shown):
-        again, approved = jsonable(tool.validate(operation.arguments)), asked.arguments or {}
+        again, approved = show(tool.validate(operation.arguments)), asked.arguments or {}
         if fresh := {name: approved[name] for name in shown if name in approved and again.get(name) != shown[name]}:
             arguments = tool.validate(operation.arguments | fresh)
-            shown = jsonable(arguments)
+            shown = show(arguments)
     return arguments, shown

@@ -13,7 +13,7 @@ import msgspec
 from outlast import events as ev
 from outlast.core import ids, tokens
 from outlast.core.operations.operation import WAIT_KINDS, Operation
-from outlast.core.steps import endings, replay, waits
+from outlast.core.steps import replay, waits
 from outlast.core.text import clip
 from outlast.errors import StepFailed, UsageError, WaitExpired
 from outlast.messages import text_of
@@ -23,8 +23,9 @@ from outlast.runtime.jobs import Job, Wakeup
 from outlast.runtime.operations.driver import Driver, watcher
 from outlast.runtime.steps import branches
 from outlast.runtime.steps.tools import StepTools, name_of
+from outlast.toolsets import results
 from outlast.toolsets.tool import AnyTool, Tool
-from outlast.toolsets.values import Duration, deadline_of
+from outlast.toolsets.values import Duration, asks_for_secret, deadline_of
 
 _PASSES = 12
 """Passes of the event loop in which a body can react to a result, through `gather`, `wait` or a task group."""
@@ -98,25 +99,56 @@ class Replay:
             raise asyncio.CancelledError
         if isinstance(tool, Tool) and tool.resumable:
             raise UsageError(f"The step {name!r} is itself resumable. Call its function with this ctx instead.")
-        deadline = None if until is None else deadline_of(until, clock.now())
         name, call = self._numbered(name), self._call
-        tool_name = name_of(tool) if tool else kind
-        proposal = ev.Proposed(
-            ids.step_id(call.id, "step", name), kind, tool_name, arguments, call.id, name, until=deadline
-        )
         if step := call.body.steps.get(name):
-            self.problem = self.problem or replay.mismatch(step, proposal, tool.names if isinstance(tool, Tool) else ())
-        if tool and not self.problem:
-            self._tools.functions[name] = tool
-            if not step:
-                self._tools.relations(name)  # A function that cannot be a tool raises here, in the body.
+            proposal = self._as_recorded(step, kind, arguments, tool)
+        else:
+            proposal = self._proposal(kind, name, arguments, tool, until)
         alone = asyncio.current_task() is self.job.future and not self.awaited
         self._concurrent |= not alone
         if alone and not self.problem and name == next(iter(self._undelivered), None):
             del self._undelivered[name]
         else:
             await self._await_result(name, proposal)
-        return _value(call.body.steps[name])
+        found = _result(call.body.steps[name])
+        try:
+            return results.read(tool, results.data_of(found), found.form)
+        except ValueError as error:
+            self.problem = self.problem or f"the result of its step {name!r} does not fit the return type ({error})"
+        await self._await_result(name, proposal)  # The body is stopped here.
+        raise asyncio.CancelledError
+
+    def _proposal(
+        self,
+        kind: ev.OperationKind,
+        name: str,
+        arguments: dict[str, Any],
+        tool: Callable[..., Any] | None,
+        until: Duration | datetime | None,
+    ) -> ev.Proposed:
+        """For what the body reaches for the first time. Whatever is wrong with it raises in the body."""
+        if kind == "timer" and until is None:
+            raise UsageError(f"The sleep {name!r} needs a duration or a datetime.")
+        if kind == "question" and asks_for_secret(arguments["schema"]):
+            raise UsageError(f"The question {name!r} asks for a secret, and a secret is never stored.")
+        deadline = None if until is None else deadline_of(until, clock.now())
+        if tool and not self.problem:
+            arguments = self._tools.arguments(name, tool, arguments)
+            self._tools.functions[name] = tool
+        id, tool_name = ids.step_id(self._call.id, "step", name), name_of(tool) if tool else kind
+        return ev.Proposed(id, kind, tool_name, arguments, self._call.id, name, until=deadline)
+
+    def _as_recorded(
+        self, step: Operation, kind: ev.OperationKind, arguments: dict[str, Any], tool: Callable[..., Any] | None
+    ) -> ev.Proposed:
+        """A recorded wait wins over whatever deadline the body gives now. A step must be the same step."""
+        if tool:
+            arguments = self._tools.arguments_again(step, tool, arguments)
+        proposal = ev.Proposed(step.id, kind, name_of(tool) if tool else kind, arguments, self._call.id, step.name)
+        self.problem = self.problem or replay.mismatch(step, proposal, tool.names if isinstance(tool, Tool) else ())
+        if tool and not self.problem:
+            self._tools.functions[step.name] = tool
+        return proposal
 
     def _numbered(self, name: str) -> str:
         numbered = name
@@ -316,7 +348,7 @@ class Replay:
         return _LONGEST_LINGER if idle >= _LINGER and branches.any_is_busy(self.job.future, ours) else _LINGER
 
 
-def _value(step: Operation) -> Any:
+def _result(step: Operation) -> ev.CallResult:
     if (result := step.result) is None:
         raise RuntimeError(f"The step {step.name!r} has no result.")
     text = text_of(result.content)
@@ -324,4 +356,4 @@ def _value(step: Operation) -> Any:
         raise WaitExpired(f"Nothing came for {step.name!r} before its timeout.")
     if result.is_error or result.form == "unusable":
         raise StepFailed(step.name, clip(text, 10_000))
-    return endings.value_of(step)
+    return result

@@ -3,14 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from outlast.core.operations.operation import Operation
-from outlast.core.steps.endings import value_of
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.operations.relations import RepeatFinder
+from outlast.toolsets import results
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import AnyTool, Tool, tool
+from outlast.toolsets.values import arguments_for, is_flat
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -29,8 +31,31 @@ class StepTools:
 
     def relations(self, name: str) -> RepeatFinder | None:
         """Making a tool of a plain function is slow, so that is left until its step has to run."""
-        if (function := self.functions.get(name)) is None:
-            return None
+        return None if (function := self.functions.get(name)) is None else self._relations_of(function)
+
+    def arguments(self, name: str, function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+        """The JSON data from which the step will get the arguments that it is given."""
+        parameters = self._relations_of(function).tool.parameters
+        return arguments_for(parameters, given, f"The arguments of step {name!r}")
+
+    def arguments_again(self, step: Operation, function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+        """For a step that is on record: its recorded arguments if they stand for these, and otherwise others."""
+        recorded = (step.proposal or step).arguments
+        if is_flat(given):
+            return given
+        from outlast.toolsets.json_forms import shown
+
+        if (described := shown(given)) != recorded:
+            with suppress(Exception):  # Its types may have changed since, and a validator may raise anything.
+                data, read = self.arguments(step.name, function, given), self._relations_of(function).tool.validate
+                if data == recorded:
+                    return recorded
+                now, then = read(data), read(recorded)
+                if data.keys() == recorded.keys() and all(now[name] == then[name] for name in data):
+                    return recorded
+        return dict(described)
+
+    def _relations_of(self, function: Callable[..., Any]) -> RepeatFinder:
         if id(function) not in self._relations:
             made = function if isinstance(function, Tool) else self._agents_own(function) or _as_tool(function)
             self._relations[id(function)] = (function, RepeatFinder(self._run, made, self._parent))
@@ -60,7 +85,10 @@ class StepTools:
         def undo(ctx: ToolContext) -> Any:
             if made_by is None or made_by.undo is None:
                 raise LookupError(f"the code no longer has {step.tool} with an undo for the step {step.name!r}")
-            return made_by.undo(ctx, made_by.bound | made_by.validate(step.arguments), value_of(step))
+            found = step.success
+            usable = found and found.form != "unusable"
+            output = results.read(made_by, results.data_of(found), found.form) if found and usable else None
+            return made_by.undo(ctx, made_by.bound | made_by.validate(step.arguments), output)
 
         async def undo_async(ctx: ToolContext) -> Any:
             return await undo(ctx)

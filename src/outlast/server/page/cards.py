@@ -142,7 +142,7 @@ async def _question_card(
         choices=[] if is_question else choices.choices(case),
         approve_edited=choices.approve_edited(case) if editable else None,
         answer=choices.answer(case) if is_question else None,
-        fields=_fields(asked.schema) if asked.schema is not None else None,
+        fields=_fields(asked.schema) if is_question and asked.schema is not None else None,
     )
     calls = [
         call_text(asked.tool, asked.arguments),
