@@ -724,20 +724,3 @@ async def test_a_scope_is_not_closed_under_a_running_call(any_store, tmp_path, v
     await close()
     if verb == "copy":
         assert await Guard(tmp_path / "new").call(pay, scope="t", call_id="a") == "Paid."
-
-
-@pytest.mark.parametrize(
-    ("entry", "called", "warnings"),
-    [
-        ("refnud", ["refund", "refund"], 1),
-        ("REFUND", ["refund"], 1),
-        ("search", ["refund"], 0),
-        ("refunds", ["refunds", "refund"], 0),
-    ],
-)
-async def test_an_entry_that_looks_misspelt_is_warned_of_once(tmp_path, caplog, entry, called, warnings):
-    guard = Guard(tmp_path, tools={entry: {"approval": True}})
-    for name in called:
-        with suppress(Held):
-            await guard.call(tool(lambda: "Done.", name=name), scope="t")
-    assert [entry in message and "'refund'" in message for message in caplog.messages] == [True] * warnings

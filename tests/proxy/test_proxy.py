@@ -224,6 +224,13 @@ def test_a_servers_own_request_for_input_passes_and_its_retry_keeps_the_key(rig)
     assert len({entry["key"] for entry in rig.calls("refund")}) == 1
 
 
+def test_nothing_runs_while_the_policy_names_a_tool_that_the_server_lacks(rig):
+    with rig.raw(policy={"pay_back": {"approval": True}}):
+        assert "policy names pay_back" in text_of(rig.ask(request("refund", order="7")))
+        listed = rig.ask({"jsonrpc": "2.0", "id": 2, "method": "tools/list"})
+    assert "policy names pay_back" in listed["error"]["message"] and rig.calls("refund") == []
+
+
 async def test_a_policy_can_name_a_verify_and_keep_approvals_from_the_client(rig):
     (rig.folder / "checks.py").write_text(
         "import outlast\ndef found(*_):\n print('noise')\n return outlast.Happened('found')"

@@ -144,7 +144,7 @@ def tool_of(kind):
     async def undo(ctx, arguments, output):
         return await _pay(kind.undo, ctx, undoes=output, **arguments)
 
-    def approval(arguments):
+    async def approval(arguments):
         current.get().oracle.user_code()
         return kind.needs_approval(arguments)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from outlast import Agent, Limits, ModelError, Schedule, ToolCall, ToolContext, tool
-from outlast.errors import ToolError
 from outlast.messages import ToolMessage, text_of
 from outlast.testing import ScriptedModel
 
@@ -47,14 +46,10 @@ async def pay(to: str) -> str:
     return f"paid {to}"
 
 
-def refuse(*_):
-    raise ToolError("It is too late.")
-
-
 @tool(resumable=True)
 async def ship(to: str, ctx: ToolContext) -> list:
     pickup = await ctx.callback("pickup")
-    await ctx.step("book", tool(pay, approval=True, undo=refuse), to=pickup.token)
+    await ctx.step("book", tool(pay, approval=True, undo=lambda *_: 1 / 0), to=pickup.token)
     return [await pickup.wait(timeout=3600), await ctx.wait("dock"), await ctx.ask("count", "How many?", int)]
 
 

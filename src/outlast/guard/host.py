@@ -1,6 +1,6 @@
 """A guard as Outlast's own plug-ins and proxy use it. Nothing here is part of the public API."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -44,6 +44,19 @@ class Host(GuardedCaller):
         conventions = Conventions(stored, tuple(passes), error_of, hands_work_on=True, errors=errors)
         self._errors = errors
         super().__init__(own.scopes, {**own.options, **merged}, own.deps, conventions)
+        self._own_names = set(merged)
+
+    def check_names(self, names: Iterable[str] = ()) -> None:
+        """Refuse an entry of the plug-in's `tools` that is neither among these, nor among the `known_names`.
+
+        The guard's own entries may be for another agent that shares it, so only a near miss of those is refused.
+        """
+        self.known_names.update(names)
+        if missing := self._own_names - self.known_names:
+            raise UsageError(
+                f"tools= names {min(missing)!r}, but the tools are: {', '.join(sorted(self.known_names)) or 'none'}. "
+                "Correct the name. If that tool is not always there, give its options to the Guard instead."
+            )
 
     def leaves_doubt(self, call: HostCall, error: BaseException) -> bool:
         return isinstance(outcomes.raised(error, self._tool_of(call), self._errors), Unknown)

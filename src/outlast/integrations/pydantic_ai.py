@@ -145,6 +145,10 @@ class _GuardedToolset(WrapperToolset[Any]):
     results: Results
     delivered: Delivered
 
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        self.host.check_names(tools := await super().get_tools(ctx))
+        return tools
+
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:

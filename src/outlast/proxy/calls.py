@@ -79,15 +79,24 @@ class Calls:
             response = await self._upstream.list_tools(params if isinstance(params, dict) else {})
         except (NotSent, OutcomeUnknown) as error:
             return {"error": {"code": INTERNAL_ERROR, "message": str(self._upstream.unreachable(error))}}
-        if "result" in response and (missing := self._settings.policy.keys() - self._upstream.tools.keys() - {"*"}):
-            log.warning("The policy names %s, but the MCP server has no such tool.", ", ".join(sorted(missing)))
+        if "result" in response and (missing := self._unknown_names()):
+            message = f"The proxy's policy names {', '.join(sorted(missing))}, but the MCP server has no such tool."
+            log.error("%s", message)
+            return {"error": {"code": INTERNAL_ERROR, "message": message}}
         return response
+
+    def _unknown_names(self) -> set[str]:
+        """A misspelt name in the policy would leave its tool without its options, such as an approval."""
+        self._host.known_names.update(self._upstream.tools)
+        return self._settings.policy.keys() - self._host.known_names - {"*"}
 
     async def call_tool(self, params: Any) -> Message:
         """The response, without its id."""
         name, arguments = field(params, "name"), field(params, "arguments")
         if not (isinstance(name, str) and name and isinstance(arguments, dict | None)):
             return {"error": {"code": INVALID_PARAMS, "message": "A call needs a name, and an object of arguments."}}
+        if self._unknown_names() and "error" in (listed := await self.list_tools({})):
+            return _text(params, f"This call was not run. {field(listed, 'error', 'message')}", is_error=True)
         call = self._describe(name, arguments or {}, params.get("_meta"))
         try:
             return await self._run(call, params)

@@ -64,8 +64,6 @@ def problem_with(options: ToolOptions) -> str | None:
         return "verify must be a function of (ctx, arguments)"
     if (enabled := options.get("enabled")) is not None and not callable(enabled):
         return "enabled must be a function of (ctx)"
-    if inspect.iscoroutinefunction(options.get("approval")):
-        return "approval must be True, False or a plain function, not an async one"
     return None
 
 
@@ -159,11 +157,12 @@ class Tool(Generic[P, R]):
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.parameters.validate(arguments)
 
-    def needs_approval(self, validated: dict[str, Any], context: ToolContext | None = None) -> bool:
+    def approval_call(self, validated: dict[str, Any], context: ToolContext) -> functools.partial[object] | None:
+        """Its `approval` function with the arguments filled in, if it has one."""
         if not callable(self.approval):
-            return bool(self.approval)
+            return None
         arguments = self.bound | validated  # A copy, so that what runs is what was recorded.
-        return bool(self.approval(arguments, context) if _requires_two(self.approval) else self.approval(arguments))
+        return functools.partial(self.approval, arguments, *([context] if _requires_two(self.approval) else []))
 
     def _problem(self, options: ToolOptions) -> str | None:
         if not NAME.fullmatch(self.name):
@@ -217,7 +216,7 @@ def tool(
         identity: The arguments that make two calls the same action. Without it, an unknown outcome holds every new
             call of the tool.
         approval: Whether a person must approve a call: a bool, or a function of the validated arguments. If
-            the function requires two parameters, the second is `ctx`.
+            the function requires two parameters, the second is `ctx`. If it returns None or raises, a person decides.
         timeout: Seconds after which the outcome counts as unknown.
         unknown_on: The exception types that leave the outcome unknown, as timeouts and lost connections do. Unless
             there is a `fails_on`, every other then proves that nothing happened.

@@ -1,6 +1,7 @@
 """Faults that break one of the ten invariants, or lose mail. The journal oracle must catch them."""
 
 import dataclasses
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -167,8 +168,9 @@ def record_the_api_key(real, self):
 def ask_tools_while_reading(real, tree_state, *args, **options):
     for _, call in tree_state.open_operations():
         for kind in KINDS:
-            if call.wait and kind.name == call.tool:
-                tool_of(kind).needs_approval(call.arguments)
+            if call.wait and kind.name == call.tool and not kind.read_only:
+                with suppress(StopIteration):
+                    tool_of(kind).approval(call.arguments).send(None)
     return real(tree_state, *args, **options)
 
 

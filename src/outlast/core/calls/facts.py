@@ -28,7 +28,7 @@ class Facts:
     shown: dict[str, Any] | None = None
     """The validated arguments as JSON, for a call that may need approval."""
     needs_approval: bool | str | None = None
-    """What `approval` said, or what it raised. None until it has been asked."""
+    """What `approval` said, or how it failed to say. None until it has been asked."""
     match: str | None = None
     """The fingerprint of its identity, or of its validated arguments if those differ from the given ones."""
     earlier: Callable[[], Iterable[EarlierCall]] = tuple

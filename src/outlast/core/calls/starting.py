@@ -63,7 +63,7 @@ def approval(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> 
     elif facts.needs_approval is None:
         return CheckApproval()
     elif isinstance(facts.needs_approval, str):
-        detail = f"Its approval function raised {facts.needs_approval}"
+        detail = f"Its approval function {facts.needs_approval}"
     return [request_approval(operation, tool, facts.shown, detail, now)]
 
 

@@ -55,7 +55,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def tool_node(self, tools: Sequence[BaseTool | Callable[..., Any]], **options: Any) -> ToolNode:
         """A guarded `ToolNode`, for a graph of your own. It takes the same options."""
-        return ToolNode(tools, wrap_tool_call=self.wrap_tool_call, awrap_tool_call=self.awrap_tool_call, **options)
+        node = ToolNode(tools, wrap_tool_call=self.wrap_tool_call, awrap_tool_call=self.awrap_tool_call, **options)
+        self._host.known_names.update(node.tools_by_name)
+        return node
 
     def mend(self, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
         """The history for a model node of your own to send. Each dangling call gets its result, or an honest note."""
@@ -96,8 +98,13 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             seen = _successes(history) + _delivered(config).trimmed(map(_entry, history))
             await self._host.mark_seen(_scope(config), seen)
 
+    def _guarded(self, request: ToolCallRequest) -> "_GuardedCall":
+        """The names are checked here, since other middleware may hide tools from a model request."""
+        self._host.check_names(tool.name for tool in (*request.runtime.tools, request.tool) if tool)
+        return _GuardedCall(request)
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        guarded = _GuardedCall(request)
+        guarded = self._guarded(request)
         if (place := guarded.pause.checkpoint) and (checkpointer := guarded.pause.checkpointer):
             blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
 
@@ -113,7 +120,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        guarded = _GuardedCall(request)
+        guarded = self._guarded(request)
 
         async def run(arguments: dict[str, Any]) -> _Attempt:
             errors = ErrorWatcher(partial(self._host.leaves_doubt, guarded.host_call))

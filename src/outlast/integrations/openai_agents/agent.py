@@ -39,33 +39,55 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     if not isinstance(agent, Agent):
         raise UsageError(f"guard_agent takes an agents.Agent, not {type(agent).__name__}.")
     encode, error_of = HandlerOutcome.encode, HandlerOutcome.failure
-    _guard(agent, Host(guard, tools, passes=[SubAgentPaused], encode=encode, error_of=error_of, errors=HOST_ERRORS))
+    host = Host(guard, tools, passes=[SubAgentPaused], encode=encode, error_of=error_of, errors=HOST_ERRORS)
+    _guard(agent, host, root=agent)
     return agent
 
 
-def _guard(agent: Agent[Any], host: Host) -> None:
+def _guard(agent: Agent[Any], host: Host, root: Agent[Any]) -> None:
     """The agent gets a subclass of its own. `clone` keeps that, and it sees the tools of MCP servers too."""
     kind: Any = getattr(agent, "outlast_base", type(agent))
 
     async def get_all_tools(self: Agent[Any], run_context: RunContextWrapper[Any]) -> list[Any]:
-        _prepare(self, host)  # Tools, hooks and handoffs may have been added since.
+        _prepare(self, host, root)  # Tools, hooks and handoffs may have been added since.
         runs.begin(run_context)
         tools = await kind.get_all_tools(self, run_context)
+        others = [other for other in _reachable(root) if other is not self]
+        host.known_names.update(_names(tools), *(_names(each.tools) for each in (self, *others)))
+        if not any(other.mcp_servers for other in others):  # Their tools are listed only once those agents run.
+            host.check_names()
         return [guarded(tool, self, host) if isinstance(tool, FunctionTool) else tool for tool in tools]
 
     agent.__class__ = type(kind.__name__, (kind,), {"outlast_base": kind, "get_all_tools": get_all_tools})
-    _prepare(agent, host)
+    _prepare(agent, host, root)
 
 
-def _prepare(agent: Any, host: Host) -> None:
+def _prepare(agent: Any, host: Host, root: Agent[Any]) -> None:
     if any(isinstance(tool, Tool) for tool in agent.tools):
         agent.tools = [OutlastTool.of(tool) if isinstance(tool, Tool) else tool for tool in agent.tools]
     if not (isinstance(agent.hooks, _Hooks) and agent.hooks.host is host):
         agent.hooks = _Hooks(host, agent.hooks.own if isinstance(agent.hooks, _Hooks) else agent.hooks or AgentHooks())
+    for other in _neighbours(agent):
+        if not hasattr(other, "outlast_base"):
+            _guard(other, host, root)
+
+
+def _names(tools: list[Any]) -> list[str]:
+    return [tool.qualified_name for tool in tools if isinstance(tool, FunctionTool)]
+
+
+def _neighbours(agent: Any) -> list[Agent[Any]]:
+    """The agents that it hands off to, or uses as tools."""
     targets = [reference() if (reference := getattr(each, "_agent_ref", None)) else each for each in agent.handoffs]
-    for other in (*targets, *(getattr(tool, "_agent_instance", None) for tool in agent.tools)):
-        if isinstance(other, Agent) and not hasattr(other, "outlast_base"):
-            _guard(other, host)
+    others = (*targets, *(getattr(tool, "_agent_instance", None) for tool in agent.tools))
+    return [other for other in others if isinstance(other, Agent)]
+
+
+def _reachable(agent: Agent[Any]) -> list[Agent[Any]]:
+    found = [agent]
+    for each in found:
+        found += [other for other in _neighbours(each) if not any(other is known for known in found)]
+    return found
 
 
 class _Hooks(AgentHooks[Any]):

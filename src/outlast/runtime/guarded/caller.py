@@ -5,7 +5,6 @@ import concurrent.futures
 import contextvars
 import difflib
 import inspect
-import logging
 from collections.abc import Awaitable, Coroutine, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -20,8 +19,6 @@ from outlast.runtime.operations.attempt import Conventions
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import AnyTool, ToolOptions
 
-log = logging.getLogger("outlast")
-
 T = TypeVar("T")
 KEPT_TOOLS = 512
 
@@ -34,17 +31,18 @@ class GuardedCaller:
     ) -> None:
         self.scopes, self.options, self.deps, self._conventions = scopes, options, deps, conventions
         self._tool = lru_cache(KEPT_TOOLS)(self._make_tool)
-        self._uncalled = {name.lower(): name for name in options}
-        """The names in `options` that no call has had, and no warning has named."""
+        self.known_names: set[str] = set()
+        """The tools that a host has shown. An entry in `options` for one of these is not misspelt."""
 
     def _make_tool(self, name: str, definition: AnyTool | ToolOptions | None) -> AnyTool:
         made = guarded_tool(name, definition, self.options.get(name))
-        if name in self.options:
-            self._uncalled.pop(name.lower(), None)
-        else:  # A guard is never shown all the tools, so only a near miss can reveal a misspelt entry.
-            for similar in difflib.get_close_matches(name.lower(), list(self._uncalled), cutoff=0.8):
-                if entry := self._uncalled.pop(similar, None):
-                    log.warning("The guard has options for %r, but none for %r. Is the name misspelt?", entry, name)
+        if name not in self.options:
+            unproved = {entry.lower(): entry for entry in self.options if entry not in self.known_names}
+            if similar := difflib.get_close_matches(name.lower(), unproved, 1, cutoff=0.8):
+                raise UsageError(
+                    f"The guard has options for {unproved[similar[0]]!r}, but none for {name!r}. Correct the name in "
+                    f"tools=, or add {name!r}: {{}} there if these are two tools."
+                )
         return made
 
     def _tool_of(self, call: HostCall) -> AnyTool:

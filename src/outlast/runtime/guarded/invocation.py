@@ -120,7 +120,7 @@ class Invocation(CallEngine):
                     await asyncio.sleep(decision.seconds)
                     self.note_pause(decision)
                 case CheckApproval() if asking := self.decider.operation:
-                    self.ask_approval(self._tool, self._context(asking.id, asking.key, 1))
+                    await self.ask_approval(self._tool, self._context(asking.id, asking.key, 1))
         return False
 
     def _decide(self, process: str, only_check: bool, tree: TreeWriter) -> decisions.Decision | None:

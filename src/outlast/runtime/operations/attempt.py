@@ -37,6 +37,8 @@ class Conventions:
     hands_work_on: bool = False
     """Whether an async function may pass the call to a thread or a server, where it goes on after a cancellation."""
     errors: outcomes.HostErrors = outcomes.NO_HOST
+    advises: bool = True
+    """Whether the log says how to avoid a doubt. No exception spares an undo one."""
 
 
 class Attempt:
@@ -119,7 +121,8 @@ class Attempt:
             return Unknown("it was paused")
         if isinstance(error, Exception):
             found = outcomes.raised(error, self._tool, self._conventions.errors, self._ambient)
-            if isinstance(found, Unknown) and not outcomes.shows_doubt(error, self._tool, self._ambient):
+            is_unexpected = isinstance(found, Unknown) and not outcomes.shows_doubt(error, self._tool, self._ambient)
+            if is_unexpected and self._conventions.advises:
                 log.warning(_ADVICE, self._tool.name, exc_info=error)
         else:
             found = Unknown(_CANCELLED if isinstance(error, asyncio.CancelledError) else f"it raised {describe(error)}")

@@ -46,7 +46,7 @@ from outlast.toolsets import outcomes, results
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import AnyTool
 
-_CALLS = Conventions(outcomes.returned)
+_CALLS, _UNDOS = Conventions(outcomes.returned), Conventions(outcomes.returned, advises=False)
 watcher: ContextVar[Callable[[AgentRun, AnyTool], AnyTool]] = ContextVar("watcher", default=lambda _, tool: tool)
 """Gives the tool whose code is really called. A crash test sets it, to see every call, step, undo and `verify`."""
 
@@ -171,7 +171,9 @@ class Driver(CallEngine):
             case CheckCall() if self.tool:
                 await self._check(self.tool)
             case CheckApproval() if self.tool:
-                self.ask_approval(self.tool, self.context())
+                if callable(self.tool.approval):
+                    await run.journal.sync()
+                await self.ask_approval(self.tool, self.context())
             case Pause():
                 await self._pause(action)
             case Builtin() if self.tool:
@@ -268,7 +270,9 @@ class Driver(CallEngine):
             await asyncio.sleep(0)  # So that its siblings' starts share this sync.
         await run.journal.sync()
         tool = watcher.get()(run, self.tool)
-        conventions = Conventions(partial(results.stored, self.tool)) if operation.kind == "step" else _CALLS
+        conventions = _UNDOS if operation.kind == "undo" else _CALLS
+        if operation.kind == "step":
+            conventions = Conventions(partial(results.stored, self.tool))
         attempt = Attempt(tool, operation.started, conventions, tool.is_async)
         arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, self.context())
         with tracing.tool_call(run.journal.id, operation) as span:

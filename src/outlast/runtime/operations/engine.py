@@ -36,7 +36,7 @@ from outlast.toolsets.tool import AnyTool
 
 T = TypeVar("T")
 E = TypeVar("E", bound=ev.Event)
-VERIFY_SECONDS = 60
+VERIFY_SECONDS = APPROVAL_SECONDS = 60
 
 
 class CallEngine(ABC):
@@ -79,11 +79,20 @@ class CallEngine(ABC):
         except Exception as error:
             self.arguments, self.facts.problem = {}, f"The arguments are invalid, so the call was not run. {error}"
 
-    def ask_approval(self, tool: AnyTool, context: ToolContext) -> None:
-        try:
-            self.facts.needs_approval = tool.needs_approval(self.arguments, context)
-        except Exception as error:
-            self.facts.needs_approval = clip(describe(error), 300)
+    async def ask_approval(self, tool: AnyTool, context: ToolContext) -> None:
+        """Only a clear no spares the call a person's decision."""
+        if (function := tool.approval_call(self.arguments, context)) is None:
+            self.facts.needs_approval = bool(tool.approval)
+            return
+        job = Job(function, inspect.iscoroutinefunction(function))
+        if await self.watch(job, APPROVAL_SECONDS) and not job.future.cancelled():
+            try:
+                answer = job.future.result()
+                self.facts.needs_approval = "returned None." if answer is None else bool(answer)
+            except Exception as error:
+                self.facts.needs_approval = f"raised {clip(describe(error), 300)}"
+        elif not self.interrupted():
+            self.facts.needs_approval = "gave no answer."
 
     def note_pause(self, pause: Pause) -> None:
         self.facts.paused.add(pause.name)
