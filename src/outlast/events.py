@@ -353,6 +353,13 @@ class CallEdited(Event, frozen=True, tag="call_edited"):
     """The `seq` of the person's `decision` in the root, or 0 if a hook made the change."""
 
 
+class UndoableStep(Struct, frozen=True, array_like=True):
+    """The id and the match keys under which a step counts as done until it is undone."""
+
+    call: str
+    match_keys: tuple[str, ...]
+
+
 class FinishedStep(Struct, frozen=True, omit_defaults=True):
     """What a partly done call passes on about one of its steps to the call that continues it."""
 
@@ -370,6 +377,13 @@ class FinishedStep(Struct, frozen=True, omit_defaults=True):
     """The id of an undo whose outcome was unknown: its own, or for a wait, that of a step before it."""
     asked: dict[str, Any] | None = None
     """The arguments that the body gave, if it finished with edited ones."""
+    undoable: UndoableStep | None = None
+    """Set if its tool had an `undo`."""
+    seq: int = 0
+    """Of its result."""
+    is_error: bool = False
+    abandoned_after: float | None = None
+    """Set if the body had cancelled its await of it."""
 
     @property
     def given(self) -> dict[str, Any]:
@@ -579,6 +593,17 @@ class Doubted(Event, frozen=True, tag="doubt"):
     """As for its `call_started`."""
     schema: dict[str, Any] | None = None
     """The JSON Schema of its result, if the writer had its tool."""
+    void_steps: tuple[FinishedStep, ...] = ()
+    """Those that failed or were undone. No call inherits them, but a replay needs them to reach the others."""
+    inherited: bool = False
+    """Whether it was copied from another session, which may itself go on with the call or undo it."""
+
+
+class UndoRequested(Mail, frozen=True, tag="undo_requested"):
+    """A person has the finished steps of a partly done call undone. This opens an operation that belongs to no turn."""
+
+    call: str
+    by: str | None = None
 
 
 class Resolved(Mail, frozen=True, tag="resolution"):
@@ -586,7 +611,7 @@ class Resolved(Mail, frozen=True, tag="resolution"):
 
     call: str
     happened: bool
-    by: Literal["person", "verify", "retry", "late_result"]
+    by: Literal["person", "verify", "retry", "late_result", "salvage"]
     content: Content = ""
     is_error: bool = False
     attempt: int | None = None
@@ -746,12 +771,12 @@ Stored = (
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
     | ContextSet | CallEdited | CallChecked | TurnPrepared | InputChecked | InputRefused | GaveUp | Notified
     | Claimed | Seen | Abandoned
-    | AttachmentsDropped | Released
+    | AttachmentsDropped | Released | UndoRequested
 )  # fmt: skip
 """Every event that a journal can hold."""
 Posted = (
     MessageQueued | SuspendRequested | TurnStopping | Resolved | Decided | Answered | Expired | Signalled
-    | InputRefused | GaveUp | Notified | Released
+    | InputRefused | GaveUp | Notified | Released | UndoRequested
 )  # fmt: skip
 """Every event that an inbox can hold."""
 

@@ -181,6 +181,19 @@ class Session(Generic[OutputT]):
         by = checked_person(by)
         await self._answer(id, lambda question: verbs.resolution(question, outcome, bool(follow_up), by))
 
+    async def undo(self, id: str, *, by: str | None = None) -> None:
+        """Undo the finished steps of a partly done call, newest first. The model is told when it is next asked.
+
+        Steps that have no `undo` still stand, and stay pending as a partly done call. The undos are run by the writer
+        that is running a turn, or else by this call. A session without an agent leaves them to the next `resume`.
+        """
+        by = checked_person(by)
+        with self._journal() as journal:
+            await inbox.request_undo(await self._view(journal), id, by)
+        if self._agent:
+            with suppress(SessionBusy, SessionEnded):
+                await self._advance(command=commands.undo)
+
     async def answer(self, id: str, value: Any, *, by: str | None = None) -> None:
         """Answer a tool's question. A value that does not fit the question's schema raises `UsageError`."""
         plain, by = verbs.typed_value(value, "The answer"), checked_person(by)
@@ -339,13 +352,14 @@ class Session(Generic[OutputT]):
         listener: Listener | None = None,
         takeover: int | None = None,
         in_runner: bool = False,
+        command: Callable[[AgentRun], Awaitable[Result[OutputT]]] = commands.resume,
     ) -> Result[OutputT]:
         agent = self._needs_agent()
         content, request_id = None if prompt is None else prompt_of(prompt), _checked_request_id(request_id)
 
         def work(tree: TreeWriter) -> Awaitable[Result[OutputT]]:
             run = AgentRun(tree, tree.root, agent, self._deps)
-            return commands.resume(run) if content is None else commands.start(run, content, request_id)
+            return command(run) if content is None else commands.start(run, content, request_id)
 
         listeners, may_create = (listener,) if listener else (), content is not None
         if agent.on_waiting is None:

@@ -126,7 +126,7 @@ async def test_a_doubt_keeps_its_fields_and_the_journal_declares_only_the_format
     await session.run("Go")
     await salvage(session.store, "s", "new")
     [old], new = await events_of(session, "doubt"), await events_of(sibling(session, "new"))
-    partial, step = [event for event in new if event.type == "doubt"]
+    _, step, partial = [event for event in new if event.type == "doubt"]  # The first is the booking, settled.
     assert (step.kind, step.within, step.identity, step.owner, step.key) == ("step", "ship", ("order",), "", old.key)
     assert [(each.name, each.doubt) for each in partial.steps] == [("book", None), ("bill", old.call)]
     assert (new[0].format, new[-1].format) == (3, 3)

@@ -113,3 +113,22 @@ def test_an_idle_session_starts_a_turn_only_if_the_model_is_to_be_told_now(page,
     assert bank.settled("idle-quiet")["pending"] == []
     assert count(bank, "idle-quiet", "turn_end") == 1
     assert ledger(bank, "idle-") == ["post idle-quiet", "post idle-yes", "post idle-no"]
+
+
+def test_a_partly_done_call_is_undone(page, bank):
+    bank.run("partly", "trip partly", "waiting")
+    visit(page, bank, "?q=partly")
+    button(card(page, "partly").first, "Abandon the undo").click()
+    bank.settled("partly")
+    partial = card(page, "partly").last
+    button(partial, "Undo its finished steps").click()
+    assert ledger(bank, "partly") == ["reserve partly", "release partly"]
+    page.locator("#confirm .danger").click()
+    expect(partial).to_contain_text("Undo requested")
+    eventually(
+        lambda: (
+            not bank.client.get("sessions/partly/pending").json()["pending"]
+            and count(bank, "partly", "resolution") == 2
+        )
+    )
+    assert ledger(bank, "partly") == ["reserve partly", "release partly", "release partly"]

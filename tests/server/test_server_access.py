@@ -15,6 +15,7 @@ from outlast import Agent, Session, ToolCall, UsageError, events, tool
 from outlast.server import Caller, create_app
 from outlast.testing import ScriptedModel
 from tests.server.chat.desk import agent, identify, serving
+from tests.support.partly_done import partly_done
 
 CALLERS = STRANGER, OWNER, OTHER, OPERATOR = "", "ann", "bob", "maria"
 SECRET = re.compile("cb[0-9a-f]{32}")
@@ -59,6 +60,9 @@ MATRIX = {
     "POST /sessions/{id}/pending/{pending_id}/resolve": (
         "/sessions/ann-u/pending/{u}/resolve", {"happened": True}, OPERATOR_VERB,
     ),
+    "POST /sessions/{id}/pending/{pending_id}/undo": (
+        "/sessions/ann-v-undo/pending/{v-undo}/undo", None, OPERATOR_VERB,
+    ),
     "POST /sessions/{id}/signals/{name}": ("/sessions/ann-v-signal/signals/paid", None, OPERATOR_VERB),
     "PUT /sessions/{id}/context": ("/sessions/ann-v-context/context", None, (401, 200, 404, 403)),
     "DELETE /sessions/{id}": ("/sessions/ann-v-delete", None, (401, 403, 404, 200)),
@@ -88,6 +92,7 @@ def prepared(tmp_path_factory):
             for pending in (await session.run(prompt)).pending:
                 names.update({name: pending.id, f"{name}-token": pending.arguments.get("notify")})
                 names[f"{name}-session"] = pending.session_id
+        _, session, names["v-undo"] = await partly_done(store, id="ann-v-undo", created_by=OWNER)
         names["question"] = f"ann-q/pending/{names['q']}"
 
     with pytest.MonkeyPatch.context() as patch:

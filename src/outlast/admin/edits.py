@@ -36,6 +36,11 @@ def check_nothing_to_undo(tree: TreeWriter) -> None:
             f"Session {tree.root.id} was cancelled, and still has steps to undo. Resume it with its agent first, "
             "and answer whatever it then asks."
         )
+    if tree.state.reversals():
+        raise UsageError(
+            f"Session {tree.root.id} is undoing a partly done call. Resume it with its agent first, "
+            "and answer whatever it then asks."
+        )
 
 
 async def cancel_open_turn(tree: TreeWriter, reason: str) -> None:
@@ -89,7 +94,9 @@ async def rewind(tree: TreeWriter, to: int) -> None:
         root.record(ev.Rewound(to, notice))
 
 
-async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event], salvaged_from: str = "") -> None:
+async def create(
+    store: Store, session_id: str, events: AsyncIterator[ev.Event], salvaged_from: str = "", replacing: int = 0
+) -> None:
     """Make a whole journal at once. Half of one would be valid too, and could be resumed into a repeat.
 
     Its attachments become its own blobs. Only a salvage gives references.
@@ -111,7 +118,7 @@ async def create(store: Store, session_id: str, events: AsyncIterator[ev.Event],
         if batch:
             yield bytes(batch)
 
-    await store.create(session_id, batches())
+    await store.create(session_id, batches(), replacing)
 
 
 async def _with_what_is_left(store: Store, root_id: str, event: ev.Event) -> ev.Event:
@@ -152,7 +159,7 @@ async def forked(source: TreeReader, at: int, new_id: str) -> AsyncIterator[ev.E
         if target < at:
             yield ev.Withheld(target)
     for doubt in doubts:
-        yield replace(doubt, seq=0)
+        yield replace(doubt, seq=0, inherited=True)
     for doubt, resolution in told:
         yield replace(doubt, seq=0)
         yield replace(resolution, seq=0, follow_up=False)

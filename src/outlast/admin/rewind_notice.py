@@ -69,7 +69,7 @@ def _not_undone(history: CallHistory) -> Iterator[CallRecord]:
     for call in history.calls.values():
         result, undo = call.result, call.proposal
         if undo and undo.kind == "undo" and result and not (result.is_error or result.synthetic):
-            undone |= {call.id, ids.step_id(undo.parent or "", "step", undo.name)}
+            undone |= {call.id, ids.step_id(call.parent.id if call.parent else "", "step", undo.name)}
     for call in history.calls.values():
         if call.started_at and call.id not in undone and not (call.result and call.result.outcome == "not_started"):
             yield call

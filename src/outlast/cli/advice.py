@@ -82,6 +82,8 @@ class Advice:
         if pending.kind == "unknown_outcome":
             self.command("resolve", pending.id, "--happened")
             self.command("resolve", pending.id, "--not-happened")
+        if pending.undoable:
+            self.command("undo", pending.id, comment="undo its finished steps")
         if pending.kind == "approval" or pending.held:
             self.command("approve", pending.id, comment="run the held call anyway" if pending.held else "")
             self.command("deny", pending.id, comment="refuse the held call" if pending.held else "")

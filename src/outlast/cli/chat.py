@@ -16,6 +16,7 @@ from outlast.cli.run_options import ContextOption, SessionOption, context_of
 from outlast.cli.terminal import DIM, complain, err
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import ModelError, NotPending, UsageError
+from outlast.session import Session
 
 
 def chat(
@@ -70,6 +71,8 @@ def _settle(runner: asyncio.Runner, driver: TurnReporter, pending: Pending) -> b
     if pending.kind == "question":
         return _answer(runner, driver, pending)
     choices = {"h": "it happened", "d": "it did not happen"} if pending.kind == "unknown_outcome" else {}
+    if pending.undoable:
+        choices["u"] = "undo its steps"
     if pending.held:
         choices |= {"y": "run the held call anyway", "n": "refuse it"}
     choices = (choices or {"y": "approve", "n": "deny"}) | {"l": "later"}
@@ -86,10 +89,12 @@ def _settle(runner: asyncio.Runner, driver: TurnReporter, pending: Pending) -> b
     try:
         if choice in ("y", "n"):
             runner.run(session.approve(pending.id) if choice == "y" else session.deny(pending.id, detail))
+        elif choice == "u":
+            runner.run(Session(session.id, store=session.store).undo(pending.id))  # The next run carries it out.
         else:
             outcome = NotHappened() if choice == "d" else Happened(detail) if detail else Happened()
             runner.run(session.resolve(pending.id, outcome))
-    except NotPending as error:
+    except (NotPending, UsageError) as error:
         complain(error)
     return True
 

@@ -103,6 +103,12 @@ def resolve(
 
 
 @app.command()
+def undo(session: SessionArgument, id: PendingArgument, by: ByOption = None, store: StoreOption = None) -> None:
+    """Have the finished steps of a partly done call undone, newest first."""
+    _record(session, store, "The undo is recorded.", lambda opened: opened.undo(id, by=by))
+
+
+@app.command()
 def answer(
     session: SessionArgument,
     id: PendingArgument,

@@ -28,7 +28,7 @@ def salvage(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a new, working session from a damaged journal. The original is not changed."""
+    """Make a new, working session from a damaged journal, which is not changed. Or repair a guard's scope."""
     report = asyncio.run(salvaging.salvage(open_store(store), id, new_id, agent))
     if as_json:
         unknown = [
@@ -38,12 +38,16 @@ def salvage(
         out.json(json.loads(mask(as_text(msgspec.to_builtins(report) | {"doubts": unknown}))))
         return
     lines = [f"Made session {report.session_id} from the {report.events_read} readable events of {id}."]
+    if report.original:
+        lines = [f"Repaired the scope {id} from its {report.events_read} readable events."]
     lines += [
         f"  {loss.session_id}{f', line {loss.line}' if loss.line else ''}: {loss.problem}."
         for loss in report.losses[:_LISTED]
     ] or ["  No damaged line was found."]
     if len(report.losses) > _LISTED:
         lines.append(f"  And {len(report.losses) - _LISTED} more, which --json lists.")
+    if report.original:
+        lines.append(f"The damaged journal is kept, gzipped, as its blob {report.original}.")
     if report.left_out:
         lines.append(f"Read, but not copied: {', '.join(f'{n} {type}' for type, n in report.left_out.items())}.")
     for doubt in report.doubts:

@@ -81,6 +81,8 @@ class Pending:
     """
     expires_at: datetime | None = None
     """When an approval or a question stops taking an answer."""
+    undoable: bool = False
+    """Whether it is a partly done call whose steps `Session.undo` can undo."""
 
     def __post_init__(self) -> None:
         # These would be the session's own objects. Editing them must not change which calls are held or approved.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.operations.reversal import reversal_id
 from outlast.messages import Call, text_of
 
 
@@ -109,6 +110,8 @@ class CallHistory:
         """The `seq` of each event whose content is kept from the model."""
         self._keep_final, self._nonce = keep_final, ""
         self._finished_tasks: list[CallRecord] = []
+        self._reversed: dict[str, str] = {}
+        """For each reversal, the call that its undos count as part of."""
 
     def add(self, event: ev.Event) -> list[CallRecord]:
         """Returns the records of the calls that the event asks for or names."""
@@ -116,6 +119,8 @@ class CallHistory:
             return [self._ask(p.id, p.name, p.arguments, event) for p in event.parts if isinstance(p, Call)]
         if isinstance(event, ev.Proposed):
             return [self._ask(event.call, event.tool, event.arguments, event)]
+        if isinstance(event, ev.UndoRequested):
+            self._reversed[reversal_id(event.call)] = self._reversed.get(event.call, event.call)
         if call := self.calls.get(getattr(event, "call", "")):
             self._update(call, event)
             if call.is_final and not self._keep_final:
@@ -134,7 +139,8 @@ class CallHistory:
         return []
 
     def _ask(self, id: str, tool: str, arguments: dict[str, Any], asked: ev.Replied | ev.Proposed) -> CallRecord:
-        parent = self.calls.get(getattr(asked, "parent", None) or "")
+        parent_id = getattr(asked, "parent", None) or ""
+        parent = self.calls.get(self._reversed.get(parent_id, parent_id))
         call = self.calls[id] = self.open[id] = CallRecord(id, tool, asked, arguments, arguments, self._nonce, parent)
         return call
 

@@ -36,7 +36,13 @@ LEFT_OUT = frozenset(
 )
 """The types that are only bookkeeping, or that a neighbouring event tells better."""
 
-_BY = {"person": "a person", "verify": "verify", "retry": "a retry", "late_result": "its late result"}
+_BY = {
+    "person": "a person",
+    "verify": "verify",
+    "retry": "a retry",
+    "late_result": "its late result",
+    "salvage": "salvage",
+}
 _NOUNS = {"timer": "Sleep", "token": "Callback"}
 
 
@@ -145,11 +151,15 @@ def _result(event: ev.CallResult, tool: str, kind: ev.OperationKind | None) -> R
 
 def _answer(event: ev.Event) -> Row | None:
     match event:
+        case ev.Resolved(is_error=True, by="person", overrides=True):
+            return "note", "The undo has ended", _shown(event.content)
         case ev.Resolved(happened=True, is_error=True, by="person"):
             return "decision", f"Given up by {event.person or 'a person'}", _shown(event.content)
         case ev.Resolved():
             outcome = "happened" if event.happened else "did not happen"
             return "decision", f"Resolved by {event.person or _BY[event.by]}: it {outcome}", _shown(event.content)
+        case ev.UndoRequested():
+            return "decision", _by("Undo requested", event.by), ""
         case ev.Decided():
             return "decision", _by("Approved" if event.approved else "Denied", event.by), event.reason or ""
         case ev.Answered(error=str() as error):

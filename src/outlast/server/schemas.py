@@ -112,6 +112,7 @@ class PendingRow(BaseModel, from_attributes=True):
     message: str
     idempotency_key: str | None
     still_running: bool = Field(description="Whether the unknown call may yet act.")
+    undoable: bool = Field(description="Whether it is a partly done call whose steps can be undone.")
     answer_schema: dict[str, Any] | None = Field(alias="schema", description="The JSON Schema of a question's answer.")
     expires_at: datetime | None
 

@@ -96,6 +96,16 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         await session.resolve(pending_id, outcome, follow_up=resolution.follow_up, by=access.by(resolution.by))
         return woken(id)
 
+    @router.post("/sessions/{id}/pending/{pending_id}/undo", status_code=202)
+    async def undo(
+        access: Admitted, id: Id, pending_id: PendingId, signed: schemas.SignedBody | None = None
+    ) -> Accepted:
+        """Have the finished steps of a partly done call undone. For operators."""
+        await access.find(id, as_operator=True)
+        # With no agent it only records the request, so the undos run in the runner and outlast this connection.
+        await Session(id, store=runner.store).undo(pending_id, by=access.by(signed.by if signed else None))
+        return woken(id)
+
     @router.post("/sessions/{id}/pending/{pending_id}/answer", status_code=202)
     async def answer(access: Admitted, id: Id, pending_id: PendingId, answer: schemas.AnswerBody) -> Accepted:
         """Answer a tool's question."""

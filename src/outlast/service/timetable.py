@@ -183,7 +183,7 @@ class _Earlier:
             doubt = known.event
             resolution = known.happened or await _resolution_at_source(store, doubt, view) or known.resolution
             if resolution is None:
-                inherited[doubt.call] = doubt, None
+                inherited[doubt.call] = replace(doubt, inherited=True), None
             elif doubt.kind == "partial" and not resolution.happened:
                 inherited[doubt.call] = doubt, replace(resolution, news=False, follow_up=False, overrides=False)
         cause, previous = "the journal of this earlier firing is damaged, so its calls are not known", self.previous

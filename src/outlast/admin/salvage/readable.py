@@ -10,7 +10,8 @@ from itertools import islice
 
 from outlast import events as ev
 from outlast.core import ids
-from outlast.core.operations.operation import Operation
+from outlast.core.operations import reversal
+from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.operations.phases import Closed
 from outlast.core.text import clip
 from outlast.journal import codec
@@ -57,6 +58,10 @@ class ReadableEvents:
         """The path of its agent below the root, as in a doubt."""
         self.operations: dict[str, Operation] = {}
         """In the order of their proposals, each with as much as can be read of it."""
+        self.doubts: dict[str, Doubt] = {}
+        """Each with its latest readable resolution."""
+        self.resolutions: dict[str, ev.Resolved] = {}
+        """Those too whose doubt is lost."""
         for event in self.events:
             self._collect(event)
         parents = {e.parent for e in self.events if isinstance(e, ev.Proposed) and e.parent}
@@ -76,13 +81,39 @@ class ReadableEvents:
             nonce = parent.nonce if parent else self.nonce if self.start and event.seq > self.forked_at else ""
             if event.call not in self.operations:
                 self.operations[event.call] = Operation(event, nonce, event.seq, parent=parent)
+        elif isinstance(event, ev.Doubted):
+            self.doubts[event.call] = Doubt(event, event.seq)
+            self.resolutions.pop(event.call, None)
+        elif isinstance(event, ev.Resolved):
+            self.resolutions[event.call] = event
+            if doubt := self.doubts.get(event.call):
+                doubt.resolution = event
+        elif isinstance(event, ev.UndoRequested):
+            if (doubt := self.doubts.get(event.call)) and not reversal.obstacle(doubt.event, self.doubts):
+                begun = reversal.begin(event, doubt.event, self.doubts, self.nonce if self.start else "")
+                self.operations[begun.id] = begun
         elif operation := self.operations.get(getattr(event, "call", "")):
             if isinstance(event, ev.CallStarted):
                 operation.started, operation.borrowed_key = event, event.key or operation.borrowed_key
             elif isinstance(event, ev.CallResult):
                 operation.phase = Closed(event)
             elif isinstance(event, ev.CallEdited | ev.Decided) and event.arguments is not None:
-                operation.arguments = event.arguments
+                operation.arguments, operation.review.edit = event.arguments, ev.CallEdited(event.call, event.arguments)
+
+    @property
+    def hides_continuations(self) -> bool:
+        """Whether a call may have gone on from a partly done one, or undone it, with no readable line that says so."""
+        return self.hides_calls or any(each.body.steps and not each.started for each in self.operations.values())
+
+    def lacks_any(self, first: int, last: int) -> bool:
+        """Whether an event between these two `seq`s is lost."""
+        start, stop = (bisect_left(self.events, seq, key=lambda event: event.seq) for seq in (first, last))
+        return stop - start != last - first
+
+    def agent_of(self, child: "ReadableEvents") -> str:
+        """Its delegation names it too, and the gate needs the name to know a repeat of one of its calls."""
+        named = (e.tool for e in self.events if isinstance(e, ev.ChildPrepared) and e.agent_id == child.id)
+        return child.agent or next(named, ev.UNKNOWN_AGENT)
 
     def children(self) -> dict[str, bool]:
         """The ids of its children, each with whether it is known to have existed."""

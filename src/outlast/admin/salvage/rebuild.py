@@ -51,7 +51,7 @@ class Salvage:
             elif isinstance(event, ev.Answered):
                 rebuilt.take_signal(event, event.call in self._ended)
             else:
-                rebuilt.add(event, [self._outcomes.results[call.id] for call in calls_in(event)])
+                rebuilt.add(event, [each for call in calls_in(event) for each in self._course_of(call)])
             if event.seq == root.forked_at:  # A fork forgets the doubts before it.
                 rebuilt.events += carried
         moved = {event.item for event in root.events if isinstance(event, ev.Mail)}
@@ -70,6 +70,15 @@ class Salvage:
         reason: ev.RestReason = "suspended" if state.turn else "idle"
         runnable = bool(state.turn or state.inputs.queue)
         return [*events, ev.InFlightEnd(reason, runnable, len(self.doubts), seq=state.seq + 1)]
+
+    def _course_of(self, call: Call) -> Iterator[ev.Event]:
+        """Its result. A success comes with its start, which is how the gate knows of it."""
+        result, start = self._outcomes.results[call.id], self._root.starts.get(call.id)
+        if (operation := self._root.operations[call.id]).started and operation.review.edit and not result.is_error:
+            yield operation.review.edit
+        if isinstance(start, ev.CallStarted) and not result.is_error:
+            yield replace(start, continues=None, steps=())
+        yield result
 
     def _notice(self) -> str:
         lines = ["[Outlast] This conversation was restored from a damaged record, so parts of it may be missing."]
@@ -99,7 +108,8 @@ class _RebuiltJournal:
         self._checkpoints: list[tuple[int, int]] = []
         self._signals: defaultdict[str, deque[Any]] = defaultdict(deque)
 
-    def add(self, event: ev.Event, results: Sequence[ev.CallResult]) -> None:
+    def add(self, event: ev.Event, results: Sequence[ev.Event]) -> None:
+        """`results` are what became of the calls of a reply."""
         if isinstance(event, ev.TurnStart):
             self._start_turn(event)
         elif isinstance(event, ev.TurnStopping | ev.TurnEnd):

@@ -17,6 +17,8 @@ def doubt_about(
 ) -> ev.Doubted:
     """`agent_path` is the path of the agent that makes the call: see `TreeState.agent_path`."""
     started, proposal = operation.started, operation.proposal
+    if reversal := (operation.parent or operation).reversal:  # The root's journal holds it, whoever made the call.
+        session_id, agent_path = reversal.doubt.session_id, reversal.doubt.owner
     return ev.Doubted(
         operation.id,
         session_id,

@@ -100,6 +100,13 @@ class BodyProgress(Struct):
     """What it raised."""
 
 
+class Reversal(Struct, frozen=True):
+    """What an operation that undoes a partly done call knows of that call. See `reversal.py`."""
+
+    doubt: ev.Doubted
+    by: str | None
+
+
 class Operation:
     """Several parts of a state refer to one operation, so it is no `Struct`: a snapshot keeps it once, by its id."""
 
@@ -129,6 +136,9 @@ class Operation:
     abandoned: ev.Abandoned | None = None
     match_keys: tuple[str, ...] = ()
     """Those under which a repeat finds it, from when it starts or goes to the background."""
+    reversal: Reversal | None = None
+    stands_for: str | None = None
+    """For a step of a reversal: the id under which it ran."""
 
     def __init__(
         self, asked: Call | ev.Proposed, nonce: str, seq: int, as_of: int = 0, parent: "Operation | None" = None

@@ -74,7 +74,7 @@ class Matches(Struct):
 
     def _undone(self, step: Operation | None) -> None:
         for key in step.match_keys if step else ():
-            if step and (newest := self.successes.get(key)) and newest.call == step.id:
+            if step and (newest := self.successes.get(key)) and newest.call == (step.stands_for or step.id):
                 self._set(key, newest.before)
 
     def resolved(self, doubt: ev.Doubted, resolution: ev.Resolved) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.operations import amendments
+from outlast.core.operations import amendments, reversal
 from outlast.core.operations.operation import WAIT_KINDS, Operation
 from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.archive import Archive
@@ -222,7 +222,7 @@ class State(Struct, eq=False):
             self.turn.reconciled(event)
 
     def _turn_end(self, event: ev.TurnEnd) -> None:
-        if self.open:
+        if not all((operation.parent or operation).reversal for operation in self.open.values()):
             raise Inconsistent("a call is still open")
         turn = self.ended_turn = self.open_turn
         turn.record.end = event
@@ -248,6 +248,12 @@ class State(Struct, eq=False):
         if kind := WAIT_KINDS.get(event.kind):
             question = str(event.arguments.get("token", event.call))
             operation.apply(ev.CallWaiting(event.call, event.tool, kind=kind, question=question, until=event.until))
+
+    def _undo_requested(self, event: ev.UndoRequested) -> None:
+        if event.call not in self.shared.unresolved:
+            raise Inconsistent(f"call {event.call} is not partly done")
+        call = reversal.begin(event, self.shared.doubts[event.call].event, self.shared.doubts, self.start.nonce)
+        self.open[call.id] = self.undos[call.id] = call
 
     def _call_started(self, event: ev.CallStarted) -> None:
         self._progress(event)
@@ -294,9 +300,9 @@ class State(Struct, eq=False):
         operation.apply(event)
         del self.open[event.call]
         self.matches.closed(operation, event)
+        self.undos.pop(event.call, None)
         if operation.parent:
             operation.parent.note_progress()
-            self.undos.pop(event.call, None)
         elif operation.call:
             self.has_cut_results |= event.shown is not None
             if event.repeats:
@@ -353,6 +359,7 @@ class State(Struct, eq=False):
     def _fork(self, event: ev.Forked) -> None:
         self.matches.add(event.successes)
         self.children, self.shared, self.inputs = Children(), SharedState(), Inputs()
+        self.open, self.undos = {}, {}  # A reversal can be open between turns.
         self.history.told_through_seq = 0
 
     def _imported(self, event: ev.Imported) -> None:
@@ -387,6 +394,7 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.ReconciliationEvent: State._reconciliation,
     ev.TurnEnd: State._turn_end,
     ev.Proposed: State._proposed,
+    ev.UndoRequested: State._undo_requested,
     ev.CallWaiting: State._call_waiting,
     ev.CallChecked: State._call_amended,
     ev.CallEdited: State._call_amended,

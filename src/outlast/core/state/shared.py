@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from outlast import events as ev
+from outlast.core.operations.doubts import ANY_TOOL
 from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.archive import Archive
@@ -48,6 +49,8 @@ class SharedState(Struct):
     notified: Archive[None] = field(default_factory=lambda: Archive(None))
     """The `Notified.delivery` of each notification that a receiver has taken."""
     gave_up: ev.GaveUp | None = None
+    lost_steps: set[str] = set()
+    """The tools of steps whose call was lost with part of a journal, so that no repeat can go on from them."""
 
     def open_doubts(self) -> list[Doubt]:
         return [self.doubts[id] for id in self.unresolved]
@@ -82,6 +85,8 @@ class SharedState(Struct):
         else:
             self.doubts[event.call] = Doubt(event, event.seq)
         self.unresolved[event.call] = event.key
+        if event.tool == ANY_TOOL:
+            self.lost_steps.update(step.tool for step in event.steps)
 
     def _resolved(self, event: ev.Resolved) -> None:
         self._doubt(event.call).resolve(event)

@@ -132,7 +132,24 @@ class Endings:
         # stuck call would settle what the call left behind, and a repeat would start over.
         last = self.call.doubt
         least = last.event.attempt + bool(last.resolution or last.event.kind != kind) if last else 0
-        return replace(doubt, kind=kind, steps=tuple(self._finished_steps()), attempt=max(doubt.attempt, least))
+        steps = tuple(self._finished_steps())
+        void = self._void_steps(steps) if any(step.undoable for step in steps) else ()
+        return replace(doubt, kind=kind, steps=steps, void_steps=void, attempt=max(doubt.attempt, least))
+
+    def _void_steps(self, finished: tuple[ev.FinishedStep, ...]) -> tuple[ev.FinishedStep, ...]:
+        """What else the body was told on its way to those steps, here or in the call that this one continues."""
+        earlier = self._continued
+        void = {step.name: step for step in earlier.event.void_steps} if earlier else {}
+        for step in self.call.body.steps.values():
+            if step.result and (step.abandoned or not step.result.synthetic):
+                void[step.name] = _as_it_ran(_finished(step, step.result, None, []), step, None)
+        for name in (step.name for step in finished):
+            void.pop(name, None)
+        return tuple(void.values())
+
+    @property
+    def _continued(self) -> Doubt | None:
+        return self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
 
     def left_behind(self) -> str:
         """In words, the effects that stand and the callbacks that may still come. Empty if there are none."""
@@ -156,10 +173,14 @@ class Endings:
         """What a later call need not do again: this call's steps, and those that it had inherited itself."""
         call = self.call
         inherited = {step.name: step for step in call.started.steps} if call.started else {}
+        void = {step.name for step in call.reversal.doubt.void_steps} if call.reversal else ()
         for step in call.body.steps.values():
             earlier, result = inherited.get(step.name), step.success
+            if step.name in void:
+                continue
             if _is_unknown(step):
-                yield ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id)
+                unknown = ev.FinishedStep(step.name, step.kind, step.tool, step.arguments, doubt=step.id, seq=step.seq)
+                yield replace(unknown, undoable=_undoable(step))
             elif step.abandoned and step.kind != "step":
                 pass  # A later call must wait afresh.
             elif result:
@@ -210,12 +231,20 @@ class Endings:
 
     def _hand_over(self, result: ev.CallResult) -> list[ev.Event]:
         """The call that this one continued is over too. Whatever it left behind is now this call's."""
-        earlier = self.shared.doubts.get(self.call.started.continues or "") if self.call.started else None
-        return _settled(earlier, result)
+        settled = _settled(self._continued, result)
+        if reversal := self.call.reversal:
+            return [replace(each, by="person", person=reversal.by, overrides=True) for each in settled]
+        return [*settled]
 
 
 def _is_unknown(operation: Operation) -> bool:
     return bool(operation.unresolved or operation.may_be_acting)
+
+
+def _undoable(step: Operation) -> ev.UndoableStep | None:
+    if not step.started or not step.started.undoable or step.started.read_only:
+        return None
+    return ev.UndoableStep(step.stands_for or step.id, step.match_keys)
 
 
 def _finished(
@@ -231,6 +260,10 @@ def _finished(
         result.form,
         effect=inherited.effect or bool(inherited.doubt) if inherited else effect,
         undo=next((undo.id for undo in undos if _is_unknown(undo)), None),
+        undoable=inherited.undoable if inherited else _undoable(step),
+        seq=step.result.seq if step.result else step.seq,
+        is_error=result.is_error,
+        abandoned_after=step.abandoned.after if step.abandoned else None,
     )
 
 
@@ -243,7 +276,7 @@ def _as_it_ran(finished: ev.FinishedStep, step: Operation, earlier: ev.FinishedS
     return finished
 
 
-def _settled(doubt: Doubt | None, result: ev.CallResult) -> list[ev.Event]:
+def _settled(doubt: Doubt | None, result: ev.CallResult) -> list[ev.Resolved]:
     """Close a resumable call's doubt, so that no later call goes on from the steps that it lists."""
     if doubt is None or doubt.happened:
         return []

@@ -72,7 +72,7 @@ class RecordedSteps:
                 then = clip(call_text(earlier.tool, earlier.arguments), 300)
                 return replace(proposal, caution=f"A partly done call already ran this step as {then}.")
             return proposal
-        if LOST_STEPS.name in self._inherited:
+        if LOST_STEPS.name in self._inherited or proposal.tool in shared.lost_steps:
             return replace(proposal, caution="A call whose journal was damaged may already have run this step.")
         for name in self._same_effect(proposal):
             if name not in reached:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
+from outlast.core.operations import reversal
 from outlast.core.operations.operation import Answer, Doubt
 from outlast.core.state.inputs import UnansweredMessage
 from outlast.core.steps import waits
@@ -32,6 +33,10 @@ def admit(tree: TreeState, mail: ev.Posted) -> list[ev.Event]:
             counts = mail.delivery not in root.shared.notified
         case ev.GaveUp():
             counts = mail.turn == notifications.work_in_hand(root)
+        case ev.UndoRequested():
+            counts = mail.call in root.shared.unresolved and not obstacle_to_undo(
+                tree, root.shared.doubts[mail.call].event
+            )
         case ev.Resolved():
             return _resolution(tree, mail)
         case _:
@@ -45,6 +50,16 @@ def _unless_repeated(earlier: UnansweredMessage | None, mail: ev.MessageQueued) 
         return mail
     reason = "it repeats the message that is being answered"
     return ev.InputRefused(reason, mail.request_id, repeats=earlier.request_id, item=mail.item, posted=mail.posted)
+
+
+def obstacle_to_undo(tree: TreeState, doubt: ev.Doubted) -> str | None:
+    """Why a person cannot have this call undone now. One operation at a time has a call's steps."""
+    for _, operation in tree.open_operations() if doubt.kind == "partial" else ():
+        if operation.id == doubt.call:
+            return "it has not ended yet. Resume the session first"
+        if operation.started and operation.started.continues == doubt.call:
+            return "another call has taken over its steps"
+    return reversal.obstacle(doubt, tree.root.shared.doubts)
 
 
 def _is_awaited(tree: TreeState, mail: Answer) -> bool:
@@ -68,6 +83,8 @@ def _is_awaited(tree: TreeState, mail: Answer) -> bool:
 
 def _resolution(tree: TreeState, mail: ev.Resolved) -> list[ev.Event]:
     if (doubt := tree.root.shared.doubts.get(mail.call)) is None:
+        return []
+    if mail.call in tree.reversals() and not mail.overrides:  # Only the end of its reversal settles it.
         return []
     mail = replace(mail, news=not tree.is_open(mail.call))
     if mail.by == "late_result" and not mail.is_error and doubt.ruled_out:

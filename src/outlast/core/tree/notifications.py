@@ -34,7 +34,9 @@ class Notification:
 
 def work_in_hand(root: State) -> int:
     """The `seq` at which the work that a runner would resume began, or 0 if there is none."""
-    return root.turn.seq if root.turn else root.inputs.queue[0].seq if root.inputs.queue else 0
+    if root.turn:
+        return root.turn.seq
+    return root.inputs.queue[0].seq if root.inputs.queue else next((undo.seq for undo in root.undos.values()), 0)
 
 
 def current(tree: TreeState) -> Iterator[Notification]:

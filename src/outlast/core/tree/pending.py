@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from outlast import events as ev
 from outlast.core.operations.doubts import call_text, doubt_id, signature
 from outlast.core.operations.operation import Operation
+from outlast.core.operations.reversal import has_undo
 from outlast.core.state.session import State
 from outlast.core.tree.state import TreeState
 from outlast.core.values import Pending
@@ -33,7 +34,7 @@ class PendingItem(NamedTuple):
 def holding_up(tree: TreeState) -> Iterator[PendingItem]:
     """What the open turn waits for."""
     for state, operation in _asking(tree, tree.root):
-        if (wait := operation.wait) is None:
+        if (wait := operation.wait) is None or wait.doubt in tree.reversals():
             continue
         if wait.kind == "doubt":
             doubt = tree.root.shared.doubts[wait.doubt or ""].event
@@ -112,6 +113,7 @@ def unknown(doubt: ev.Doubted, held: ToolCall | None = None, schema: dict[str, A
         message=f"{_describe(doubt)} {_HELD}" if held else _describe(doubt),
         idempotency_key=doubt.key or None,
         still_running=doubt.left_running,
+        undoable=has_undo(doubt),
         schema=schema or doubt.schema,
     )
 

@@ -85,6 +85,14 @@ class TreeState:
         states = (self.root, *self.children.values())
         return tuple(undo.id for state in states for undo in state.undos.values() if undo.tool in names)
 
+    def reversals(self) -> dict[str, Operation]:
+        """The open ones, by the partly done call that each undoes."""
+        return {undo.reversal.doubt.call: undo for undo in self.root.undos.values() if undo.reversal}
+
+    def ready_reversal(self, state: State) -> Operation | None:
+        """One that waits for no person."""
+        return next((undo for undo in state.undos.values() if undo.reversal and not self.blocked(state, undo)), None)
+
     # Waiting
 
     def blocked(self, state: State, operation: Operation, now: datetime | None = None) -> bool:
@@ -120,7 +128,7 @@ class TreeState:
     def waiting(self, state: State, now: datetime | None = None) -> bool:
         """Whether the open turn can do nothing for now."""
         turn = state.turn
-        if not turn or not turn.open or (turn.stopping and not self.owes_undo(state)):
+        if not turn or not turn.open or (turn.stopping and not self.owes_undo(state)) or self.ready_reversal(state):
             return False
         if turn.stopping:
             model_has_work = False
@@ -145,7 +153,9 @@ class TreeState:
     def runnable(self, state: State, now: datetime | None = None) -> bool:
         if state.end:
             return False
-        return not self.waiting(state, now) if state.turn else bool(state.inputs.queue or state.shared.follow_up)
+        if state.turn:
+            return not self.waiting(state, now)
+        return bool(state.inputs.queue or state.shared.follow_up or self.ready_reversal(state))
 
     def wake_at(self, state: State) -> datetime | None:
         """The first deadline among the waits that hold the turn up."""
@@ -186,8 +196,9 @@ class TreeState:
     # Doubts
 
     def doubts(self) -> list[ev.Doubted]:
-        """The unresolved ones, whether or not they are on record yet."""
-        unresolved = {doubt.id: doubt.event for doubt in self.root.shared.open_doubts()}
+        """The unresolved ones, whether or not they are on record yet. A call that is being undone takes no answer."""
+        undoing = self.reversals()
+        unresolved = {doubt.id: doubt.event for doubt in self.root.shared.open_doubts() if doubt.id not in undoing}
         return list((unresolved | {doubt.call: doubt for doubt in self.interrupted()}).values())
 
     def interrupted(self) -> Iterator[ev.Doubted]:

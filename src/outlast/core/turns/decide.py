@@ -30,6 +30,8 @@ class RunStart(Enum):
     """End the open turn, and then start one."""
     TALK = auto()
     """Give the prompt to the open turn as a message."""
+    UNDO = auto()
+    """Undo a partly done call. That needs no turn, and the model hears of it in the next one."""
     END_RUN = auto()
     """No work is left, but the last writer died before it had recorded that."""
     NOTHING = auto()
@@ -57,8 +59,10 @@ def entry_for_resume(tree: TreeState, now: datetime) -> RunStart:
         # A list goes by the last line, so one that says runnable must be replaced even if there is no work.
         listed_as_runnable = not state.runs.last_stop or state.runs.last_stop.runnable
         return RunStart.RESUME if listed_as_runnable or tree.runnable(state, now) else RunStart.NOTHING
-    if tree.runnable(state):
+    if state.inputs.queue or state.shared.follow_up:
         return RunStart.START
+    if tree.ready_reversal(state):
+        return RunStart.UNDO
     return RunStart.NOTHING if state.runs.last_stop else RunStart.END_RUN
 
 

@@ -24,6 +24,7 @@ from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
 _ANSWER_TRIES = 100
 Input = ev.MessageQueued | ev.InputRefused
+Verdict = ev.Decided | ev.Resolved | ev.Answered | ev.UndoRequested
 
 
 def sealed(item: ev.Posted) -> ev.Posted:
@@ -106,16 +107,14 @@ async def send(root: Journal, item: Input | ev.Signalled) -> None:
 # Answers
 
 
-def claim_of(answer: ev.Decided | ev.Resolved | ev.Answered | ev.Expired, doubt: ev.Doubted | None = None) -> str:
+def claim_of(answer: Verdict | ev.Expired, doubt: ev.Doubted | None = None) -> str:
     """All answers that touch one doubt or one question share a claim, so each is judged after the one before it."""
     if isinstance(answer, ev.Answered | ev.Expired) and tokens.root_of(answer.question):
         return f"answer {digest(answer.question)}"
     return f"answer {doubt.call if doubt else answer.call}"
 
 
-async def answer(
-    view: TreeReader, pending_id: str, reply: Callable[[PendingItem], ev.Decided | ev.Resolved | ev.Answered]
-) -> None:
+async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem], Verdict]) -> None:
     """Record the answer that `reply` makes for a pending question, or raise `NotPending`."""
     root = view.root
     for _ in range(_ANSWER_TRIES):
@@ -134,6 +133,16 @@ async def answer(
             break
         await asyncio.sleep(0.03)
     raise NotPending(f"{pending_id!r} was decided by someone else first, or withdrawn.")
+
+
+async def request_undo(view: TreeReader, pending_id: str, by: str | None) -> None:
+    def request(question: PendingItem) -> ev.UndoRequested:
+        doubt = question.doubt
+        if doubt and not (obstacle := mail.obstacle_to_undo(view.state, doubt)):
+            return ev.UndoRequested(doubt.call, by)
+        raise UsageError(f"{pending_id} cannot be undone: {obstacle if doubt else 'it is no partly done call'}.")
+
+    await answer(view, pending_id, request)
 
 
 async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:

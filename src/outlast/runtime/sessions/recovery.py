@@ -8,9 +8,9 @@ def recover(tree: TreeWriter) -> None:
     """Record a doubt for every call that was abandoned and may have acted. This comes before any tool starts."""
     tree_state, root = tree.state, tree.root.state
     tree.record(tree.root, list(tree_state.interrupted()))
-    if not root.turn:  # No turn will resume these calls. If one is asked for again, the gate judges that call.
-        closing = [closing_result(root.open[id], "exception-before-results") for id in tree_state.abandoned]
-        tree.record(tree.root, closing)
+    # Nothing resumes a call that is part of no turn and no body. If it is asked for again, the gate judges that call.
+    alone = (call for id in tree_state.abandoned if (call := root.open.get(id)) and not (call.call or call.parent))
+    tree.record(tree.root, [closing_result(call, "exception-before-results") for call in alone])
     tree_state.abandoned = {}
     for state, call in list(tree_state.open_operations()):
         handle = call.child and state.children.get(call.child.agent_id)

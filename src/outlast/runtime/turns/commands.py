@@ -16,7 +16,7 @@ from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.closing import answer_of
 from outlast.runtime.sessions.locking import check_open
-from outlast.runtime.turns import loop
+from outlast.runtime.turns import loop, reversals
 
 
 async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Result[Any]:
@@ -57,8 +57,16 @@ async def resume(run: AgentRun) -> Result[Any]:
                 if (refusal := await inputs.check_before_turn(run)) and not tree.state.runnable(state):
                     return await result(run, TurnRecord.refused(refusal))
                 await loop.start_turn(run, None)
+            case RunStart.UNDO:
+                await reversals.run_alone(run)
             case RunStart.END_RUN:
                 tree.end_run(run.journal, "idle")
+    return await result(run)
+
+
+async def undo(run: AgentRun) -> Result[Any]:
+    async with run.tree.watching_mail():
+        await reversals.run_alone(run)
     return await result(run)
 
 

@@ -17,7 +17,7 @@ from outlast.runtime.hooks import inputs
 from outlast.runtime.jobs import Interrupted
 from outlast.runtime.sessions import closing, processes
 from outlast.runtime.sessions.recovery import recover
-from outlast.runtime.turns import delegation
+from outlast.runtime.turns import delegation, reversals
 from outlast.runtime.turns.calls import CallDriver
 from outlast.runtime.turns.connection import ToolsetHolder
 from outlast.runtime.turns.model_calls import ModelCaller
@@ -33,6 +33,8 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
         journal.record(ev.Checkpoint())
         context = f"a new turn: {clip(text_of(prompt or 'queued messages'), 80)}"
         journal.record(ev.InFlightStart(context, span.reference if span else None, process))
+        if run.state.undos:  # A reversal may have been interrupted between turns.
+            recover(run.tree)
         journal.record(ev.TurnStart(prompt, request_id, False if run.parent else run.agent.talk_while_waiting, hook))
         await _TurnLoop(run).run(span)
 
@@ -145,6 +147,9 @@ class _TurnLoop:
                 await tree.read_mail()
             if tree.failure:
                 raise tree.failure
+            if state.undos and (reversal := reversals.next_reversal(run)):
+                await reversals.carry_out(run, reversal)
+                continue
             step = next_for_turn(state, tree.state, run.agent.limits, run.overspent, clock.now(), has_input_hook)
             if isinstance(step, ev.Event):
                 self._journal.record(step)

@@ -20,7 +20,7 @@ _TWICE = "If the first call did take effect, it happens twice."
 @dataclass(frozen=True)
 class Button:
     label: str
-    verb: Literal["approve", "deny", "resolve", "answer"]
+    verb: Literal["approve", "deny", "resolve", "undo", "answer"]
     done: str
     """What the page says afterwards."""
     body: dict[str, bool] | None = None
@@ -102,6 +102,10 @@ def choices(case: Situation) -> list[Choice]:
     """For an approval or an unknown outcome, in the order in which they are shown."""
     if case.pending.kind == "approval":
         return [Choice("approve", [_approve(case)]), _deny("Deny", f"Denied {case.name}")]
+    return [*_about_outcome(case), *([_undo(case)] if case.pending.undoable else [])]
+
+
+def _about_outcome(case: Situation) -> list[Choice]:
     if held := case.pending.held:
         return [_happened(case), _not_happened(case), *_about_held(case, held)]
     match case.trouble:
@@ -130,6 +134,11 @@ def _approve(case: Situation) -> Button:
 
 def _deny(label: str, done: str) -> Choice:
     return Choice("deny", [Button(label, "deny", done)], TextBox("reason", "Reason"))
+
+
+def _undo(case: Situation) -> Choice:
+    confirm = f"This undoes the finished steps of {case.name}, newest first. Those that have no undo stay as they are."
+    return Choice("undo", [Button("Undo its finished steps", "undo", f"Asked to undo {case.name}", confirm=confirm)])
 
 
 def _undo_again(case: Situation) -> Choice:
