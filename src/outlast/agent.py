@@ -1,6 +1,5 @@
 """`Agent`: a model with instructions, tools and sub-agents."""
 
-import asyncio
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
@@ -122,7 +121,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         context: Mapping[str, Any] | None = None,
     ) -> Result[OutputT]:
         """`run`, for code with no event loop. Ctrl-C cancels the turn, and then raises `KeyboardInterrupt`."""
-        if asyncio._get_running_loop():
+        if event_loops.is_running():
             raise UsageError("run_sync cannot be called inside an event loop: use `await agent.run(...)`.")
         opened = self.session(session, store=store, deps=deps, context=context)
         result, caught = event_loops.run(

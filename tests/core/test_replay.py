@@ -81,6 +81,29 @@ async def test_a_slow_branch_of_a_task_group_reaches_its_step_before_the_body_is
     assert (await depot.deploy(body).run("Go")).status == "waiting" and depot.ledger == ["book"]
 
 
+async def test_only_a_busy_branch_delays_a_suspension_however_deep_it_is(tmp_path, monkeypatch):
+    depot, loop, made = Depot(tmp_path), asyncio.get_running_loop(), []
+    monkeypatch.setattr(replay, "_LONGEST_LINGER", 3600)
+
+    def own_factory(loop, coroutine, **options):
+        made.append(coroutine.__name__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    async def slow(ctx):
+        await asyncio.sleep(0.2)
+        await ctx.step("book", depot.effect("book"))
+
+    async def nested(ctx):
+        await asyncio.gather(slow(ctx), ctx.wait("booked"))
+
+    async def body(ctx):
+        await asyncio.gather(nested(ctx), ctx.wait("paid"))
+
+    loop.set_task_factory(own_factory)
+    assert (await asyncio.wait_for(depot.deploy(body).run("Go"), 20)).status == "waiting" and depot.ledger == ["book"]
+    assert "slow" in made and loop.get_task_factory() is own_factory
+
+
 async def test_a_step_that_is_cancelled_before_its_start_never_starts(tmp_path):
     depot, given_up = Depot(tmp_path), asyncio.Event()
 

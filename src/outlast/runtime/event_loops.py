@@ -18,6 +18,15 @@ _idle: list[asyncio.Runner] = []
 _inherited: list[asyncio.Runner] = []
 
 
+def is_running() -> bool:
+    """Whether this thread is running an event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
     try:
         runner = _idle.pop()

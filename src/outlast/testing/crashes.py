@@ -14,6 +14,7 @@ from outlast.core.text import describe
 from outlast.core.values import Pending, Result
 from outlast.errors import OutlastError, UsageError
 from outlast.journal import codec
+from outlast.runtime import event_loops
 from outlast.session import Prompt, Session
 from outlast.testing.outside import Outside, call
 from outlast.testing.process import PATIENCE_SECONDS, Killed, Process
@@ -92,7 +93,7 @@ def crash_test(agent: AgentSource, prompt: Prompt, **options: Unpack[Options]) -
         only: The name of the one boundary to crash at.
         progress: Wraps the list of boundaries, as `tqdm` does.
     """
-    if asyncio._get_running_loop():
+    if event_loops.is_running():
         raise UsageError("crash_test cannot be called inside an event loop: use `await crash_test_async(...)`.")
     __tracebackhide__ = True
     try:

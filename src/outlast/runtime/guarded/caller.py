@@ -1,6 +1,5 @@
 """Running a host's call under the guard, from async code or from sync code."""
 
-import asyncio
 import concurrent.futures
 import contextvars
 import difflib
@@ -99,7 +98,7 @@ async def _awaited(value: Awaitable[T]) -> T:
 
 def blocking(work: Coroutine[Any, Any, T]) -> T:
     """Wait for async work from sync code. If this thread is running an event loop, another thread does the work."""
-    if asyncio._get_running_loop() is None:
+    if not event_loops.is_running():
         return event_loops.run(work)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, event_loops.run, work).result()

@@ -21,7 +21,7 @@ from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job, Wakeup
 from outlast.runtime.operations.driver import Driver, watcher
-from outlast.runtime.steps import branches
+from outlast.runtime.steps.branches import Branches
 from outlast.runtime.steps.tools import StepTools, name_of
 from outlast.toolsets import results
 from outlast.toolsets.tool import AnyTool, Tool
@@ -66,7 +66,7 @@ class Replay:
         """The steps that were reached since `_start` last looked."""
         self._ready_waits: deque[Operation] = deque()
         self._errors: list[BaseException] = []
-        self._wakeup = Wakeup()
+        self._wakeup, self._branches = Wakeup(), Branches()
         self._concurrent = self._closed = False
         self._unwinding_calls = 0
         self.problem: str | None = None
@@ -194,7 +194,7 @@ class Replay:
         context = replace(run.context(call.id, call.key, call.attempt, tool=body.name), steps=self)
         body = watcher.get()(run, body)
         arguments = arguments | dict.fromkeys(body.parameters.context_parameters, context)
-        self.job = Job(partial(branches.as_body, partial(body.function, **arguments)), is_async=True)
+        self.job = Job(partial(self._branches.run, partial(body.function, **arguments)), is_async=True)
         self.job.ended = self._wakeup
         try:
             await self._supervise()
@@ -345,7 +345,7 @@ class Replay:
         if not self._concurrent:
             return 0
         ours = {reached.future for reached in self.awaited.values()}
-        return _LONGEST_LINGER if idle >= _LINGER and branches.any_is_busy(self.job.future, ours) else _LINGER
+        return _LONGEST_LINGER if idle >= _LINGER and self._branches.any_is_busy(ours) else _LINGER
 
 
 def _result(step: Operation) -> ev.CallResult:
