@@ -55,5 +55,5 @@ def test_a_store_that_is_not_whole_is_told_what_it_lacks():
     class Partial:
         acquire = read = None
 
-    with pytest.raises(UsageError, match=r"not a Partial, which lacks locate, read_line, .*sessions, process_id"):
+    with pytest.raises(UsageError, match=r"not a Partial, which lacks locate, read_line, .*sessions, claim"):
         open_store(Partial())

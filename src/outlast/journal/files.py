@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,17 +12,20 @@ from typing import Any, TypeVar
 import msgspec
 
 from outlast.core.ids import check_session_id
+from outlast.core.ledger.claims import Claim
 from outlast.errors import SessionBusy, SessionExists, StoreError
-from outlast.journal import data, folder_lists, folder_processes
+from outlast.journal import data, folder_ledger, folder_lists, folder_processes
 from outlast.journal.disk import Disk
 from outlast.journal.folder_data import FolderData
 from outlast.journal.folder_database import MemoryDatabase
-from outlast.journal.folder_index import FolderIndex
+from outlast.journal.folder_index import REPLACED, FolderIndex
 from outlast.journal.folder_summaries import is_tombstone, read_summary
+from outlast.journal.ledger.store import Ledger, LedgerStore
+from outlast.journal.ledger.tables import Tables, is_urgent
 from outlast.journal.linefile import LineFile, make_folders, read_lines
 from outlast.journal.query import ListsById, Page, SessionQuery
 from outlast.journal.store import Log, ProcessState, Writer
-from outlast.journal.summary import Summary
+from outlast.journal.summary import Summary, last_line, read_closing
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -33,7 +37,7 @@ class _Envelope(msgspec.Struct, omit_defaults=True):
     claim: str | None = None
 
 
-class FileStore(ListsById):
+class FileStore(ListsById, LedgerStore):
     """Journals in one folder on a local disk, which is made on first use."""
 
     def __init__(self, folder: str | os.PathLike[str], disk: Disk | None = None) -> None:
@@ -44,6 +48,7 @@ class FileStore(ListsById):
         self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
         self._data = FolderData(self.disk, self.folder)
         self._processes = f"{self.folder}/.owners"
+        self.writers: dict[str, _Writer] = {}
 
     def locate(self, session_id: str) -> str:
         return f"{self.folder}/{check_session_id(session_id)}.jsonl"
@@ -93,7 +98,8 @@ class FileStore(ListsById):
         descriptor = await self._lock(root_id, self.locate(root_id))
         if descriptor is None:
             raise SessionBusy(f"Session {root_id} is being run by another writer.")
-        return _Writer(self, root_id, descriptor)
+        writer = self.writers[root_id] = _Writer(self, root_id, descriptor)
+        return writer
 
     async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
         path = self.locate(session_id)
@@ -108,12 +114,14 @@ class FileStore(ListsById):
                     await draft.adopt()
                     async for chunk in lines:
                         await draft.append(chunk)
+                    await self.index.urge([session_id], REPLACED)
                 except BaseException:
                     with suppress(OSError):
                         self._data.abandon_creation(session_id)
                     raise
                 self.disk.rename(f"{path}.draft", path)
                 await self.index.record_changes(session_id)  # Now, as the lock went with the old file.
+                await self.index.note_replacement(session_id)
                 await self.disk.offload(self.disk.sync_folder, self.folder)
                 self._data.end_creation(session_id)
         finally:
@@ -188,9 +196,7 @@ class FileStore(ListsById):
         with self.explained():
             if not self._is_in_use():
                 return Page([], {})
-            writable = self.disk.is_writable(self.folder)
-            index = self.index if writable else FolderIndex(self.disk, self.folder, MemoryDatabase())
-            page, with_detail = await index.read(partial(folder_lists.select, query=query))
+            page, with_detail = await self._usable_index().read(partial(folder_lists.select, query=query))
         return replace(page, sessions=[self._detailed(s) if s.id in with_detail else s for s in page.sessions])
 
     async def reindex(self) -> None:
@@ -199,6 +205,11 @@ class FileStore(ListsById):
             if self._is_in_use():
                 self.index.database.discard()
                 await self.index.read(lambda db: None)
+                await self._with_ledger(Ledger.catch_up)
+
+    def _usable_index(self) -> FolderIndex:
+        writable = self.disk.is_writable(self.folder)
+        return self.index if writable else FolderIndex(self.disk, self.folder, MemoryDatabase())
 
     def _is_in_use(self) -> bool:
         """A look at a folder that is no store must leave nothing there."""
@@ -213,6 +224,30 @@ class FileStore(ListsById):
         except OSError as error:
             return msgspec.structs.replace(summary, detail=error.strerror)
         return msgspec.structs.replace(summary, detail=now.detail) if now and now.state == summary.state else summary
+
+    # The ledger
+
+    async def _ledger_tables(self, claim: Claim | None) -> Tables:
+        if claim:
+            tables, _ = await folder_ledger.look(self.index, self.process_state, claim)
+            if claim.is_recorded and (writer := self.writers.get(claim.root_id)):
+                writer.claims[claim.call.encode()] = tables.token
+            return tables
+        if not self._is_in_use():
+            empty = FolderIndex(self.disk, self.folder, MemoryDatabase())
+            return folder_ledger.FolderTables(empty, await empty.token())
+        return (await folder_ledger.look(self._usable_index(), self.process_state, None))[0]
+
+    async def _with_ledger(self, work: Callable[[Ledger], Awaitable[T]], claim: Claim | None = None) -> T:
+        with self.explained():
+            return await super()._with_ledger(work, claim)
+
+    async def _is_clear(self, claim: Claim) -> bool:
+        with self.explained():
+            return (await folder_ledger.look(self.index, self.process_state, claim, is_plain=True))[1]
+
+    def _writer_of(self, root_id: str) -> str | None:
+        return writer.id if (writer := self.writers.get(root_id)) else None
 
     # Processes
 
@@ -260,6 +295,7 @@ class FileStore(ListsById):
                 async with self._inbox_lock(root_id):  # So that no sender is told yes between the look and the end.
                     if size is not None and summary.state != "ended" and self._envelopes(root_id)[0]:
                         raise data.changed_meanwhile(root_id)
+                    await self.index.urge([root_id], REPLACED)
                     await self._blocking(self._data.begin_deletion, root_id, data.tombstone(summary))
         finally:
             await writer.release()
@@ -281,8 +317,41 @@ class FileStore(ListsById):
     async def _finish_deletion(self, root_id: str) -> None:
         async with self._inbox_lock(root_id):
             with self.explained():
-                await self.index.note_children(root_id, self._data.children_to_delete(root_id))
+                await self.index.note_children(root_id, children := self._data.children_to_delete(root_id))
+                await self.index.urge(children, REPLACED)
             await self._blocking(self._data.finish_deletion, root_id)
+
+
+class _Log:
+    """Tells the ledger of lines that no claim has announced."""
+
+    def __init__(self, writer: "_Writer", index: FolderIndex, session_id: str, file: LineFile, size: int) -> None:
+        self._writer, self._index, self._session_id, self._file, self._size = writer, index, session_id, file, size
+        self._last_lines: bytes | None = None
+
+    async def append(self, lines: bytes) -> None:
+        self._size, self._last_lines = self._size + len(lines), b""
+        if is_urgent(lines):
+            await self._or_fail(self._index.urge([self._session_id], self._size))
+        await self._file.append(lines)
+        self._last_lines = lines
+        if (claims := self._writer.claims) and b'"call_started"' in lines:
+            tokens = {claims.pop(call) for call in list(claims) if call in lines}
+            if tokens and tokens != {await self._or_fail(self._index.token())}:
+                raise self._file.fail("the ledger was rebuilt between a call's claim and its start")
+
+    async def _or_fail(self, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except (OSError, StoreError) as error:
+            raise self._file.fail(str(error).removesuffix(".")) from error
+
+    async def close(self) -> None:
+        await self._file.close()
+        lines, self._last_lines = self._last_lines, None
+        if lines is not None and not read_closing(last_line(lines)):  # Its process lives, so no death will show this.
+            with suppress(OSError, StoreError):
+                await self._index.urge([self._session_id], self._size)
 
 
 class _Writer:
@@ -290,7 +359,10 @@ class _Writer:
         self._store, self._root_id = store, root_id
         self._descriptor: int | None = descriptor
         self._inbox = store.inbox_path(root_id)
-        self._logs: dict[str, LineFile] = {}
+        self._logs: dict[str, _Log] = {}
+        self.id = secrets.token_hex(8)
+        self.claims: dict[bytes, int] = {}
+        """For each call that has claimed and not yet started, the token of the database that has its claim."""
 
     async def open(self, session_id: str, size: int) -> Log:
         if earlier := self._logs.get(session_id):
@@ -299,8 +371,9 @@ class _Writer:
         if session_id != self._root_id:
             with store.explained():
                 await store.index.note_children(self._root_id, [session_id])
-        log = self._logs[session_id] = LineFile(store.disk, store.locate(session_id), size, store.durable)
-        await log.adopt()
+        file = LineFile(store.disk, store.locate(session_id), size, store.durable)
+        log = self._logs[session_id] = _Log(self, store.index, session_id, file, size)
+        await file.adopt()
         return log
 
     def has_mail(self) -> bool:
@@ -327,4 +400,6 @@ class _Writer:
             await log.close()
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
+            if self._store.writers.get(self._root_id) is self:
+                del self._store.writers[self._root_id]
             await self._store.index.unlock(self._root_id, descriptor)

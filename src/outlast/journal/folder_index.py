@@ -27,6 +27,13 @@ T = TypeVar("T")
 _BATCH = 64
 """How many journals one transaction reads, and how many notes writers add before one of them catches up."""
 _old_formats_compared: set[str] = set()
+REPLACED = 2**62
+"""As `urgent_until`: a journal that is about to be replaced has not been read until its lock is free."""
+_URGE = """
+    insert into unread (session_id, urgent_until) values (?, ?)
+    on conflict (session_id) do update set urgent_until = {}
+"""
+_URGE_AT_LEAST = _URGE.format("max(coalesce(urgent_until, 0), excluded.urgent_until)")
 
 
 class FolderIndex:
@@ -49,6 +56,8 @@ class FolderIndex:
                 descriptor = open_locked(self._disk, path)
             if descriptor is not None:
                 self._note(db, root_id)
+                if path.endswith(".jsonl"):
+                    db.execute("delete from claimants where root_id = ?", (root_id,))
 
         try:
             await self.database.transact(work)
@@ -69,6 +78,19 @@ class FolderIndex:
 
         await self.database.transact(work)
 
+    async def urge(self, session_ids: Collection[str], size: int) -> None:
+        """Have claims read these journals until they have this size. The caller holds their lock, and writes next."""
+        query = _URGE.format("excluded.urgent_until")
+        await self.database.transact(lambda db: db.executemany(query, [(id, size) for id in session_ids]).close())
+
+    async def note_replacement(self, session_id: str) -> None:
+        """Follows `urge` with `REPLACED`, so that the journal does not stay urgent under its next writer."""
+        query = "update unread set urgent_until = ? where session_id = ? and urgent_until = ?"
+        with suppress(OSError, StoreError):
+            await self.database.transact(
+                lambda db: db.execute(query, (self._size(session_id), session_id, REPLACED)).close()
+            )
+
     async def record_changes(self, root_id: str) -> None:
         """Answer for the names that changed in the folder under a lock. If this fails, the journals are compared."""
         with suppress(OSError, StoreError):
@@ -85,7 +107,7 @@ class FolderIndex:
         if self._catch_up_is_due:  # So that the first reader of a store does not find every journal noted.
             self._catch_up_is_due = False
             with suppress(OSError, StoreError):
-                await self._read_noted()
+                await self.read_noted()
 
     def _note(self, db: Connection, session_id: str) -> None:
         is_new = db.execute("insert or ignore into notes values (?)", (session_id,)).rowcount
@@ -121,6 +143,17 @@ class FolderIndex:
             return any(is_held(self._disk, f"{self._folder}/{root_id}.{kind}") for kind in ("jsonl", "inbox"))
         return False
 
+    async def token(self) -> int:
+        query = "select token from folder"
+        return await self.database.transact(lambda db: int(db.execute(query).fetchone()[0]), write=False)
+
+    def has_writer(self, root_id: str) -> bool:
+        return is_held(self._disk, f"{self._folder}/{root_id}.jsonl")
+
+    def may_change(self, db: Connection, session_id: str) -> bool:
+        known = db.execute("select root_id from journals where id = ?", (session_id,)).fetchone()
+        return self._is_locked(session_id) or bool(known and self._is_locked(known[0]))
+
     # For readers
 
     async def read(self, work: Work[T]) -> T:
@@ -139,14 +172,35 @@ class FolderIndex:
         """Returns the token of the database that it began with."""
         token, is_current = await self.database.transact(self._status, write=False)
         if not is_current:
-            if unexplained := await self.database.transact(self._check_stamp):
-                found = await self._disk.offload(self._signatures)
-                await self.database.transact(partial(self._note_differences, found=found, since=(token, unexplained)))
-            elif self._folder not in _old_formats_compared:
-                await self.database.transact(self._note_old_formats)
-            _old_formats_compared.add(self._folder)
-            await self._read_noted()
+            await self.compare(token)
+            await self.read_noted()
         return token
+
+    def needs_comparing(self, stamp: str | None) -> bool:
+        """Apart from `unexplained`. One who holds a lock gives no recorded stamp, since taking it checked that."""
+        return self._folder not in _old_formats_compared or bool(stamp and stamp != self._disk.stamp(self._folder))
+
+    async def compare(self, token: int) -> None:
+        """Note the journals that have changed with no note."""
+        if unexplained := await self.database.transact(self._check_stamp):
+            found = await self._disk.offload(self._signatures)
+            await self.database.transact(partial(self._note_differences, found=found, since=(token, unexplained)))
+        elif self._folder not in _old_formats_compared:
+            await self.database.transact(self._note_old_formats)
+        _old_formats_compared.add(self._folder)
+
+    def urge_calls(self, db: Connection) -> None:
+        """After a death, and after `read_noted`: have claims read each journal in which a call may have run on."""
+        ids = db.execute("select session_id from unread where has_calls").fetchall()
+        db.executemany(_URGE_AT_LEAST, [(id, self._size(id)) for (id,) in ids])
+
+    def _size(self, session_id: str) -> int:
+        return signature.size if (signature := self.signature(session_id)) else 0
+
+    def _note_strange(self, db: Connection, session_ids: Collection[str]) -> None:
+        """No claim announced what has been written to these."""
+        db.executemany("insert or ignore into notes values (?)", zip(session_ids, strict=True))
+        db.executemany(_URGE_AT_LEAST, [(id, self._size(id)) for id in session_ids])
 
     def _status(self, db: Connection) -> tuple[int, bool]:
         query = "select token, stamp, unexplained or exists (select 1 from notes) from folder"
@@ -158,25 +212,24 @@ class FolderIndex:
         names, found = set(self._disk.names(self._folder)), dict[str, tuple[int, ...]]()
         for name in names:
             if name.endswith(".jsonl") and is_session_id(id := name[:-6]):
-                found[id] = (*(self._signature(id) or ()), f"{id}.inbox" in names)
+                found[id] = (*(self.signature(id) or ()), f"{id}.inbox" in names)
         return found
 
-    def _signature(self, session_id: str) -> Signature | None:
+    def signature(self, session_id: str) -> Signature | None:
         return self._disk.signature(f"{self._folder}/{session_id}.jsonl")
 
     def _note_differences(self, db: Connection, found: dict[str, tuple[int, ...]], since: tuple[int, int]) -> None:
         known = {row[0]: row[1:] for row in db.execute("select id, size, modified, inode, mail from journals")}
         differing = sorted(id for id in known.keys() | found.keys() if known.get(id) != found.get(id))
-        db.executemany("insert or ignore into notes values (?)", zip(differing, strict=True))
+        self._note_strange(db, differing)
         db.execute("update folder set unexplained = 0 where token = ? and unexplained = ?", since)
 
     def _note_old_formats(self, db: Connection) -> None:
         """An earlier release can append to these journals, and to no others, without changing the folder's stamp."""
         rows = db.execute("select id, size, modified, inode from journals where old_format").fetchall()
-        differing = [row[:1] for row in rows if self._signature(row[0]) != row[1:]]
-        db.executemany("insert or ignore into notes values (?)", differing)
+        self._note_strange(db, [row[0] for row in rows if self.signature(row[0]) != row[1:]])
 
-    async def _read_noted(self) -> None:
+    async def read_noted(self) -> None:
         after: str | None = ""
         while after := await self.database.transact(partial(self._read_batch, after=after)):
             await asyncio.sleep(0.001)  # Let other tasks and processes in.
@@ -206,7 +259,7 @@ class FolderIndex:
         root_id = known[0] if known else id
         # The lock first: if it is free, nobody can take it, and so change what is read, until this transaction ends.
         locked = self._is_locked(root_id)
-        signature, mail = self._signature(id), self._disk.exists(f"{self._folder}/{id}.inbox")
+        signature, mail = self.signature(id), self._disk.exists(f"{self._folder}/{id}.inbox")
         if signature is None:
             if not locked:
                 db.execute("delete from journals where id = ?", (id,))
@@ -218,4 +271,6 @@ class FolderIndex:
             row = id, root_id, *signature, mail, locked, bool(ends and ends.format < FORMAT)
             db.execute("insert or replace into journals values (?, ?, ?, ?, ?, ?, ?, ?)", row)
             folder_lists.put(db, id, ends.summary if ends and not ends.summary.parent else None)
+            query = "insert into unread values (?1, null, ?2) on conflict (session_id) do update set has_calls = ?2"
+            db.execute(query, (id, bool(ends and ends.has_calls)))
         return locked

@@ -54,3 +54,88 @@ end;
 create trigger count_delete after delete on sessions begin
     update counts set sessions = sessions - 1 where agent = old.agent and state = old.state;
 end;
+
+-- The ledger. `journal/ledger/rows.py` explains the columns. It holds no text of any session either.
+
+-- The journals that have changed since the ledger read them. Those in `notes` may have too.
+create table unread (
+    session_id text primary key,
+    urgent_until integer,  -- Set if claims must read it, until it has been read at this size.
+    has_calls integer not null default 0  -- Whether calls may be running in it, so that a death makes it urgent.
+) without rowid;
+create index urgent on unread (session_id) where urgent_until is not null;
+create index with_calls on unread (session_id) where has_calls;
+
+-- The processes that have made claims, until their death has been noticed.
+create table processes (id text primary key) without rowid;
+
+-- The present writer of a tree, once it has reserved anything.
+create table claimants (root_id text primary key, writer text not null) without rowid;
+
+create table bookmarks (session_id text primary key, ending text, bookmark text not null);
+
+create table effects (
+    number integer primary key,
+    id text not null unique,
+    entry text not null,
+    tool text not null,
+    root_id text not null,
+    session_id text,
+    state text,
+    at integer,
+    identity text,
+    ended integer,
+    given text,
+    validated text,
+    doubted integer,
+    reserved integer not null,
+    words text
+);
+create index by_session on effects (session_id) where session_id is not null;
+create index by_time on effects (at, id) where at is not null;
+create index by_tool on effects (tool, at) where at is not null;
+create index by_effect_state on effects (state, at) where at is not null;
+create index by_identity on effects (identity, ended) where identity is not null;
+create index by_given on effects (given, doubted) where given is not null;
+create index by_validated on effects (validated, doubted) where validated is not null;
+create index reserved on effects (number) where reserved;
+
+create virtual table search using fts5(words, content='', detail=none, columnsize=0, tokenize=ascii);
+create trigger add_words after insert on effects when new.words is not null begin
+    insert into search (rowid, words) values (new.number, new.words);
+end;
+create trigger remove_words after delete on effects when old.words is not null begin
+    insert into search (search, rowid, words) values ('delete', old.number, old.words);
+end;
+
+create table charges (
+    id text, counter text, tool text not null, at integer not null, amount integer not null, primary key (id, counter)
+) without rowid;
+create index by_counter on charges (counter, tool, at, id, amount);
+
+-- The sum of the charges after `since`. It is `high` * 10^9 + `low`, in two parts so that it cannot overflow.
+create table totals (
+    counter text, tool text, span integer, since integer not null, high integer not null, low integer not null,
+    primary key (counter, tool, span)
+) without rowid;
+create trigger charge after insert on charges begin
+    update totals set high = high + new.amount / 1000000000, low = low + new.amount % 1000000000
+    where counter = new.counter and tool = new.tool and since < new.at;
+end;
+create trigger refund after delete on charges begin
+    update totals set high = high - old.amount / 1000000000, low = low - old.amount % 1000000000
+    where counter = old.counter and tool = old.tool and since < old.at;
+    delete from totals where counter = old.counter and tool = old.tool and high = 0 and low = 0;
+end;
+
+-- The open `effect` waits. One is `watched` unless its effect is known to stand as it says until that is next written.
+create table holds (
+    root_id text not null, session_id text, call text, question text not null, effect text not null, state text,
+    watched integer not null default 1, primary key (session_id, call)
+) without rowid;
+create index holds_by_effect on holds (effect);
+create index holds_by_question on holds (question);
+create index watched on holds (session_id) where watched;
+create trigger watch_holds after delete on effects begin
+    update holds set watched = 1 where effect = old.id;
+end;

@@ -21,6 +21,8 @@ class Ends(NamedTuple):
     summary: Summary
     root_id: str
     format: int
+    has_calls: bool
+    """Whether a call may be running."""
 
 
 def read_summary(disk: Disk, folder: str, session_id: str) -> Summary | None:
@@ -58,7 +60,9 @@ def read_ends(disk: Disk, folder: str, session_id: str, mail: bool) -> Ends | No
         disk.close(descriptor)
     updated = datetime.fromtimestamp(stat.st_mtime, UTC)
     summary = summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
-    return Ends(summary, root or session_id, max(format, head.format if head else 1))
+    return Ends(
+        summary, root or session_id, max(format, head.format if head else 1), not closing or bool(closing.undecided)
+    )
 
 
 def is_tombstone(disk: Disk, folder: str, root_id: str) -> bool:

@@ -104,11 +104,11 @@ class LineFile:
             self._adopted = True
         except OSError as error:
             await self.close()
-            raise self._fail(error.strerror) from error
+            raise self.fail(error.strerror) from error
 
     async def append(self, lines: bytes) -> None:
         if self._failure:
-            raise self._fail(self._failure)
+            raise self.fail(self._failure)
         pauses, start = iter(WRITE_PAUSES), self._synced
         while True:
             try:
@@ -123,7 +123,7 @@ class LineFile:
                 break
             await asyncio.sleep(pause)
         await self._disk.offload(self._cut_back)
-        raise self._fail(error.strerror) from error
+        raise self.fail(error.strerror) from error
 
     async def close(self) -> None:
         with self._in_use:
@@ -140,13 +140,13 @@ class LineFile:
                 self._durable.clear()
             self._durable[self._path] = version if version[0] == self._synced else None
 
-    def _fail(self, cause: str | None) -> JournalWriteError:
+    def fail(self, cause: str | None) -> JournalWriteError:
         self._failure = cause or "the write failed"
         return JournalWriteError(f"Cannot write {self._path}: {self._failure}. What was recorded before is intact.")
 
     def _open_descriptor(self) -> int:
         if self._descriptor is None:
-            raise self._fail("it is closed")
+            raise self.fail("it is closed")
         return self._descriptor
 
     def _adopt(self) -> None:

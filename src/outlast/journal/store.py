@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterable, Collection
 from typing import Literal, Protocol, runtime_checkable
 
+from outlast.core.ledger.claims import Claim, EndedHold, Refusal
+from outlast.events import EffectState
 from outlast.journal.query import Page, SessionQuery
 from outlast.journal.summary import Summary
 
@@ -97,6 +99,25 @@ class Store(Protocol):
 
         A runner asks four times a second, so the cost must follow the size of the answer and not that of the store.
         """
+
+    # The ledger. Its answers reflect every append that finished before the call, provided that each start was claimed
+    # or came with `create`. They also reflect the death of a process, which may take a moment to be noticed.
+
+    async def claim(self, claim: Claim) -> Refusal | None:
+        """Judge an attempt, and record it if it is granted and `is_recorded`, as one step for all processes.
+
+        None grants it. Every attempt asks, so it must be nearly free for one with no identity and no bounds. A claim
+        that is recorded needs the tree's writer, from this same object, and otherwise raises `WriterDisplaced`.
+        """
+
+    async def void_claim(self, claim: Claim) -> None:
+        """Take back a granted claim whose attempt will not start. An earlier attempt counts as it did before."""
+
+    async def effect_state(self, id: str) -> EffectState | None:
+        """None if there is no such effect. One that has only been claimed is `running`."""
+
+    async def ended_holds(self) -> list[EndedHold]:
+        """A runner asks a few times a second, so a hold whose effect is at rest must cost nothing."""
 
     # Processes
 

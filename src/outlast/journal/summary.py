@@ -75,6 +75,7 @@ class Closing(msgspec.Struct, frozen=True, omit_defaults=True):
     wake_at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     format: int = 1
     deleted: bool = False
+    running_in: tuple[str, ...] = ()
 
     @property
     def state(self) -> SessionState:

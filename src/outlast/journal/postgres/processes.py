@@ -35,7 +35,7 @@ def machine() -> str | None:
 os.register_at_fork(after_in_child=machine.cache_clear)
 
 
-def _has_ended(pid: int) -> bool:
+def has_ended(pid: int) -> bool:
     try:
         os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
@@ -46,7 +46,7 @@ def _has_ended(pid: int) -> bool:
 async def mark_dead(cursor: Cursor) -> bool:
     """Record which processes of this machine have ended, which spares them the grace. Returns whether any had."""
     await cursor.execute("select holder, pid from outlast.processes where machine = $1 and not dead", [machine()])
-    if ended := [holder for holder, pid in await cursor.fetchall() if _has_ended(pid)]:
+    if ended := [holder for holder, pid in await cursor.fetchall() if has_ended(pid)]:
         # One who may only read sees these processes as alive until their grace is over.
         with suppress(psycopg.errors.InsufficientPrivilege, psycopg.errors.ReadOnlySqlTransaction):
             await cursor.execute(_MARK_DEAD, [ended])

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
@@ -16,12 +16,16 @@ from uuid import UUID, uuid4
 import psycopg
 
 from outlast.core.ids import check_session_id
+from outlast.core.ledger.claims import Claim
 from outlast.core.text import clip
 from outlast.errors import SessionBusy, SessionExists, StoreError, UsageError
 from outlast.events import FORMAT
 from outlast.journal import data
+from outlast.journal.ledger.store import LedgerStore
+from outlast.journal.ledger.tables import Tables, is_urgent
 from outlast.journal.postgres import lists, processes, writer
 from outlast.journal.postgres.data import TreeData
+from outlast.journal.postgres.ledger import Looks, PostgresTables, let_looks_expire
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import RELEASE, Lease, Presence
 from outlast.journal.query import ListsById, Page, SessionQuery
@@ -80,7 +84,7 @@ def _close(*parts: Pool | Presence) -> None:
         part.close()
 
 
-class PostgresStore(TreeData, ListsById):
+class PostgresStore(TreeData, ListsById, LedgerStore):
     """Journals in the schema `outlast` of one database, which is made or migrated on first use.
 
     Queries share up to `connections` connections. One more lasts while the process writes or follows, and up to two
@@ -103,6 +107,8 @@ class PostgresStore(TreeData, ListsById):
         # `create` keeps its connection while its lines are read, perhaps from this very store.
         self._create_pool = Pool(self._arguments, self._name, 2)
         self._presence = Presence(self._arguments, self._grace)
+        self._looks = Looks()
+        self._writers: dict[str, UUID] = {}
         self._cleanup = weakref.finalize(self, _close, self._pool, self._create_pool, self._presence)
 
     def close(self) -> None:
@@ -122,8 +128,14 @@ class PostgresStore(TreeData, ListsById):
 
     async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
         check_session_id(session_id)
-        begun = False
+        begun = has_effects = False
         ending: tuple[int, bytes] | None = None
+
+        async def watched() -> AsyncIterator[bytes]:
+            nonlocal has_effects
+            async for piece in lines:
+                has_effects = has_effects or is_urgent(piece) or b'"call_started"' in piece
+                yield piece
 
         async def work(cursor: Cursor) -> None:
             nonlocal begun, ending
@@ -141,9 +153,11 @@ class PostgresStore(TreeData, ListsById):
                     raise StoreError(f"The connection to {self._name} was lost, so {session_id!r} was not made.")
                 begun = True
                 await cursor.execute("delete from outlast.chunks where session_id = $1", [session_id])
-                ending = await _fill(cursor, session_id, lines)
+                ending = await _fill(cursor, session_id, watched())
 
         await self._create_pool.run(work, self._current_patience())
+        if has_effects:
+            await let_looks_expire()
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> writer.PostgresWriter:
         lease, presence = Lease(check_session_id(root_id)), await self._present()
@@ -164,7 +178,15 @@ class PostgresStore(TreeData, ListsById):
         if mail:
             lease.expect_mail()
         lease.granted = True
-        return writer.PostgresWriter(self._run, lease, lambda: presence.leases.pop(lease.epoch, None))
+        writers = self._writers
+        writers[root_id] = lease.epoch
+
+        def forget() -> None:
+            presence.leases.pop(lease.epoch, None)
+            if writers.get(root_id) == lease.epoch:
+                del writers[root_id]
+
+        return writer.PostgresWriter(self._run, lease, forget)
 
     async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
         """Returns whether it is worth asking for the tree again."""
@@ -188,6 +210,19 @@ class PostgresStore(TreeData, ListsById):
 
     async def sessions(self, query: SessionQuery) -> Page:
         return await self._run(lambda cursor: lists.sessions(cursor, query))
+
+    # The ledger
+
+    async def _ledger_tables(self, claim: Claim | None) -> Tables:
+        tables = PostgresTables(self._run)
+        tables.has_urgent = claim is None or (await self._looks.take(tables, claim)).has_urgent
+        return tables
+
+    async def _is_clear(self, claim: Claim) -> bool:
+        return (await self._looks.take(PostgresTables(self._run), claim)).clears(claim)
+
+    def _writer_of(self, root_id: str) -> str | None:
+        return epoch.hex if (epoch := self._writers.get(root_id)) else None
 
     # Deletion
 
@@ -324,7 +359,7 @@ async def _fill(cursor: Cursor, session_id: str, lines: AsyncIterable[bytes]) ->
         "= ($2, $3, $4, $5, $6, $7, null) where id = $1",
         [session_id, root_id, head, *writer.closing_columns(closing), format],
     )
-    await cursor.execute("select outlast.tell_followers($1)", [session_id])
+    await cursor.execute("select outlast.tell_followers($1), outlast.urge(true, $1)", [session_id])
     if root_id == session_id and (closing is None or closing.runnable or closing.wake_at):
         await cursor.execute("select outlast.wake($1)", [root_id])
     return stop, page

@@ -10,6 +10,8 @@ import msgspec
 from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
 from outlast.events import FORMAT
 from outlast.journal.data import changed_meanwhile
+from outlast.journal.ledger.tables import is_urgent
+from outlast.journal.postgres.ledger import let_looks_expire
 from outlast.journal.postgres.pool import Cursor, value
 from outlast.journal.postgres.presence import RELEASE, Lease
 from outlast.journal.summary import Closing, last_line, newest_format, read_closing, read_head
@@ -101,6 +103,8 @@ class PostgresLog:
         # A new row starts at the present format, so a first or closing line that names it changes nothing.
         if (format := newest_format(lines)) > FORMAT or b'{"type":"format"' in lines:
             call = f"outlast.raise_format({call}, $3, {format})"
+        if urgent := is_urgent(lines):
+            call = f"outlast.urge({call}, $3)"
         try:
             await self._writer.fenced(f"select {call}", *parameters)
         except StoreError as error:
@@ -108,6 +112,8 @@ class PostgresLog:
             raise self._failure from error
         self._size += len(lines)
         self._listed_open = closing is None
+        if urgent:
+            await let_looks_expire()
 
     async def close(self) -> None:
         """A log holds no connection between appends."""

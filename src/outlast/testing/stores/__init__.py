@@ -3,11 +3,12 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("data", "journals", "lists", "processes", "writing"))
+    *(f"{__name__}.{name}" for name in ("data", "journals", "ledger", "lists", "processes", "writing"))
 )
 
 from outlast.testing.stores.data import DataTests  # noqa: E402
 from outlast.testing.stores.journals import head  # noqa: E402
+from outlast.testing.stores.ledger import LedgerTests  # noqa: E402
 from outlast.testing.stores.lists import ListTests  # noqa: E402
 from outlast.testing.stores.processes import ProcessTests  # noqa: E402
 from outlast.testing.stores.writing import WritingTests  # noqa: E402
@@ -15,7 +16,7 @@ from outlast.testing.stores.writing import WritingTests  # noqa: E402
 __all__ = ["OneProcessContract", "StoreContract"]
 
 
-class OneProcessContract(WritingTests, ListTests, DataTests):
+class OneProcessContract(WritingTests, ListTests, DataTests, LedgerTests):
     """The part of `StoreContract` that starts no process, for a store that lives in memory."""
 
     @pytest.fixture

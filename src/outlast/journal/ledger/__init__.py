@@ -1,0 +1,1 @@
+"""The ledger's part of a `Store`, the same for both built-in ones. Each brings its own `Tables`."""

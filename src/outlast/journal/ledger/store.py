@@ -1,0 +1,205 @@
+"""Claims and holds, answered from tables that are brought up to date only as far as each answer needs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+from outlast import events as ev
+from outlast.core.ledger import rivals
+from outlast.core.ledger.claims import Claim, EndedHold, Refusal
+from outlast.core.ledger.entries import Entry, Reservation, Standing
+from outlast.errors import WriterDisplaced
+from outlast.journal.ledger.reading import JournalReader
+from outlast.journal.ledger.rows import Change, Draft
+from outlast.journal.ledger.tables import Probe, Replaced, Tables, Window
+from outlast.journal.query import microseconds
+from outlast.journal.store import ProcessState
+
+T = TypeVar("T")
+_EVER = -(2**62)
+
+
+class LedgerStore(ABC):
+    """The ledger's methods of `Store`."""
+
+    @abstractmethod
+    async def read(self, session_id: str, offset: int = 0) -> bytes: ...
+
+    @abstractmethod
+    async def process_state(self, process_id: str) -> ProcessState: ...
+
+    @abstractmethod
+    async def _ledger_tables(self, claim: Claim | None) -> Tables: ...
+
+    @abstractmethod
+    async def _is_clear(self, claim: Claim) -> bool:
+        """A quick yes, if no other tree can have a doubt with these arguments and this context."""
+
+    @abstractmethod
+    def _writer_of(self, root_id: str) -> str | None:
+        """Names the `Writer` of this tree that this object has given out."""
+
+    async def _with_ledger(self, work: Callable[["Ledger"], Awaitable[T]], claim: Claim | None = None) -> T:
+        while True:
+            with suppress(Replaced):
+                ledger = Ledger(self, tables := await self._ledger_tables(claim))
+                await ledger.reader.read_all(await tables.urgent())
+                return await work(ledger)
+
+    async def claim(self, claim: Claim) -> Refusal | None:
+        is_plain = not (claim.identity or claim.bounds or claim.held_by or claim.is_recorded) and claim.attempt == 1
+        if is_plain and await self._is_clear(claim):
+            return None
+        writer = self._writer_of(claim.root_id) if claim.is_recorded else None
+        if claim.is_recorded and writer is None:
+            raise WriterDisplaced(f"Only the writer of session {claim.root_id!r} can claim an effect for it.")
+        return await self._with_ledger(lambda ledger: ledger.claim(claim, writer), claim)
+
+    async def void_claim(self, claim: Claim) -> None:
+        if claim.is_recorded and (writer := self._writer_of(claim.root_id)):
+            await self._with_ledger(lambda ledger: ledger.void(claim, writer))
+
+    async def effect_state(self, id: str) -> ev.EffectState | None:
+        return await self._with_ledger(lambda ledger: ledger.state_of(id))
+
+    async def ended_holds(self) -> list[EndedHold]:
+        return await self._with_ledger(Ledger.ended_holds)
+
+
+class Ledger:
+    """Serves one request, after the urgent journals have been read."""
+
+    def __init__(self, store: LedgerStore, tables: Tables) -> None:
+        self._store, self.tables = store, tables
+        self.reader = JournalReader(tables, store.read)
+
+    async def catch_up(self, among: Collection[str] | None = None) -> None:
+        await self.reader.read_all(await self.tables.unread(among))
+
+    async def current(self, ids: Collection[str]) -> tuple[Draft, dict[str, tuple[Entry, Standing]]]:
+        """These entries and their successors, as they stand now. Claims that have become void are removed."""
+        while True:
+            draft, wanted = Draft(self.tables.entries), set(ids)
+            while wanted := wanted - draft.entries.keys():
+                await draft.load(wanted)
+                wanted = {other for entry in draft.entries.values() for other in entry.successors}
+            # First who has gone, then the journals: whoever had gone by then has written all that it ever will.
+            void, abandoned = await self._left_behind(draft.entries.values())
+            if journals := {id for entry in draft.entries.values() for id in entry.journals}:
+                await self.catch_up(journals)
+                if await self.tables.entries(draft.seen) != {id: text for id, text in draft.seen.items() if text}:
+                    continue
+            if not void:
+                return draft, {id: (entry, entry.standing(id in abandoned)) for id, entry in draft.entries.items()}
+            for id in void:
+                draft.edit(id).reservation = None
+            await self.tables.save(await draft.change())
+
+    async def _left_behind(self, entries: Iterable[Entry]) -> tuple[set[str], set[str]]:
+        """The claims whose writer has stopped, and the attempts that nobody will finish."""
+        void, abandoned, asked = set[str](), set[str](), dict[object, bool]()
+
+        async def is_writing(root_id: str, writer: str | None = None) -> bool:
+            if (root_id, writer) not in asked:
+                asked[root_id, writer] = await self.tables.is_writing(root_id, writer)
+            return asked[root_id, writer]
+
+        for entry in entries:
+            if reservation := entry.reservation:
+                if not await is_writing(reservation.claim.root_id, reservation.writer):
+                    void.add(entry.id)
+            elif (own := entry.progress) and entry.standing().state == "running":
+                if own.process and own.process not in asked:
+                    asked[own.process] = await self._store.process_state(own.process) == "alive"
+                if not asked.get(own.process, not own.is_guarded) or not (
+                    own.is_guarded or await is_writing(own.subject.root_id)
+                ):
+                    abandoned.add(entry.id)
+        return void, abandoned
+
+    async def claim(self, claim: Claim, writer: str | None) -> Refusal | None:
+        probe, ids, has_read_all = Probe.of(claim), {claim.id, *claim.held_by, *claim.replaces}, False
+        draft, known = Draft(self.tables.entries), dict[str, tuple[Entry, Standing]]()
+        draft.take(dict.fromkeys(ids))  # Nearly always there is nothing, so try that first.
+        if claim.held_by:
+            await self._find(claim.held_by)
+        while True:
+            refusal = rivals.refusal(claim, known) if known else None
+            probe.windows = [] if refusal else _windows(claim, known.get(claim.id))
+            if writer and not refusal:
+                draft.edit(claim.id).reservation = Reservation(claim, writer)
+            answer = await self.tables.claim(probe, await draft.change(), None if refusal else writer)
+            if answer.unseen:
+                ids.update(answer.unseen)
+            elif not answer.excess:
+                return refusal
+            elif has_read_all:
+                overdrawn = {}
+                for index, excess in answer.excess.items():
+                    window = probe.windows[index]
+                    can_free = window.span >= 0
+                    overdrawn[index] = await self.tables.time_to_free(probe, window, excess) if can_free else None
+                return Refusal(overdrawn=overdrawn)
+            else:  # Some of the total may be for calls that have since failed, been undone or never started.
+                await self.catch_up()
+                await self.current(await self.tables.reserved())
+                has_read_all = True
+            draft, known = await self.current(ids)
+
+    async def _find(self, ids: Collection[str]) -> None:
+        """An id does not tell which journal has its effect. One that no claim has named may be in any."""
+        if len(await self.tables.entries(ids)) < len(set(ids)):
+            await self.catch_up()
+
+    async def void(self, claim: Claim, writer: str) -> None:
+        while True:
+            await (draft := Draft(self.tables.entries)).load([claim.id])
+            found = draft.entries[claim.id].reservation
+            if not found or (found.writer, found.claim.attempt) != (writer, claim.attempt):
+                return
+            draft.edit(claim.id).reservation = None
+            if await self.tables.save(await draft.change()):
+                return
+
+    async def state_of(self, id: str) -> ev.EffectState | None:
+        await self._find([id])
+        return (await self.current([id]))[1][id][1].state
+
+    async def ended_holds(self) -> list[EndedHold]:
+        if not (holds := await self.tables.watched_holds()):
+            return []
+        await self._find(effects := {hold.effect for hold in holds})
+        draft, known = await self.current(effects)
+        ended = {hold for hold in holds if known[hold.effect][1].state != hold.state}
+        quiet = {hold.effect for hold in holds if _is_quiet(known[hold.effect][0])} - {hold.effect for hold in ended}
+        if quiet:
+            seen = {id: draft.seen[id] for id in quiet}
+            await self.tables.save(Change(seen, quiet=[(h.question, h.root_id) for h in holds if h.effect in quiet]))
+        if not ended:
+            return []
+        await self.catch_up({id for hold in ended for id in (hold.root_id, hold.session_id)})
+        still_open = ended.intersection(await self.tables.watched_holds())
+        return [EndedHold(hold.root_id, hold.call, hold.question) for hold in sorted(still_open)]
+
+
+def _is_quiet(entry: Entry) -> bool:
+    """Whether only an urgent line, a claim or a deletion can change its state."""
+    state, own = entry.standing().state, entry.progress
+    return state not in ("running", "parked") and not (state == "done" and own and own.undoable)
+
+
+def _windows(claim: Claim, own: tuple[Entry, Standing] | None) -> list[Window]:
+    """An earlier attempt's charges are in the totals, and give way to the claim's."""
+    earlier, at = own[0].charged(own[0].standing()) if own else ((), None)
+    windows = []
+    for bound in claim.bounds:
+        room = bound.limit - sum(charge.amount for charge in claim.charges if charge.counter == bound.counter)
+        if at and (bound.since is None or at > bound.since):
+            room += sum(charge.amount for charge in earlier if charge.counter == bound.counter)
+        if bound.since is None:
+            windows.append(Window(bound.counter, -1, _EVER, room))
+        else:
+            span = max(0, round((claim.at - bound.since).total_seconds()))
+            windows.append(Window(bound.counter, span, microseconds(bound.since), room))
+    return windows

@@ -1,0 +1,114 @@
+"""The ledger's tables in PostgreSQL.
+
+A round trip for every claim would cost a step too much. So a process relies on one look at the doubts for a moment, and
+an append that adds one is not finished until that moment has passed.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import msgspec
+
+from outlast.core.ledger.claims import Claim
+from outlast.errors import WriterDisplaced
+from outlast.journal.ledger.rows import Change, as_text, likeness
+from outlast.journal.ledger.tables import Answer, Probe, Tables, Unread, doubted_since
+from outlast.journal.postgres import processes
+from outlast.journal.postgres.pool import Cursor
+
+_TRUSTED_SECONDS = 0.03
+_MOST_DOUBTS = 200
+_MARK = "session_id, outlast.size_of(session_id), urgency"
+_LOOK = f"""
+    select exists (select from outlast.urgent),
+        array(select array[given, validated] from outlast.effects where doubted > $1 limit {_MOST_DOUBTS + 1}),
+        array(select pid from outlast.processes where machine = $2 and not dead)
+"""
+_answers = msgspec.json.Decoder(Answer)
+
+
+async def let_looks_expire() -> None:
+    await asyncio.sleep(_TRUSTED_SECONDS)
+
+
+class Look(NamedTuple):
+    trusted_until: float
+    since: int
+    has_urgent: bool
+    alike: frozenset[str] | None
+    """Of the effects that are in doubt or may be. None if there are too many."""
+
+    def clears(self, claim: Claim) -> bool:
+        if self.has_urgent or self.alike is None:
+            return False
+        return not self.alike or self.alike.isdisjoint(likeness(claim.context, claim.arguments))
+
+
+class Looks:
+    def __init__(self) -> None:
+        self._last = Look(0, 0, True, None)
+
+    async def take(self, tables: Tables, claim: Claim) -> Look:
+        since, began = doubted_since(claim.at), time.monotonic()
+        if began < self._last.trusted_until and since >= self._last.since:
+            return self._last
+        [(has_urgent, doubts, pids)] = await tables.rows(_LOOK, since, processes.machine())
+        alike = None if len(doubts) > _MOST_DOUBTS else frozenset(each for pair in doubts for each in pair)
+        look = Look(began + _TRUSTED_SECONDS, since, has_urgent or any(map(processes.has_ended, pids)), alike)
+        if not look.has_urgent:
+            self._last = look
+        return look
+
+
+class PostgresTables(Tables):
+    EACH = "select unnest(array(select json_array_elements_text($1::json)))"
+
+    def __init__(self, run: Callable[[Callable[[Cursor], Awaitable[Any]]], Awaitable[Any]]) -> None:
+        self._run = run
+        self.has_urgent = True
+        """False if a look has just shown none."""
+
+    async def rows(self, query: str, *parameters: object) -> list[Any]:
+        async def work(cursor: Cursor) -> list[Any]:
+            return await (await cursor.execute(query, parameters)).fetchall()
+
+        rows: list[Any] = await self._run(work)
+        return rows
+
+    async def urgent(self) -> list[Unread]:
+        if not self.has_urgent:
+            return []
+        await self._run(processes.mark_dead)
+        return _unread(await self.rows(f"select {_MARK} from outlast.urgent"))
+
+    async def unread(self, among: Collection[str] | None = None) -> list[Unread]:
+        if among is None:
+            return _unread(await self.rows(f"select {_MARK} from outlast.unread"))
+        return _unread(await self.rows(f"select {_MARK} from outlast.unread where session_id = any ($1)", list(among)))
+
+    async def note_read(self, journal: Unread) -> None:
+        await self.rows("select outlast.note_read($1, $2, $3)", journal.session_id, *journal.mark)
+
+    async def save(self, change: Change) -> bool:
+        return bool((await self.rows("select outlast.save_change($1::jsonb)", as_text(change)))[0][0])
+
+    async def claim(self, probe: Probe, change: Change, writer: str | None) -> Answer:
+        query = "select outlast.claim($1::jsonb, $2::jsonb, $3::uuid)"
+        [(answer,)] = await self.rows(query, as_text(probe), as_text(change), writer)
+        if answer is None:
+            raise WriterDisplaced(f"Another writer took over session {probe.root_id!r}.")
+        return _answers.decode(answer)
+
+    async def is_writing(self, root_id: str, writer: str | None = None) -> bool:
+        await self._run(processes.mark_dead)
+        if writer:
+            return not (await self.rows("select outlast.fence($1, $2)", root_id, UUID(writer)))[0][0]
+        query = "select from outlast.trees where id = $1 and holder in (select holder from outlast.holders)"
+        return bool(await self.rows(query, root_id))
+
+
+def _unread(rows: list[Any]) -> list[Unread]:
+    return [Unread(session_id, mark) for session_id, *mark in rows]
