@@ -14,6 +14,7 @@ from outlast.cli import (
     demo,
     doctor,
     editing,
+    effects,
     exits,
     fleet,
     histories,
@@ -30,7 +31,7 @@ from outlast.errors import OutlastError
 
 _GROUPS = {
     "Run": (running, demo),
-    "Look": (reading, schedules),
+    "Look": (reading, effects, schedules),
     "Decide and steer": (deciding,),
     "Change a session": (editing, salvage),
     "Test and mend": (crash_test, doctor, histories),

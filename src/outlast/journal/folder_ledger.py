@@ -119,6 +119,10 @@ class FolderTables(Tables):
 
         return await self._transact(work, write=bool(writer or probe.windows))
 
+    async def with_words(self, checksums: list[str], most: int) -> list[str]:
+        query = "select id from effects where number in (select rowid from search where search match $1 limit $2)"
+        return [id for (id,) in await self.rows(query, " ".join(f'"{each}"' for each in checksums), most)]
+
     async def is_writing(self, root_id: str, writer: str | None = None) -> bool:
         if not self._index.has_writer(root_id):
             return False
@@ -208,7 +212,7 @@ def _apply(db: Connection, change: Change) -> None:
         id = bookmark.session_id
         db.execute("delete from bookmarks where session_id = ?", (id,))
         if bookmark.bookmark:
-            db.execute("insert into bookmarks values (?, ?, ?)", bookmark)
+            db.execute("insert into bookmarks values (?, ?, ?, ?)", bookmark)
         for call in change.ended_holds:
             db.execute("delete from holds where session_id = ? and ? in (call, '*')", (id, call))
         for question in change.answered:

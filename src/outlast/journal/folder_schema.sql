@@ -72,7 +72,8 @@ create table processes (id text primary key) without rowid;
 -- The present writer of a tree, once it has reserved anything.
 create table claimants (root_id text primary key, writer text not null) without rowid;
 
-create table bookmarks (session_id text primary key, ending text, bookmark text not null);
+create table bookmarks (session_id text primary key, ending text, bookmark text not null, withholds_in text);
+create index withholding on bookmarks (withholds_in) where withholds_in is not null;
 
 create table effects (
     number integer primary key,

@@ -5,6 +5,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
 from outlast.events import EffectState
+from outlast.journal.effect_query import EffectQuery, Listed
 from outlast.journal.query import Page, SessionQuery
 from outlast.journal.summary import Summary
 
@@ -118,6 +119,12 @@ class Store(Protocol):
 
     async def ended_holds(self) -> list[EndedHold]:
         """A runner asks a few times a second, so a hold whose effect is at rest must cost nothing."""
+
+    async def effects(self, query: EffectQuery) -> list[Listed]:
+        """Up to `limit` effects that have started, newest first, without those of a deleted or moved session.
+
+        Some may not fit `words`, `by` or `state`: the caller has their text, and judges those again.
+        """
 
     # Processes
 

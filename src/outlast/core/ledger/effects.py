@@ -4,6 +4,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from outlast.events import EffectState
+
+ShownState = Literal["running", "done", "failed", "unknown", "undone"]
+SHOWN_AS: dict[EffectState, ShownState] = {
+    "running": "running", "parked": "running", "done": "done", "failed": "failed", "ruled_out": "failed",
+    "unknown": "unknown", "undone": "undone",
+}  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class Effect:
@@ -12,11 +20,18 @@ class Effect:
     id: str
     tool: str
     arguments: dict[str, Any]
+    """Empty, like `output`, if they have been withheld."""
     output: Any
-    state: Literal["running", "done", "failed", "unknown", "undone"]
+    """What it returned, or its error. None while there is neither."""
+    state: ShownState
+    """`running` includes a resumable call that waits, and `failed` one that was found not to have happened."""
     at: datetime
     """When it started."""
     session_id: str
+    root_id: str
+    """Another than `session_id` if a sub-agent made the call."""
+    seq: int
+    """Where the timeline of its session shows its start."""
     context: dict[str, Any]
     idempotency_key: str
     approved_by: tuple[str, ...]

@@ -49,7 +49,7 @@ class Progress(Struct, omit_defaults=True):
     charges: tuple[ev.Charge, ...] = ()
     successor_of: dict[str, bool] = {}
     """The effects in whose place it runs: True for those of other trees, False for the one whose key it took here."""
-    undoes: tuple[str, ...] = ()
+    undoes: str | None = None
     decisions_at: tuple[int, ...] = ()
     """Its approvals, in the root's journal."""
     is_guarded: bool = False
@@ -143,7 +143,8 @@ class Entry(Struct, omit_defaults=True):
     @property
     def linked(self) -> list[str]:
         """The entries that keep a note of this one, since they are found without it."""
-        return [*self.predecessors, *(self.progress.undoes if self.progress else ())]
+        undone = self.progress and self.progress.undoes
+        return [*self.predecessors, undone] if undone else list(self.predecessors)
 
     def link(self, other: "Entry") -> None:
         """Bring the other's note of this one up to date."""
@@ -151,7 +152,7 @@ class Entry(Struct, omit_defaults=True):
         other.undone_by.discard(self.id)
         if other.id in (predecessors := self.predecessors):
             other.successors[self.id] = predecessors[other.id]
-        if self.progress and other.id in self.progress.undoes and self.standing().state == "done":
+        if self.progress and other.id == self.progress.undoes and self.standing().state == "done":
             other.undone_by.add(self.id)
 
     @property

@@ -17,6 +17,7 @@ from outlast.core.ledger.claims import effect_id
 from outlast.core.ledger.entries import DoubtRecord, Entry, Finding, Progress, Subject
 from outlast.core.ledger.words import checksums, signed_by, words_in
 from outlast.core.operations.doubts import ANY_TOOL
+from outlast.core.operations.reversal import reversal_id
 from outlast.core.state.matches import recorded_match
 from outlast.messages import Call
 
@@ -33,7 +34,7 @@ class ContextVersion(Struct, array_like=True):
 class OpenCall(Struct, omit_defaults=True):
     arguments_at: int
     is_guarded: bool = False
-    undoes: tuple[str, ...] = ()
+    undoes: str | None = None
     is_held: bool = False
     progress: Progress | None = None
 
@@ -63,6 +64,8 @@ class Bookmark(Struct, omit_defaults=True):
     end: str | None = None
     doubts: dict[str, tuple[str, DoubtRecord]] = {}
     """By call, with the id of its effect."""
+    steps: dict[str, str] = {}
+    """The effect of each undoable step of a partly done call, by its own id and by its id in a reversal."""
     approvals: dict[str, list[tuple[int, str]]] = {}
     """By call: the offset of each, and the checksums of who gave it. Those of sub-agents' calls stay."""
     answered: set[str] = set()
@@ -111,8 +114,7 @@ class Projection:
             case ev.CallResult():
                 self._result(offset, event)
             case ev.Proposed():
-                step = event.kind == "undo" and effect_id(mark.id, ids.step_id(event.parent or "", "step", event.name))
-                mark.open[event.call] = OpenCall(offset, event.kind == "guarded", (step,) if step else ())
+                mark.open[event.call] = OpenCall(offset, event.kind == "guarded", self._undone_by(event))
             case ev.InFlightStart():
                 mark.process = event.process
             case ev.CallEdited() | ev.CallWaiting() | ev.BodyEntered():
@@ -145,6 +147,12 @@ class Projection:
             has_started = entry.progress and entry.progress.attempt >= claim.attempt
             if has_started or self._results.get(entry.id, 0) > claim.seq:
                 entry.reservation = None
+
+    def _undone_by(self, event: ev.Proposed) -> str | None:
+        if event.kind != "undo":
+            return None
+        step = ids.step_id(event.parent or "", "step", event.name)
+        return self._root.steps.get(step) or effect_id(self.bookmark.id, step)
 
     def _context(self, offset: int, event: ev.SessionStart | ev.ContextSet) -> None:
         mark, context = self.bookmark, event.context or {}
@@ -228,6 +236,12 @@ class Projection:
         subject = self._subject(event, event.session_id, event.arguments, offset, event.kind == "undo")
         self._doubts[id] = DoubtRecord(subject, event.attempt, event.ts)
         self.bookmark.doubts[event.call] = id, self._doubts[id]
+        for step in event.steps:
+            if step.undoable:  # The first doubt that lists a step is about the call that ran it.
+                effect = self.bookmark.steps.setdefault(
+                    step.undoable.call, effect_id(event.session_id, step.undoable.call)
+                )
+                self.bookmark.steps[ids.step_id(reversal_id(event.call), "step", step.name)] = effect
 
     def _answer(self, offset: int, event: ev.Decided | ev.Released | ev.Expired) -> None:
         mark = self.bookmark

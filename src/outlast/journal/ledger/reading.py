@@ -28,14 +28,13 @@ def _events(lines: bytes, offset: int) -> Iterator[tuple[int, ev.Event]]:
         offset += len(line) + 1
 
 
-async def event_at(read: Read, session_id: str, offset: int) -> ev.Event | None:
-    line = (await read(session_id, offset)).partition(b"\n")[0]
-    return parse(line.removeprefix(codecs.BOM_UTF8), decoder)
+async def event_at(read_line: Read, session_id: str, offset: int) -> ev.Event | None:
+    return parse((await read_line(session_id, offset)).removeprefix(codecs.BOM_UTF8), decoder)
 
 
 class JournalReader:
-    def __init__(self, tables: Tables, read: Read) -> None:
-        self._tables, self._read = tables, read
+    def __init__(self, tables: Tables, read: Read, read_line: Read) -> None:
+        self._tables, self._read, self._read_line = tables, read, read_line
 
     async def read_all(self, journals: Iterable[Unread]) -> None:
         for journal in journals:
@@ -93,7 +92,8 @@ class JournalReader:
         for id in ids:
             projection.apply(draft.edit(id))
         change, saved = await draft.change(), as_text(mark) if mark.offset else None
-        change.seen_bookmarks, change.bookmark = seen_bookmarks, BookmarkRow(session_id, mark.end, saved)
+        change.seen_bookmarks = seen_bookmarks
+        change.bookmark = BookmarkRow(session_id, mark.end, saved, root.id if mark.withholds else None)
         change.ended_holds, change.answered = ["*"] if is_replaced else list(projection.holds), projection.answered
         change.holds = [HoldRow(root.id, session_id, call, *hold) for call, hold in projection.holds.items() if hold]
         return await self._tables.save(change) and is_all, saved
@@ -116,7 +116,7 @@ class JournalReader:
         projection, events = Projection(mark, root), dict(_events(lines, mark.offset))
         known = dict(events)
         for offset in projection.lines_needed(events.items()):
-            if earlier := await event_at(self._read, mark.id, offset):
+            if earlier := await event_at(self._read_line, mark.id, offset):
                 known[offset] = earlier
         for offset, event in events.items():
             projection.add(offset, event, known)

@@ -65,6 +65,8 @@ class BookmarkRow(NamedTuple):
     end: str | None
     bookmark: str | None
     """None removes it."""
+    withholds_in: str | None
+    """Its root, if it has withheld anything."""
 
 
 class Change(msgspec.Struct):

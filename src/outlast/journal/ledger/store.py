@@ -10,8 +10,9 @@ from outlast.core.ledger import rivals
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
 from outlast.core.ledger.entries import Entry, Reservation, Standing
 from outlast.errors import WriterDisplaced
+from outlast.journal.effect_query import EffectQuery, Listed
 from outlast.journal.ledger.reading import JournalReader
-from outlast.journal.ledger.rows import Change, Draft
+from outlast.journal.ledger.rows import Change, Draft, entries
 from outlast.journal.ledger.tables import Probe, Replaced, Tables, Window
 from outlast.journal.query import microseconds
 from outlast.journal.store import ProcessState
@@ -25,6 +26,9 @@ class LedgerStore(ABC):
 
     @abstractmethod
     async def read(self, session_id: str, offset: int = 0) -> bytes: ...
+
+    @abstractmethod
+    async def read_line(self, session_id: str, offset: int) -> bytes: ...
 
     @abstractmethod
     async def process_state(self, process_id: str) -> ProcessState: ...
@@ -66,13 +70,16 @@ class LedgerStore(ABC):
     async def ended_holds(self) -> list[EndedHold]:
         return await self._with_ledger(Ledger.ended_holds)
 
+    async def effects(self, query: EffectQuery) -> list[Listed]:
+        return await self._with_ledger(lambda ledger: ledger.effects(query))
+
 
 class Ledger:
     """Serves one request, after the urgent journals have been read."""
 
     def __init__(self, store: LedgerStore, tables: Tables) -> None:
         self._store, self.tables = store, tables
-        self.reader = JournalReader(tables, store.read)
+        self.reader = JournalReader(tables, store.read, store.read_line)
 
     async def catch_up(self, among: Collection[str] | None = None) -> None:
         await self.reader.read_all(await self.tables.unread(among))
@@ -96,7 +103,7 @@ class Ledger:
                 draft.edit(id).reservation = None
             await self.tables.save(await draft.change())
 
-    async def _left_behind(self, entries: Iterable[Entry]) -> tuple[set[str], set[str]]:
+    async def _left_behind(self, found: Iterable[Entry]) -> tuple[set[str], set[str]]:
         """The claims whose writer has stopped, and the attempts that nobody will finish."""
         void, abandoned, asked = set[str](), set[str](), dict[object, bool]()
 
@@ -105,7 +112,7 @@ class Ledger:
                 asked[root_id, writer] = await self.tables.is_writing(root_id, writer)
             return asked[root_id, writer]
 
-        for entry in entries:
+        for entry in found:
             if reservation := entry.reservation:
                 if not await is_writing(reservation.claim.root_id, reservation.writer):
                     void.add(entry.id)
@@ -165,6 +172,13 @@ class Ledger:
     async def state_of(self, id: str) -> ev.EffectState | None:
         await self._find([id])
         return (await self.current([id]))[1][id][1].state
+
+    async def effects(self, query: EffectQuery) -> list[Listed]:
+        await (self.catch_up() if query.id is None else self.state_of(query.id))
+        rows = await self.tables.listed(query)
+        found = {id: (entry := entries.decode(text), entry.standing()) for id, text, _, _ in rows}
+        found |= (await self.current([id for id, (_, standing) in found.items() if standing.state == "running"]))[1]
+        return [Listed(*found[id], f"{at}-{id}", bool(withholds)) for id, _, at, withholds in rows]
 
     async def ended_holds(self) -> list[EndedHold]:
         if not (holds := await self.tables.watched_holds()):

@@ -8,15 +8,23 @@ from typing import Any, NamedTuple
 import msgspec
 
 from outlast.core.ledger.claims import HOLD_SECONDS, Claim
+from outlast.journal.effect_query import EffectQuery
 from outlast.journal.ledger.rows import Change, HoldRow, as_text, likeness
 from outlast.journal.query import from_microseconds, microseconds, storable
 
 _HOLD = timedelta(seconds=HOLD_SECONDS)
+_FEW = 2000
+"""Sorting this many effects is quick. Words that more have are found sooner by going through the newest."""
+_LISTED = """
+    select id, entry, at, exists (select 1 from outlast.bookmarks where withholds_in = effects.root_id)
+    from outlast.effects where {} and {} is not null
+    and not exists (select 1 from outlast.bookmarks where session_id = effects.root_id and ending = 'moved')
+"""
 
 
 def is_urgent(lines: bytes) -> bool:
     """Whether the next claim must read them, since nothing in the tables would lead it to them."""
-    return b'"doubt"' in lines or b'"resolution"' in lines or b'"effect"' in lines
+    return b'"doubt"' in lines or b'"resolution"' in lines or b'"effect"' in lines or b'"withheld"' in lines
 
 
 class Replaced(Exception):
@@ -116,6 +124,40 @@ class Tables(ABC):
     @abstractmethod
     async def is_writing(self, root_id: str, writer: str | None = None) -> bool:
         """Whether the tree has a writer, or has this one. After a no about this one, it can append nothing more."""
+
+    @abstractmethod
+    async def with_words(self, checksums: list[str], most: int) -> list[str]:
+        """The ids of effects that have all of these, in any order."""
+
+    async def listed(self, query: EffectQuery) -> list[tuple[str, str, int, bool]]:
+        """The id, entry and time of each, and whether its tree withholds anything."""
+        if query.id is not None:
+            return await self.rows(_LISTED.format("id = $1", "at"), storable(query.id))
+        conditions, parameters = ["true"], list[object]()
+
+        def where(condition: str, *values: object) -> None:
+            conditions.append(condition.format(*(f"${len(parameters) + n}" for n, _ in enumerate(values, 1))))
+            parameters.extend(values)
+
+        at, tool, state, words = "at", "tool", "state", query.checksums
+        if words and len(ids := await self.with_words(words, _FEW + 1)) <= _FEW:
+            where(f"id in ({self.EACH})", as_text(ids))
+            at, tool, state = "at + 0", "tool || ''", "state || ''"  # So that their indexes are not used.
+        else:
+            for checksum in words:
+                where("' ' || words || ' ' like {}", f"% {checksum} %")
+        if query.tool is not None:
+            where(f"{tool} = {{}}", storable(query.tool))
+        if states := query.stored_states:
+            where(f"{state} in ({', '.join(f'{each!r}' for each in states)})")
+        if query.since:
+            where(f"{at} >= {{}}", microseconds(query.since))
+        if query.until:
+            where(f"{at} < {{}}", microseconds(query.until))
+        if end := query.newer_end():
+            where(f"{at} <= {{0}} and ({at} < {{0}} or id < {{1}})", *end)
+        select = _LISTED.format(" and ".join(conditions), at)
+        return await self.rows(f"{select} order by {at} desc, id desc limit {query.limit}", *parameters)
 
     async def entries(self, ids: Collection[str]) -> dict[str, str]:
         query = f"select id, entry from outlast.effects where id in ({self.EACH})"

@@ -102,6 +102,9 @@ class PostgresTables(Tables):
             raise WriterDisplaced(f"Another writer took over session {probe.root_id!r}.")
         return _answers.decode(answer)
 
+    async def with_words(self, checksums: list[str], most: int) -> list[str]:
+        return [id for (id,) in await self.rows("select outlast.with_words($1, $2)", checksums, most)]
+
     async def is_writing(self, root_id: str, writer: str | None = None) -> bool:
         await self._run(processes.mark_dead)
         if writer:

@@ -8,6 +8,8 @@ from outlast import events as ev
 from outlast.core import ids
 from outlast.core.ledger.claims import EndedHold, Refusal
 from outlast.errors import WriterDisplaced
+from outlast.journal.effect_query import EffectQuery
+from outlast.reports.effects import effect, effects, page
 from outlast.testing.stores.calls import HOUR, NOW, Script
 from outlast.testing.stores.journals import pieces, read_all
 
@@ -264,5 +266,39 @@ class LedgerTests:
         assert await store.ended_holds() == [EndedHold("b", "k", "k.1")]
         assert await store.effect_state(a.effect()) is None
 
+    # Reading
+
+    async def test_effects_are_listed_newest_first_with_their_text(self, begin, store):
+        a = await begin("a", {"shop": "Straße"})
+        child = await a.child("child")
+        await a.add(ev.Decided("c", True, by="Ann Lee"))
+        await child.do(order="ORD-4711")
+        a.now += HOUR
+        await a.start("lost", 47110, identity=False)
+        await a.doubt("lost", 47110, identity=False)
+        await a.resolve(True, "lost", content="[1]", form="json", person="bo")
+        a.now += HOUR
+        await a.start("open", 3)
+        await a.do("reads", 4, identity=False, started={"read_only": True})
+        await a.ask("claimed", 5)
+
+        async def orders(words="", **filters):
+            return [each.arguments["order"] for each in await effects(words, store=store, **filters)]
+
+        assert await orders() == await orders("STRASSE order", tool="refund") == [3, 47110, "ORD-4711"]
+        assert await orders("4711") == await orders("ord-4711 lee") == await orders(by="Ann Lee") == ["ORD-4711"]
+        assert await orders("4711-ord") == await orders(by="Ann") == await orders(tool="\0") == []
+        assert await orders(by="bo") == await orders(since=NOW + HOUR, until=a.now) == [47110]
+        assert await orders(state="running") == await orders(limit=1) == [3]
+        await a.stop()
+        assert (await orders(state="running"), await orders(state="unknown")) == ([], [3])
+        first = await page(store, EffectQuery(limit=2))
+        [paid] = (last := await page(store, EffectQuery(limit=2, after=first.next))).effects
+        assert last.next is None and paid == await effect(store, child.effect())
+        assert (paid.session_id, paid.root_id, paid.seq, paid.at) == ("child", "a", 4, NOW)
+        assert (paid.output, paid.context, paid.approved_by) == ("the result of c", {"shop": "Straße"}, ("Ann Lee",))
+        assert (first.effects[1].output, first.effects[1].resolved_by) == ([1], "bo")
+
     async def test_an_empty_store_has_an_empty_ledger(self, store):
         assert (await store.ended_holds(), await store.effect_state("\0")) == ([], None)
+        assert await effects("a word", store=store) == []

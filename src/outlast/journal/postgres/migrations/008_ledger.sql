@@ -9,7 +9,13 @@ create table outlast.unread (
 create index on outlast.unread (session_id) where urgency is not null;
 insert into outlast.unread select id, 0 from outlast.sessions;
 
-create table outlast.bookmarks (session_id text collate "C" primary key, ending text, bookmark text not null);
+create table outlast.bookmarks (
+    session_id text collate "C" primary key,
+    ending text,
+    bookmark text not null,
+    withholds_in text collate "C"
+);
+create index on outlast.bookmarks (withholds_in) where withholds_in is not null;
 
 create table outlast.effects (
     id text collate "C" primary key,
@@ -72,6 +78,12 @@ create table outlast.holds (
 create index on outlast.holds (effect);
 create index on outlast.holds (question);
 create index on outlast.holds (session_id) where watched;
+
+-- With a limit, the planner would rather hope to find them early in the table.
+create function outlast.with_words(checksums text[], most integer)
+returns setof text language sql stable set enable_seqscan = off as $$
+    select id from outlast.effects where words is not null and string_to_array(words, ' ') @> checksums limit most
+$$;
 
 -- Which journals are unread
 
@@ -201,7 +213,8 @@ end $$;
 -- It takes the ledger's lock alone. It can be made again from the journals, so it does not wait for the disk.
 create function outlast.save_change(change jsonb) returns boolean language plpgsql set enable_seqscan = off as $$
 declare
-    journal text := change->'bookmark'->>0;
+    mark jsonb := change->'bookmark';
+    journal text := mark->>0;
 begin
     perform set_config('synchronous_commit', 'off', true);
     perform pg_advisory_xact_lock(hashtext('outlast ledger'), 0);
@@ -216,8 +229,7 @@ begin
     where question = quiet->>0 and root_id = quiet->>1;
     if journal is not null then
         delete from outlast.bookmarks where session_id = journal;
-        insert into outlast.bookmarks select journal, change->'bookmark'->>1, change->'bookmark'->>2
-        where change->'bookmark'->>2 is not null;
+        insert into outlast.bookmarks select journal, mark->>1, mark->>2, mark->>3 where mark->>2 is not null;
         delete from outlast.holds where session_id = journal and change->'ended_holds' ?| array[call, '*'];
         delete from outlast.holds
         where question = any (array(select jsonb_array_elements_text(change->'answered'))) and root_id = journal;
