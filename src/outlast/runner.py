@@ -30,7 +30,7 @@ log = logging.getLogger("outlast")
 
 
 @dataclass
-class _Pause:
+class _Backoff:
     """A session that is left alone after a failure."""
 
     failures: Failures
@@ -80,7 +80,7 @@ class Runner:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._running: dict[str, Session[Any]] = {}
         self._woken: set[str] = set()
-        self._paused: dict[str, _Pause] = {}
+        self._paused: dict[str, _Backoff] = {}
         self._stopping: asyncio.Task[None] | None = None
         # A `Session` keeps its folded state, so that its next run reads only what is new.
         self._session = lru_cache(256)(lambda id, name: self._agents[name].session(id, store=self.store, deps=deps))
@@ -230,7 +230,7 @@ class Runner:
     async def _pause(self, id: str, agent: str, error: BaseException) -> None:
         failures = (self._paused[id].failures if id in self._paused else Failures()).after(error)
         mail = await self._newest_mail(id)
-        self._paused[id] = _Pause(failures, clock.now() + timedelta(seconds=failures.pause), mail)
+        self._paused[id] = _Backoff(failures, clock.now() + timedelta(seconds=failures.pause), mail)
         how = "is given up for now" if failures.given_up else "failed"
         how = "is left to a newer Outlast" if isinstance(error, JournalTooNew) else how
         bug = None if isinstance(error, OutlastError) else error

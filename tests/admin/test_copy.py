@@ -274,7 +274,7 @@ def pausing(method):
         return result
     return write
 
-for kind in FileStore, files._Writer, linefile.LineFile, PostgresStore, writer.PostgresWriter, writer.PostgresLog:
+for kind in FileStore, files._FileWriter, linefile.LineFile, PostgresStore, writer.PostgresWriter, writer.PostgresLog:
     for name in {"create", "post", "put_blob", "append", "clear_mail", "acquire"} & vars(kind).keys():
         setattr(kind, name, pausing(getattr(kind, name)))
 main()

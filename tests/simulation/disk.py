@@ -10,7 +10,7 @@ from contextlib import suppress
 from random import Random
 from types import SimpleNamespace
 
-from outlast.journal.disk import Disk, Signature
+from outlast.journal.disk import Disk, FileSignature
 from tests.simulation.database import SimulatedDatabase
 from tests.simulation.loop import Killed, current
 
@@ -210,7 +210,7 @@ class SimulatedDisk(Disk):
 
     def signature(self, path):
         file = self.files.get(path)
-        return file and Signature(len(file.data), zlib.crc32(file.data), 0)
+        return file and FileSignature(len(file.data), zlib.crc32(file.data), 0)
 
     def stamp(self, folder):
         self._alive()

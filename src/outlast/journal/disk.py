@@ -49,7 +49,7 @@ class _Streak:
 _streak = _Streak()
 
 
-class Signature(NamedTuple):
+class FileSignature(NamedTuple):
     """It differs once a file has been written or replaced."""
 
     size: int
@@ -124,13 +124,13 @@ class Disk:
     def is_writable(self, folder: str) -> bool:
         return os.access(folder, os.W_OK)
 
-    def signature(self, path: str) -> Signature | None:
+    def signature(self, path: str) -> FileSignature | None:
         """None if there is no such file."""
         try:
             stat = os.stat(path)
         except FileNotFoundError:
             return None
-        return Signature(stat.st_size, stat.st_mtime_ns, stat.st_ino % 2**63)
+        return FileSignature(stat.st_size, stat.st_mtime_ns, stat.st_ino % 2**63)
 
     def stamp(self, folder: str) -> str:
         """Changes with the names in the folder, with `touch`, in a copy, and when the machine restarts."""

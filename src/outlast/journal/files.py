@@ -48,7 +48,7 @@ class FileStore(ListsById, LedgerStore):
         self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
         self._data = FolderData(self.disk, self.folder)
         self._processes = f"{self.folder}/.owners"
-        self.writers: dict[str, _Writer] = {}
+        self.writers: dict[str, _FileWriter] = {}
 
     def locate(self, session_id: str) -> str:
         return f"{self.folder}/{check_session_id(session_id)}.jsonl"
@@ -98,7 +98,7 @@ class FileStore(ListsById, LedgerStore):
         descriptor = await self._lock(root_id, self.locate(root_id))
         if descriptor is None:
             raise SessionBusy(f"Session {root_id} is being run by another writer.")
-        writer = self.writers[root_id] = _Writer(self, root_id, descriptor)
+        writer = self.writers[root_id] = _FileWriter(self, root_id, descriptor)
         return writer
 
     async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None:
@@ -322,10 +322,10 @@ class FileStore(ListsById, LedgerStore):
             await self._blocking(self._data.finish_deletion, root_id)
 
 
-class _Log:
+class _FileLog:
     """Tells the ledger of lines that no claim has announced."""
 
-    def __init__(self, writer: "_Writer", index: FolderIndex, session_id: str, file: LineFile, size: int) -> None:
+    def __init__(self, writer: "_FileWriter", index: FolderIndex, session_id: str, file: LineFile, size: int) -> None:
         self._writer, self._index, self._session_id, self._file, self._size = writer, index, session_id, file, size
         self._last_lines: bytes | None = None
 
@@ -354,12 +354,12 @@ class _Log:
                 await self._index.urge([self._session_id], self._size)
 
 
-class _Writer:
+class _FileWriter:
     def __init__(self, store: FileStore, root_id: str, descriptor: int) -> None:
         self._store, self._root_id = store, root_id
         self._descriptor: int | None = descriptor
         self._inbox = store.inbox_path(root_id)
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _FileLog] = {}
         self.id = secrets.token_hex(8)
         self.claims: dict[bytes, int] = {}
         """For each call that has claimed and not yet started, the token of the database that has its claim."""
@@ -372,7 +372,7 @@ class _Writer:
             with store.explained():
                 await store.index.note_children(self._root_id, [session_id])
         file = LineFile(store.disk, store.locate(session_id), size, store.durable)
-        log = self._logs[session_id] = _Log(self, store.index, session_id, file, size)
+        log = self._logs[session_id] = _FileLog(self, store.index, session_id, file, size)
         await file.adopt()
         return log
 

@@ -16,12 +16,12 @@ from outlast.journal.linefile import CHUNK, make_folders, read_lines
 from outlast.journal.summary import lines_with, parse, read_head
 
 
-class _Line(msgspec.Struct):
+class _ChildMention(msgspec.Struct):
     type: str
     agent_id: str = ""
 
 
-_lines = msgspec.json.Decoder(_Line)
+_lines = msgspec.json.Decoder(_ChildMention)
 
 
 class FolderData:

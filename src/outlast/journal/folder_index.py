@@ -17,7 +17,7 @@ from outlast.core.ids import is_session_id
 from outlast.errors import StoreError
 from outlast.events import FORMAT
 from outlast.journal import folder_lists
-from outlast.journal.disk import Disk, Signature
+from outlast.journal.disk import Disk, FileSignature
 from outlast.journal.folder_database import Database, Work
 from outlast.journal.folder_summaries import read_ends
 from outlast.journal.linefile import close_locked, is_held, open_locked
@@ -215,7 +215,7 @@ class FolderIndex:
                 found[id] = (*(self.signature(id) or ()), f"{id}.inbox" in names)
         return found
 
-    def signature(self, session_id: str) -> Signature | None:
+    def signature(self, session_id: str) -> FileSignature | None:
         return self._disk.signature(f"{self._folder}/{session_id}.jsonl")
 
     def _note_differences(self, db: Connection, found: dict[str, tuple[int, ...]], since: tuple[int, int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import astuple
 
 from outlast.core.ledger.claims import Claim
-from outlast.journal.disk import Signature
+from outlast.journal.disk import FileSignature
 from outlast.journal.folder_database import Work
 from outlast.journal.folder_index import FolderIndex
 from outlast.journal.ledger.rows import STILL_OPEN, Change, Row, as_text, likeness
@@ -82,7 +82,7 @@ class FolderTables(Tables):
     async def note_read(self, journal: Unread) -> None:
         await self._transact(partial(self._note_read, id=journal.session_id, then=journal.mark))
 
-    def _note_read(self, db: Connection, id: str, then: Signature | None) -> None:
+    def _note_read(self, db: Connection, id: str, then: FileSignature | None) -> None:
         if not (row := db.execute("select urgent_until from unread where session_id = ?", (id,)).fetchone()):
             return
         now, has_landed = self._index.signature(id), (then.size if then else 0) >= (row[0] or 0)

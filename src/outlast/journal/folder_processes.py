@@ -9,13 +9,13 @@ import secrets
 import threading
 from contextlib import suppress
 
-from outlast.journal.disk import Disk, Signature
+from outlast.journal.disk import Disk, FileSignature
 from outlast.journal.linefile import close_locked, is_held, open_locked
 from outlast.journal.store import ProcessState
 
 _ID = re.compile(r"file-[0-9a-f]{32}")
 _lock = threading.Lock()
-_ids: dict[str, tuple[str, Signature | None]] = {}
+_ids: dict[str, tuple[str, FileSignature | None]] = {}
 """This process's id in each folder, and its file. No `FileStore` keeps it, as a process makes many for one folder."""
 _links: dict[int, list[str]] = {}
 """The descriptor of each locked file, with the paths that it was given. There is one file for each file system."""

@@ -91,7 +91,7 @@ class Adapter(Model):
         """Make a refusal transient if the next request can avoid it, and fatal if a tool's definition caused it."""
         if error.kind not in ("rejected", "reasoning"):
             return error
-        text = error.body if isinstance(error, failures.Refusal) else str(error)
+        text = error.body if isinstance(error, failures.ProviderRefusal) else str(error)
         if quirks := encoder.quirks_in(text) - encoder.endpoint.quirks:
             self._endpoint = dataclasses.replace(self._endpoint, quirks=self._endpoint.quirks | quirks)
             return RefusalUnderstood(f"{error}; requests go {' and '.join(sorted(quirks))} from now on.")

@@ -30,7 +30,7 @@ _NO_TOOLS: Json = {
 _Part = Text | Call | Opaque
 
 
-class _Encoder(Encoder):
+class _MessagesEncoder(Encoder):
     optional_fields: ClassVar = {
         "cache_control": "cache_control",
         "output_config": r"output.(config|format)|[Gg]rammar|[Ss]chema is too complex|Schemas contains? too many",
@@ -213,7 +213,7 @@ def _has_expired(container: Json) -> bool:
         return False
 
 
-class _Transport(SDKTransport):
+class _MessagesTransport(SDKTransport):
     sdk = "anthropic"
     client_class = "AsyncAnthropic"
     path = "/v1/messages"
@@ -225,6 +225,6 @@ class AnthropicModel(Adapter):
     size_limits = SizeLimits(request_bytes=32_000_000, images=100, image_bytes=5 * 2**20)
 
     _prefix = "anthropic"
-    _encoder = _Encoder
+    _encoder = _MessagesEncoder
     _decoder = AnthropicDecoder
-    _transport = _Transport
+    _transport = _MessagesTransport

@@ -93,7 +93,7 @@ _STATUS_OF_NAME = {
 _MAX_BODY_CHARS = 10_000
 
 
-class Refusal(ModelError):
+class ProviderRefusal(ModelError):
     """An error that the provider sent. `body` is all that it said, since details may lie outside the message."""
 
     body = ""
@@ -141,7 +141,7 @@ def _error(status: int, body: Any, headers: Mapping[str, str], place: str) -> Mo
         case "false", "transient":
             kind = "fatal"
     wait = _wait_in_headers(headers)
-    error = Refusal(message, kind, _wait_in_body(text) if wait is None and kind == "transient" else wait)
+    error = ProviderRefusal(message, kind, _wait_in_body(text) if wait is None and kind == "transient" else wait)
     error.body = text
     return error
 

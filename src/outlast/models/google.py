@@ -27,7 +27,7 @@ _REFUSALS = {
 }
 
 
-class _Encoder(Encoder):
+class _GeminiEncoder(Encoder):
     history_field = "contents"
     continuation: ClassVar = {"role": "user", "parts": [{"text": "Continue."}]}
     optional_fields: ClassVar = {
@@ -138,7 +138,7 @@ class GoogleModel(Adapter):
     size_limits = SizeLimits(request_bytes=100_000_000, images=3000)
 
     _prefix = "google"
-    _encoder = _Encoder
+    _encoder = _GeminiEncoder
     _decoder = GoogleDecoder
     _transport = GoogleTransport
     _reserved = frozenset({"model", "contents", "systemInstruction", "system_instruction"})

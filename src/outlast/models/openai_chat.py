@@ -31,7 +31,7 @@ _DEMANDS = {
 }
 
 
-class _Encoder(Encoder):
+class _ChatEncoder(Encoder):
     optional_fields: ClassVar = {
         "prompt_cache_key": "prompt_cache_key",
         "stream_options": "stream_options",
@@ -144,7 +144,7 @@ def _user_message(pieces: list[str | Attachment]) -> Json:
     return {"role": "user", "content": pieces[0] if plain else [_part(piece) for piece in pieces]}
 
 
-class _Transport(OpenAITransport):
+class _ChatTransport(OpenAITransport):
     path = "/chat/completions"
 
 
@@ -154,6 +154,6 @@ class OpenAIChatModel(Adapter):
     size_limits = wire.OPENAI_LIMITS
 
     _prefix = "openai-chat"
-    _encoder = _Encoder
+    _encoder = _ChatEncoder
     _decoder = ChatDecoder
-    _transport = _Transport
+    _transport = _ChatTransport

@@ -40,7 +40,7 @@ _ENDS = {"response.completed", "response.incomplete", "response.failed", "respon
 _ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-class _Decoder(Decoder):
+class _ResponsesDecoder(Decoder):
     def __init__(self) -> None:
         self._items: list[Json] = []
         self._response: Json = {}
@@ -150,7 +150,7 @@ def _can_link(parts: list[Text | Call | Opaque], taken: set[str]) -> bool:
     return legal and any(isinstance(part, Opaque) for part in parts)
 
 
-class _Encoder(Encoder):
+class _ResponsesEncoder(Encoder):
     history_field = "input"
     optional_fields: ClassVar = {
         "prompt_cache_key": "prompt_cache_key",
@@ -220,7 +220,7 @@ class _Encoder(Encoder):
         return items
 
 
-class _Transport(OpenAITransport):
+class _ResponsesTransport(OpenAITransport):
     path = "/responses"
 
 
@@ -230,6 +230,6 @@ class OpenAIResponsesModel(Adapter):
     size_limits = wire.OPENAI_LIMITS
 
     _prefix = "openai"
-    _encoder = _Encoder
-    _decoder = _Decoder
-    _transport = _Transport
+    _encoder = _ResponsesEncoder
+    _decoder = _ResponsesDecoder
+    _transport = _ResponsesTransport

@@ -18,7 +18,7 @@ from outlast.core.text import as_json, clip, describe, scrub
 from outlast.errors import UsageError
 from outlast.toolsets.annotations import Names, declared_parameters, portable
 from outlast.toolsets.docstrings import split_docstring
-from outlast.toolsets.json_forms import MASK, Altered, Encoder, check_arrival, is_plain
+from outlast.toolsets.json_forms import MASK, Altered, ValueEncoder, check_arrival, is_plain
 from outlast.toolsets.json_text import decode_json_text
 from outlast.toolsets.values import asks_for_secret, is_flat
 
@@ -59,7 +59,9 @@ class Shape:
             raise ValueError(clip("; ".join(problems), 2_000)) from None
 
     def dump(self, value: Any) -> Any:
-        return Encoder()(self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True, warnings=False))
+        return ValueEncoder()(
+            self._adapter.dump_python(value, mode="json", by_alias=True, round_trip=True, warnings=False)
+        )
 
     def result_data(self, value: Any) -> Any:
         """The JSON data from which `read` gives this value."""
@@ -69,7 +71,7 @@ class Shape:
         def check(data: Any) -> None:
             check_arrival(value, self.parse(as_json(data)), exact=True, as_data=True)
 
-        return _first_that_arrives(value, (Encoder(aliases=True), Encoder(), self.dump), check)
+        return _first_that_arrives(value, (ValueEncoder(aliases=True), ValueEncoder(), self.dump), check)
 
     def read(self, data: Any) -> Any:
         """Text that does not fit is read as JSON, as that is how a person types a dict or a number."""
@@ -103,7 +105,7 @@ def _class_shape(kind: type) -> Shape:
     return Shape(kind, kind.__name__)
 
 
-for_schema = Encoder(aliases=True, model=lambda model: _class_shape(type(model)).result_data(model))
+for_schema = ValueEncoder(aliases=True, model=lambda model: _class_shape(type(model)).result_data(model))
 """Makes the data that a type reads, without knowing the type. Only a model says how it is to be read."""
 
 _returned: weakref.WeakKeyDictionary[Any, Shape | None] = weakref.WeakKeyDictionary()
@@ -184,7 +186,7 @@ class Signature:
             dumped = self._shape.dump(self._model.model_construct(**arguments))
             return {name: value if is_plain(value) else dumped[name] for name, value in arguments.items()}
 
-        encoders = Encoder(aliases=True, omits_defaults=True), Encoder(omits_defaults=True), dump
+        encoders = ValueEncoder(aliases=True, omits_defaults=True), ValueEncoder(omits_defaults=True), dump
         try:
             return _first_that_arrives(arguments, encoders, check)
         except Exception as error:

@@ -62,7 +62,7 @@ def _alias(field: Any) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoder:
+class ValueEncoder:
     """Makes JSON data that is the same in every process. It raises `Altered` for a part that JSON cannot hold."""
 
     aliases: bool = False
@@ -147,9 +147,9 @@ def _description(value: Any) -> str:
     return MASK if isinstance(value, _SECRETS) else f"<{_kind(value)}>"
 
 
-untyped = Encoder(typed=False)
+untyped = ValueEncoder(typed=False)
 """For a receiver that declares no type, and so gets the data itself."""
-shown = Encoder(aliases=True, for_reading=True)
+shown = ValueEncoder(aliases=True, for_reading=True)
 """For a person or a hook. It never raises: a secret is masked, and what JSON cannot hold is described in `<...>`."""
 
 

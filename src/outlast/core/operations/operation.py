@@ -175,6 +175,11 @@ class Operation:
         return self.started.attempt if self.started else 0
 
     @property
+    def needs_writer(self) -> bool:
+        """What is part of a turn or of a body is finished by the writer that started it, or not at all."""
+        return self.call is not None or self.parent is not None
+
+    @property
     def resumable(self) -> bool:
         """Whether it has started as a resumable call."""
         return self.started is not None and self.started.resumable

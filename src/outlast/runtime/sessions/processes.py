@@ -4,7 +4,6 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from outlast.core.operations.operation import Operation
 from outlast.core.tree.state import TreeState
 from outlast.journal import ProcessState, Store
 
@@ -47,7 +46,7 @@ async def abandoned_attempts(
 ) -> dict[tuple[str, int], bool]:
     """The attempts under way that nobody will finish, each with whether it may still take effect."""
     under_way = [each for _, each in tree.open_operations() if each.under_way and each.id not in current.attended]
-    if any(map(_needs_writer, under_way)) and await writer_lives():
+    if any(each.needs_writer for each in under_way) and await writer_lives():
         return {}
     states: dict[str | None, ProcessState] = {}
     found = {}
@@ -55,12 +54,7 @@ async def abandoned_attempts(
         if (name := operation.process) not in states:
             # If it is this one, the tables above say what still runs. Earlier formats name no process.
             states[name] = await store.process_state(name) if name and name not in current.ids else "ended"
-        if _needs_writer(operation) or states[name] != "alive":
+        if operation.needs_writer or states[name] != "alive":
             attempt = operation.id, operation.attempt
             found[attempt] = states[name] != "ended" or attempt in current.running
     return found
-
-
-def _needs_writer(operation: Operation) -> bool:
-    """A turn's call is finished by the writer that started it, or not at all."""
-    return operation.kind != "guarded"

@@ -9,7 +9,7 @@ def recover(tree: TreeWriter) -> None:
     tree_state, root = tree.state, tree.root.state
     tree.record(tree.root, list(tree_state.interrupted()))
     # Nothing resumes a call that is part of no turn and no body. If it is asked for again, the gate judges that call.
-    alone = (call for id in tree_state.abandoned if (call := root.open.get(id)) and not (call.call or call.parent))
+    alone = (call for id in tree_state.abandoned if (call := root.open.get(id)) and not call.needs_writer)
     tree.record(tree.root, [closing_result(call, "exception-before-results") for call in alone])
     tree_state.abandoned = {}
     for state, call in list(tree_state.open_operations()):

@@ -15,7 +15,7 @@ from outlast.toolsets.mcp.server import MCPServer, ServerOptions
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 
 
-class _ServerOptions(JsonOptions):
+class _JsonServerOptions(JsonOptions):
     prefix: str | UnsetType = UNSET
     include: list[str] | UnsetType = UNSET
     tools: dict[str, JsonOptions] | UnsetType = UNSET
@@ -25,7 +25,7 @@ class _ServerOptions(JsonOptions):
     keep_alive: float | UnsetType = UNSET
 
 
-class _Entry(msgspec.Struct):
+class _ConfiguredServer(msgspec.Struct):
     type: Literal["stdio", "http", "streamable-http", "streamableHttp"] | None = None
     command: str | None = None
     args: list[str | int] | None = None
@@ -33,7 +33,7 @@ class _Entry(msgspec.Struct):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] | None = None
-    outlast: _ServerOptions | None = None
+    outlast: _JsonServerOptions | None = None
 
 
 def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptions] | None = None) -> list[MCPServer]:
@@ -63,7 +63,7 @@ def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptio
 def _server(name: str, raw: Any, options: ServerOptions) -> MCPServer:
     if isinstance(raw, dict) and raw.get("type") == "sse":
         raise ValueError("the old SSE transport is not supported. Use the server's streamable HTTP endpoint.")
-    entry = msgspec.convert(raw, _Entry)
+    entry = msgspec.convert(raw, _ConfiguredServer)
     # Other clients' fields are ignored, among them "timeout". An option of ours in the wrong place is refused,
     # since ignoring it could drop an approval.
     if ours := raw.keys() & ServerOptions.__annotations__.keys() - {"timeout"}:
