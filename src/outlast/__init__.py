@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
     from outlast.messages import Attachment, ToolCall, Usage
     from outlast.models import Model, Prices
+    from outlast.reports.waits import Wait
     from outlast.runner import Runner
     from outlast.runtime.schedules import Schedule
     from outlast.service.webhooks import Webhook
@@ -103,6 +104,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "UsageError",
+    "Wait",
     "WaitExpired",
     "Webhook",
     "WriterDisplaced",
@@ -118,7 +120,7 @@ __all__ = [
 
 # These modules are loaded when a public name is first used, so that a command which needs none starts at once.
 _MODULES = """agent core.tree.notifications core.operations.reconciliation core.values errors events guard journal
-    journal.recovery messages models runner runtime.schedules service.webhooks session
+    journal.recovery messages models reports.waits runner runtime.schedules service.webhooks session
     toolsets.context toolsets.hooks toolsets.tool"""
 
 if not TYPE_CHECKING:

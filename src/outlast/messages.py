@@ -154,12 +154,15 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     """What the priced requests cost. None if no request was priced."""
     cache_write_1h_tokens: int = 0
     """Those of `cache_write_tokens` that Anthropic keeps for an hour, which cost more."""
+    unpriced_tokens: int = 0
+    """In a sum of priced and unpriced requests: those of `total_tokens` that `dollars` leaves out."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
+        is_priced = self.dollars is not None or other.dollars is not None
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -167,7 +170,12 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             self.cache_write_tokens + other.cache_write_tokens,
             self.dollars if other.dollars is None else (self.dollars or 0) + other.dollars,
             self.cache_write_1h_tokens + other.cache_write_1h_tokens,
+            _unpriced(self) + _unpriced(other) if is_priced else 0,
         )
+
+
+def _unpriced(usage: Usage) -> int:
+    return usage.total_tokens if usage.dollars is None else usage.unpriced_tokens
 
 
 NO_USAGE = Usage()

@@ -21,6 +21,7 @@ from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNot
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
 from outlast.reports.pending import pending
+from outlast.reports.waits import Wait, open_waits
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
@@ -146,6 +147,11 @@ class Session(Generic[OutputT]):
             view = await self._view(journal, may_create=only_mail)
             return [item.pending for item in pending(view.state)]
 
+    async def waits(self) -> list[Wait]:
+        """The open timers, signals, callbacks and background tasks, with those of its sub-agents."""
+        with self._journal() as journal:
+            return copy.deepcopy(open_waits((await self._view(journal)).state))
+
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
         await anext(self.events(), None)  # It raises if this is no session of the caller's.
@@ -199,17 +205,22 @@ class Session(Generic[OutputT]):
         plain, by = verbs.typed_value(value, "The answer"), checked_person(by)
         await self._answer(id, lambda question: verbs.answer(question, plain, by))
 
-    async def signal(self, name: str, value: Any = None, request_id: str | None = None) -> None:
+    async def signal(
+        self, name: str, value: Any = None, request_id: str | None = None, *, wait: str | None = None
+    ) -> None:
         """Queue a value for `ctx.wait(name)`. It stays queued until a wait takes it.
 
         If the sender may retry, give a `request_id`: each is queued once.
+
+        `wait` is the `operation` of one of `waits()`. Only that wait gets the value, and nothing is queued. If it
+        has ended or already has a value, this raises `NotPending`, so a retry needs no `request_id`.
         """
         item = ev.Signalled(
             checked_name(name, "a signal"), json_value(value, "The signal"), _checked_request_id(request_id)
         )
         with self._journal() as journal:
-            await self._view(journal)
-            await inbox.send(journal, item)
+            view = await self._view(journal)
+            await (inbox.send(journal, item) if wait is None else inbox.signal_wait(view, str(wait), item))
 
     async def send(self, text: Prompt, request_id: str | None = None) -> None:
         """Store a message durably. A running turn gets it at its next step. Otherwise `resume` starts one with it."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import shutil
 import sys
+import threading
 from datetime import timedelta
 
 import pytest
@@ -103,6 +104,34 @@ async def test_unfinished_work_needs_force(any_store):
         assert await events_of(session) == before
         await session.delete(force=True)
         assert (await session.store.summary(id)).state == "deleted" and await session.pending() == []
+
+
+async def test_a_cancelled_call_that_still_runs_keeps_its_session_until_it_returns(any_store):
+    entered, released = threading.Event(), threading.Event()
+
+    def refund() -> str:
+        entered.set()
+        released.wait(60)
+        return "paid"
+
+    session = Agent(ScriptedModel([[call("refund")]]), tools=[refund]).session("s", store=any_store)
+    running = asyncio.create_task(session.run("Go."))
+    await asyncio.to_thread(entered.wait)
+    await session.cancel()
+    await running
+    try:
+        with pytest.raises(SessionBusy, match="refund may still be running"):
+            await session.delete(force=True)
+        command = [*OUTLAST, "delete", "s", "--force", "--store", any_store]
+        elsewhere = await asyncio.to_thread(forks.run, command, capture_output=True, text=True)
+        assert "refund may still be running" in " ".join(elsewhere.stderr.split())
+    finally:
+        released.set()
+    async with asyncio.timeout(60):
+        while await session.pending():
+            await asyncio.sleep(0.01)
+    assert [found.content for found in await events_of(session, "resolution")] == ["paid"]
+    await asyncio.to_thread(forks.run, command, check=True)
 
 
 async def test_a_deleted_guard_scope_refuses_a_retried_call(tmp_path):

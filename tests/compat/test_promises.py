@@ -18,7 +18,7 @@ PUBLIC = {
         WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
         Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete
         CallRefused Guard Held current_key
-        HookFailed Hooks Notification Refuse Replace ToolError Webhook sessions""",
+        HookFailed Hooks Notification Refuse Replace ToolError Wait Webhook sessions""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.integrations.langchain": "GuardMiddleware",

@@ -1,14 +1,18 @@
 """Deleting sessions. This decides whether one may go, and the store removes it."""
 
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
+from outlast import events as ev
+from outlast.core.operations.operation import Doubt
 from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageError
-from outlast.journal import Store
+from outlast.journal import Store, codec
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.journal.summary import Summary
+from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_nothing_runs, check_root
 from outlast.runtime.sessions.tree import TreeReader
@@ -36,9 +40,36 @@ async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journ
     else:
         check(view.root)
         check_nothing_runs(view.state)
+        await _check_nothing_was_left_running(view)
     if not force and (reason := await _reason_to_keep(view)):
         raise UsageError(f"Session {root_id} was not deleted, because {reason}. Use force to delete it all the same.")
     await store.delete(root_id, None if force else view.root.size)
+
+
+async def _check_nothing_was_left_running(view: TreeReader) -> None:
+    """A cancel or a timeout cannot stop a thread. If its session went, its effect would come with no record."""
+    for doubt in view.root.state.shared.doubts.values():
+        if doubt.event.left_running and not doubt.happened and await _still_runs(view.root.store, doubt):
+            raise SessionBusy(
+                f"A call to {doubt.event.tool} may still be running in {view.root.id}, although nothing waits for it. "
+                "Try again when it has returned, or its process has ended."
+            )
+
+
+async def _still_runs(store: Store, doubt: Doubt) -> bool:
+    """This process knows its own threads. Of another's, only a person's word says that they have stopped."""
+    if any(call == doubt.id for call, _ in processes.current.running.copy()):
+        return True
+    if doubt.resolution:
+        return False
+    others, writer = set(), None
+    with suppress(JournalDamaged):
+        async for event in codec.scan(store, doubt.event.session_id, attachments=False):
+            if isinstance(event, ev.InFlightStart):
+                writer = event.process
+            elif isinstance(event, ev.CallStarted) and event.call == doubt.id:
+                others.add(event.owner or writer)
+    return any([await store.process_state(id) == "alive" for id in others - processes.current.ids if id])
 
 
 async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[Pruned]:

@@ -131,11 +131,14 @@ def signal(
     value: ValueArgument = None,
     text: TextOption = None,
     request_id: RequestIdOption = None,
+    wait: Annotated[
+        str | None, typer.Option("--wait", metavar="ID", help="Give it to this wait alone, from `outlast show`.")
+    ] = None,
     store: StoreOption = None,
 ) -> None:
     """Queue a value for a tool that waits for it, now or later."""
     given = _value(value, text)
-    _record(session, store, "Signalled.", lambda opened: opened.signal(name, given, request_id))
+    _record(session, store, "Signalled.", lambda opened: opened.signal(name, given, request_id, wait=wait))
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """What a stopped turn had in flight, and what `resume` will do, from its journals alone."""
 
-from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
@@ -9,7 +8,6 @@ from outlast import events as ev
 from outlast.core.operations.doubts import MAX_ATTEMPTS
 from outlast.core.operations.operation import WAIT_KINDS, Operation
 from outlast.core.state.session import State
-from outlast.reports.wording import subject
 from outlast.runtime import clock
 from outlast.runtime.sessions.tree import TreeReader
 
@@ -21,31 +19,6 @@ class Finding(Struct, frozen=True):
     arguments: dict[str, Any] | None
     known: str
     on_resume: str
-
-
-class Wait(Struct, frozen=True):
-    """A timer, a signal, a callback or a background task. None of them needs a person."""
-
-    session_id: str
-    operation: str
-    kind: str
-    title: str
-    tool: str
-    """The tool that waits, or that runs in the background."""
-    until: datetime | None = None
-    token: str | None = None
-
-
-def open_waits(view: TreeReader) -> list[Wait]:
-    found = []
-    for state, each in view.state.open_operations():
-        proposal, parent, wait = each.proposal, each.parent, each.wait
-        if each.receipt:
-            found.append(Wait(state.id, each.id, "task", f"Task {each.id}", each.tool))
-        elif proposal and parent and wait and each.kind in ("timer", "signal", "callback"):
-            token = each.arguments.get("token")
-            found.append(Wait(state.id, each.id, each.kind, subject(proposal), parent.tool, wait.until, token))
-    return found
 
 
 def diagnose(view: TreeReader, state: State) -> list[Finding]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from outlast import events as ev
 from outlast.cli import exits
 from outlast.cli.advice import Advice
-from outlast.cli.diagnosis import Finding, Wait, diagnose, open_waits
+from outlast.cli.diagnosis import Finding, diagnose
 from outlast.cli.live import MARKS
 from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
 from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
@@ -23,6 +23,7 @@ from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageE
 from outlast.journal import SessionQuery, SessionState, Store, Summary, codec, open_store
 from outlast.reports import pending as decidable
 from outlast.reports.timeline import Entry, Timeline
+from outlast.reports.waits import Wait, open_waits
 from outlast.reports.wording import instant
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
@@ -111,7 +112,7 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
         view = TreeReader(Journal(store, id))
         await view.load()
         questions = [each.pending for each in decidable.pending(view.state)]
-        waits, has_turn = [] if view.root.state.end else open_waits(view), view.root.state.turn is not None
+        waits, has_turn = open_waits(view.state), view.root.state.turn is not None
         if summary.runnable:
             findings = diagnose(view, view.root.state)
     if as_json:
@@ -164,6 +165,8 @@ def _draw(entry: Entry, full: bool) -> None:
     head, body = f"{'  ' if entry.parent else ''}{mark} {one_line(entry.title)}", entry.body.strip()
     if not full and len(body) > _BODY_CHARS:
         body = f"{body[:_BODY_CHARS]}… ({len(body):,} characters; --full shows all)"
+    if entry.until:
+        body = f"{body} until {instant(entry.until)}".lstrip()
     costs = [f"{entry.seconds:.1f} s"] if entry.seconds and entry.seconds >= 0.1 else []
     if entry.usage and entry.usage.total_tokens:
         costs.append(count(entry.usage.total_tokens, "token"))
@@ -187,6 +190,10 @@ def _draw_waits(summary: Summary, waits: list[Wait], tokens: bool) -> None:
         place = "" if wait.session_id == summary.id else f" in {wait.session_id}"
         until = f", until {instant(wait.until)}" if wait.until else ""
         out.line("  ", (wait.title, CYAN), f" of {wait.tool}{place}{until}")
+        if wait.signal is not None:
+            out.line(
+                f"    For {clip(mask(json_text(wait.arguments)), 200)}. To signal it alone: --wait {wait.operation}"
+            )
         if wait.token:
             out.line(f"    Its token: {wait.token}" if tokens else "    --tokens prints its token.")
 

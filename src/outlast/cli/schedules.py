@@ -34,4 +34,5 @@ def schedules(
         out.line((f"{schedule.agent}/{schedule.name}", BOLD), f"  {schedule.cron} {schedule.zone}, {upcoming}")
         for firing in schedule.recent:
             ending = f"skipped: {one_line(firing.skipped)}" if firing.skipped else firing.summary.state
-            out.line(f"  {instant(firing.at)}  {firing.summary.id}  {ending}")
+            undecided = f", {firing.summary.undecided} to decide" if firing.summary.undecided else ""
+            out.line(f"  {instant(firing.at)}  {firing.summary.id}  {ending}{undecided}")

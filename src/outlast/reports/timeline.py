@@ -34,7 +34,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     operation_kind: ev.OperationKind | None = None
     """Set with `parent`."""
     until: datetime | None = None
-    """The deadline of a wait that begins here."""
+    """The deadline of a wait that begins here. It is in no text, so that each reader can use its own time zone."""
 
 
 class Timeline:

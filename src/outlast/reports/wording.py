@@ -65,10 +65,6 @@ def instant(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _until(time: datetime | None) -> str:
-    return f"until {instant(time)}" if time else ""
-
-
 def _by(verb: str, person: str | None) -> str:
     return f"{verb} by {person}" if person else verb
 
@@ -82,9 +78,9 @@ def _shown(content: Content) -> str:
 def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row | None:
     match event:
         case ev.Proposed(kind="timer"):
-            return "wait", tool, _until(event.until)
+            return "wait", tool, ""
         case ev.Proposed(kind="signal" | "callback"):
-            return "wait", f"{tool} is awaited", _until(event.until)
+            return "wait", f"{tool} is awaited", ""
         case ev.Proposed(kind="question"):
             return "waiting", tool, str(event.arguments.get("question", ""))
         case ev.Proposed() if event.kind != "token":
@@ -121,7 +117,7 @@ def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row 
 def _waiting(event: ev.CallWaiting, tool: str) -> Row | None:
     match event.kind:
         case "approval":
-            return "waiting", f"{tool} needs approval", f"{event.detail or ''} {_until(event.until)}".strip()
+            return "waiting", f"{tool} needs approval", event.detail or ""
         case "doubt" if event.doubt == event.call:
             return "waiting", f"{tool} waits for its outcome to be resolved", ""
         case "doubt":
@@ -129,7 +125,7 @@ def _waiting(event: ev.CallWaiting, tool: str) -> Row | None:
         case "repeat":
             return "waiting", f"{tool} is held: it may repeat a step that has run", event.detail or ""
         case "timer":
-            return "wait", f"{tool} waits for a request that may still land", _until(event.until)
+            return "wait", f"{tool} waits for a request that may still land", ""
         case "undo":
             return "wait", f"{tool} waits for an undo to finish", ""
     return None  # What it waits for has an entry of its own.

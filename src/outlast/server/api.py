@@ -39,6 +39,7 @@ async def pending_rows(runner: ServerRunner, summary: Summary) -> list[PendingRo
 
 async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDetail:
     tally, pending, reply, context = Tally(), [], "", None
+    waits: list[schemas.WaitRow] = []
     try:
         async for event in codec.scan(runner.store, summary.id, attachments=False):
             tally.add(event)
@@ -49,6 +50,8 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
             if event.seq % 1000 == 0:
                 await asyncio.sleep(0)
         pending, summary = await pending_rows(runner, summary), await recounted(runner.store, summary)
+        if (summary.state == "waiting" or may_ask(summary)) and summary.agent and not summary.parent:
+            waits = [schemas.WaitRow.model_validate(wait) for wait in await runner.session(summary).waits()]
     except JournalDamaged as error:
         state: SessionState = "too_new" if isinstance(error, JournalTooNew) else "damaged"
         summary = msgspec.structs.replace(summary, state=state, detail=str(error), runnable=False)
@@ -61,6 +64,7 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
         usage=schemas.TokenUsage.model_validate(tally.usage),
         pending=pending,
         unknown=[each for each in pending if each.kind == "unknown_outcome"],
+        waits=waits,
         context=context or {},
     )
 

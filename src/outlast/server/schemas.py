@@ -42,6 +42,9 @@ class ContextBody(RequestBody):
 
 class SignalBody(RequestBody):
     value: Any = None
+    wait: str | None = Field(
+        default=None, max_length=128, description="The `operation` of the one wait that it is for. It is not queued."
+    )
 
 
 class SignedBody(RequestBody):
@@ -117,12 +120,23 @@ class PendingRow(BaseModel, from_attributes=True):
     expires_at: datetime | None
 
 
+class WaitRow(BaseModel, from_attributes=True):
+    operation: str
+    kind: Literal["timer", "signal", "callback", "task"]
+    session_id: str
+    tool: str = Field(description="The tool that waits, or that runs in the background.")
+    arguments: dict[str, Any]
+    signal: str | None = Field(description="The name of the signal that it waits for.")
+    until: datetime | None
+
+
 class TokenUsage(BaseModel, from_attributes=True):
     input_tokens: int
     output_tokens: int
     cache_read_tokens: int
     cache_write_tokens: int
     dollars: float | None = None
+    unpriced_tokens: int = Field(description="If only some requests had a price: the tokens that `dollars` leaves out.")
 
 
 class SessionRow(BaseModel, from_attributes=True):
@@ -145,6 +159,7 @@ class SessionDetail(SessionRow):
     usage: TokenUsage
     pending: list[PendingRow]
     unknown: list[PendingRow] = Field(description="The unknown outcomes among `pending`.")
+    waits: list[WaitRow] = Field(description="The open timers, signals, callbacks and tasks, with those of sub-agents.")
     context: dict[str, Any]
 
 

@@ -112,16 +112,17 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         await runner.session(await access.find(id)).answer(pending_id, answer.value, by=access.by(answer.by))
         return woken(id)
 
-    @router.post("/sessions/{id}/signals/{name}", status_code=202)
+    @router.post("/sessions/{id}/signals/{name:path}", status_code=202)
     async def signal(
         access: Admitted,
         id: Id,
-        name: Annotated[str, Path(max_length=MAX_NAME_LENGTH)],
+        name: Annotated[str, Path(min_length=1, max_length=MAX_NAME_LENGTH)],
         signal: schemas.SignalBody | None = None,
         key: IdempotencyKey = None,
     ) -> Accepted:
         """Queue a value for `ctx.wait(name)`. For operators, since a tool takes it as a fact, such as a payment."""
-        await (await as_operator(access, id)).signal(name, signal.value if signal else None, key)
+        session, signal = await as_operator(access, id), signal or schemas.SignalBody()
+        await session.signal(name, signal.value, key, wait=signal.wait)
         return woken(id)
 
     @router.post("/sessions/{id}/cancel", status_code=202)

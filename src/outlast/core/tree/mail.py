@@ -76,9 +76,9 @@ def _is_awaited(tree: TreeState, mail: Answer) -> bool:
     wait = operation.wait if operation else None
     if not operation or not wait or wait.question != mail.question:
         return False
-    if waits.answer_to(operation, wait, tree.root.shared):
-        return False
-    return isinstance(mail, ev.Expired) or waits.in_time(mail, wait)
+    if isinstance(mail, ev.Expired):  # A signal that is queued in time still counts.
+        return not waits.answer_to(operation, wait, tree.root.shared)
+    return wait.question not in operation.review.answers and waits.in_time(mail, wait)
 
 
 def _resolution(tree: TreeState, mail: ev.Resolved) -> list[ev.Event]:

@@ -10,7 +10,7 @@ from outlast import events as ev
 from outlast.core import tokens
 from outlast.core.state.inputs import ANY_TEXT, fingerprint
 from outlast.core.state.session import State
-from outlast.core.text import digest
+from outlast.core.text import clip, digest
 from outlast.core.tree import mail, pending
 from outlast.core.tree.pending import PendingItem
 from outlast.errors import NotPending, RequestConflict, UsageError
@@ -153,6 +153,21 @@ async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = 
         return True
     await view.root.refresh()  # A child, read after the root, may already have acted on this very answer.
     return item.item in view.root.state.items
+
+
+async def signal_wait(view: TreeReader, wait_id: str, signal: ev.Signalled) -> None:
+    """Give a signal's value to one wait. It never joins the queue, so no other wait can take it."""
+    root, operation = view.root, view.state.find(wait_id)
+    check_open(root.state)
+    if not (operation and operation.wait and operation.kind == "signal" and operation.arguments["name"] == signal.name):
+        raise NotPending(f"Session {root.id} has no open wait {clip(wait_id, 200)!r} for the signal {signal.name!r}.")
+    made = ev.Answered(wait_id, operation.wait.question or wait_id, signal.value)
+    if mail.admit(view.state, item := sealed(made)):
+        rival = await post(root.store, root.id, item, claim_of(made))
+        await deliver_mail(root)
+        if rival is None and await _counts(view, item):
+            return
+    raise NotPending(f"The wait {wait_id!r} already has a value, has expired or was withdrawn.")
 
 
 async def complete(view: TreeReader, token: str, value: Any, error: str | None) -> None:
