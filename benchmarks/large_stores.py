@@ -39,7 +39,7 @@ ENDINGS = {"sleeping": rest("waiting", wake_at=NEXT_YEAR), "done": rest()}
 PAGES = {
     "page, recent, ms": SessionQuery(limit=50, counts=True),
     "page, by state, ms": SessionQuery(states=["completed"], limit=50, counts=True),
-    "page, by part of an id, ms": SessionQuery(id_contains="-777", limit=50, counts=True),
+    "page, by part of an id, ms": SessionQuery(words="-777", limit=50, counts=True),
 }
 
 

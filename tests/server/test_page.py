@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from outlast import Guard, OutcomeUnknown
-from tests.support.browser import BANK, bank, browser, button, card, ledger, page, visit  # noqa: F401
+from tests.support.browser import BANK, bank, banks, browser, button, card, ledger, page, visit, with_token  # noqa: F401
 from tests.support.served import OUTLAST, TOKEN, Served, eventually
 
 # ruff: noqa: F811
@@ -50,6 +51,7 @@ def toast(page):
 
 
 @pytest.mark.parametrize("width", [1280, 360])
+@with_token
 def test_cards_never_move_and_a_second_tap_pays_nothing(page, bank, width):
     a, b, c, d = (f"move{width}{letter}" for letter in "abcd")
     first, *_ = waiting(bank, a, b, c, d)
@@ -68,7 +70,7 @@ def test_cards_never_move_and_a_second_tap_pays_nothing(page, bank, width):
     page.mouse.click(*on_c)
     time.sleep(0.4)
     page.mouse.click(*on_c)
-    expect(toast(page)).to_have_text(f'Approved refund(cents=1999, order="{c}") in {c}.')
+    expect(toast(page)).to_have_text(f'Approved refund(order="{c}", cents=1999) in {c}.')
     expect(card(page, c)).to_contain_text(f"Result: refunded {c}")
     assert places(page)[:4] == before
     assert ledger(bank, f"move{width}") == [f"refund {c} 1999"]
@@ -77,6 +79,7 @@ def test_cards_never_move_and_a_second_tap_pays_nothing(page, bank, width):
     expect(page.locator(".card .kind")).to_have_text(["Failed", "Approval"])
 
 
+@with_token
 def test_a_reason_and_an_age_outlive_a_message_a_restart_and_back(page, bank):
     waiting(bank, "keep")
     visit(page, bank, "?q=keep")
@@ -107,6 +110,7 @@ def test_a_reason_and_an_age_outlive_a_message_a_restart_and_back(page, bank):
     assert ledger(bank, "keep") == []
 
 
+@with_token
 def test_the_loser_of_a_race_reads_who_won(page, bank):
     [pending] = waiting(bank, "race")
     visit(page, bank, "?q=race")
@@ -118,7 +122,7 @@ def test_the_loser_of_a_race_reads_who_won(page, bank):
     page.route("**/approve", overtake)
     button(page, APPROVE).click()
     expect(toast(page)).to_have_text(
-        'Yours was not recorded. refund(cents=1999, order="race") in race was already settled. Denied by ann.'
+        'Yours was not recorded. refund(order="race", cents=1999) in race was already settled. Denied by ann.'
     )
     bank.settled("race")
     assert ledger(bank, "race") == []
@@ -126,12 +130,15 @@ def test_the_loser_of_a_race_reads_who_won(page, bank):
 
 def test_a_cancelled_call_that_still_runs_says_so(page, bank):
     bank.send("run1", "slow run1")
-    eventually(lambda: "call_started" in str(bank.events("run1")))
+    eventually((bank.folder / "in-run1").exists)
     visit(page, bank, "sessions/run1")
     button(page, "Cancel turn").click()
     confirm(page)
     expect(card(page, "run1")).to_contain_text("may still be running")
     expect(page.get_by_role("button", name="It did not happen")).to_have_count(0)
+    button(page, "Delete session").click()
+    confirm(page)
+    expect(toast(page)).to_contain_text("A call to slow may still be running")
     (bank.folder / "go-run1").touch()
     expect(card(page, "run1")).to_contain_text("Resolved by its late result: it happened")
     assert ledger(bank, "run1") == ["slow run1"]
@@ -192,15 +199,13 @@ def test_an_edit_runs_in_place_of_the_original(page, bank):
     visit(page, bank, "?q=edit")
     page.get_by_text("Edit the arguments").click()
     expect(button(page, APPROVE)).to_be_hidden()
-    for text in ('{"order": "edit", ', '{"order": "edit", "cents": "many"}'):
-        page.get_by_label("Arguments, as JSON").fill(text)
+    for text in ("45.50", "4.000", "many"):
+        page.get_by_label("cents, as").fill(text)
         button(page, "Approve and run with these arguments").click()
-    again = card(page, "edit").nth(1)
-    expect(again).to_contain_text("The edited arguments cannot run")
-    again.get_by_text("Edit the arguments").click()
-    again.get_by_label("Arguments, as JSON").fill('{"order": "edit", "cents": 9007199254740993}')
-    button(again, "Approve and run with these arguments").click()
-    expect(again).to_contain_text("Result: refunded edit")
+        expect(toast(page)).to_contain_text(f"Nothing was sent. cents: “{text}” is not a whole number")
+    page.get_by_label("cents, as").fill("9007199254740993")
+    button(page, "Approve and run with these arguments").click()
+    expect(card(page, "edit")).to_contain_text("Result: refunded edit")
     assert ledger(bank, "edit") == ["refund edit 9007199254740993"]
 
 
@@ -232,6 +237,7 @@ def test_eight_tabs_a_frozen_server_and_signing_out(page, bank):
     expect(tabs[0].locator("main")).to_be_empty()
 
 
+@with_token
 def test_signing_in_and_links_with_a_stray_character(page, bank):
     asked = []
     page.on("request", lambda request: asked.append(request.url))
@@ -240,6 +246,7 @@ def test_signing_in_and_links_with_a_stray_character(page, bank):
     page.get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
     expect(page.locator("h1:visible")).to_contain_text("you")
+    assert toast(page).inner_text() == ""
     for stray in (f"token={TOKEN}.", "token=%E0", "/sessions/a)", "/sessions/..", "/sessions?state=x", "/?after=%"):
         page.goto(f"{bank.url}#{stray}")
         expect(page.locator("main")).not_to_be_empty()
@@ -278,18 +285,19 @@ def test_eighty_approvals_are_counted_and_reached_by_keyboard(page, bank):
 
 
 def test_sessions_come_recent_first_and_can_be_searched(page, bank):
-    for id in ("find-b", "find-a"):
+    for id in ("another", "find-b", "find-a"):
         bank.run(id, "hello")
     waiting(bank, "find-c")
     visit(page, bank, "sessions")
-    page.get_by_label("Part of an id").fill("IND-")
+    page.get_by_label("Search by id or agent").fill("Bank IND-")
     expect(page.locator(".row .id")).to_have_text(["find-c", "find-a", "find-b"])
     bank.run("find-d", "hello")
-    expect(page.locator("#fresh")).to_be_visible()
-    expect(page.locator(".row .id")).to_have_text(["find-c", "find-a", "find-b"])
+    bank.run("find-b", "again")
+    expect(page.locator(".row .id")).to_have_text(["find-b", "find-d", "find-c", "find-a"])
+    expect(page.get_by_role("link", name="completed 3")).to_be_visible()
     page.get_by_label("States").get_by_role("link", name="waiting").click()
     expect(page.locator(".row .id")).to_have_text(["find-c"])
-    page.get_by_label("Agent").fill("clerk")
+    page.get_by_label("Agent", exact=True).fill("clerk")
     expect(page.locator("main")).to_contain_text("No session matches")
 
 
@@ -311,7 +319,7 @@ def test_a_long_session_has_a_start_a_search_and_links(page, bank):
     page.get_by_role("link", name="Start").click()
     expect(page.locator("#timeline > .call", has_text='"bad"')).to_contain_text("no such order")
     expect(page.locator("#timeline > .call", has_text='"good"')).to_contain_text("in stock")
-    page.get_by_label("Search this session").fill("MESSAGE 42")
+    page.get_by_label("Search this session").fill("42 MESSAGE")
     expect(page.locator("#timeline > li")).to_have_count(2)
     page.locator("#timeline .user .meta a").click()
     expect(page.locator(".target")).to_be_in_viewport()
@@ -350,6 +358,10 @@ def test_a_sub_agent_stays_live_and_counts_in_the_totals(page, bank):
     expect(page.locator(".nested")).to_contain_text("needs approval")
     button(page, APPROVE).click()
     expect(page.locator(".nested")).to_contain_text("Heard: refunded tree")
+    expect(page.locator(".nested > .call")).to_contain_text("Approved")
+    expect(page.locator("#timeline > .call", has_text="In the sub-agent")).to_contain_text(
+        re.compile(r'order="tree"\)\s*Approved')
+    )
     expect(card(page, "tree")).to_contain_text("Result: refunded tree")
     expect(page.locator(".totals")).to_contain_text("Tokens in400")
 
@@ -394,6 +406,7 @@ def test_text_stays_text_and_fits_a_phone(page, bank):
 # Long work, and other ways to serve the page
 
 
+@with_token
 def test_steps_questions_signals_undo_and_deletion(page, bank):
     bank.client.post("sessions/ship/messages", json={"text": "ship s1", "context": {"user": "zoe"}})
     visit(page, bank, "sessions/ship")
@@ -402,13 +415,13 @@ def test_steps_questions_signals_undo_and_deletion(page, bank):
     page.get_by_label("fragile").select_option("No")
     page.get_by_label("weight").fill("1,500")
     button(page, "Send the answer").click()
-    expect(toast(page)).to_contain_text("Nothing was sent. “1,500” is not a plain number.")
-    page.get_by_label("weight").fill("1.5")
-    button(page, "Send the answer").click()
-    expect(toast(page)).to_contain_text("does not fit")
+    expect(toast(page)).to_contain_text("Nothing was sent. weight: “1,500” is not a whole number.")
     page.get_by_label("weight").fill("3")
     button(page, "Send the answer").click()
     page.get_by_label("Its value").fill("12")
+    button(page, "Send the signal").click()
+    expect(toast(page)).to_contain_text("Choose whether to send it as text or as JSON")
+    page.get_by_label("Send as").select_option("JSON")
     button(page, "Send the signal").click()
     expect(page.get_by_label("Sleep cool-off")).to_contain_text("Until")
     expect(page.get_by_label("Callback pickup")).to_be_visible()
@@ -423,6 +436,7 @@ def test_steps_questions_signals_undo_and_deletion(page, bank):
     button(page, "Delete session").click()
     confirm(page)
     expect(page.locator("main")).to_contain_text("This session was deleted")
+    expect(page.locator("main")).not_to_contain_text("parcel")
     page.reload()
     expect(page.locator("main")).to_contain_text("This session was deleted")
     expect(page.locator("main")).not_to_contain_text("zoe")

@@ -5,7 +5,8 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import bank, browser, button, card, ledger, page, visit  # noqa: F401
+from tests.support.browser import bank, banks, browser, button, card, ledger, page, visit, with_identify, with_token  # noqa: F401
+from tests.support.served import TOKEN, eventually
 
 # ruff: noqa: F811
 
@@ -41,7 +42,7 @@ def test_a_sub_agents_card_shows_what_the_user_has_said_since(page, bank):
 def test_an_argument_cannot_pass_for_another_by_invisible_characters(page, bank):
     bank.run("unseen", "refund 1\u00ad0\u200d0\ufe0f1\u3164\U000e0100 é", "waiting")
     visit(page, bank, "?q=unseen")
-    expect(page.locator(".arguments dd").last).to_have_text(r'"1\u00ad0\u200d0\ufe0f1\u3164\udb40\udd00 é"')
+    expect(page.locator(".arguments dd").first).to_have_text(r'"1\u00ad0\u200d0\ufe0f1\u3164\udb40\udd00 é"')
 
 
 def test_a_second_tap_on_a_dialog_does_not_reach_the_card_beneath(page, bank):
@@ -63,17 +64,15 @@ def test_a_second_tap_on_a_dialog_does_not_reach_the_card_beneath(page, bank):
 def test_an_edit_that_is_blank_or_folded_away_does_not_run_the_original_unasked(page, bank):
     bank.run("blank", "refund blank", "waiting")
     visit(page, bank, "?q=blank")
-    fold, edit = page.get_by_text("Edit the arguments"), page.get_by_label("Arguments, as JSON")
+    fold, cents = page.get_by_text("Edit the arguments"), page.get_by_label("cents, as")
     fold.click()
-    for text in (" ", "null"):
-        page.locator("#toast").evaluate("toast => toast.replaceChildren()")
-        edit.fill(text)
-        button(page, "Approve and run with these arguments").click()
-        expect(page.locator("#toast")).to_contain_text("Nothing was sent. The arguments must be a JSON object")
-    edit.fill('{"order": "blank", "cents": 5}')
+    cents.fill(" ")
+    button(page, "Approve and run with these arguments").click()
+    expect(page.locator("#toast")).to_contain_text("Nothing was sent. cents: It needs a value")
+    cents.fill("5")
     fold.click()
     button(page, "Approve and run").click()
-    expect(page.locator("#confirm")).to_contain_text('ignores your edit and runs refund(cents=1999, order="blank")')
+    expect(page.locator("#confirm")).to_contain_text('ignores your edit and runs refund(order="blank", cents=1999)')
     assert ledger(bank, "blank") == []
 
 
@@ -141,7 +140,126 @@ def test_right_to_left_letters_do_not_reorder_the_numbers_in_an_argument(page, b
     check(page.locator("#toast"))
 
     bank.settled(id)
+    bank.run(id, f"{word} hello\ncheck {order} {'x' * 2000}")
+    page.locator(".part.call").get_by_role("button", name="Show all").click()
+    check(page.locator("#viewer pre"))
+    button(page, "Close").click()
+    prose = page.locator(".part.user .body").last
+    first, later = prose.evaluate(LEFT_EDGES, [word[0], "hello"])
+    assert first > later and first > prose.bounding_box()["x"] + prose.bounding_box()["width"] / 2
+
     bank.run(id, f"refund {order}", "waiting")
-    edit = page.get_by_label("Arguments, as JSON").input_value()
+    edit = page.get_by_label("order, as JSON").input_value()
     assert edit.isascii()
-    assert json.loads(edit)["order"] == order
+    assert json.loads(edit) == order
+
+
+def test_a_tap_on_the_toast_presses_no_button_beneath_it(page, bank):
+    for id in ("toast-a", "toast-b"):
+        bank.run(id, f"refund {id}", "waiting")
+    page.set_viewport_size({"width": 360, "height": 500})
+    visit(page, bank, "?q=toast-")
+    button(card(page, "toast-a"), "Deny").click()
+    expect(page.locator("#toast")).to_contain_text("Denied")
+    beneath, toast = button(card(page, "toast-b"), "Approve and run"), page.locator("#toast").bounding_box()
+    page.evaluate("by => scrollBy(0, by)", beneath.bounding_box()["y"] - toast["y"])
+    assert abs(beneath.bounding_box()["y"] - toast["y"]) < 2 and beneath.is_enabled()
+    page.mouse.click(180, toast["y"] + 15, click_count=2)
+    expect(page.locator("#toast")).to_be_empty()
+    button(card(page, "toast-b"), "Deny").click()
+    expect(card(page, "toast-b")).to_contain_text("Denied")
+    assert ledger(bank, "toast-") == []
+
+
+@with_token
+def test_the_next_person_to_sign_in_does_not_decide_under_the_last_name(page, bank):
+    bank.run("next", "refund next", "waiting")
+    page.set_viewport_size({"width": 280, "height": 600})
+    page.goto(bank.url)
+    page.get_by_label("Token").fill(TOKEN)
+    page.locator("[name=person]").fill("Maximiliane von Hohenzollern-Sigmaringen")
+    button(page, "Sign in").click()
+    expect(page.locator("#you")).to_contain_text("Maximiliane")
+    for part in page.locator(".bar :is(a, button):visible").all():
+        expect(part).to_be_in_viewport(ratio=1)
+    button(page, "Sign out").click()
+    expect(page.locator("[name=person]")).to_have_value("")
+    visit(page, bank, "?q=next")
+    button(card(page, "next"), "Deny").click()
+    expect(card(page, "next").locator(".outcome b")).to_have_text("Denied")
+
+
+@with_identify
+def test_selected_cards_are_denied_together_under_the_callers_name(page, bank):
+    asked = {id: bank.run(f"bulk-{id}", f"refund bulk-{id}", "waiting")["pending"][0]["id"] for id in "abcd"}
+    visit(page, bank, "?q=BULK-")
+    card(page, "bulk-a").get_by_role("checkbox").check()
+    button(page, "Select all").click()
+    card(page, "bulk-d").get_by_role("checkbox").uncheck()
+    button(page, "Deny 3 selected").click()
+    expect(page.locator("#denial li")).to_contain_text(["bulk-a", "bulk-b", "bulk-c"])
+    bank.client.post(f"sessions/bulk-b/pending/{asked['b']}/approve").raise_for_status()
+    page.get_by_label("Reason, for all").fill("a fraud ring")
+    button(page, "Deny 3").click()
+    expect(page.locator("#toast")).to_contain_text("Denied 2 of 3.")
+    for id in ("bulk-a", "bulk-c"):
+        expect(card(page, id)).to_contain_text("Denied by olga")
+        assert "a fraud ring" in bank.settled(id)["output"]
+    expect(page.locator("#selection")).to_be_hidden()
+    assert bank.settled("bulk-b") and bank.get("sessions/bulk-d")["pending"]
+    assert ledger(bank, "bulk-") == ["refund bulk-b 1999"]
+
+
+def test_a_click_that_waits_for_the_server_shows_it(page, bank):
+    bank.run("busy", "refund busy", "waiting")
+    visit(page, bank, "?q=busy")
+    held = []
+    page.route("**/deny", lambda route: held.append(route))
+    with page.expect_request("**/deny"):
+        button(page, "Deny").click()
+    expect(button(page, "Deny")).to_have_attribute("aria-busy", "true")
+    held[0].continue_()
+    expect(card(page, "busy")).to_contain_text("Denied")
+    expect(page.locator("[aria-busy]")).to_have_count(0)
+
+
+def test_each_signal_reaches_the_wait_whose_panel_sent_it(page, bank):
+    bank.run("sig", "invoice sig-a\ninvoice sig-b\nclerk invoice sig-c", "waiting")
+    visit(page, bank, "sessions/sig")
+    paid = []
+    for order in ("sig-c", "sig-b", "sig-a"):
+        panel = page.locator("aside .panel", has_text=order)
+        panel.get_by_label("Its value").fill(f"for {order}")
+        button(panel, "Send the signal").click()
+        expect(panel).to_have_count(0)
+        paid.append(f"paid {order} for {order}")
+        assert eventually(lambda: [line for line in ledger(bank, "sig-") if "paid" in line] == paid)
+
+    # Each step stands under its own call, or under a line that names it.
+    bank.settled("sig")
+    expect(page.locator("#timeline > .step", has_text="Step note")).to_have_count(2)
+    rows = page.locator("#timeline > li").evaluate_all("rows => rows.map(row => [row.matches('.step'), row.innerText])")
+    above = ""
+    for is_step, text in rows:
+        above = above if is_step else text
+        assert not is_step or all(order in above for order in ("sig-a", "sig-b") if order in text)
+
+
+def test_a_result_and_edited_arguments_are_typed_as_their_tools_declare(page, bank):
+    bank.run("typed", "rent typed", "waiting")
+    visit(page, bank, "?q=typed")
+    button(page, "It happened: go on without running it again").click()
+    expect(page.locator("#toast")).to_contain_text("The output must be what hire returns")
+    page.get_by_label("Its result").fill('{"id": "R-77"}')
+    button(page, "It happened: go on without running it again").click()
+
+    page.get_by_text("Edit the arguments").click()
+    page.get_by_label("price, as").fill("4.000")
+    button(page, "Approve and run with these arguments").click()
+    expect(page.locator("#toast")).to_contain_text("can be read in two ways")
+    page.get_by_label("price, as").fill("45.50")
+    page.get_by_label("due (optional)").fill("2030-01-31")
+    page.get_by_label("memo (optional)").fill('the "blue" one')
+    button(page, "Approve and run with these arguments").click()
+    bank.settled("typed")
+    assert ledger(bank, "typed") == ["hire typed", 'bill typed R-77 45.50 2030-01-31 the "blue" one']

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import bank, browser, button, card, ledger, page, visit  # noqa: F401
+from tests.support.browser import bank, banks, browser, button, card, ledger, page, visit  # noqa: F401
 from tests.support.served import eventually
 
 # ruff: noqa: F811

@@ -8,6 +8,8 @@ import base64
 import os
 import time
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
@@ -133,6 +135,40 @@ async def move(order: str, ctx: ToolContext) -> str:
     return "moved"
 
 
+@tool(resumable=True)
+async def invoice(order: str, ctx: ToolContext) -> str:
+    """Every call waits for a signal of the same name."""
+    await ctx.step("book", book, order=order)
+    value = await ctx.wait("paid/in")
+    await ctx.step("note", lambda order: _effect(f"paid {order} {value}"), order=order)
+    return "invoiced"
+
+
+def hire(order: str) -> dict:
+    """A step whose outcome is unknown, and whose result a program reads."""
+    return {"id": _lose_first_answer(f"hire {order}")}
+
+
+@tool(approval=True)
+def bill(order: str, rental: str, price: Decimal, due: date | None = None, memo: str | None = None) -> str:
+    """Has arguments of several types."""
+    _effect(f"bill {order} {rental} {price} {due} {memo}")
+    return "billed"
+
+
+@tool(resumable=True)
+async def rent(order: str, ctx: ToolContext) -> str:
+    """Bills for what its first step returns."""
+    rental = await ctx.step("hire", hire, order=order)
+    return await ctx.step("bill", bill, order=order, rental=rental["id"], price=Decimal(10))
+
+
+@tool(resumable=True)
+async def quiz(order: str, ctx: ToolContext) -> str:
+    """Asks a question that expires after `order` seconds."""
+    return await ctx.ask("colour", "Which colour?", timeout=float(order))
+
+
 @tool(background=True)
 async def audit(order: str) -> str:
     """Works in the background."""
@@ -157,9 +193,21 @@ class Teller(Model):
             while not _released(rest):
                 await asyncio.sleep(0.05)
                 on_text("hm\n")
+        if word == "unpriced":
+            usage = Usage(100, 10)
+        if word.startswith("@"):  # A follow-up to the sub-agent with this id.
+            return Reply((ToolCall("c", "clerk", {"message": rest, "agent_id": word[1:]}),), "tool_use", usage)
         lines = [] if isinstance(last, ToolMessage) else [line.partition(" ") for line in text.split("\n")]
         calls = [
-            ToolCall(f"c{at}", name, {"message" if name == "clerk" else "order": argument})
+            ToolCall(
+                f"c{at}",
+                name,
+                {
+                    "message" if name == "clerk" else "order": argument.replace(";", "\n")
+                    if name == "clerk"
+                    else argument
+                },
+            )
             for at, (name, _, argument) in enumerate(lines)
             if name in names
         ]
@@ -168,11 +216,11 @@ class Teller(Model):
         return Reply((Text(f"Heard: {text[:200]}"),), "end", usage)
 
 
-clerk = Agent(Teller(), name="clerk", tools=[refund])
+clerk = Agent(Teller(), name="clerk", tools=[refund, check, invoice])
 agent = Agent(
     Teller(),
     name="bank",
-    tools=[refund, slow, wire, post, check, scan, ship, trip, move, audit],
+    tools=[refund, slow, wire, post, check, scan, ship, trip, move, audit, invoice, rent, quiz],
     subagents=[clerk],
     limits=Limits(result_chars=5000),
     schedules=[Schedule("new-year", "0 0 29 2 *", "hello")],

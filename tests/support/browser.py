@@ -1,5 +1,12 @@
 """Chromium on the operator's page, and a server for it to show."""
 
+import os
+import sys
+import zlib
+from contextlib import ExitStack
+from functools import cache
+from itertools import product
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -19,9 +26,31 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def bank(tmp_path_factory):
-    with Served(tmp_path_factory.mktemp("bank"), command=BANK) as served:
-        yield served
+def banks(request, tmp_path_factory):
+    """Gives the server for a kind of store and of sign-in. Each starts when it is first asked for."""
+    with ExitStack() as running:
+
+        @cache
+        def server(store, sign_in):
+            url = request.getfixturevalue("postgres_cluster").new_database() if store == "postgres" else None
+            command = BANK if sign_in == "token" else (sys.executable, "-m", "tests.support.identified_bank")
+            return running.enter_context(Served(tmp_path_factory.mktemp("bank"), command=command, store=url))
+
+        yield server
+
+
+@pytest.fixture
+def bank(request, banks):
+    """The tests are spread over the variants by their names. `PAGE_VARIANT=postgres,identify` puts all on one."""
+    variants = list(product(("files", "postgres"), ("token", "identify")))
+    spread = variants[zlib.crc32(request.node.name.encode()) % len(variants)]
+    store, sign_in = os.environ.get("PAGE_VARIANT", ",".join(spread)).split(",")
+    return banks(store, getattr(request, "param", sign_in))
+
+
+with_token = pytest.mark.parametrize("bank", ["token"], indirect=True)
+"""For a test that gives names or contexts, which a server with `identify` refuses."""
+with_identify = pytest.mark.parametrize("bank", ["identify"], indirect=True)
 
 
 @pytest.fixture

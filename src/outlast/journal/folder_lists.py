@@ -33,9 +33,12 @@ def select(db: Connection, query: SessionQuery) -> tuple[Page, set[str]]:
 
     if query.agents:
         where("agent in (*)", *map(storable, query.agents))
+    for word in query.lowercase_words():
+        where("instr(lower(id || ' ' || agent), ?)", word)
     counts: dict[SessionState, int] = {}
     if query.counts:
-        counting = f"select state, sum(sessions) from counts where sessions and {conditions[-1]} group by state"
+        source = "(select *, 1 as sessions from sessions)" if query.lowercase_words() else "counts"
+        counting = f"select state, sum(sessions) from {source} where sessions and {' and '.join(conditions)} group by 1"
         counts = dict(db.execute(counting, parameters).fetchall())
     if query.states:
         where("state in (*)", *query.states)
@@ -43,8 +46,6 @@ def select(db: Connection, query: SessionQuery) -> tuple[Page, set[str]]:
         where("created_by = cast(? as text)", query.created_by.encode(errors="surrogatepass"))
     if prefix := storable(query.id_prefix):
         where("id >= ? and id < ?", prefix, f"{prefix}~")  # No id holds a later character.
-    if query.id_contains:
-        where("instr(lower(id), ?)", storable(query.id_contains).lower())
     if query.ready_at:
         where("due <= ?", microseconds(query.ready_at))
     if query.unsettled:

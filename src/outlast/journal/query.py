@@ -22,7 +22,7 @@ class Page:
 
     sessions: list[Summary]
     counts: dict[SessionState, int]
-    """If asked for: how many roots of the query's `agents` are in each state. No other filter applies."""
+    """If asked for: how many roots with the query's `agents` and `words` are in each state. No other filter applies."""
     next: str | None = None
     """The `after` that gives the next page, if there is one."""
 
@@ -36,8 +36,8 @@ class SessionQuery:
     """The empty name stands for a session whose first line is missing or unreadable."""
     created_by: str | None = None
     id_prefix: str = ""
-    id_contains: str = ""
-    """Part of the id, in any case, with no wildcards. It is the one filter that may have to look at every id."""
+    words: str = ""
+    """Each is part of the id or of the agent's name, in any case. Only this filter may have to look at every row."""
     ready_at: datetime | None = None
     """Only those that are runnable, or due at this time: `Summary.is_ready`."""
     unsettled: bool = False
@@ -69,6 +69,9 @@ class SessionQuery:
         except (ValueError, OverflowError):
             pass
         raise UsageError(f"{clip(repr(self.after), 200)} is not the `next` of a page.")
+
+    def lowercase_words(self) -> list[str]:
+        return storable(self.words).lower().split()
 
     def place_of(self, summary: Summary) -> str:
         """The `after` for the sessions that follow this one."""

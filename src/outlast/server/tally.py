@@ -15,6 +15,7 @@ class Tally:
     turns: int = 0
     replies: int = 0
     calls: int = 0
+    """The calls, steps and undos that have started."""
     output: str | None = None
     """The answer of the newest turn, if that completed."""
     _text: str = ""
@@ -23,9 +24,10 @@ class Tally:
         self.seq = event.seq
         if isinstance(event, ev.Replied):
             self.replies, self.usage, self._text = self.replies + 1, self.usage + event.usage, answer_text(event.parts)
-        elif isinstance(event, ev.CallResult):
+        elif (isinstance(event, ev.CallStarted) and event.attempt == 1) or isinstance(event, ev.ChildPrepared):
             self.calls += 1
-            self.usage += event.child.usage if event.child else NO_USAGE
+        elif isinstance(event, ev.CallResult) and event.child:
+            self.usage += event.child.usage
         elif isinstance(event, ev.Compacted | ev.Billed):
             self.usage += event.usage
         elif isinstance(event, ev.TurnStart):

@@ -16,8 +16,9 @@ from outlast.core.text import digest
 from outlast.journal import SessionState, attachments
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.reports.pending import recounted
+from outlast.runtime import clock
 from outlast.server.callers import Admitted
-from outlast.server.page import cards
+from outlast.server.page import cards, fields, search, subagents
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
 from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged
@@ -51,7 +52,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         request: Request, access: Admitted, q: TextQuery = "", kind: cards.Kind | None = None, after: TextQuery = ""
     ) -> Response:
         every, unread = await attention.everything()
-        found = [card for card in every if all(word in card.words for word in q.lower().split())]
+        found = [card for card in every if search.finds(q, card.words)]
         listed = [card for card in found if kind in (None, card.kind)]
         rest = [card for card in listed if card.place > after]
         html = render(
@@ -97,7 +98,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         query = SessionQuery(
             states=[state] if state else NOT_DELETED,
             agents=[agent.strip()] if agent.strip() else (),
-            id_contains=q.strip(),
+            words=q,
             after=after if "~" in after else None,  # An old link's bare id is no place in this order.
             limit=50,
             counts=True,
@@ -128,21 +129,30 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         summary = await runner.find(id)
         transcript = await transcripts.of(summary)
         summary = damaged(summary, transcript.damage) if transcript.damage else summary
-        window = Window.of(transcript.rows, q, at, start, count)
+        if q := q.strip():
+            window = Window.of(await subagents.found_rows(transcripts, id, q), None, start or 0, count)
+        else:
+            window = Window.of(transcript.rows, at, start, count)
         opened = open.split(",") if open else []
-        children = {row.call.id: row.call.child.agent_id for row in window.rows if row.call and row.call.child}
+        delegations = [row.call for row in window.rows if row.call and row.call.id in opened]
+        at_work = [each async for each in subagents.descendants(transcripts, [id], at_work=True)]
+        asked = await attention.of(await runner.find(transcript.root_id) if summary.parent else summary)
+        owners = {each.id for each in at_work}
         html = render(
             "session",
             link=_linker(f"#/sessions/{id}", q=q, at=at, start=start, count=count, open=open),
             summary=summary,
             transcript=transcript,
+            now=clock.now(),
             usage=await transcripts.usage(transcript),
-            cards=await attention.of(summary),
+            cards=[card for card in asked if not summary.parent or card.owner in owners],
+            at_work=at_work,
+            signal_value=fields.field("value", "Its value", None, required=False),
             window=window,
+            rows=await subagents.completed(transcripts, window.rows),
             q=q,
-            at=at,
             opened=opened,
-            children={call: await transcripts.named(children[call]) for call in opened if call in children},
+            steps={call.id: await subagents.steps(transcripts, call) for call in delegations},
             draft=runner.draft(transcript.root_id, id, transcript.replied_at) if summary.state == "running" else None,
         )
         return _respond(request, view=html, title=id, you=access.by(), start=window.start)
@@ -153,7 +163,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     @get("/view/sessions/{id}/entries")
     async def entries(id: Id, before: int | None = None) -> dict[str, str]:
         rows = [row for row in (await transcript_of(id)).rows if before is None or row.lines[0].entry.seq < before]
-        return {"entries": render("entries", id=id, rows=rows[-ROWS:])}
+        return {"entries": render("entries", id=id, rows=await subagents.completed(transcripts, rows[-ROWS:]))}
 
     @get("/view/sessions/{id}/entries/{seq}")
     async def whole_text(id: Id, seq: int) -> Response:

@@ -100,16 +100,21 @@ async def sessions(cursor: Cursor, query: SessionQuery) -> Page:
     await mark_dead(cursor)
     parameters, counts = _Parameters(), dict[SessionState, int]()
     agents = f"{_AGENT} = any ({parameters.add(list(map(storable, query.agents)))})" if query.agents else "true"
+    words = [f"strpos(lower(id || ' ' || {_AGENT}), {parameters.add(word)}) > 0" for word in query.lowercase_words()]
     if query.counts:
-        counts = dict(await (await cursor.execute(_COUNTS.format(agents, _SESSIONS), parameters)).fetchall())
-    statement = _select(query, agents, parameters)
+        scan = (
+            f"select {_STATE}, count(*) from {_SESSIONS} where {' and '.join(['is_root', agents, *words])} group by 1"
+        )
+        counting = scan if words else _COUNTS.format(agents, _SESSIONS)
+        counts = dict(await (await cursor.execute(counting, parameters)).fetchall())
+    statement = _select(query, agents, words, parameters)
     return query.page_of(await _summaries(cursor, statement, *parameters), counts)
 
 
-def _select(query: SessionQuery, agents: str, parameters: _Parameters) -> str:
+def _select(query: SessionQuery, agents: str, words: list[str], parameters: _Parameters) -> str:
     states = parameters.add(list(query.states)) if query.states else None
     limit = "all" if query.limit is None else parameters.add(query.limit + 1)
-    filters = " and ".join(["is_root", *_filters(query, parameters)])
+    filters = " and ".join(["is_root", *words, *_filters(query, parameters)])
     exact = f"{filters} and {agents}".replace("@updated", _UPDATED) + (
         f" and {_STATE} = any ({states})" if states else ""
     )
@@ -136,7 +141,7 @@ def _select(query: SessionQuery, agents: str, parameters: _Parameters) -> str:
 
 
 def _filters(query: SessionQuery, parameters: _Parameters) -> Iterator[str]:
-    """All but the agents and the states. `@updated` stands for the time of the last write."""
+    """All but the agents, the words and the states. `@updated` stands for the time of the last write."""
     add = parameters.add
     if query.created_by is not None:
         name = msgspec.json.encode(query.created_by.encode(errors="replace").decode())
@@ -144,8 +149,6 @@ def _filters(query: SessionQuery, parameters: _Parameters) -> Iterator[str]:
         yield f"outlast.creator_of(head) = outlast.creator_of({add(head)})"
     if prefix := storable(query.id_prefix):
         yield f"id >= {add(prefix)} and id < {add(f'{prefix}~')}"  # No id holds a later character.
-    if query.id_contains:
-        yield f"strpos(lower(id), {add(storable(query.id_contains).lower())}) > 0"
     if query.ready_at:
         yield _READY.format(add(query.ready_at))
     if query.unsettled:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from markupsafe import Markup
 
@@ -14,11 +14,12 @@ from outlast.errors import JournalDamaged
 from outlast.journal import Summary
 from outlast.reports.calls import CallRecord
 from outlast.reports.pending import pending
+from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import may_ask
 from outlast.server.page import choices
-from outlast.server.page.render import call_text, render
+from outlast.server.page.render import call_text, literal, render
 from outlast.server.page.transcript import Line, Transcripts, damaged, echoes
 
 Kind = Literal["failure", "unknown_outcome", "question", "approval"]
@@ -36,8 +37,10 @@ class Card:
     agent: str
     since: datetime
     words: str
-    """What a search looks through, in lower case."""
+    """What a search looks through."""
     html: Markup
+    owner: str = ""
+    """The session whose call waits, which may be a sub-agent's."""
 
     @property
     def place(self) -> str:
@@ -83,7 +86,7 @@ async def cards_of(transcripts: Transcripts, journal: Journal, summary: Summary,
     if summary.state in TROUBLE and not summary.parent:
         watch, turn = CardReference(summary.id), journal.state.turn
         html = render("failure", summary=summary, watch=watch, can_resume=can_resume, turn=turn and turn.seq)
-        words = f"{summary.id} {summary.agent} {summary.state} {summary.detail or ''}".lower()
+        words = f"{summary.id} {summary.agent} {summary.state} {summary.detail or ''}"
         cards.insert(0, Card(watch.key, "failure", summary.agent, summary.updated, words, html))
     return cards
 
@@ -142,14 +145,14 @@ async def _question_card(
         choices=[] if is_question else choices.choices(case),
         approve_edited=choices.approve_edited(case) if editable else None,
         answer=choices.answer(case) if is_question else None,
-        fields=_fields(asked.schema) if is_question and asked.schema is not None else None,
     )
     calls = [
         call_text(asked.tool, asked.arguments),
         call_text(asked.held.name, asked.held.arguments) if asked.held else "",
     ]
-    words = " ".join([summary.id, summary.agent, *calls, asked.idempotency_key or "", asked.message])
-    return Card(watch.key, asked.kind, summary.agent, since, words.lower(), html)
+    about = [asked.idempotency_key or "", asked.message, literal(root.context, None) if root.context else ""]
+    words = " ".join([summary.id, summary.agent, *calls, *about])
+    return Card(watch.key, asked.kind, summary.agent, since, words, html, owner_id)
 
 
 async def _call(transcripts: Transcripts, session_id: str, id: str) -> CallRecord | None:
@@ -177,37 +180,11 @@ def _runs_again(tree_state: TreeState, id: str) -> bool:
     return operation is not None and (operation.kind == "undo" or not (turn and turn.stopping))
 
 
-class Field(NamedTuple):
-    """One input of the form for a question."""
-
-    name: str | None
-    """None if it holds the whole answer."""
-    schema: dict[str, Any]
-    required: bool
-    choices: list[Any] | None
-
-
-def _fields(schema: dict[str, Any]) -> list[Field]:
-    def field(name: str | None, part: Any, required: bool) -> Field:
-        part = resolved(part)
-        return Field(name, part, required, [True, False] if part.get("type") == "boolean" else part.get("enum"))
-
-    def resolved(part: Any) -> dict[str, Any]:
-        if not isinstance(part, dict):
-            return {}
-        return {**schema.get("$defs", {}).get(str(part.get("$ref", "")).rpartition("/")[2], {}), **part}
-
-    top = resolved(schema)
-    properties, required = top.get("properties", {}), top.get("required", ())
-    parts = [field(name, properties.get(name), name in required) for name in dict.fromkeys([*required, *properties])]
-    return parts or [field(None, top, True)]
-
-
 async def outcome(
     transcripts: Transcripts, summary: Summary | None, watch: CardReference, open_keys: Iterable[str]
 ) -> Markup:
     """What takes the place of a card's buttons once it is no longer open."""
-    entries, final = [], True
+    entries, final, stopping, deadline, call = [], True, None, None, None
     if summary and summary.state != "deleted" and watch.calls:
         root, owner, ids = await transcripts.of(summary), await transcripts.named(watch.owner), watch.calls.split(",")
         entries = [line.entry for id in ids for line in root.about.get(id, ()) if line.entry.seq > watch.seq]
@@ -216,8 +193,9 @@ async def outcome(
         entries.sort(key=lambda entry: entry.ts)
         final = not (owner and ids[-1] in owner.history.open)
         stopping = root.stopping if root.stopping and root.stopping.seq > watch.seq else None
-    else:
-        stopping = None
+        if owner:
+            deadline, call = owner.deadline(ids[-1]), owner.history.open.get(ids[-1])
+    is_approved = call and call.decisions and call.decisions[-1].approved
     decision = next((entry for entry in entries if entry.kind == "decision"), None)
     later = [entry for entry in entries if entry is not decision and not echoes(entry, decision)]
     # The id of a hold begins with that of the unknown outcome which causes it.
@@ -229,6 +207,8 @@ async def outcome(
         decision=decision,
         later=later[-2:],
         stopping=stopping,
+        expired_at=deadline if deadline and deadline <= (stopping.ts if stopping else clock.now()) else None,
+        awaits_caller=bool(is_approved and call and call.kind == "guarded" and not call.attempts),
         superseded=superseded,
         final=final,
     )

@@ -1,10 +1,11 @@
 """What a card asks, which buttons it has, and what each of them says that it will do."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from outlast.core.values import Pending
 from outlast.messages import ToolCall
+from outlast.server.page.fields import Field, field
 from outlast.server.page.render import call_text
 
 _KINDS = {"approval": "Approval", "unknown_outcome": "Unknown outcome", "question": "Question"}
@@ -31,20 +32,14 @@ class Button:
     style: str = ""
 
 
-class TextBox(NamedTuple):
-    """An optional text that is sent with a decision."""
-
-    name: str
-    label: str
-
-
 @dataclass(frozen=True)
 class Choice:
     """One form of a card. Enter in its text box presses the first button."""
 
     key: str
     buttons: list[Button]
-    box: TextBox | None = None
+    field: Field | None = None
+    """The value that is sent with it."""
     hint: str = ""
     folded_under: str = ""
     """What a person must claim, by opening a fold with these words, to see the buttons."""
@@ -89,13 +84,17 @@ class Situation:
         return _HEADINGS.get(self.trouble or "", "Did {} take effect?").format(self.pending.tool)
 
 
-def answer(case: Situation) -> Button:
-    return Button("Send the answer", "answer", f"Answered the question of {case.name}", style="primary")
+def answer(case: Situation) -> Choice:
+    button = Button("Send the answer", "answer", f"Answered the question of {case.name}", style="primary")
+    return Choice("answer", [button], field("value", "Answer", case.pending.schema, required=True))
 
 
-def approve_edited(case: Situation) -> Button:
-    done = f"Approved {case.pending.tool} in {case.session_id} with the arguments"
-    return replace(_approve(case), label="Approve and run with these arguments", done=done)
+def approve_edited(case: Situation) -> Choice | None:
+    asked = case.pending
+    label = "Approve these arguments" if case.is_scope else "Approve and run with these arguments"
+    button = replace(_approve(case), label=label, done=f"Approved {asked.tool} in {case.session_id} with the arguments")
+    arguments = field("arguments", "Arguments", asked.schema, required=True, value=asked.arguments)
+    return Choice("edit", [button], arguments) if arguments.fields else None
 
 
 def choices(case: Situation) -> list[Choice]:
@@ -124,7 +123,9 @@ def _about_outcome(case: Situation) -> list[Choice]:
 
 
 def _approve(case: Situation) -> Button:
-    button = Button("Approve and run", "approve", f"Approved {case.name}", style="primary")
+    # A guard has no turn to resume. The call runs when its host asks for it again.
+    label = "Approve: let its caller run it" if case.is_scope else "Approve and run"
+    button = Button(label, "approve", f"Approved {case.name}", style="primary")
     if case.said_since is None:
         return button
     # A new message pushes the buttons down, so Approve may now be where Deny was.
@@ -133,7 +134,7 @@ def _approve(case: Situation) -> Button:
 
 
 def _deny(label: str, done: str) -> Choice:
-    return Choice("deny", [Button(label, "deny", done)], TextBox("reason", "Reason"))
+    return Choice("deny", [Button(label, "deny", done)], field("reason", "Reason", {"type": "string"}, required=False))
 
 
 def _undo(case: Situation) -> Choice:
@@ -163,7 +164,7 @@ def _happened(case: Situation) -> Choice:
     labels = {"conflict": "I have checked: close this", "undo": f"It was undone: {effect}"}
     label = labels.get(case.trouble or "", f"It happened: {effect}")
     buttons = [Button(label, "resolve", f"Recorded that {case.subject} happened", {"happened": True})]
-    return Choice("happened", buttons, TextBox("output", "Its result"))
+    return Choice("happened", buttons, field("output", "Its result", case.pending.schema, required=False))
 
 
 def _not_happened(case: Situation) -> Choice:

@@ -11,6 +11,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from outlast.server.page import search
+
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
 )
@@ -21,7 +23,7 @@ _HIDDEN_OR_BLANK = re.compile(
 """Prose needs joiners and soft hyphens, but in an argument they would let one order number pass for another."""
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]")
 _COLOURS_AND_CR = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")
-_SCRIPTS = ("server", "direction", "merge", "lists", "actions", "navigation")
+_SCRIPTS = ("server", "direction", "merge", "notices", "lists", "fields", "actions", "selection", "navigation")
 """They are joined into one module, in this order. A browser that has not signed in can load no second file."""
 
 
@@ -63,7 +65,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters.update(literal=literal, editable=editable)
+_templates.filters.update(literal=literal, preview=search.preview)
 _templates.globals["call_text"] = call_text
 
 

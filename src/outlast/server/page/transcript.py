@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from outlast.journal import Store, Summary, attachments, codec
 from outlast.messages import NO_USAGE, Attachment, Usage
 from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.timeline import Entry, Timeline
+from outlast.server.page import search
 from outlast.server.page.render import call_text
 from outlast.server.tally import Tally
 
@@ -23,10 +24,13 @@ from outlast.server.tally import Tally
 class Line:
     """An entry, with what its event holds besides text."""
 
+    session_id: str
     entry: Entry
     attachments: list[Attachment]
     shown: int | None = None
     """How many characters of a result the model got, if not all."""
+    is_prose: bool = False
+    """Whether it was written for a person to read. All else is data, whose parts must be shown in their order."""
 
 
 @dataclass(slots=True)
@@ -36,12 +40,17 @@ class Row:
     call: CallRecord | None
     first: Line
     """The first line about its call, which may be in an earlier row."""
+    subagents: tuple[str, ...] = ()
+    """If it is about a call of another journal: the sub-agents that were at work, since one of them made it."""
 
-    def mentions(self, text: str) -> bool:
-        """`text` is in lower case. A result is also found by its call's arguments."""
+    @property
+    def key(self) -> str:
+        return f"{self.lines[0].session_id} {self.number}"
+
+    def is_found_by(self, words: str) -> bool:
+        """A result is also found by its call's arguments."""
         own = (part for line in self.lines for part in (line.entry.title, line.entry.body))
-        found = any(text in part.lower() for part in own)
-        return found or bool(self.call and text in call_text(self.call.tool, self.call.arguments).lower())
+        return search.finds(words, *own, call_text(self.call.tool, self.call.arguments) if self.call else "")
 
 
 class Transcript:
@@ -55,6 +64,8 @@ class Transcript:
         """By operation. A root also has the answers for the operations of its sub-agents."""
         self.messages: list[Line] = []
         """What the user has said, in order."""
+        self.requests: dict[str, int] = {}
+        """The number of the row at which each request begins. A sub-agent's request id is its delegation's key."""
         self.start: ev.SessionStart | None = None
         self.context: dict[str, Any] = {}
         self.turn: ev.TurnStart | None = None
@@ -63,13 +74,14 @@ class Transcript:
         self.stopping: ev.TurnStopping | None = None
         """The newest request to end a turn early."""
         self.crashes = 0
-        self.seconds = self.working_seconds = 0.0
         self.replied_at = 0
         """Live events that follow an earlier `seq` than this belong to a request that is over."""
         self.damage: JournalDamaged | None = None
         self._store, self._timeline, self._lock = store, Timeline(history=self.history), asyncio.Lock()
         self._read_at: Summary | None = None
+        self._last_event_at: datetime | None = None
         self._working_since: datetime | None = None
+        self._worked = timedelta()
         self._growing: dict[str, Row] = {}
         """The rows of the calls since which nothing else has been said."""
 
@@ -96,6 +108,28 @@ class Transcript:
         before = bisect_left(self.messages, call.outermost.asked.seq, key=lambda line: line.entry.seq)
         return self.messages[before - 1] if before else None
 
+    def rows_for(self, request_id: str) -> list[Row]:
+        """From this request up to the next."""
+        start = self.requests.get(request_id, len(self.rows))
+        return self.rows[start : next((later for later in self.requests.values() if later > start), None)]
+
+    def subagents_at_work(self) -> tuple[str, ...]:
+        return tuple(call.child.agent_id for call in self.history.open.values() if call.child)
+
+    def total_seconds(self, now: datetime) -> float:
+        end = now if self.turn or self.history.open else self._last_event_at
+        return max((end - self.start.ts).total_seconds(), 0) if self.start and end else 0
+
+    def working_seconds(self, now: datetime) -> float:
+        """The time in which a process was running it."""
+        since = self._working_since if self._read_at and self._read_at.state == "running" else None
+        return (self._worked + max(now - (since or now), timedelta())).total_seconds()
+
+    def deadline(self, operation: str) -> datetime | None:
+        """When its newest wait stops taking an answer."""
+        waits = [line.entry for line in self.about.get(operation, ()) if line.entry.kind in ("wait", "waiting")]
+        return waits[-1].until if waits else None
+
     def _add(self, event: ev.Event) -> None:
         self.tally.add(event)
         self._note_session(event)
@@ -104,15 +138,18 @@ class Transcript:
         for entry in self._timeline.feed(event):
             has_content = isinstance(event, ev.CallResult | ev.TurnStart | ev.MessageQueued | ev.Imported)
             shown = event.shown if isinstance(event, ev.CallResult | ev.Imported) else None
-            self._place(Line(entry, attachments.within(event) if has_content else [], shown))
+            is_question = isinstance(event, ev.Proposed) and event.kind == "question"
+            is_prose = is_question or entry.kind in ("user", "assistant") or isinstance(event, ev.Decided)
+            self._place(Line(self.id, entry, attachments.within(event) if has_content else [], shown, is_prose))
 
     def _note_session(self, event: ev.Event) -> None:
-        if self.start:
-            self.seconds = (event.ts - self.start.ts).total_seconds()
+        self._last_event_at = event.ts
         # The time between a death and the next process's first lines was no work.
         if self._working_since and not isinstance(event, ev.InFlightStart | ev.Checkpoint):
-            self.working_seconds += max(0, (event.ts - self._working_since).total_seconds())
+            self._worked += max(event.ts - self._working_since, timedelta())
             self._working_since = None if isinstance(event, ev.InFlightEnd) else event.ts
+        if isinstance(event, ev.TurnStart | ev.MessageQueued) and event.request_id:
+            self.requests.setdefault(event.request_id, len(self.rows))
         match event:
             case ev.SessionStart():
                 self.start, self.context = event, event.context or {}
@@ -144,7 +181,8 @@ class Transcript:
         if row := self._growing.get(entry.operation or ""):
             row.lines.append(line)
             return
-        self.rows.append(Row(len(self.rows), [line], call, self.about[call.id][0] if call else line))
+        subagents = self.subagents_at_work() if entry.operation and not call else ()
+        self.rows.append(Row(len(self.rows), [line], call, self.about[call.id][0] if call else line, subagents))
         if call:
             self._growing[call.id] = self.rows[-1]
 
@@ -154,7 +192,7 @@ class Transcripts:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._transcript = lru_cache(32)(lambda id, deleted: Transcript(store, id))
+        self._transcript = lru_cache(128)(lambda id, deleted: Transcript(store, id))
 
     async def of(self, summary: Summary) -> Transcript:
         transcript = self._transcript(summary.id, summary.state == "deleted")

@@ -14,19 +14,20 @@ class Window(NamedTuple):
     start: int
     total: int
     """How many rows there are, or how many the search found."""
+    target: int | None
+    """The `seq` of the entry to point out. For an event that has no entry, it is the next that has."""
 
     @classmethod
-    def of(cls, rows: list[Row], search: str, at: int | None, start: int | None, count: int | None) -> "Window":
+    def of(cls, rows: list[Row], at: int | None, start: int | None, count: int | None) -> "Window":
         """Rows are only ever added at the end, so a `start` names the same row for good."""
-        if search := search.strip().lower():
-            rows = [row for row in rows if row.mentions(search)]
-        if start is None and at is not None:
-            places = (place for place, row in enumerate(rows) if any(line.entry.seq == at for line in row.lines))
-            start, count = max(next(places, len(rows)) - ROWS // 5, 0), ROWS
-        elif start is None:
-            start = 0 if search else max(len(rows) - ROWS, 0)
-        start = min(start, len(rows))
-        return cls(rows[start : start + min(count or 2 * ROWS, MOST_ROWS)], start, len(rows))
+        target = None
+        if at is not None and rows:
+            places = {line.entry.seq: place for place, row in enumerate(rows) for line in row.lines}
+            target = min((seq for seq in places if seq >= at), default=max(places))
+            if start is None:
+                start, count = max(places[target] - ROWS // 5, 0), ROWS
+        start = max(len(rows) - ROWS, 0) if start is None else min(start, len(rows))
+        return cls(rows[start : start + min(count or 2 * ROWS, MOST_ROWS)], start, len(rows), target)
 
     @property
     def later(self) -> int:

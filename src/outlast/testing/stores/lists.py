@@ -130,8 +130,9 @@ class ListTests:
         assert await page() == (["s", "c", "b_2", "b1", "a1"], counts)
         assert await page(states=["completed", "crashed"]) == (["c", "b_2", "a1"], counts)
         assert await page(agents=["b"]) == (["b_2", "b1"], {"completed": 1, "waiting": 1})
-        assert await page(id_contains="B_") == (["b_2"], counts)
-        assert await page(id_contains="%") == await page(id_contains="\0") == ([], counts)
+        assert await page(words="B_") == await page(words=" 2  B ") == (["b_2"], {"completed": 1})
+        assert await page(words="A c", states=["waiting"]) == ([], {"crashed": 1})
+        assert await page(words="%") == await page(words="\0") == ([], {})
         assert await page(agents=["\0"]) == ([], {})
         await asyncio.sleep(0.02)
         await write(store, "b1", line() + rest())
@@ -179,7 +180,7 @@ class ListTests:
                 for name in (*names[1:], "", "\0\ud800")
             ),
             ({"id_prefix": "a."}, lambda s: s.id.startswith("a.")),
-            ({"id_contains": "b@1"}, lambda s: "B@1" in s.id),
+            ({"words": "b@1"}, lambda s: "B@1" in s.id),
             ({"ready_at": noon}, lambda s: s.is_ready(noon)),
             ({"unsettled": True}, lambda s: not s.settled),
             ({"active_since": since}, lambda s: s.updated >= since),

@@ -4,6 +4,11 @@ const DRAFTS = "main :is(.card, .panel) [name]";
 
 addEventListener("input", ({ target }) => target.matches(DRAFTS) && sessionStorage.setItem(draftKey(target), target.value));
 
+function forgetDrafts(owner = "") {
+  const start = `outlast-draft ${location.pathname} ${owner}`;
+  for (const key of Object.keys(sessionStorage)) if (key.startsWith(start)) sessionStorage.removeItem(key);
+}
+
 function restoreDrafts() {
   for (const input of $$(DRAFTS)) {
     const draft = sessionStorage.getItem(draftKey(input));
@@ -13,40 +18,13 @@ function restoreDrafts() {
   }
 }
 
-// JSON is joined as text, because parsing it here would round a number that is too long for JavaScript.
-function fieldsOf(form) {
-  const nested = "object" in form.dataset;
-  const fields = $$("[name]", form).filter((input) => input.value.trim()).map((input) => {
-    if (input.dataset.json === "number") checkNumber(input.value.trim());
-    else if ("json" in input.dataset) checkJson(input.value);
-    return `${nested ? input.name : JSON.stringify(input.name)}: ${"json" in input.dataset ? input.value : JSON.stringify(input.value)}`;
-  });
-  return nested ? [`"value": {${fields}}`] : fields;
-}
-
-// A comma is not guessed at: 1,500 is a thousand times more in one country than in another.
-function checkNumber(text) {
-  if (/^-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?$/i.test(text)) return;
-  throw new Error(`“${text.slice(0, 40)}” is not a plain number. Write it like 1500 or 0.5, with no commas, spaces or units.`);
-}
-
-function checkJson(text) {
-  try {
-    JSON.parse(text);
-  } catch (error) {
-    throw new Error(`${text.slice(0, 40)} is not valid JSON. ${error.message}`);
-  }
-}
-
-// To the server, an edit that is blank or null is no edit, and it would run the model's own arguments.
-function checkEdit(text) {
-  if (text?.startsWith("{") === false) throw new Error('The arguments must be a JSON object, such as {"order": "7"}.');
-}
+// A server that identifies its callers records the name itself.
+const signature = () => !view.you && localStorage.getItem(NAME);
 
 function bodyOf(button) {
   const { body, signed } = button.dataset;
-  const by = signed !== undefined && !view.you && localStorage.getItem(NAME);
-  return `{${[...(body ? [body.slice(1, -1)] : []), ...fieldsOf(button.form), ...(by ? [`"by": ${JSON.stringify(by)}`] : [])]}}`;
+  const by = signed !== undefined && signature();
+  return `{${[...(body ? [body.slice(1, -1)] : []), ...membersOf(button.form), ...(by ? [`"by": ${JSON.stringify(by)}`] : [])]}}`;
 }
 
 function ask(dialog) {
@@ -56,8 +34,8 @@ function ask(dialog) {
 }
 
 function warningFor(button) {
-  const edit = button.form.matches(".unedited") && $(".edit textarea", button.closest(".card"));
-  if (!edit || edit.value === edit.defaultValue) return button.dataset.confirm;
+  const edit = button.form.matches(".unedited") && $(".edit", button.closest(".card"));
+  if (!edit || !isEdited(edit)) return button.dataset.confirm;
   return `You edited the arguments, but this ignores your edit and runs ${button.closest(".card").dataset.name}.`;
 }
 
@@ -86,27 +64,30 @@ async function refreshCard(card) {
   }
 }
 
+async function send({ dataset: { path, method } }, body) {
+  const headers = { "Content-Type": "application/json" };
+  return (await request(path, { method, headers, body, timeout: 2 * TIMEOUT_MS })).json();
+}
+
 async function act(button) {
   const card = button.closest(".card");
-  const { path, method, done, once } = button.dataset;
   const warning = warningFor(button);
   const look = () => (card ? refreshCard(card) : refresh());
-  const edit = $("[name=arguments]", button.form)?.value.replace(/\s*\n\s*/g, " ").trim();
-  let body;
+  let body, edit;
   try {
-    checkEdit(edit);
     body = bodyOf(button);
+    edit = button.closest(".edit") && jsonOf($("[data-member]", button.form));
     if (warning && !(await confirmed(button, warning))) return;
-    await look();
+    toast("");
+    await whileBusy(button, look());
     if (!button.isConnected) throw new Error(whyNot(card));
   } catch (error) {
     return toast(`Nothing was sent. ${isOutage(error) ? "The server does not answer." : error.message}`, true);
   }
   try {
-    const headers = { "Content-Type": "application/json", ...(once && { "Idempotency-Key": once }) };
-    const answer = await (await request(path, { method, headers, body, timeout: 2 * TIMEOUT_MS })).json();
+    const answer = await whileBusy(button, send(button, body));
     if (answer.cancelled === false) toast("Nothing was cancelled: the turn had already ended.", true);
-    else toast(`${done}${edit ? ` ${edit}` : ""}.`);
+    else toast(`${button.dataset.done}${edit ? ` ${edit}` : ""}.`);
     $$("[data-path]", card ?? button.form).forEach((each) => disarm(each, 2000));
     await look().catch(() => {});
   } catch (error) {
@@ -130,14 +111,15 @@ addEventListener("submit", async (event) => {
 });
 
 // An attachment is fetched with the token. An image is shown only as an image, and a PDF is only saved.
-async function show({ show: path, name }) {
+async function show({ show: path, name, prose }) {
   const blob = await (await request(`view/${path}`, { timeout: 60000 })).blob();
   const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
   const url = URL.createObjectURL(blob);
   setTimeout(() => URL.revokeObjectURL(url), 60000);
   if (blob.type === "application/pdf") return make("a", { href: url, download: name.replace(/(\.pdf)?$/i, ".pdf") }).click();
   const isImage = blob.type.startsWith("image/");
-  const content = isImage ? make("img", { src: url, alt: name }) : make("pre", { textContent: await blob.text() });
+  const content = isImage ? make("img", { src: url, alt: name }) : make("pre", { className: prose === undefined ? "" : "prose" });
+  if (!isImage) (prose === undefined ? inOrder(await blob.text()) : [await blob.text()]).forEach((part) => content.append(part));
   // The address would outlive the picture, and opening it in a tab would let the browser guess at its type.
   content.onload = content.onerror = () => URL.revokeObjectURL(url);
   $("#viewer b").textContent = name;
@@ -147,5 +129,5 @@ async function show({ show: path, name }) {
 
 addEventListener("click", ({ target }) => {
   const button = target.closest("[data-show]");
-  if (button) show(button.dataset).catch((error) => toast(error.message, true));
+  if (button) whileBusy(button, show(button.dataset)).catch((error) => toast(error.message, true));
 });

@@ -4,7 +4,7 @@ const RTL = String.raw`[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10ff
 const RTL_WORD = String.raw`(?:(?=[\p{L}\p{M}])${RTL})+`;
 const RTL_RUN = new RegExp(`(${RTL_WORD}(?: ${RTL_WORD})*|${RTL})`, "u");
 // Prose is left alone, since a sentence in Hebrew or Arabic needs the browser's own order.
-const DATA = ".arguments > *, code, .id, .outcome p, .part:not(.user, .assistant) > .body";
+const DATA = ".arguments > *, code, .id, .outcome p, .body:not(.prose)";
 
 function inOrder(text) {
   const isolated = (run) => Object.assign(document.createElement("bdi"), { textContent: run });

@@ -1,20 +1,21 @@
-// Lists that never move by themselves. An item keeps its place and its height until the operator asks for a new list.
+// Lists of cards, which never move by themselves. A card keeps its place and its height until the operator asks for a new list.
 const arrivals = new Set();
 
 function mergeList(list, fresh) {
   const items = new Map([...list.children].map((item) => [item.dataset.key, item]));
-  const wasEmpty = !items.size;
-  let outOfOrder = [];
+  const outOfOrder = [];
+  const listed = new Set([...fresh.children].map((item) => item.dataset.key));
+  for (const key of arrivals) if (!listed.has(key)) arrivals.delete(key);
   for (const item of [...fresh.children]) {
     const { key } = item.dataset;
     if (items.has(key)) {
       updateItem(items.get(key), item);
       items.delete(key);
       outOfOrder.splice(0).forEach((key) => arrivals.add(key));
-    } else if (wasEmpty || list.dataset.list === "cards") {
+    } else {
       list.append(prepare(item));
       outOfOrder.push(key);
-    } else arrivals.add(key);
+    }
   }
   items.forEach((item) => item.classList.add("unlisted"));
 }
@@ -45,11 +46,18 @@ function updateItem(item, fresh) {
 function showOutcome(card, outcome) {
   const hadFocus = card.contains(document.activeElement);
   keepingHeight(card, () => $(".controls", card).replaceChildren(prepare(outcome)));
+  if ("deleted" in outcome.dataset) erase(card);
   sources.delete(card);
   sources.delete($(".controls", card));
   card.classList.add("decided", "unlisted");
   card.toggleAttribute("data-final", "final" in outcome.dataset);
   if (hadFocus) card.focus({ preventScroll: true });
+}
+
+function erase(card) {
+  $(".facts", card).replaceChildren();
+  card.dataset.name = card.ariaLabel = card.dataset.key.split("/")[0];
+  forgetDrafts(card.dataset.key);
 }
 
 // A card that the view no longer lists may have been decided, or only have moved to another page.
@@ -64,14 +72,19 @@ async function refreshCards(cards, signal) {
     else updateItem(card, fresh), card.classList.toggle("unlisted", unlisted);
     card.checked = performance.now();
   }
+  showSelection();
 }
 
-const unsettledCards = () => $$(".card.unlisted:not([data-final])").sort((a, b) => (a.checked ?? 0) - (b.checked ?? 0)).slice(0, 20);
+// A final outcome is asked for too, though seldom, since its session may yet be deleted.
+function unlistedCardsToCheck() {
+  const isDue = (card) => !("final" in card.dataset) || performance.now() - card.checked > 5000;
+  return $$(".card.unlisted").filter(isDue).sort((a, b) => (a.checked ?? 0) - (b.checked ?? 0)).slice(0, 20);
+}
 
 function announceArrivals() {
   const failures = [...arrivals].filter((key) => key.endsWith("/failure")).length;
   const among = failures ? ` (${failures} ${failures === 1 ? "failure" : "failures"})` : "";
-  Object.assign($("#fresh"), { hidden: !arrivals.size, textContent: `${arrivals.size} new${among}: show` });
+  showNotice($("#fresh"), arrivals.size ? `${arrivals.size} new${among}: show` : "");
 }
 
 // Opening a card, or a part of it, is the operator's own doing, so the card may grow.
@@ -89,11 +102,11 @@ addEventListener("click", ({ target }) => {
 });
 
 addEventListener("keydown", (event) => {
-  if (event.target.closest("input, textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.closest("input:not([type=checkbox]), textarea, select, dialog") || event.ctrlKey || event.metaKey || event.altKey) return;
   const step = { j: 1, k: -1, J: 10, K: -10 }[event.key];
   if (event.key === "/") event.preventDefault(), $("[type=search]")?.focus(), $("[type=search]")?.select();
   if (!step) return;
-  const items = $$("[data-list] > *");
+  const items = $$(".card, .row");
   const at = items.findIndex((item) => item.contains(document.activeElement));
   items[Math.max(0, Math.min(at + step, items.length - 1))]?.focus();
 });

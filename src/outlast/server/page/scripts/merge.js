@@ -28,7 +28,7 @@ function merge(old, fresh) {
   if (sources.get(old) === source || old.isEqualNode(fresh)) return;
   sources.set(old, source);
   for (const { name } of [...old.attributes]) {
-    if (!fresh.hasAttribute(name) && !["open", "style", "aria-disabled"].includes(name)) old.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && !["open", "style", "aria-disabled", "aria-busy"].includes(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   if (old.matches("time")) showTime(old);
@@ -60,17 +60,22 @@ function mergeChildren(parent, fresh) {
   }
 }
 
-const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
 const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const calendar = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long", hourCycle: "h23" });
 
+// Two units, since "1 h" would be far from the truth at 1 h 59 min.
+function relative(seconds) {
+  const minutes = Math.floor(Math.abs(seconds) / 60);
+  if (!minutes) return seconds > 5 ? "in a moment" : "just now";
+  const units = [[Math.floor(minutes / 1440), "d"], [Math.floor(minutes / 60) % 24, "h"], [minutes % 60, "min"]];
+  const span = units.slice(units.findIndex(([count]) => count)).slice(0, 2).filter(([count]) => count).flat().join(" ");
+  return seconds > 0 ? `in ${span}` : `${span} ago`;
+}
+
 function showTime(time) {
   const date = new Date(time.dateTime);
-  const seconds = (date - Date.now()) / 1000;
-  const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => Math.abs(seconds) >= size) ?? [];
-  const near = seconds > 5 ? "in a moment" : "just now";
   time.title = calendar.format(date);
-  if (time.matches(".ago")) time.textContent = unit ? relative.format(Math.trunc(seconds / size), unit) : near;
+  if (time.matches(".ago")) time.textContent = relative((date - Date.now()) / 1000);
   else time.textContent = time.matches(".full") || date.toDateString() !== new Date().toDateString() ? time.title : clock.format(date);
 }
 

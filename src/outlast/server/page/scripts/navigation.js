@@ -35,7 +35,7 @@ async function refresh() {
       display(fresh, response.headers.get("ETag"));
       if (following && beyondView() > 0) scrollToEnd();
     }
-    await refreshCards(unsettledCards(), signal);
+    await refreshCards(unlistedCardsToCheck(), signal);
     restoreDrafts();
     showConnection();
   } catch (error) {
@@ -65,13 +65,14 @@ function display({ view: html, title, you, start }, tag) {
   for (const input of $$("[type=search]")) if (input !== document.activeElement) input.value = input.defaultValue;
   document.title = `${title} · Outlast`;
   announceArrivals();
+  showSelection();
   restoreDrafts();
   arrive?.();
 }
 
 function showConnection(problem = "") {
   Object.assign($("#link"), { className: problem ? "lost" : "live", textContent: problem ? "Offline" : "Live" });
-  Object.assign($("#outage"), { hidden: !problem, textContent: problem && `${problem} What you see may be out of date.` });
+  showNotice($("#outage"), problem && `${problem} What you see may be out of date.`);
 }
 
 function showFailure(error) {
@@ -81,6 +82,7 @@ function showFailure(error) {
   showConnection();
   view.tag = undefined;
   $("main").replaceChildren(Object.assign(document.createElement("p"), { className: "empty", textContent: error.message }));
+  showSelection();
 }
 
 function showSignIn(shown) {
@@ -94,8 +96,11 @@ function showSignIn(shown) {
   document.title = "Outlast";
   $$("main, #viewer div").forEach((each) => each.replaceChildren());
   $$("dialog").forEach((dialog) => dialog.close());
-  $("#fresh").hidden = $("#outage").hidden = true;
-  $("#sign-in [name=person]").value = localStorage.getItem(NAME) ?? "";
+  $$("#notices > *").forEach((notice) => (notice.hidden = true));
+  // Whoever signs in next may be someone else.
+  localStorage.removeItem(NAME);
+  forgetDrafts();
+  $("#sign-in").reset();
   $("#sign-in input").focus();
 }
 
@@ -106,9 +111,11 @@ const toTarget = () => ($(".target") ? $(".target").scrollIntoView({ block: "cen
 function load(arrive, start) {
   view = { arrive, start, you: view.you };
   arrivals.clear();
+  announceArrivals();
+  showSelection();
   const { path } = address();
   for (const link of $$(".bar nav a")) link.ariaCurrent = link.hash.slice(1) === `/${path?.split("/")[1]}` ? "page" : null;
-  refresh().catch(() => {});
+  whileBusy($("main"), refresh()).catch(() => {});
 }
 
 async function navigate() {
@@ -168,16 +175,16 @@ addEventListener("click", async (event) => {
 function signedOut() {
   polling.abort();
   clearTimeout(pollTimer);
-  for (const key of Object.keys(sessionStorage)) if (key.startsWith("outlast-draft")) sessionStorage.removeItem(key);
+  toast("");
   showSignIn(true);
 }
 
 addEventListener("submit", async ({ target: form }) => {
   if (form.matches("[role=search]")) clearTimeout(searchTimer), search(form);
   if (form.id !== "sign-in") return;
-  localStorage.setItem(NAME, form.elements.person.value.trim());
-  await signIn(form.elements.token.value.trim());
-  form.elements.token.value = "";
+  const { token, person } = form.elements;
+  if (await whileBusy($("button", form), signIn(token.value.trim()))) localStorage.setItem(NAME, person.value.trim());
+  token.value = "";
   navigate();
 });
 addEventListener("input", ({ target }) => {
@@ -186,7 +193,10 @@ addEventListener("input", ({ target }) => {
   searchTimer = setTimeout(search, 250, target.form);
 });
 addEventListener("scroll", () => (clearTimeout(placeTimer), (placeTimer = setTimeout(rememberPlace, 200))));
-addEventListener("storage", ({ key, newValue }) => key === TOKEN && (newValue ? poll() : signedOut()));
+addEventListener("storage", ({ key, newValue }) => {
+  if (key === TOKEN) newValue ? poll() : signedOut();
+  else if (key === NAME && $("#sign-in").hidden) showSignIn(false);
+});
 addEventListener("hashchange", navigate);
 addEventListener("visibilitychange", () => document.hidden || !$("#sign-in").hidden || poll());
 history.scrollRestoration = "manual";

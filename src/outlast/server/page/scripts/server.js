@@ -24,15 +24,7 @@ const isToken = (text) => /^[!-~]+$/.test(text ?? "");
 // A token is stored only once the server has taken it, so a mistyped link signs nobody out.
 async function signIn(token) {
   const refused = !isToken(token) || (await request("view/cards", { token }).then(() => false, (error) => error.status === 401));
-  if (refused) toast("The server did not accept that token.", true);
-  else localStorage.setItem(TOKEN, token);
-}
-
-let toastTimer;
-
-function toast(text, failed = false) {
-  $("#toast").className = failed ? "failed" : "";
-  $("#toast").replaceChildren(...inOrder(text));
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => ($("#toast").textContent = ""), failed ? 15000 : 8000);
+  toast(refused ? "The server did not accept that token." : "", refused);
+  if (!refused) localStorage.setItem(TOKEN, token);
+  return !refused;
 }

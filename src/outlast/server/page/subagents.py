@@ -1,0 +1,78 @@
+"""What a session's page needs from the other journals of its tree.
+
+A sub-agent's journal has its calls, and the root's has the decisions and doubts about them. Each page shows both.
+"""
+
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from outlast.reports.calls import CallRecord
+from outlast.server.page.transcript import Line, Row, Transcript, Transcripts
+
+MOST_STEPS = 50
+
+
+class Steps(NamedTuple):
+    """What a sub-agent did for one delegation."""
+
+    rows: list[Row]
+    earlier: list[Row]
+    """Those that are left out, for length."""
+
+
+async def descendants(transcripts: Transcripts, ids: Iterable[str], at_work: bool = False) -> AsyncIterator[Transcript]:
+    """These sessions and all below them. With `at_work`, only the sub-agents that have not answered yet."""
+    for id in dict.fromkeys(ids):
+        if transcript := await transcripts.named(id):
+            yield transcript
+            calls = transcript.history.open if at_work else transcript.history.calls
+            children = [call.child.agent_id for call in calls.values() if call.child]
+            async for below in descendants(transcripts, children, at_work):
+                yield below
+
+
+async def found_rows(transcripts: Transcripts, id: str, words: str) -> list[Row]:
+    """In a session and all its sub-agents, oldest first."""
+    rows = [row async for each in descendants(transcripts, [id]) for row in each.rows if row.is_found_by(words)]
+    return sorted(rows, key=lambda row: row.lines[0].entry.ts)
+
+
+async def steps(transcripts: Transcripts, delegation: CallRecord) -> Steps:
+    child = await transcripts.named(delegation.child.agent_id) if delegation.child else None
+    rows = child.rows_for(delegation.key) if child else []
+    return Steps(await completed(transcripts, rows[-MOST_STEPS:]), rows[:-MOST_STEPS])
+
+
+async def completed(transcripts: Transcripts, rows: list[Row]) -> list[Row]:
+    """The rows, with each decision about a sub-agent's call put together with that call."""
+    owners = {id: await transcripts.named(id) for id in {row.first.session_id for row in rows}}
+    roots = {
+        each.id: await transcripts.named(each.root_id) for each in owners.values() if each and each.root_id != each.id
+    }
+    shown = []
+    for row in rows:
+        owner, root = owners[row.first.session_id], roots.get(row.first.session_id)
+        if row.subagents:
+            row = await _with_call(transcripts, row)
+        elif row.call and owner and root:
+            row = _with_decisions(row, owner.about[row.call.id], root.about.get(row.call.id, []))
+        shown.append(row)
+    return shown
+
+
+async def _with_call(transcripts: Transcripts, row: Row) -> Row:
+    async for transcript in descendants(transcripts, row.subagents):
+        if call := transcript.history.calls.get(row.first.entry.operation or ""):
+            return replace(row, call=call, first=transcript.about[call.id][0])
+    return row
+
+
+def _with_decisions(row: Row, own: list[Line], from_root: list[Line]) -> Row:
+    """A call may have several rows. Each of the root's lines goes after the call's last line before it."""
+    lines = list(row.lines)
+    for line in reversed(from_root):
+        before = next((each for each in reversed(own) if each.entry.ts < line.entry.ts), own[0])
+        if before in row.lines:
+            lines.insert(lines.index(before) + 1, line)
+    return replace(row, lines=lines)
