@@ -4,6 +4,7 @@ nav:
   - Build an agent:
       - agents.md
       - payments.md
+      - ledger.md
       - mcp.md
       - sub-agents.md
       - hooks.md

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from outlast import events, handles
     from outlast.agent import Agent
+    from outlast.core.ledger.caps import Cap
     from outlast.core.operations.reconciliation import (
         SyntheticToolResult,
         ToolResult,
@@ -58,6 +59,7 @@ __all__ = [
     "Attachment",
     "CallRefused",
     "Callback",
+    "Cap",
     "Guard",
     "HandleError",
     "Happened",
@@ -119,8 +121,9 @@ __all__ = [
 ]  # fmt: skip
 
 # These modules are loaded when a public name is first used, so that a command which needs none starts at once.
-_MODULES = """agent core.tree.notifications core.operations.reconciliation core.values errors events guard journal
-    journal.recovery messages models reports.waits runner runtime.schedules service.webhooks session
+_MODULES = """agent core.ledger.caps core.tree.notifications core.operations.reconciliation core.values errors
+    events guard journal journal.recovery messages models reports.waits runner runtime.schedules service.webhooks
+    session
     toolsets.context toolsets.hooks toolsets.tool"""
 
 if not TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self, cast
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from outlast.errors import JournalTooNew, OutlastError, SessionBusy, UsageError
 from outlast.journal import SessionQuery, StoreLike, Summary, codec, open_store
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
+from outlast.runtime.sessions import holds
 from outlast.service.notifications import Receiver
 from outlast.service.notifier import Notifier
 from outlast.service.retry_rules import Failures, is_due, reason_of
@@ -115,7 +116,7 @@ class Runner:
         await timetable.fire_due()
         self._slots = asyncio.Semaphore(self._turns)
         self._context, self._stopping = contextvars.copy_context(), None
-        duties = self._watch, timetable.keep, self._notifier.keep
+        duties = self._watch, timetable.keep, self._notifier.keep, partial(holds.keep_releasing, self.store)
         self._watchers = [self._spawn(duty()) for duty in duties if self._agents]
         return self
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,7 +21,7 @@ from outlast.core.values import Happened, NotHappened, Pending, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
-from outlast.reports.pending import pending
+from outlast.reports.pending import pending, with_earlier
 from outlast.reports.waits import Wait, open_waits
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
@@ -87,12 +88,13 @@ class Session(Generic[OutputT]):
         With `wait`, stay through timers, signals and callbacks, until the turn ends or needs a person.
         """
         result = await self._advance(prompt, request_id)
-        return await self._stay(result, None if request_id is None else prompt, request_id) if wait else result
+        result = await self._stay(result, None if request_id is None else prompt, request_id) if wait else result
+        return await self._with_earlier(result)
 
     async def resume(self, *, wait: bool = False) -> Result[OutputT]:
         """Do the work that the journal or the inbox holds. With none, return the last result and call nothing."""
         result = await self._advance()
-        return await self._stay(result) if wait else result
+        return await self._with_earlier(await self._stay(result) if wait else result)
 
     async def stream(
         self, prompt: Prompt | None = None, request_id: str | None = None, *, wait: bool = False
@@ -145,7 +147,8 @@ class Session(Generic[OutputT]):
             summary = await self.store.summary(self.id)
             only_mail = summary is not None and not summary.agent  # It has no first line yet.
             view = await self._view(journal, may_create=only_mail)
-            return [item.pending for item in pending(view.state)]
+            found = [item.pending for item in pending(view.state)]
+            return found if self._tenant.created_by else await with_earlier(self.store, view.state, found)
 
     async def waits(self) -> list[Wait]:
         """The open timers, signals, callbacks and background tasks, with those of its sub-agents."""
@@ -395,6 +398,14 @@ class Session(Generic[OutputT]):
                 with suppress(SessionBusy):
                     result = await self._advance(prompt, request_id, listener=listener)
         return result
+
+    async def _with_earlier(self, result: Result[OutputT]) -> Result[OutputT]:
+        """Only a result that is returned gets this. One in an event may be passed on to a user."""
+        if self._tenant.created_by or all(item.kind != "repeat" for item in result.pending):
+            return result
+        with self._journal() as journal:
+            found = await with_earlier(self.store, (await self._view(journal)).state, result.pending)
+        return dataclasses.replace(result, pending=found)
 
     async def _is_running(self) -> bool:
         summary = await self.store.summary(self.id)

@@ -32,11 +32,12 @@ from outlast import (
     tool,
 )
 from outlast.admin.moving import move
+from outlast.core.calls import claiming
 from outlast.errors import ToolError
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
 from outlast.journal.disk import Disk
-from outlast.runtime.guarded import invocation, scopes
+from outlast.runtime.guarded import scopes
 from outlast.testing import Clock, ScriptedModel
 
 
@@ -513,7 +514,7 @@ async def test_a_repeat_of_a_running_call_waits_for_its_result(any_store):
 
 
 async def test_a_repeat_does_not_wait_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(invocation, "RUNNING_SECONDS", 0.02)
+    monkeypatch.setattr(claiming, "RUNNING_SECONDS", 0.02)
     shop = Shop(tmp_path)
     first = await shop.running()
     with pytest.raises(CallRefused, match="still running"):

@@ -10,7 +10,7 @@ from datetime import timedelta
 import pytest
 
 from outlast import CallRefused, Guard, Happened, Held, NotHappened, tool
-from outlast.runtime.guarded import invocation
+from outlast.core.calls import claiming
 from outlast.runtime.sessions.journal import Journal
 from outlast.testing import Clock
 from tests.support import forks, guarded
@@ -94,7 +94,7 @@ async def test_verify_needs_no_person(shop, point):
 
 
 async def test_a_call_is_in_doubt_only_once_its_process_is_gone(shop, monkeypatch):
-    monkeypatch.setattr(invocation, "RUNNING_SECONDS", 600)
+    monkeypatch.setattr(claiming, "RUNNING_SECONDS", 600)
     with shop.process(pause=True) as process:
         await shop.paying(process)
         with pytest.raises(Held) as other:

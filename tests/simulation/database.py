@@ -1,5 +1,7 @@
 """The file store's database in memory, which knows what a power cut may take."""
 
+import sqlite3
+
 from outlast.journal.folder_database import MemoryDatabase
 
 
@@ -21,5 +23,7 @@ class SimulatedDatabase(MemoryDatabase):
         """Returns how many commits were lost."""
         lost = random.randrange(len(self._commits))
         self._commits = [self._commits[-1 - lost]]
+        # A connection crashes if it runs a statement that it had cached before `deserialize`.
+        self.connection = sqlite3.connect(":memory:", isolation_level=None)
         self.connection.deserialize(self._commits[0])
         return lost

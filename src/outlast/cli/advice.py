@@ -14,7 +14,12 @@ from outlast.core.tokens import mask
 from outlast.core.values import Pending
 from outlast.reports.wording import instant
 
-_TITLES = {"approval": "Needs approval", "question": "Question", "unknown_outcome": "Outcome unknown"}
+_TITLES = {
+    "approval": "Needs approval",
+    "repeat": "Possible repeat",
+    "question": "Question",
+    "unknown_outcome": "Outcome unknown",
+}
 _NEXT_TRY = "Approve to "
 """How the message of an unfinished undo, or of a body that cannot go on, offers those answers."""
 
@@ -65,6 +70,15 @@ class Advice:
         screen.prose(shown(pending.message), indent=2)
         if pending.schema and pending.kind == "question":
             screen.line(f"  The answer's schema: {as_json(pending.schema)}")
+        if earlier := pending.earlier:
+            call = shown(f"{earlier.tool} {as_json(earlier.arguments)}")
+            screen.line(
+                f"  The earlier call ({earlier.state}, in {earlier.session_id}, {instant(earlier.at)}): ", (call, BOLD)
+            )
+        if pending.approvers > 1:
+            screen.line(
+                f"  It needs {pending.approvers} approvers. So far: {', '.join(pending.approved_by) or 'none'}."
+            )
         if pending.expires_at:
             screen.line(f"  It expires at {instant(pending.expires_at)}.")
         if pending.idempotency_key:
@@ -84,8 +98,9 @@ class Advice:
             self.command("resolve", pending.id, "--not-happened")
         if pending.undoable:
             self.command("undo", pending.id, comment="undo its finished steps")
-        if pending.kind == "approval" or pending.held:
-            self.command("approve", pending.id, comment="run the held call anyway" if pending.held else "")
+        if pending.kind in ("approval", "repeat") or pending.held:
+            by = ["--by", "NAME"] if pending.approvers > 1 else []
+            self.command("approve", pending.id, *by, comment="run the held call anyway" if pending.held else "")
             self.command("deny", pending.id, comment="refuse the held call" if pending.held else "")
 
     def ask(self, questions: list[Pending]) -> None:

@@ -111,7 +111,9 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
     if not summary.parent:  # Only the root's journal records doubts and decisions.
         view = TreeReader(Journal(store, id))
         await view.load()
-        questions = [each.pending for each in decidable.pending(view.state)]
+        questions = await decidable.with_earlier(
+            store, view.state, [each.pending for each in decidable.pending(view.state)]
+        )
         waits, has_turn = open_waits(view.state), view.root.state.turn is not None
         if summary.runnable:
             findings = diagnose(view, view.root.state)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
+from outlast.core.ledger.effects import Effect
 from outlast.errors import UsageError
 from outlast.messages import NO_USAGE, ToolCall, Usage
 
@@ -63,8 +64,8 @@ class Pending:
     """A question for a person."""
 
     id: str
-    kind: Literal["approval", "unknown_outcome", "question"]
-    """It takes `approve` or `deny`, `resolve`, or `answer`."""
+    kind: Literal["approval", "repeat", "unknown_outcome", "question"]
+    """The first two take `approve` or `deny`, the third takes `resolve`, and the last takes `answer`."""
     tool: str
     arguments: dict[str, Any]
     session_id: str
@@ -83,6 +84,14 @@ class Pending:
     """When an approval or a question stops taking an answer."""
     undoable: bool = False
     """Whether it is a partly done call whose steps `Session.undo` can undo."""
+    earlier: Effect | None = None
+    """For a `repeat`: the call that holds this one. Only an operator, or a `Session` with no `created_by`, gets it."""
+    approvers: int = 1
+    """How many different people must approve."""
+    approved_by: tuple[str, ...] = ()
+    """Those who have."""
+    over_cap: bool = False
+    """Whether approving it lets the call pass a cap."""
 
     def __post_init__(self) -> None:
         # These would be the session's own objects. Editing them must not change which calls are held or approved.

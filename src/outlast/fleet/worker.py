@@ -14,6 +14,7 @@ from outlast.fleet.client import shared_store
 from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
+from outlast.runtime.sessions import holds
 from outlast.service.notifications import Receiver
 from outlast.service.notifier import Notifier
 from outlast.service.timetable import Timetable
@@ -103,7 +104,7 @@ async def run_worker(
     await timetable.fire_due()
     working = asyncio.create_task(worker.run())
     duties = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), timetable.keep()
-    others = [asyncio.create_task(duty) for duty in (*duties, notifier.keep())]
+    others = [asyncio.create_task(duty) for duty in (*duties, notifier.keep(), holds.keep_releasing(shared))]
     log.info("Working for the agent %s on the task queue %s", agent.name, worker.task_queue)
     try:
         done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)

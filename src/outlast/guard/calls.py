@@ -10,6 +10,7 @@ from outlast.journal import StoreLike, open_store
 from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, blocking
 from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options
 from outlast.runtime.guarded.scopes import Scopes, session_id
+from outlast.runtime.sessions.tenancy import Tenant, checked_context
 from outlast.session import Session
 from outlast.toolsets import results
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
@@ -23,13 +24,24 @@ class Guard:
         store: A folder, a `postgresql://` URL or a `Store`. The default is `$OUTLAST_STORE`, else `./.outlast`.
         tools: `@tool` options by tool name. Each takes the place of the same option on the tool itself.
         deps: What tools and their `verify` get as `ctx.deps`.
+        context: A JSON object that is recorded with each new scope, as with a session, for `context.KEY` in an
+            `identity` or a cap. A scope that has another context raises `UsageError`.
     """
 
     def __init__(
-        self, store: StoreLike = None, *, tools: Mapping[str, ToolOptions] | None = None, deps: Any = None
+        self,
+        store: StoreLike = None,
+        *,
+        tools: Mapping[str, ToolOptions] | None = None,
+        deps: Any = None,
+        context: Mapping[str, Any] | None = None,
     ) -> None:
         self.store = open_store(store)
-        self._caller = GuardedCaller(Scopes(self.store), checked_options(tools), deps)
+        self._caller = GuardedCaller(
+            Scopes(self.store, Tenant(None if context is None else checked_context(context))),
+            checked_options(tools),
+            deps,
+        )
         self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
 
     def session(self, scope: str) -> Session[str]:

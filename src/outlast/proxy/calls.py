@@ -10,7 +10,7 @@ from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
 from outlast.proxy import holds
-from outlast.toolsets.mcp.client import MCPClient
+from outlast.toolsets.mcp.client import KEY_FIELD, MCPClient
 from outlast.toolsets.mcp.messages import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -131,7 +131,7 @@ class Calls:
         conversation = first("threadId", "sessionId") or settings.conversation
         scope = settings.scope or "/".join(filter(None, (conversation, settings.server)))
         call_id = first("claudecode/toolUseId", "callId")
-        return HostCall(scope, name, arguments, call_id, definition=options)
+        return HostCall(scope, name, arguments, call_id, definition=options, inside=first(KEY_FIELD))
 
     async def _run(self, call: HostCall, params: Message) -> Message:
         marker, _, pending_id = str(params.get("requestState")).partition(":")

@@ -21,7 +21,7 @@ def form(pending: Pending) -> Message:
     text = f"Outlast is holding the call {new[0]}({clip(as_json(new[1]), 4_000)}). {pending.message}"
     if pending.idempotency_key:
         text += f" The earlier call's idempotency key was {pending.idempotency_key}."
-    choices = list(_APPROVAL if pending.kind == "approval" else _UNKNOWN)
+    choices = list(_UNKNOWN if pending.kind == "unknown_outcome" else _APPROVAL)
     properties = {"decision": {"type": "string", "title": "Decision", "enum": choices}}
     return {"message": text, "requestedSchema": {"type": "object", "properties": properties, "required": ["decision"]}}
 

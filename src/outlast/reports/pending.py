@@ -1,14 +1,17 @@
 """What a person can decide at this moment. Every reader asks here, so that they all offer the same."""
 
+import dataclasses
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from outlast.core.steps import waits
-from outlast.core.tree.pending import PendingItem, undecided
+from outlast.core.tree.pending import PendingItem, holding_up, undecided
 from outlast.core.tree.state import TreeState
+from outlast.core.values import Pending
 from outlast.errors import JournalDamaged
 from outlast.journal import Store, Summary
+from outlast.reports.effects import effect
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
@@ -38,3 +41,14 @@ async def recounted(store: Store, summary: Summary) -> Summary:
             await view.load()
             return replace(summary, undecided=len(pending(view.state)))
     return summary
+
+
+async def with_earlier(store: Store, tree: TreeState, items: list[Pending]) -> list[Pending]:
+    """Each `repeat` with the call that holds it. That is another session's, so this is for operators alone."""
+    if all(item.kind != "repeat" for item in items):
+        return items
+    holds = {item.pending.id: item.wait.effect for item in holding_up(tree) if item.wait and item.wait.effect}
+    return [
+        dataclasses.replace(item, earlier=await effect(store, holds[item.id])) if item.id in holds else item
+        for item in items
+    ]

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from outlast import events as ev
+from outlast.core.calls.facts import Claimant
 from outlast.core.operations.operation import Operation
 from outlast.core.state.session import State
 from outlast.errors import HookFailed
+from outlast.runtime.claimants import claimant
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.jobs import Interrupted, Job, called
 from outlast.runtime.sessions.journal import Journal, log
@@ -44,6 +46,7 @@ class AgentRun:
         self.depth: int = min(agent.limits.depth, parent.depth - 1) if parent else agent.limits.depth
         """How many levels of children may still start below."""
         self.agent_path: str = tree.state.agent_path(journal.state) if parent else ""
+        self.claimant: Claimant = parent.claimant if parent else claimant(tree.root.state)
         self.tools: dict[str, AnyTool] = {}
         self.tool_slots = asyncio.Semaphore(agent.limits.calls)
         self.child_slots = asyncio.Semaphore(agent.limits.children)
@@ -76,8 +79,21 @@ class AgentRun:
     def context(
         self, call: str = "", key: str = "", attempt: int = 0, session_id: str | None = None, tool: str = ""
     ) -> ToolContext:
-        session_id = session_id or self.journal.id
-        return ToolContext(key, attempt, session_id, self.deps, self.tree.root.id, call, None, self._recorded(), tool)
+        session_id, operation = session_id or self.journal.id, self.state.open.get(call)
+        names = operation.review.approved_by if operation else ()
+        return ToolContext(
+            key, attempt, session_id, self.deps, self.tree.root.id, call, None, self._recorded(), tool, names
+        )
+
+    async def deps_of(self, other: State) -> tuple[Any] | None:
+        """What this agent's tools would get in another root session. None if that cannot be known."""
+        run, own = self, self.tree.root.state
+        while run.parent and run.agent.deps_from is None:
+            run = run.parent
+        if make := run.agent.deps_from:
+            return (await called(make, copy.deepcopy(other.context), timeout=DEPS_SECONDS),)
+        is_same_user = (own.context, own.start.created_by) == (other.context, other.start.created_by)
+        return (self.deps,) if self.deps is None or is_same_user else None
 
     def _recorded(self) -> dict[str, Any]:
         context = self.tree.root.state.context

@@ -107,7 +107,7 @@ class HeldCall(BaseModel, from_attributes=True):
 
 class PendingRow(BaseModel, from_attributes=True):
     id: str
-    kind: Literal["approval", "unknown_outcome", "question"]
+    kind: Literal["approval", "repeat", "unknown_outcome", "question"]
     tool: str
     arguments: dict[str, Any]
     session_id: str = Field(description="The session that made the call, which may be a sub-agent's.")
@@ -118,6 +118,9 @@ class PendingRow(BaseModel, from_attributes=True):
     undoable: bool = Field(description="Whether it is a partly done call whose steps can be undone.")
     answer_schema: dict[str, Any] | None = Field(alias="schema", description="The JSON Schema of a question's answer.")
     expires_at: datetime | None
+    approvers: int = Field(description="How many different people must approve.")
+    approved_by: list[str]
+    over_cap: bool = Field(description="Whether approving it lets the call pass a cap.")
 
 
 class WaitRow(BaseModel, from_attributes=True):

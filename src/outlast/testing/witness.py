@@ -181,8 +181,8 @@ class Witness:
 
     def truth(self, pending: Pending) -> Answer:
         """Approve, or say what became of a call. None if the tool itself could not tell."""
-        if pending.kind == "approval":
-            return True
+        if pending.kind in ("approval", "repeat"):
+            return pending.kind == "approval"
         if pending.kind == "question" or self.is_stuck(pending):
             return None
         executions = self._under(pending.idempotency_key)

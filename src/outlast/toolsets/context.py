@@ -68,6 +68,8 @@ class ToolContext(Generic[DepsT]):
     """The session's context, which a sub-agent shares. Changing this copy changes nothing."""
     tool: str = ""
     """The name of the tool that is called."""
+    approved_by: tuple[str, ...] = ()
+    """The names that were given with this call's approvals."""
 
     async def step(self, name: str, tool: Callable[..., Any], /, **arguments: Any) -> Any:
         """Call a tool or a plain function as one effect, and return its value as its return type describes it.

@@ -4,10 +4,11 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, get_args, overload
 
 from outlast.core.ids import NAME
+from outlast.core.ledger.caps import Cap
 from outlast.errors import UsageError
 from outlast.events import Policy
 from outlast.toolsets.context import ToolContext as ToolContext
@@ -17,6 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 ExceptionTypes = Iterable[type[BaseException]] | type[BaseException] | None
 SETTLE_SECONDS = 60.0
+CONTEXT = "context."
 _DURATIONS = ("timeout", "settle", "approval_timeout")
 
 
@@ -24,7 +26,9 @@ class ToolOptions(TypedDict, total=False):
     if_interrupted: Policy
     verify: Callable[[ToolContext, dict[str, Any]], Any] | None
     identity: Sequence[str] | None
-    approval: bool | Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], ToolContext], object]
+    once: bool | Duration | None
+    caps: Sequence[Cap]
+    approval: int | Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], ToolContext], object]
     timeout: Duration | None
     unknown_on: ExceptionTypes
     fails_on: ExceptionTypes
@@ -64,6 +68,17 @@ def problem_with(options: ToolOptions) -> str | None:
         return "verify must be a function of (ctx, arguments)"
     if (enabled := options.get("enabled")) is not None and not callable(enabled):
         return "enabled must be a function of (ctx)"
+    if (once := options.get("once")) not in (None, False):
+        if options.get("identity") is None:
+            return "once needs an identity, which says what it is that happens once"
+        with suppress(UsageError):
+            once = once is True or seconds_of(once) > 0
+        if once is not True:
+            return "once must be True, False, or a positive number of seconds or a timedelta"
+    if not all(isinstance(cap, Cap) for cap in _listed(options.get("caps")) or ()):
+        return "caps must be a list of Cap"
+    if options.get("read_only") and (options.get("once") or options.get("caps")):
+        return "a read_only tool is not in the ledger, so it can have neither once nor caps"
     return None
 
 
@@ -72,6 +87,18 @@ def _listed(given: Any) -> tuple[Any, ...] | None:
     if given is None:
         return None
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def named_arguments(options: ToolOptions) -> list[str]:
+    """Those that `identity` and `caps` refer to. They name a part of the session's context as `context.KEY`."""
+    caps = [cap for cap in _listed(options.get("caps")) or () if isinstance(cap, Cap)]
+    names = [*(_listed(options.get("identity")) or ()), *(name for cap in caps for name in cap.by)]
+    return [name for name in names if not str(name).startswith(CONTEXT)] + [cap.sum for cap in caps if cap.sum]
+
+
+def approvers(said: object) -> int:
+    """How many people must approve, by the value of `approval` or the answer of its function."""
+    return said if type(said) is int and said >= 0 else int(bool(said))
 
 
 def _requires_two(function: Callable[..., Any]) -> bool:
@@ -108,12 +135,17 @@ class Tool(Generic[P, R]):
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.if_interrupted = options.get("if_interrupted", "report")
         self.verify, self.undo = options.get("verify"), options.get("undo")
-        self.approval: bool | Callable[..., object] = options.get("approval", False)
+        self.approval: int | Callable[..., object] = options.get("approval", False)
         self.enabled = options.get("enabled")
         self.bound: dict[str, Any] = getattr(parameters, "bound", {})
         """What a `functools.partial` has set. `approval`, `verify` and `undo` get it, but no model or journal does."""
         identity = _listed(options.get("identity"))
-        self.identity: tuple[str, ...] | None = identity and tuple(each for each in identity if each not in self.bound)
+        self.context_identity = tuple(name for name in identity or () if str(name).startswith(CONTEXT))
+        fixed = (*self.bound, *self.context_identity)
+        self.identity: tuple[str, ...] | None = identity and tuple(name for name in identity if name not in fixed)
+        """The arguments in it that a call can choose."""
+        self.caps: tuple[Cap, ...] = _listed(options.get("caps")) or ()
+        self.options = options
         self.aliases: tuple[str, ...] = _listed(options.get("aliases")) or ()
         self.unknown_on: tuple[type[BaseException], ...] | None = _listed(options.get("unknown_on"))
         self.fails_on: tuple[type[BaseException], ...] | None = _listed(options.get("fails_on"))
@@ -121,6 +153,8 @@ class Tool(Generic[P, R]):
         self.background = options.get("background", False)
         if problem := self._problem(options):
             raise UsageError(f"The tool {name!r} is badly defined: {problem}.")
+        once = options.get("once")
+        self.once: float | bool | None = once if isinstance(once, bool | None) else seconds_of(once)
         timeout, settle, expiry = (None if (d := options.get(name)) is None else seconds_of(d) for name in _DURATIONS)
         self.timeout, self.approval_timeout = timeout, expiry
         self.settle = SETTLE_SECONDS if settle is None else settle
@@ -169,8 +203,8 @@ class Tool(Generic[P, R]):
             return "a name has 1 to 64 ASCII letters, digits, '_' and '-'; set one with tool(function, name=...)"
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             return "it must return its result, not yield it"
-        if missing := set(self.identity or ()) - set(self.parameters.schema.get("properties", ())):
-            return f"identity names {min(missing)!r}, which is not among its arguments"
+        if missing := set(named_arguments(options)) - {*self.parameters.schema.get("properties", ()), *self.bound}:
+            return f"identity or a cap names {min(missing)!r}, which is not among its arguments"
         for option, kinds in (("unknown_on", self.unknown_on), ("fails_on", self.fails_on)):
             if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds or ()):
                 return f"{option} must hold exception types"
@@ -213,10 +247,14 @@ def tool(
             same key, or `ask` a person.
         verify: `verify(ctx, arguments)` looks up what became of such a call: `Happened(output)`, `NotHappened()`, or
             `None` if it cannot tell.
-        identity: The arguments that make two calls the same action. Without it, an unknown outcome holds every new
-            call of the tool.
-        approval: Whether a person must approve a call: a bool, or a function of the validated arguments. If
-            the function requires two parameters, the second is `ctx`. If it returns None or raises, a person decides.
+        identity: The arguments that make two calls the same action, in any session. `context.KEY` takes a part from
+            the session's context. Without it, an unknown outcome holds every new call of the tool in its session.
+        once: For how long a success holds every call with its identity: `True` for ever, or a duration. By default
+            it holds those of other sessions for 24 hours, and with `False` it holds none.
+        caps: Bounds on what its calls may add up to, in the whole store.
+        approval: Whether a person must approve a call, or how many must. Or a function of the validated
+            arguments that says so. If it requires two parameters, the second is `ctx`. If it returns None or
+            raises, a person decides.
         timeout: Seconds after which the outcome counts as unknown.
         unknown_on: The exception types that leave the outcome unknown, as timeouts and lost connections do. Unless
             there is a `fails_on`, every other then proves that nothing happened.

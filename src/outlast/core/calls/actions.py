@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.calls import tasks
-from outlast.core.calls.facts import Action, Delegate, Facts, Record, Run, is_wait
+from outlast.core.calls.approval import approval, request_approval
+from outlast.core.calls.facts import Action, AskLedger, Delegate, Facts, Record, Run, is_wait
 from outlast.core.calls.interruptions import after_interruption, by_verify, wait_for_person
-from outlast.core.calls.starting import approval, last_approval, request_approval, towards_start
+from outlast.core.calls.starting import towards_start
 from outlast.core.operations import amendments
 from outlast.core.operations.doubts import (
     MAX_ATTEMPTS,
@@ -67,6 +68,8 @@ def closing_events(operation: Operation, facts: Facts) -> Record:
 
 
 def _starts_or_waits(action: Action) -> bool:
+    if isinstance(action, AskLedger):
+        action = action.granted
     return isinstance(action, Run | Delegate | endings.Enter) or (isinstance(action, list) and is_wait(action))
 
 
@@ -93,7 +96,7 @@ def _next_for_body(operation: Operation, facts: Facts, now: datetime) -> Action:
         return body.stuck("its tool is gone, or is no longer resumable")
     if facts.problem:
         return body.stuck("its arguments no longer fit its tool")
-    if last_approval(operation) and (request := approval(operation, facts, facts.tool, now)):
+    if operation.review.last_approval and (request := approval(operation, facts, facts.tool, now)):
         return request  # A deploy has changed the defaults that the rest of the body would run with.
     if operation.doubt and operation.started and operation.doubt.event.attempt >= operation.attempt:
         return endings.Enter([replace(operation.started, attempt=operation.doubt.event.attempt + 1)])

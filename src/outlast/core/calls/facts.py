@@ -8,8 +8,23 @@ from typing import Any, NamedTuple
 from outlast import events as ev
 from outlast.core.calls.repeats import EarlierCall
 from outlast.core.calls.rules import Rules
+from outlast.core.ledger.caps import CapUse
+from outlast.core.ledger.claims import Claim, Refusal, Rival
 from outlast.core.state.shared import SharedState
 from outlast.core.steps import endings, waits
+
+
+class Claimant(NamedTuple):
+    """The tree in which a call is made, as the ledger knows it."""
+
+    root_id: str = ""
+    agent: str = ""
+    context: str = ""
+    """A fingerprint."""
+    series: str | None = None
+    """For a schedule's firing: how the ids of all its firings begin."""
+    enclosing: tuple[str, ...] = ()
+    """The idempotency keys of the calls that this one runs inside."""
 
 
 @dataclass(slots=True)
@@ -27,8 +42,8 @@ class Facts:
     """Whether a `call` hook, or its tool's `enabled`, has a say."""
     shown: dict[str, Any] | None = None
     """The validated arguments as JSON, for a call that may need approval."""
-    needs_approval: bool | str | None = None
-    """What `approval` said, or how it failed to say. None until it has been asked."""
+    needs_approval: int | str | None = None
+    """How many approvers `approval` asked for, or how it failed to say. None until it has been asked."""
     match: str | None = None
     """The fingerprint of its identity, or of its validated arguments if those differ from the given ones."""
     earlier: Callable[[], Iterable[EarlierCall]] = tuple
@@ -43,6 +58,14 @@ class Facts:
     is_open: Callable[[str], bool] = lambda _: False
     open_undos: tuple[str, ...] = ()
     """The undos of this tool that have no result yet."""
+    claimant: Claimant = field(default_factory=Claimant)
+    caps: tuple[CapUse, ...] = ()
+    refusal: Refusal | None = None
+    """What the ledger has just answered."""
+    refused_at: datetime | None = None
+    """When it first refused."""
+    foreign_doubts: dict[str, ev.Doubted | None] = field(default_factory=dict)
+    """Those of rivals, by their ids in the ledger. None if `verify` cannot be asked about one from here."""
 
 
 class Run(NamedTuple):
@@ -68,6 +91,27 @@ class Recalled(NamedTuple):
 
     arguments: dict[str, Any] | None
     output: str | None
+
+
+class AskLedger(NamedTuple):
+    """Make this claim, and go on with `granted` if nothing stands against it."""
+
+    claim: Claim
+    granted: "Run | endings.Enter | Record"
+    after: Refusal | None
+    """The answer to the claim before, none of whose rivals stops the call."""
+
+
+class LoadDoubt(NamedTuple):
+    """Read this rival's doubt from its own session."""
+
+    rival: Rival
+
+
+class ResolveElsewhere(NamedTuple):
+    """Send this to the session whose doubt has been loaded."""
+
+    mail: ev.Resolved
 
 
 class Pause(NamedTuple):
@@ -99,6 +143,9 @@ Action = (
     | Run
     | Verify
     | Recall
+    | AskLedger
+    | LoadDoubt
+    | ResolveElsewhere
     | Pause
     | CheckCall
     | CheckApproval

@@ -1,7 +1,7 @@
 """The one rule for repeats: an action is done again only by someone who knows that it has been done.
 
 Whoever drives a call finds the earlier calls that it may repeat, and describes each as an `EarlierCall`. `judge` says
-what follows from one of them, and `gate.py` turns that into an action.
+what follows from one of them, and `gate.py` turns that into an action, as `claiming.py` does for the ledger.
 """
 
 from enum import Enum, auto
@@ -12,8 +12,11 @@ from outlast.core.operations.operation import Doubt, Operation
 
 Likeness = Literal["arguments", "identity", "name"]
 """The closest thing that two calls have in common. They *match* unless that is only the name of their tool."""
-Relation = Literal["same", "namesake", "vanished"]
-"""How an earlier call's tool relates to a new call's: it is that very tool, another of that name, or it is gone."""
+Relation = Literal["same", "namesake", "vanished", "elsewhere"]
+"""How an earlier call's tool relates to a new call's: it is that very tool, another of that name, or it is gone.
+
+A call that the ledger has found is `elsewhere`. Nothing of it may be shown to the asker.
+"""
 Standing = Literal["running", "parked", "unknown", "retryable", "ruled_out", "done"]
 """`parked` is running, but may go on for days. `retryable` is unknown, but safe to try again under the same key."""
 
@@ -30,6 +33,8 @@ class EarlierCall(NamedTuple):
     """If the state still holds it."""
     success: ev.Success | None = None
     """Where the journal has it, if only a notice may come of it."""
+    has_happened: bool = False
+    """For one that is elsewhere: whether it was holding the asker when it was found to have happened."""
 
     @property
     def outcome(self) -> ev.CallResult | ev.Resolved | None:
@@ -68,6 +73,8 @@ _UNFINISHED = {
 def judge(asker: ev.OperationKind, earlier: EarlierCall) -> Verdict:
     if earlier.shown:
         return Verdict.RUN
+    if earlier.relation == "elsewhere" and earlier.standing in ("parked", "done"):
+        return Verdict.NOTICE if earlier.has_happened and asker != "step" else Verdict.ASK
     if earlier.standing != "done":
         return _UNFINISHED[earlier.standing]
     if asker == "call" or earlier.success:

@@ -17,6 +17,10 @@ class Rules(Protocol):
     background: bool
     settle: float
     approval_timeout: float | None
+    once: float | bool | None
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
 
     @property
     def verifiable(self) -> bool: ...

@@ -88,6 +88,36 @@ class Review(Struct):
     """The root's `seq` at a person's latest edit."""
     checked: bool = False
     """Whether the `call` hooks have seen its present arguments."""
+    approvals: dict[str, tuple[str, ...]] = {}
+    """For each request, the people who have approved it so far."""
+
+    @property
+    def last_approval(self) -> ev.CallWaiting | None:
+        return next((wait for wait in reversed(self.questions.values()) if wait.kind == "approval"), None)
+
+    @property
+    def approved_by(self) -> tuple[str, ...]:
+        """The names of those who have approved the newest request."""
+        asked = self.last_approval if self.questions else None
+        return self.approvals.get(asked.question, asked.approved_by) if asked else ()
+
+    def counts(self, name: str | None, asked: ev.CallWaiting) -> bool:
+        """Whether an approval under this name would bring the request nearer to enough."""
+        return asked.approvers == 1 or (name is not None and _plain(name) not in map(_plain, self.approved_by))
+
+    def answered(self, event: Answer) -> None:
+        """A request for several approvers stays open until the last of them. A denial or an edit ends it."""
+        asked = self.questions.get(event.question)
+        if asked and isinstance(event, ev.Decided) and event.approved:
+            before = self.approvals.get(event.question, asked.approved_by) if event.arguments is None else ()
+            names = self.approvals[event.question] = (*before, event.by) if event.by else before
+            if event.arguments is None and asked.approvers > max(len(names), 1):
+                return
+        self.answers[event.question] = event
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
 
 
 class BodyProgress(Struct):
@@ -309,7 +339,7 @@ class Operation:
             self.doubt.repeated = True
 
     def _answered(self, event: Answer) -> None:
-        self.review.answers[event.question] = event
+        self.review.answered(event)
 
 
 _FOLDS: dict[type[ev.Event], Callable[[Operation, Any], None]] = {

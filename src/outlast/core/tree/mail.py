@@ -64,8 +64,11 @@ def obstacle_to_undo(tree: TreeState, doubt: ev.Doubted) -> str | None:
 
 def _is_awaited(tree: TreeState, mail: Answer) -> bool:
     if isinstance(mail, ev.Decided):
-        waiting = (q.wait for q in pending.holding_up(tree) if q.operation and q.operation.id == mail.call)
-        return any(wait and wait.question == mail.question and waits.in_time(mail, wait) for wait in waiting)
+        for _, asker, asked, *_ in pending.holding_up(tree):
+            if asker and asked and (asker.id, asked.question) == (mail.call, mail.question):
+                is_another = not mail.approved or mail.arguments is not None or asker.review.counts(mail.by, asked)
+                return is_another and waits.in_time(mail, asked)
+        return False
     if token := tree.root.shared.tokens.get(mail.question):
         if token.answer:
             return False

@@ -18,6 +18,9 @@ _HELD = (
     "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
     'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
 )
+_REPEAT = (
+    "This call may repeat an action that has already been done, or begun. Approve it only if it is a separate one."
+)
 
 
 class PendingItem(NamedTuple):
@@ -46,7 +49,7 @@ def holding_up(tree: TreeState) -> Iterator[PendingItem]:
                 if operation.review.edit:  # A slow answer to a hold from before the edit must not free this one.
                     hold = replace(hold, id=f"{hold.id}.{operation.review.edit.seq}")
                 yield PendingItem(hold, operation, wait, doubt)
-        elif wait.kind in ("approval", "repeat", "question"):
+        elif wait.kind in ("approval", "repeat", "effect", "question"):
             yield PendingItem(_request(state, operation, wait), operation, wait)
 
 
@@ -94,10 +97,22 @@ def _request(state: State, operation: Operation, wait: ev.CallWaiting) -> Pendin
         return Pending(
             id, "question", parent.tool, parent.arguments, state.id, message=text, schema=schema, expires_at=wait.until
         )
+    if wait.kind == "effect":
+        return Pending(id, "repeat", operation.tool, arguments, state.id, message=_REPEAT)
     shown = arguments if wait.arguments is None else wait.arguments
     message = wait.detail or "This call needs approval."
     return Pending(
-        id, "approval", operation.tool, shown, state.id, message=message, schema=wait.schema, expires_at=wait.until
+        id,
+        "approval",
+        operation.tool,
+        shown,
+        state.id,
+        message=message,
+        schema=wait.schema,
+        expires_at=wait.until,
+        approvers=wait.approvers,
+        approved_by=operation.review.approved_by if wait.kind == "approval" else (),
+        over_cap=wait.over_cap,
     )
 
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from outlast.errors import UsageError
 from outlast.journal.disk import may_block
 from outlast.runtime import event_loops
-from outlast.runtime.guarded.invocation import Handler, Invocation, running
+from outlast.runtime.claimants import running
+from outlast.runtime.guarded.invocation import Handler, Invocation
 from outlast.runtime.guarded.requests import HostCall, guarded_tool
 from outlast.runtime.guarded.scopes import Scopes
 from outlast.runtime.operations.attempt import Conventions

@@ -1,16 +1,17 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core import ids
-from outlast.core.calls import actions
-from outlast.core.calls.facts import CheckApproval, Pause, Recall, Run, Verify
+from outlast.core.calls import actions, claiming
+from outlast.core.calls.facts import AskLedger, CheckApproval, LoadDoubt, Pause, Recall, ResolveElsewhere, Run, Verify
 from outlast.core.calls.repeats import EarlierCall
 from outlast.core.equality import fingerprint
-from outlast.core.operations.doubts import closing_result, doubt_id
+from outlast.core.operations.doubts import closing_result, doubt_id, refusal
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.outcome import AttemptOutcome, Unknown
 from outlast.core.state.guarded import GuardedCall, GuardedCalls, replay_key
@@ -20,6 +21,7 @@ from outlast.core.tree import pending
 from outlast.core.values import Pending
 from outlast.messages import text_of
 from outlast.runtime import clock
+from outlast.runtime.claimants import claimant
 from outlast.runtime.guarded.repeats import ScopeRepeatFinder
 from outlast.runtime.guarded.requests import HostCall, RecordedResult
 from outlast.runtime.guarded.scopes import calls_of
@@ -28,7 +30,7 @@ from outlast.runtime.operations.attempt import Attempt
 from outlast.runtime.operations.engine import CallEngine
 from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.tree import TreeWriter
-from outlast.toolsets.tool import AnyTool
+from outlast.toolsets.tool import AnyTool, approvers
 
 
 class ReturnRecorded(NamedTuple):
@@ -69,7 +71,7 @@ class Concluded:
 
 Decision = (
     RecordedResult | Pending | ReturnRecorded | FinishedElsewhere | WaitFor | Start | Concluded
-    | CheckProcess | Verify | Recall | Pause | CheckApproval
+    | CheckProcess | Verify | Recall | LoadDoubt | ResolveElsewhere | Pause | CheckApproval
 )  # fmt: skip
 
 
@@ -81,8 +83,6 @@ class Decider:
         self._given, self._shown = dict(request.arguments), self.finder.history
         self._engine, self.facts = engine, engine.facts
         self.facts.verifier = self._verifier
-        if tool.approval is True:
-            self.facts.needs_approval = True
         self.operation: Operation | None = None
         self.result: ev.CallResult | None = None
         """The last one that this caller has recorded."""
@@ -161,7 +161,7 @@ class Decider:
 
     # Deciding
 
-    def decide(self, tree: TreeWriter, process: str, only_check: bool = False) -> Decision:
+    async def decide(self, tree: TreeWriter, process: str, only_check: bool = False) -> Decision:
         """Record what needs no user code, and say what the caller must do next."""
         self._process = process
         if not isinstance(call := self._find(tree), GuardedCall):
@@ -170,8 +170,11 @@ class Decider:
         if operation.under_way and not self._attending:
             return WaitFor(operation.id)
         facts.shared, facts.is_open = tree.root.state.shared, tree.state.is_open
+        facts.claimant, facts.refusal = claimant(tree.root.state, self._request.inside), None
         while True:
-            self._engine.validate(self._tool, operation)  # A person's edit may just have been recorded.
+            self._engine.validate(
+                self._tool, operation, tree.root.state
+            )  # A person's edit may just have been recorded.
             gated = not (operation.started or self._tool.read_only or facts.problem)
             matches = (
                 self.finder.earlier(tree.state, call, self._engine.arguments, facts.match, clock.now()) if gated else []
@@ -179,7 +182,16 @@ class Decider:
             if self.finder.unasked:
                 return CheckProcess(self.finder.unasked)
             facts.earlier = matches.copy
-            match action := actions.next_action(operation, facts, clock.now()):
+            action = actions.next_action(operation, facts, now := clock.now())
+            if isinstance(action, AskLedger):
+                claim = replace(action.claim, only_check=True) if only_check else action.claim
+                if await self._engine.ask_ledger(claim, tree.root.state) is None:
+                    continue
+                action = action.granted
+            facts.refusal = None
+            match action:
+                case CheckApproval() if not callable(self._tool.approval):
+                    facts.needs_approval = approvers(self._tool.approval)
                 case Run() | Recall() | [*_, ev.CallResult()] if only_check:
                     return Concluded()
                 case Run([*before, ev.CallStarted() as start]):
@@ -187,22 +199,29 @@ class Decider:
                     tree.record(tree.root, [*before, replace(start, owner=process)])
                     return Start(start, operation.key)
                 case [ev.CallResult() as result]:
-                    return self._close(tree, call, result, matches)
+                    return await self._close(tree, call, result, matches)
                 case [ev.CallWaiting(kind="match", on=[running])]:
                     if all(each.id != running for each in call.behind):
                         tree.root.record(self._claim(call, running))
                     return WaitFor(running)
                 case [ev.CallWaiting() as wait] if wait.doubt == operation.id:
-                    return self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
+                    return await self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
                 case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].event:
                     facts.verified[doubt_id(doubt)] = None  # No host waits for a timer. Its next call verifies again.
+                case [ev.CallWaiting(kind="timer", over_cap=True, until=datetime() as until)]:
+                    if (until - (facts.refused_at or now)).total_seconds() <= claiming.RUNNING_SECONDS:
+                        return Pause("its turn under a cap", (until - now).total_seconds())
+                    text = f"This call was not run, because of a rate limit. Ask for it again after {until:%F %T %Z}."
+                    return await self._close(tree, call, refusal(operation, text), matches)
+                case [ev.CallWaiting(kind="timer")]:
+                    facts.foreign_doubts = dict.fromkeys(facts.foreign_doubts)
                 case [ev.CallWaiting() as wait]:
                     return self._hold(tree, operation, wait)
                 case list():
                     tree.record(tree.root, action)
                 case waits.Expire():
                     tree.admit(action.mail)
-                case Verify() | Recall() | Pause() | CheckApproval():
+                case Verify() | Recall() | LoadDoubt() | ResolveElsewhere() | Pause() | CheckApproval():
                     return action
                 case _:
                     raise TypeError(f"A guarded call cannot be told to {type(action).__name__}.")
@@ -214,7 +233,7 @@ class Decider:
             tree.root.record(self._engine.with_schema(wait))
         return next(question.pending for question in pending.holding_up(tree.state) if question.operation is operation)
 
-    def _close(
+    async def _close(
         self, tree: TreeWriter, call: GuardedCall, result: ev.CallResult, matches: list[EarlierCall]
     ) -> Decision:
         """Give the operation a result that no attempt has just returned."""
@@ -233,7 +252,7 @@ class Decider:
         if not (attempted and result.is_error):
             return RecordedResult.of(result)
         if operation.unresolved and self._tool.if_interrupted == "ask":
-            return self.decide(tree, self._process)  # As a new call, which the gate holds behind the doubt.
+            return await self.decide(tree, self._process)  # As a new call, which the gate holds behind the doubt.
         return Concluded()
 
     # The end of an attempt

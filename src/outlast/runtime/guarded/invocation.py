@@ -1,21 +1,24 @@
 """One request of a host, from its arrival to its answer. User code and all waiting happen here, with no writer."""
 
 import asyncio
+import copy
 import inspect
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 from outlast import events as ev
-from outlast.core.calls.facts import CheckApproval, Facts, Pause, Recall, Verify
+from outlast.core.calls import claiming
+from outlast.core.calls.facts import CheckApproval, Facts, LoadDoubt, Pause, Recall, ResolveElsewhere, Verify
 from outlast.core.operations.outcome import AttemptOutcome
+from outlast.core.state.session import State
 from outlast.core.state.shared import SharedState
 from outlast.core.tree.state import TreeState
 from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.runtime import tracing
+from outlast.runtime.claimants import running
 from outlast.runtime.guarded import decisions
 from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, is_validated_by_host
 from outlast.runtime.guarded.scopes import ScopeJournal
@@ -31,12 +34,7 @@ from outlast.toolsets.tool import AnyTool
 
 T = TypeVar("T")
 Handler = Callable[[dict[str, Any]], Any]
-RUNNING_SECONDS = 60.0
-"""How long a repeat waits for a running call's result."""
 _STILL_RUNNING = "This call was not run, because a call that it may repeat is still running. Ask for it again later."
-
-running: ContextVar[tuple[ToolContext, ...]] = ContextVar("guarded_calls", default=())
-"""The guarded calls whose handlers are running here, outermost first."""
 
 
 class Invocation(CallEngine):
@@ -69,6 +67,9 @@ class Invocation(CallEngine):
         finally:
             await job.stop()
 
+    async def deps_of(self, other: State) -> tuple[Any] | None:
+        return (self._deps,) if self._deps is None or other.context == self._scope.context else None
+
     def answer(self) -> Any:
         if self._recorded or self._attempt is None:
             return self._recorded
@@ -93,7 +94,7 @@ class Invocation(CallEngine):
     async def _next(self, only_check: bool) -> bool:
         while not self._recorded:
             process = await processes.own_id(self._scope.store)
-            match decision := await self.write(partial(self._decide, process, only_check)):
+            match decision := await self._scope.write_async(partial(self._decide, process, only_check)):
                 case decisions.Start():
                     return True
                 case decisions.Concluded():
@@ -116,6 +117,10 @@ class Invocation(CallEngine):
                 case decisions.CheckProcess(process):
                     finder = self.decider.finder
                     finder.lives[process], finder.unasked = await processes.lives(self._scope.store, process), None
+                case LoadDoubt(rival):
+                    await self.load_doubt(rival)
+                case ResolveElsewhere(mail):
+                    await self.resolve_elsewhere(mail)
                 case Pause():
                     await asyncio.sleep(decision.seconds)
                     self.note_pause(decision)
@@ -123,10 +128,10 @@ class Invocation(CallEngine):
                     await self.ask_approval(self._tool, self._context(asking.id, asking.key, 1))
         return False
 
-    def _decide(self, process: str, only_check: bool, tree: TreeWriter) -> decisions.Decision | None:
+    async def _decide(self, process: str, only_check: bool, tree: TreeWriter) -> decisions.Decision | None:
         if tree.halt:  # The caller was cancelled while it waited for the writer.
             return None
-        if isinstance(decision := self.decider.decide(tree, process, only_check), decisions.Start):
+        if isinstance(decision := await self.decider.decide(tree, process, only_check), decisions.Start):
             self._start, self._attempt, self._outcome = decision, None, None
         return decision
 
@@ -156,7 +161,7 @@ class Invocation(CallEngine):
             return id in tree.root.open and tree.root.open[id].under_way and id not in tree.abandoned
 
         now, pause = asyncio.get_running_loop().time, 0.005
-        self._waiting_until = self._waiting_until or now() + RUNNING_SECONDS
+        self._waiting_until = self._waiting_until or now() + claiming.RUNNING_SECONDS
         while await self._scope.read(is_running):
             if now() >= self._waiting_until:
                 return False
@@ -166,7 +171,10 @@ class Invocation(CallEngine):
     # Attempts
 
     def _context(self, call: str, key: str, attempt: int) -> ToolContext:
-        return ToolContext(key, attempt, self._scope.id, self._deps, self._scope.id, call, tool=self._tool.name)
+        scope, operation = self._scope, self.decider.operation
+        names = operation.review.approved_by if operation and operation.id == call else ()
+        context = copy.deepcopy(scope.context) if scope.context else {}
+        return ToolContext(key, attempt, scope.id, self._deps, scope.id, call, None, context, self._tool.name, names)
 
     @contextmanager
     def attempting(self, is_async: bool) -> Iterator[Attempt]:

@@ -13,7 +13,7 @@ from outlast.core.text import as_json, clip, scrub
 from outlast.core.values import Pending
 from outlast.errors import OutlastError, UsageError
 from outlast.toolsets import outcomes, results
-from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, problem_with
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, named_arguments, problem_with
 from outlast.toolsets.values import arguments_for
 
 _NEED_AN_AGENT = ("resumable", "background", "undo", "enabled")
@@ -52,6 +52,8 @@ class HostCall:
     """The same for later results, which the host may yet lose. They count as seen for this call alone."""
     visible: Collection[str] | None = None
     """Those of them all that the model's request held, if the host may have trimmed or summarised some away."""
+    inside: str | None = None
+    """The idempotency key of a call in another process that has made this one."""
 
     def checked(self, tool: AnyTool) -> "HostCall":
         """The same call, with nothing in it that a journal could not hold."""
@@ -116,8 +118,7 @@ class _Unchecked:
 
     description = ""
 
-    def __init__(self, identity: Sequence[str] | None) -> None:
-        names = [identity] if isinstance(identity, str) else identity or ()
+    def __init__(self, names: Sequence[str]) -> None:
         self.schema: dict[str, Any] = {"properties": dict.fromkeys(names)}
         self.context_parameters: list[str] = []
 
@@ -140,9 +141,7 @@ def guarded_tool(name: str, definition: AnyTool | ToolOptions | None, overrides:
         raise UsageError(f"A tool's name is a string that is not empty, not {name!r}.")
     if not isinstance(overrides, Mapping | None):
         raise UsageError(f"The options of the tool {name!r} are a dict of @tool options, not {overrides!r}.")
-    given: Any = definition or {}
-    if isinstance(definition, Tool):
-        given = {option: getattr(definition, option) for option in ToolOptions.__annotations__}
+    given = definition.options if isinstance(definition, Tool) else definition or {}
     options: Any = {**given, **(overrides or {})}
     if refused := next((option for option in _NEED_AN_AGENT if options.get(option)), None):
         raise UsageError(f"The tool {name!r} cannot be guarded: `{refused}` works only in Outlast's own Agent.")
@@ -151,6 +150,6 @@ def guarded_tool(name: str, definition: AnyTool | ToolOptions | None, overrides:
     if isinstance(definition, Tool):
         made = Tool(definition.function, definition.name, definition.parameters, options)
     else:
-        made = Tool(_handled_by_host, "guarded", _Unchecked(options.get("identity")), options)
+        made = Tool(_handled_by_host, "guarded", _Unchecked(named_arguments(options)), options)
     made.name = scrub(name)  # A host may allow names that a model's provider would not.
     return made

@@ -9,9 +9,9 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from outlast import events as ev
 from outlast.core.calls.facts import Recalled
@@ -25,6 +25,7 @@ from outlast.runtime.operations.recall import recall
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.tenancy import Tenant
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
 T = TypeVar("T")
@@ -50,8 +51,10 @@ def calls_of(tree_state: TreeState) -> GuardedCalls:
 class ScopeJournal:
     """One scope's folded journal. The callers of this process take turns with it, in order of arrival."""
 
-    def __init__(self, store: Store, id: str) -> None:
-        self.store, self.id = store, id
+    def __init__(self, store: Store, id: str, tenant: Tenant) -> None:
+        self.store, self.id, self._tenant = store, id, tenant
+        self.context: dict[str, Any] = {}
+        """As of its last write."""
         self._journal = Journal(store, id)
         self._lock, self._turns = threading.Lock(), 0
         self._last: concurrent.futures.Future[None] | None = None
@@ -85,20 +88,29 @@ class ScopeJournal:
             return look(view.state)
 
     async def write(self, work: Callable[[TreeWriter], T]) -> T:
+        async def at_once(tree: TreeWriter) -> T:
+            return work(tree)
+
+        return await self.write_async(at_once)
+
+    async def write_async(self, work: Callable[[TreeWriter], Awaitable[T]]) -> T:
         """Do `work` as the writer, once dead owners' calls are on record as doubts. What it records is then durable."""
 
         async def recover_and_work() -> T:
             state = tree.root.state
             locking.check_open(state)
             recover(tree)
-            result = work(tree)
+            self.context = state.context
+            result = await work(tree)
             if state.runs.last_stop is None or state.runs.last_stop.seq != state.seq:
                 tree.end_run(tree.root, "idle")
             return result
 
         async with self._turn():
             tree = TreeWriter(self._journal)
-            return await locking.write(tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS)
+            return await locking.write(
+                tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS, tenant=self._tenant
+            )
 
     def write_when_possible(self, work: Callable[[TreeWriter], object]) -> None:
         """Go on trying for as long as this process lives. Once it has ended, others know that its calls have too."""
@@ -138,8 +150,8 @@ class ScopeJournal:
 class Scopes:
     """The scopes that are in use, and the most recently used ones. No descriptor stays open between writes."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, tenant: Tenant) -> None:
+        self._store, self._tenant = store, tenant
         self._reset()
 
     def _reset(self) -> None:
@@ -152,7 +164,9 @@ class Scopes:
         if self._pid != os.getpid():  # A forked child lacks the threads that would finish its parent's turns.
             self._reset()
         with self._lock:
-            journal = self._recent[id] = self._in_use[id] = self._in_use.get(id) or ScopeJournal(self._store, id)
+            journal = self._recent[id] = self._in_use[id] = self._in_use.get(id) or ScopeJournal(
+                self._store, id, self._tenant
+            )
             self._recent.move_to_end(id)
             if len(self._recent) > KEPT_SCOPES:
                 self._recent.popitem(last=False)

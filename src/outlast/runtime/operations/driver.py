@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,19 +13,23 @@ from outlast import events as ev
 from outlast.core.calls import actions, interruptions
 from outlast.core.calls.facts import (
     Action,
+    AskLedger,
     Builtin,
     CheckApproval,
     CheckCall,
     Facts,
+    LoadDoubt,
     Pause,
     Recall,
     Recalled,
+    ResolveElsewhere,
     Run,
     Verify,
 )
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.outcome import AttemptOutcome, Succeeded
 from outlast.core.state.history import to_show
+from outlast.core.state.session import State
 from outlast.core.steps import waits
 from outlast.core.steps.endings import Ending
 from outlast.errors import JournalDamaged
@@ -32,6 +37,7 @@ from outlast.messages import text_of
 from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.builtin_tools import BuiltinCall
+from outlast.runtime.claimants import running
 from outlast.runtime.hooks import calls as hooks
 from outlast.runtime.hooks.asking import Asker
 from outlast.runtime.jobs import Interrupted, Job, Wakeup
@@ -73,7 +79,7 @@ class Driver(CallEngine):
         self._slots: asyncio.Semaphore | None = None
         tree_state = run.tree.state
         facts = Facts(run.journal.id, run.agent_path, tree_state.root.shared, self.tool, ending=ending)
-        facts.is_open = tree_state.is_open
+        facts.is_open, facts.claimant = tree_state.is_open, run.claimant
         super().__init__(run.journal.store, run.tree.root.id, facts)
         self.typed_by = self.tool
         if relations:
@@ -123,6 +129,9 @@ class Driver(CallEngine):
     async def watch(self, job: Job, seconds: float | None) -> bool:
         return await self.run.watch(job, self.must_stop, seconds)
 
+    async def deps_of(self, other: State) -> tuple[Any] | None:
+        return await self.run.deps_of(other)
+
     def interrupted(self) -> bool:
         return self.must_stop()
 
@@ -143,7 +152,7 @@ class Driver(CallEngine):
         elif tool.enabled and not operation.started and hooks.is_disabled(self.run, tool):
             facts.problem = hooks.DISABLED
         else:
-            self.validate(tool, operation)
+            self.validate(tool, operation, self.run.tree.root.state)
 
     def decide(self) -> Action:
         operation, facts, relations, tree_state = self.operation, self.facts, self._relations, self.run.tree.state
@@ -155,8 +164,15 @@ class Driver(CallEngine):
     # Actions
 
     async def act(self, action: Action) -> None:
-        run = self.run
+        run, self.facts.refusal = self.run, None
         match action:
+            case AskLedger():
+                if (following := await self._claim(action)) is not None:
+                    await self.act(following)
+            case LoadDoubt():
+                await self.load_doubt(action.rival)
+            case ResolveElsewhere():
+                await self.resolve_elsewhere(action.mail)
             case list():
                 self.record(action)
                 if isinstance(action[-1], ev.CallEdited):
@@ -222,6 +238,39 @@ class Driver(CallEngine):
             self.record([await hooks.check(self.run, self.operation, tool, asker)])
             self.check_call()
 
+    async def _claim(self, ask: AskLedger) -> Action | None:
+        """What to do next, or None to decide again. A granted start must be recorded before anything is awaited."""
+        run, tree = self.run, self.run.tree
+        if isinstance(ask.granted, Run) and not await self.take_slot(run.tool_slots):
+            return None
+        moment = tree.moment
+        if ask.claim.is_recorded or ask.claim.own_tree:
+            # One at a time, or a call that is about to give way to its twin would count against a cap meanwhile.
+            async with tree.claiming:
+                if ask.claim.own_tree or ask.claim.bounds or ask.claim.held_by:
+                    await tree.sync()  # The ledger must know how this tree's own calls have ended.
+                return await self._claim_now(ask, moment)
+        return await self._claim_now(ask, moment)
+
+    async def _claim_now(self, ask: AskLedger, moment: int) -> Action | None:
+        tree = self.run.tree
+        if tree.moment != moment and not self._still_asks(ask):
+            return None
+        moment = tree.moment
+        if (granted := await self.ask_ledger(ask.claim, self.run.state)) is None:
+            return self.decide() if self._movable() else None
+        if self._movable() and (tree.moment == moment or self._still_asks(ask)):
+            return ask.granted
+        if granted.is_recorded:
+            await self._store.void_claim(granted)
+        return None
+
+    def _still_asks(self, ask: AskLedger) -> bool:
+        """Whether what has been recorded meanwhile leaves the decision as it was."""
+        self.facts.refusal = ask.after
+        again, self.facts.refusal = self.decide() if self._movable() else None, None
+        return isinstance(again, AskLedger) and again.granted == ask.granted
+
     async def _recall(self, success: ev.Success) -> None:
         run, tree = self.run, self.run.tree
         if (journal := tree.journal(success.session)).id == success.session:
@@ -274,9 +323,14 @@ class Driver(CallEngine):
         if operation.kind == "step":
             conventions = Conventions(partial(results.stored, self.tool))
         attempt = Attempt(tool, operation.started, conventions, tool.is_async)
-        arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, self.context())
+        context = self.context()
+        arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
         with tracing.tool_call(run.journal.id, operation) as span:
-            await self.run_as_job(attempt, partial(tool.function, **arguments))
+            token = running.set((*running.get(), context))
+            try:
+                await self.run_as_job(attempt, partial(tool.function, **arguments))
+            finally:
+                running.reset(token)
             if attempt.error and not isinstance(attempt.error, Exception):
                 raise attempt.error  # The process is ending.
             outcome = await self.screened(attempt.outcome())

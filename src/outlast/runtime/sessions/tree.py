@@ -90,6 +90,9 @@ class TreeWriter(TreeReader):
         """Each is called whenever a blocked operation may have been freed."""
         self.awaited: set[str] = set()
         """The calls whose end a repeat of them waits for."""
+        self.claiming = asyncio.Lock()
+        self.moment = 0
+        """It changes whenever something is recorded about an operation, in any journal of the tree."""
         self.expiring = asyncio.Lock()
         """Each post reads the whole inbox, so waits that fall due together send their expiries one at a time."""
         self._alarm: datetime | None = None
@@ -167,6 +170,7 @@ class TreeWriter(TreeReader):
 
     def record(self, journal: Journal, events: Iterable[ev.Event]) -> None:
         """Record what was decided for an operation of this journal. Doubts and answers go to the root."""
+        self.moment += 1
         for event in events:
             if isinstance(event, ev.Resolved | ev.Signalled):
                 self.admit(event)  # The same one, or another resolution, may already be on record.
@@ -180,9 +184,14 @@ class TreeWriter(TreeReader):
                     self.awaited.update(event.on)
 
     def _record_in_root(self, event: ev.Event) -> None:
+        self.moment += 1
         event = self.root.record(event)
         if self.children and isinstance(event, AboutOperation):
             self.state.forward(event)
+
+    async def sync(self) -> None:
+        for journal in (*self.children.values(), self.root):
+            await journal.sync()
 
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""

@@ -17,6 +17,7 @@ from outlast.toolsets.values import for_journal
 _VERBS = {
     "approval": "an approval: approve or deny it instead",
     "unknown_outcome": "an unknown outcome: resolve it instead",
+    "repeat": "a call that is held by an earlier one: approve or deny it, or resolve that one in its own session",
     "question": "a question: answer it instead",
 }
 
@@ -50,6 +51,15 @@ def decision(
         if problem := _misfit(arguments, question, amendments.unchanged(arguments, shown)):
             raise UsageError(f"The arguments do not fit {operation.tool}, {problem}.")
         arguments = amendments.restored(arguments, shown, operation.arguments)
+    if (
+        operation
+        and wait
+        and approved
+        and not (by if arguments is not None else operation.review.counts(by, wait))
+        and wait.approvers > 1
+    ):
+        so_far = f" It has that of {', '.join(operation.review.approved_by)}." if operation.review.approved_by else ""
+        raise UsageError(f"{question.pending.id} needs the approval of {wait.approvers} people, each by name.{so_far}")
     if operation and wait and wait.kind != "question":
         return ev.Decided(operation.id, approved, reason, wait.question, by, arguments)
     if not doubt or doubt.kind not in ("undo", "stuck"):

@@ -13,7 +13,7 @@ from outlast.messages import Content
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
-from outlast.runtime.sessions import inbox
+from outlast.runtime.sessions import holds, inbox
 from outlast.runtime.sessions.closing import answer_of
 from outlast.runtime.sessions.locking import check_open
 from outlast.runtime.turns import loop, reversals
@@ -49,6 +49,8 @@ async def resume(run: AgentRun) -> Result[Any]:
     tree, state = run.tree, run.state
     if state.end and (state.end.reason == "moved" or state.end.detail == "deleted"):
         check_open(state)
+    if state.turn and not state.end:
+        await holds.release_own(tree)
     async with tree.watching_mail():
         match entry_for_resume(tree.state, clock.now()):
             case RunStart.RESUME:

@@ -22,9 +22,10 @@ from outlast.server.page import choices
 from outlast.server.page.render import call_text, literal, render
 from outlast.server.page.transcript import Line, Transcripts, damaged, echoes
 
-Kind = Literal["failure", "unknown_outcome", "question", "approval"]
+Kind = Literal["failure", "unknown_outcome", "question", "approval", "repeat"]
 KINDS: dict[Kind, str] = {
     "failure": "Failures", "unknown_outcome": "Unknown outcomes", "question": "Questions", "approval": "Approvals",
+    "repeat": "Possible repeats",
 }  # fmt: skip
 """In the order in which they are listed."""
 TROUBLE = ("crashed", "failed", "damaged", "too_new")

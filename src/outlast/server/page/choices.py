@@ -8,7 +8,12 @@ from outlast.messages import ToolCall
 from outlast.server.page.fields import Field, field
 from outlast.server.page.render import call_text
 
-_KINDS = {"approval": "Approval", "unknown_outcome": "Unknown outcome", "question": "Question"}
+_KINDS = {
+    "approval": "Approval",
+    "repeat": "Possible repeat",
+    "unknown_outcome": "Unknown outcome",
+    "question": "Question",
+}
 _HEADINGS = {
     "undo": "Was {} undone?",
     "stuck": "{} cannot go on",
@@ -99,7 +104,7 @@ def approve_edited(case: Situation) -> Choice | None:
 
 def choices(case: Situation) -> list[Choice]:
     """For an approval or an unknown outcome, in the order in which they are shown."""
-    if case.pending.kind == "approval":
+    if case.pending.kind in ("approval", "repeat"):
         return [Choice("approve", [_approve(case)]), _deny("Deny", f"Denied {case.name}")]
     return [*_about_outcome(case), *([_undo(case)] if case.pending.undoable else [])]
 

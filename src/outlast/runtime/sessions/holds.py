@@ -1,0 +1,44 @@
+"""Releasing the calls that the ledger holds, once the effect that holds one has moved on."""
+
+import asyncio
+from contextlib import suppress
+
+from outlast import events as ev
+from outlast.core.text import describe
+from outlast.core.tree import pending
+from outlast.errors import SessionEnded
+from outlast.journal import Store
+from outlast.runtime.sessions import inbox
+from outlast.runtime.sessions.journal import Journal, log
+from outlast.runtime.sessions.locking import deliver_mail
+from outlast.runtime.sessions.tree import TreeWriter
+
+_LOOK_SECONDS = 0.5
+
+
+async def release_own(tree: TreeWriter) -> None:
+    """For one session that is being resumed, so that it needs no runner."""
+    waits = [item.wait for item in pending.holding_up(tree.state) if item.wait and item.wait.effect]
+    ended = [wait for wait in waits if await tree.root.store.effect_state(wait.effect or "") != wait.effect_state]
+    if ended:
+        async with tree.editing(tree.root, "releasing held calls"):
+            for wait in ended:
+                tree.admit(ev.Released(wait.call, wait.question))
+
+
+async def release_all(store: Store) -> None:
+    """Their sessions become runnable. The ledger lists a hold until this has worked, so no crash loses one."""
+    for hold in await store.ended_holds():
+        with suppress(SessionEnded):
+            await inbox.post(store, hold.root_id, ev.Released(hold.call, hold.question), f"release {hold.question}")
+            await deliver_mail(Journal(store, hold.root_id))
+
+
+async def keep_releasing(store: Store) -> None:
+    while True:
+        try:
+            await release_all(store)
+        except Exception as error:  # A runner must outlive any fault of its store.
+            log.warning("Cannot look for held calls to release: %s", describe(error))
+            await asyncio.sleep(4 * _LOOK_SECONDS)
+        await asyncio.sleep(_LOOK_SECONDS)

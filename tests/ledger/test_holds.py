@@ -1,0 +1,240 @@
+"""One action, once, across sessions. Every test is judged by what was paid."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from outlast import CallRefused, Guard, Happened, Held, NotHappened, Runner, Schedule, ToolError, UsageError, tool
+from outlast.core.calls import claiming
+from outlast.testing import Clock
+from tests.ledger.shop import Shop
+from tests.support.agents import Crash, events_of, until
+
+ORDER = {"identity": ["order"]}
+
+
+async def test_a_second_session_is_held_and_learns_nothing_of_the_first(any_store):
+    shop = Shop(any_store, **ORDER)
+    await shop.ask("chat", note="private note")
+    pending = await shop.held("mail", note="other words")
+    assert (pending.kind, pending.earlier.session_id, pending.earlier.output) == ("repeat", "chat", "secret receipt 1")
+    await shop.session("mail").deny(pending.id)
+    assert (await shop.session("mail").resume()).output == "Done." and shop.paid == ["7"]
+    told = repr(await events_of(shop.session("mail"))) + shop.model.seen
+    assert not any(text in told for text in ("secret receipt", "private note", "'chat'", shop.keys[0]))
+
+
+async def test_only_an_operator_is_shown_the_earlier_call(tmp_path):
+    shop = Shop(tmp_path, **ORDER)
+    await shop.ask("chat")
+    assert (await shop.held("mail", created_by="ann")).earlier is None
+    assert (await shop.session("mail", created_by="ann").pending())[0].earlier is None
+    assert (await shop.session("mail").pending())[0].earlier.session_id == "chat"
+    assert [event async for event in shop.session("mail").stream()][-1].result.pending[0].earlier is None
+
+
+async def test_approving_a_repeat_frees_it_from_one_effect_and_is_no_approval_of_the_call(tmp_path):
+    shop = Shop(tmp_path, approval=lambda arguments: arguments["note"] == "large", **ORDER)
+    await shop.ask("chat")
+    await shop.session("mail").approve((await shop.held("mail", note="large")).id)
+    [approval] = (await shop.session("mail").resume()).pending
+    await shop.session("third").approve((await shop.held("third")).id)
+    await shop.session("third").resume()
+    await shop.session("mail").approve(approval.id)
+    [again] = (await shop.session("mail").resume()).pending
+    assert (approval.kind, again.kind, again.earlier.session_id, shop.paid) == (
+        "approval",
+        "repeat",
+        "third",
+        ["7"] * 2,
+    )
+
+
+async def test_twenty_sessions_that_ask_at_once_pay_once(any_store):
+    shop = Shop(any_store, **ORDER)
+    results = await asyncio.gather(*(shop.ask(f"s{n}") for n in range(20)))
+    assert shop.paid == ["7"] and sorted(result.status for result in results) == ["completed", *["waiting"] * 19]
+
+
+@pytest.mark.parametrize(
+    ("once", "hours", "session", "held"),
+    [
+        (None, 23, "other", True), (None, 25, "other", False), (None, 0, "first", False), (False, 0, "other", False),
+        (True, 9000, "other", True), (True, 0, "first", True),
+        (timedelta(hours=2), 1, "first", True), (timedelta(hours=2), 3, "other", False),
+    ],
+)  # fmt: skip
+async def test_how_long_a_success_holds(tmp_path, once, hours, session, held):
+    shop = Shop(tmp_path, once=once, **ORDER)
+    with Clock() as clock:
+        await shop.ask("first")
+        clock.advance(timedelta(hours=hours))
+        assert bool((await shop.ask(session, note="again")).pending) == held
+    assert len(shop.paid) == 2 - held
+
+
+async def test_the_context_keeps_tenants_apart_and_a_missing_key_is_an_error(tmp_path):
+    shop = Shop(tmp_path, identity=["context.shop", "order"])
+    for id, name in [("a", "north"), ("b", "south")]:
+        await shop.ask(id, context={"shop": name, "chat": id})
+    await shop.held("c", context={"shop": "north"})
+    with pytest.raises(Held):
+        await Guard(tmp_path, context={"shop": "south"}).call(shop.refund, {"order": "7"}, scope="job")
+    await shop.ask("d")
+    assert shop.paid == ["7", "7"] and "needs 'shop' from the session's context" in shop.model.results[0]
+
+
+@pytest.mark.parametrize(("fault", "paid", "pending"), [(None, 1, 1), (ToolError("No."), 2, 0), (KeyError(), 1, 1)])
+async def test_a_running_match_is_waited_for_and_then_judged_afresh(any_store, fault, paid, pending):
+    shop = Shop(any_store, **ORDER)
+    first = await shop.running()
+    second = asyncio.create_task(shop.ask("second"))
+    await until(lambda: len(shop.model.requests) == 2)
+    await asyncio.sleep(0.05)
+    assert shop.paid == ["7"] and not second.done()
+    shop.faults += filter(None, [fault])
+    shop.may_finish.set()
+    await first
+    assert (len((await second).pending), len(shop.paid)) == (pending, paid)
+
+
+async def test_a_runner_releases_a_call_that_gave_up_waiting(any_store, monkeypatch):
+    monkeypatch.setattr(claiming, "RUNNING_SECONDS", 0)
+    shop = Shop(any_store, once=False, **ORDER)
+    first = await shop.running()
+    assert (await shop.held("second")).earlier.state == "running"
+    async with Runner(shop.agent, store=any_store):
+        shop.may_finish.set()
+        await first
+        await until(lambda: len(shop.paid) == 2)
+
+
+@pytest.mark.parametrize("options", [ORDER, {}, ORDER | {"once": False}])
+async def test_happened_never_releases_a_held_call(tmp_path, options):
+    shop = Shop(tmp_path, **options)
+    unknown = await shop.doubt()
+    assert (await shop.held("second")).earlier.state == "unknown"
+    await shop.session("first").resolve(unknown.id, Happened("secret receipt"))
+    assert (await shop.session("second").resume()).output == "Done." and shop.paid == ["7"]
+    assert "has already been done" in shop.model.results[0] and "secret" not in shop.model.seen
+
+
+@pytest.mark.parametrize("options", [ORDER, {}])
+async def test_after_not_happened_one_held_call_runs_in_its_place_and_it_never_runs_again(any_store, options):
+    shop = Shop(any_store, if_interrupted="ask", **options)
+    with Clock() as clock:
+        unknown = await shop.doubt()
+        for id in "second", "third":
+            await shop.held(id)
+        await shop.session("first").resolve(unknown.id, NotHappened())
+        results = await asyncio.gather(shop.session("second").resume(), shop.session("third").resume())
+        clock.advance(timedelta(days=2))
+        assert (await shop.session("first").resume()).output == "Done."
+    assert shop.keys == [unknown.idempotency_key] * 2
+    assert sorted(result.status for result in results) == ["completed", "waiting"]
+
+
+async def test_with_no_identity_only_a_recent_doubt_with_equal_arguments_and_context_holds(tmp_path):
+    shop = Shop(tmp_path)
+    with Clock() as clock:
+        await shop.ask("success", order="8")
+        await shop.doubt()
+        await shop.held("equal", cents=100)
+        for id, other in [("a", {"note": "b"}), ("b", {"context": {"user": 1}}), ("c", {"order": "8"})]:
+            assert (await shop.ask(id, **other)).status == "completed"
+        clock.advance(timedelta(hours=25))
+        assert (await shop.ask("late")).status == "completed"
+
+
+@pytest.mark.parametrize("options", [ORDER, {}])
+async def test_a_call_whose_session_nobody_has_resumed_is_in_doubt(any_store, options):
+    shop = Shop(any_store, **options)
+    shop.faults.append(Crash())
+    with pytest.raises(Crash):
+        await shop.ask("first")
+    assert (await shop.held("second")).earlier.state == "unknown" and shop.paid == ["7"]
+
+
+@pytest.mark.parametrize("found", [Happened("secret receipt"), NotHappened()])
+async def test_its_own_agent_verifies_the_earlier_call_with_that_sessions_deps(tmp_path, found):
+    asked = []
+
+    def verify(ctx, arguments):
+        asked.append((ctx.deps, ctx.session_id, arguments["note"]))
+        return found
+
+    options = {"verify": verify, "settle": 60, **ORDER}
+    shop = Shop(tmp_path, {"deps_from": lambda context: context["bank"]}, **options)
+    shop.faults.append(Crash())
+    with pytest.raises(Crash):
+        await shop.ask("first", context={"bank": "A"}, note="first")
+    await Shop(tmp_path, {"name": "stranger"}, **options).held("other")
+    assert asked == []
+    with Clock() as clock:
+        result = await shop.ask("second", context={"bank": "B"})
+        assert shop.paid == ["7"] and bool(result.wake_at) == isinstance(found, NotHappened)
+        clock.advance(timedelta(seconds=61))
+        await shop.session("second").resume()
+    assert set(asked) == {("A", "first", "first")} and len(shop.paid) == 1 + isinstance(found, NotHappened)
+
+
+async def test_agents_steps_and_guards_hold_each_other(any_store):
+    shop = Shop(any_store, **ORDER)
+    await shop.ask("workflow", tool="settle")
+    await shop.guard.call(shop.refund, {"order": "8"}, scope="job")
+    with pytest.raises(Held) as held:
+        await shop.guard.call(shop.refund, {"order": "7"}, scope="job")
+    assert held.value.pending.earlier is None and "secret" not in str(held.value)
+    assert [(await shop.held(f"s{n}", order="8", tool=name)).kind for n, name in enumerate(["refund", "settle"])] == [
+        "repeat"
+    ] * 2
+    await shop.guard.session("job").deny(held.value.pending.id)
+    with pytest.raises(CallRefused):
+        await shop.guard.call(shop.refund, {"order": "7"}, scope="job")
+    assert shop.paid == ["7", "8"]
+
+
+async def test_a_step_that_was_undone_holds_nothing(tmp_path):
+    shop = Shop(tmp_path, undo=lambda ctx, arguments, output: shop.paid.pop(), once=True, **ORDER)
+    await shop.ask("workflow", tool="settle", fail=True)
+    assert (await shop.ask("second")).status == "completed" and shop.paid == ["7"]
+
+
+async def test_a_renamed_tool_is_held_by_its_old_calls(tmp_path):
+    await (shop := Shop(tmp_path, **ORDER)).ask("first")
+    renamed = tool(shop.refund.function, name="pay_back", aliases=["refund"], **ORDER)
+    with pytest.raises(Held):
+        await shop.guard.call(renamed, {"order": "7"}, scope="job")
+
+
+async def test_a_call_is_not_held_by_the_one_that_it_runs_inside(tmp_path):
+    inner = Shop(tmp_path, **ORDER)
+
+    @tool(name="refund", **ORDER)
+    async def outer(order: str) -> str:
+        return await inner.guard.call(inner.refund, {"order": order}, scope="inner")
+
+    assert await inner.guard.call(outer, {"order": "7"}, scope="outer") == "secret receipt 1"
+
+
+@pytest.mark.parametrize(("once", "paid"), [(None, 2), (True, 1)])
+async def test_an_hourly_job_is_meant_to_repeat_unless_its_tool_has_once(tmp_path, once, paid):
+    hourly = Schedule("hourly", "0 * * * *", '[{"order": "7"}]')
+    shop = Shop(tmp_path, {"schedules": [hourly]}, once=once, **ORDER)
+    ends = []
+    with Clock() as clock:
+        async with Runner(shop.agent, store=tmp_path, on_event=lambda id, e: e.type == "finished" and ends.append(id)):
+            for firings in 1, 2:
+                clock.advance(timedelta(hours=1))
+                await until(lambda: len(set(ends)) == firings)  # noqa: B023
+    assert len(shop.paid) == paid
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"once": True}, "needs an identity"), ({"once": -1, **ORDER}, "once must be")],
+)
+def test_a_bad_option_is_refused_where_the_tool_is_defined(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        Shop(None, **options)
