@@ -76,10 +76,10 @@ def _note(summary: Summary) -> str:
     return "; ".join(notes)
 
 
-class _Child(Struct):
+class _ChildRow(Struct):
     id: str
     state: str
-    children: "list[_Child]"
+    children: "list[_ChildRow]"
 
 
 @app.command()
@@ -143,14 +143,14 @@ def _print_json(value: Any, tokens: bool) -> None:
     out.json(value if tokens else json.loads(mask(json_text(plain_data(value)))))
 
 
-async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None], tokens: bool = False) -> list[_Child]:
+async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None], tokens: bool = False) -> list[_ChildRow]:
     """Read a journal and those of its descendants."""
     timeline, children = Timeline(tokens), []
     async for event in codec.scan(store, id, attachments=False):
         for entry in timeline.feed(event):
             on_entry(entry)
         if isinstance(event, ev.ChildPrepared) and not event.follow_up:
-            children.append(_Child(event.agent_id, "missing", []))
+            children.append(_ChildRow(event.agent_id, "missing", []))
         elif isinstance(event, ev.Forked):
             children.clear()
     for child in children:
@@ -179,7 +179,7 @@ def _draw(entry: Entry, full: bool) -> None:
         out.prose(body, indent=len(margin) + 2)
 
 
-def _draw_tree(children: list[_Child], prefix: str) -> None:
+def _draw_tree(children: list[_ChildRow], prefix: str) -> None:
     for child in children:
         last = child is children[-1]
         out.line((f"{prefix}{'└─' if last else '├─'} ", DIM), f"{child.id}: {child.state}")

@@ -66,7 +66,7 @@ _COUNTS = f"""
 _AGENT = "coalesce(agent, '')"
 
 
-class _Parameters(list[object]):
+class _QueryValues(list[object]):
     def add(self, value: object) -> str:
         """Returns its placeholder."""
         self.append(value)
@@ -98,7 +98,7 @@ async def summary(cursor: Cursor, session_id: str) -> Summary | None:
 
 async def sessions(cursor: Cursor, query: SessionQuery) -> Page:
     await mark_dead(cursor)
-    parameters, counts = _Parameters(), dict[SessionState, int]()
+    parameters, counts = _QueryValues(), dict[SessionState, int]()
     agents = f"{_AGENT} = any ({parameters.add(list(map(storable, query.agents)))})" if query.agents else "true"
     words = [f"strpos(lower(id || ' ' || {_AGENT}), {parameters.add(word)}) > 0" for word in query.lowercase_words()]
     if query.counts:
@@ -111,7 +111,7 @@ async def sessions(cursor: Cursor, query: SessionQuery) -> Page:
     return query.page_of(await _summaries(cursor, statement, *parameters), counts)
 
 
-def _select(query: SessionQuery, agents: str, words: list[str], parameters: _Parameters) -> str:
+def _select(query: SessionQuery, agents: str, words: list[str], parameters: _QueryValues) -> str:
     states = parameters.add(list(query.states)) if query.states else None
     limit = "all" if query.limit is None else parameters.add(query.limit + 1)
     filters = " and ".join(["is_root", *words, *_filters(query, parameters)])
@@ -140,7 +140,7 @@ def _select(query: SessionQuery, agents: str, words: list[str], parameters: _Par
     )) {newest}"""
 
 
-def _filters(query: SessionQuery, parameters: _Parameters) -> Iterator[str]:
+def _filters(query: SessionQuery, parameters: _QueryValues) -> Iterator[str]:
     """All but the agents, the words and the states. `@updated` stands for the time of the last write."""
     add = parameters.add
     if query.created_by is not None:
