@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from outlast import events, handles
     from outlast.agent import Agent
     from outlast.core.ledger.caps import Cap
+    from outlast.core.ledger.effects import Effect
     from outlast.core.operations.reconciliation import (
         SyntheticToolResult,
         ToolResult,
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from outlast.journal.recovery import RecoveryPlan, SessionRecovery, StaleSession
     from outlast.messages import Attachment, ToolCall, Usage
     from outlast.models import Model, Prices
+    from outlast.reports.effects import effects
     from outlast.reports.waits import Wait
     from outlast.runner import Runner
     from outlast.runtime.schedules import Schedule
@@ -60,6 +62,7 @@ __all__ = [
     "CallRefused",
     "Callback",
     "Cap",
+    "Effect",
     "Guard",
     "HandleError",
     "Happened",
@@ -114,6 +117,7 @@ __all__ = [
     "complete",
     "current_key",
     "detect_unresolved_tool_calls",
+    "effects",
     "events",
     "handles",
     "sessions",
@@ -122,9 +126,8 @@ __all__ = [
 
 # These modules are loaded when a public name is first used, so that a command which needs none starts at once.
 _MODULES = """agent core.ledger.caps core.tree.notifications core.operations.reconciliation core.values errors
-    events guard journal journal.recovery messages models reports.waits runner runtime.schedules service.webhooks
-    session
-    toolsets.context toolsets.hooks toolsets.tool"""
+    events guard journal journal.recovery messages models reports.effects reports.waits runner runtime.schedules
+    service.webhooks session toolsets.context toolsets.hooks toolsets.tool"""
 
 if not TYPE_CHECKING:
 

@@ -43,6 +43,7 @@ MATRIX = {
     "GET /openapi.json": ("/openapi.json", None, SIGNED_IN),
     "GET /sessions": ("/sessions", None, SIGNED_IN),
     "GET /pending": ("/pending", None, SIGNED_IN),
+    "GET /effects": ("/effects", None, OPERATORS),
     "GET /schedules": ("/schedules", None, OPERATORS),
     "GET /sessions/{id}": ("/sessions/ann-a", None, OWN),
     "GET /sessions/{id}/events": ("/sessions/ann-a/events?follow=false", None, OWN),

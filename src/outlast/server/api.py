@@ -3,16 +3,20 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, HTTPException, Query, Response
+from pydantic import AwareDatetime
 
 from outlast import events as ev
+from outlast.core.ledger.effects import ShownState
 from outlast.core.prompt.answers import answer_text
-from outlast.errors import JournalDamaged, JournalTooNew, OutlastError
+from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, UsageError
 from outlast.journal import SessionState, Summary, codec
 from outlast.journal.data import is_deleted, was_deleted
+from outlast.journal.effect_query import EffectQuery
+from outlast.reports import effects
 from outlast.reports.pending import recounted
 from outlast.server import schemas
 from outlast.server.callers import Admitted
@@ -118,6 +122,33 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     async def list_pending(access: Admitted, id: Id) -> schemas.PendingList:
         """The approvals, unknown outcomes and questions of a root session and its children."""
         return schemas.PendingList(pending=await pending_rows(runner, await access.find(id)))
+
+    @router.get("/effects", response_model=schemas.EffectList, responses={200: {"content": {"text/csv": {}}}})
+    async def list_effects(
+        access: Admitted,
+        words: Annotated[str, Query(max_length=1000, description="Of arguments, contexts and deciders' names.")] = "",
+        tool: str | None = None,
+        by: Annotated[str | None, Query(description="Who approved or resolved it.")] = None,
+        state: ShownState | None = None,
+        since: AwareDatetime | None = None,
+        until: AwareDatetime | None = None,
+        after: After = "",
+        limit: PageLimit = 100,
+        format: Annotated[Literal["json", "csv"], Query(description="CSV has `next` in Outlast-Next.")] = "json",
+    ) -> Response:
+        """What tools have done in all sessions, the newest first. For operators."""
+        access.require_operator()
+        try:
+            query = EffectQuery(
+                words=words, tool=tool, by=by, state=state, since=since, until=until, after=after, limit=limit
+            )
+        except UsageError as error:
+            raise HTTPException(422, str(error)) from error
+        found = await effects.page(runner.store, query)
+        if format == "json":
+            return Response(msgspec.json.encode(found), media_type="application/json")
+        headers = {"Outlast-Next": found.next} if found.next else None
+        return Response(effects.as_csv(found.effects), headers=headers, media_type="text/csv")
 
     @router.get("/schedules")
     async def get_schedules(access: Admitted, recent: Annotated[int, Query(ge=0, le=100)] = 5) -> schemas.ScheduleList:

@@ -7,6 +7,7 @@ from fastapi import Header, Path, Query
 from pydantic import AfterValidator, BaseModel, Field, StrictBool, model_validator
 
 from outlast.core.ids import check_session_id
+from outlast.core.ledger.effects import Effect
 from outlast.journal import SessionState
 from outlast.toolsets.outcomes import prompt_of
 from outlast.toolsets.values import MAX_NAME_LENGTH
@@ -201,3 +202,8 @@ class ScheduleRow(BaseModel, from_attributes=True):
 
 class ScheduleList(BaseModel):
     schedules: list[ScheduleRow]
+
+
+class EffectList(BaseModel):
+    effects: list[Effect]
+    next: str | None
