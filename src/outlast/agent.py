@@ -9,13 +9,12 @@ from outlast.core.values import Limits, Result
 from outlast.errors import UsageError
 from outlast.journal import StoreLike
 from outlast.runtime import clock, event_loops
-from outlast.runtime.definition import AgentDefinition, Instructions, Models
+from outlast.runtime.definition import AgentDefinition, Instructions, Models, Tools
 from outlast.runtime.schedules import Schedule
 from outlast.runtime.sessions.journal import Listener
 from outlast.runtime.signals import with_signals
 from outlast.session import OutputT, Prompt, Session
 from outlast.toolsets.hooks import Hooks
-from outlast.toolsets.tool import Toolset
 
 
 class Agent(AgentDefinition, Generic[OutputT]):
@@ -27,7 +26,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         name: Recorded in each session, which no agent of another name may run. As a sub-agent, its tool's name.
         description: What a parent's model is told of it.
         instructions: A string, or `instructions(ctx)`, which is asked once a turn and whose answer is recorded.
-        tools: Functions, with or without `@tool`, and MCP servers.
+        tools: Functions, with or without `@tool`, MCP servers, and a `Workspace`.
         output_type: The type of `Result.output`, if not text.
         on_event: Called with each event of its sessions and their children.
         background: As a sub-agent, it works in the background: its parent's model gets a receipt and goes on.
@@ -48,7 +47,7 @@ class Agent(AgentDefinition, Generic[OutputT]):
         name: str = "agent",
         description: str = "",
         instructions: Instructions = "",
-        tools: Iterable[Callable[..., Any] | Toolset] = (),
+        tools: Tools = (),
         subagents: Iterable["Agent[Any]"] = (),
         output_type: type[OutputT] | None = None,
         limits: Limits | None = None,

@@ -428,6 +428,8 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     charges: tuple[Charge, ...] = ()
     replaces: tuple[str, ...] = ()
     """The ledger's ids for the ruled-out calls of other sessions in whose place it runs. They never run again."""
+    scratch: str | None = None
+    """The name of the attempt's scratch folder, which only the machine that runs it has."""
 
 
 class BodyEntered(Event, frozen=True, tag="body_entered"):
@@ -591,6 +593,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     steps: tuple[FinishedStep, ...] = ()
     match: str | None = None
     """As for its `call_started`."""
+    scratch: str | None = None
+    """That of its latest attempt."""
     schema: dict[str, Any] | None = None
     """The JSON Schema of its result, if the writer had its tool."""
     void_steps: tuple[FinishedStep, ...] = ()
@@ -745,6 +749,8 @@ class Rewound(Event, frozen=True, tag="rewind"):
 
     to: int
     notice: str | None = None
+    restored: tuple[str, ...] = ()
+    """The calls whose changes to files have been taken back."""
 
 
 class Forked(Event, frozen=True, tag="fork"):

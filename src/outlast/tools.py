@@ -1,13 +1,15 @@
-"""Ready-made tools that let a model wait. Neither holds a process while it does."""
+"""Ready-made tools: those of a working directory, and two that let a model wait without holding a process."""
 
 from typing import Annotated
 
 from pydantic import Field
 
+from outlast.core.values import Restored
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.tool import tool
+from outlast.toolsets.workspace.tools import Workspace
 
-__all__ = ["ask_user", "sleep"]
+__all__ = ["Restored", "Workspace", "ask_user", "sleep"]
 
 
 @tool(resumable=True)

@@ -46,10 +46,12 @@ class Advice:
     agent: str | None = None
     tokens: bool = False
     """Whether callback tokens are printed."""
+    chat_options: tuple[str, ...] = ()
+    """Those that made the agent, if `outlast chat` did. Only that command can then resume the session."""
 
     def command(self, name: str, *arguments: str, comment: str = "") -> None:
         by_path = os.path.basename(sys.argv[0]) == "outlast" and not shutil.which("outlast")
-        words = [sys.argv[0] if by_path else "outlast", name, self.session_id, *arguments]
+        words = [sys.argv[0] if by_path else "outlast", *name.split(), self.session_id, *arguments]
         if self.store is not None:
             words += ["--store", without_password(self.store)]
             if words[-1] != self.store:
@@ -58,7 +60,10 @@ class Advice:
 
     def resume(self, lead: str) -> None:
         self.screen.line(lead)
-        self.command("resume", "-A", self.agent or os.environ.get("OUTLAST_AGENT") or "MODULE:NAME")
+        if self.chat_options:
+            self.command("chat -s", *self.chat_options)
+        else:
+            self.command("resume", "-A", self.agent or os.environ.get("OUTLAST_AGENT") or "MODULE:NAME")
 
     def question(self, pending: Pending) -> None:
         """Print one question. Its arguments are never shortened, because the person approves exactly those."""

@@ -2,30 +2,53 @@
 
 import asyncio
 import json
+import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 
+from outlast.agent import Agent
 from outlast.cli import exits
 from outlast.cli.driver import TurnReporter, until
-from outlast.cli.options import AgentOption, StoreOption, load_agent
+from outlast.cli.options import StoreOption, load_agent
 from outlast.cli.run_options import ContextOption, SessionOption, context_of
 from outlast.cli.terminal import DIM, complain, err
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import ModelError, NotPending, UsageError
 from outlast.session import Session
 
+_CODING = (
+    "You are a coding agent that works in one folder. Read the code before you change it, "
+    "make the smallest change that does the job, and check it by running it. Answer briefly."
+)
+
 
 def chat(
-    agent: AgentOption, session: SessionOption = None, context: ContextOption = None, store: StoreOption = None
+    agent: Annotated[
+        str | None,
+        typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to run."),
+    ] = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="DIR", help="In place of -A: run a coding agent in this folder.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", envvar="OUTLAST_MODEL", metavar="MODEL", help="Its model, such as anthropic:NAME."),
+    ] = None,
+    session: SessionOption = None,
+    context: ContextOption = None,
+    store: StoreOption = None,
 ) -> None:
     """Talk to an agent, and answer its approvals and questions in place. Ctrl-C cancels a turn, and Ctrl-D leaves."""
-    loaded = load_agent(agent)
+    loaded = _agent_of(agent, workspace, model)
     opened, talks = loaded.session(session, store=store, context=context_of(context)), loaded.talk_while_waiting
-    driver, code, line = TurnReporter(opened, store, agent, wait=not talks), 0, ""
+    driver, code, line = TurnReporter(opened, store, agent or "", wait=not talks), 0, ""
+    if workspace and model:
+        driver.advice = replace(driver.advice, chat_options=("--workspace", workspace, "--model", model))
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (It gives `input` line editing.)
@@ -52,6 +75,20 @@ def chat(
             if (typed := _read("> ")) is None:
                 raise typer.Exit(code if code == exits.ERROR else 0)
             line = typed
+
+
+def _agent_of(agent: str | None, workspace: str | None, model: str | None) -> Agent[Any]:
+    if not workspace:
+        if not agent:
+            raise UsageError("Name an agent with --agent MODULE:NAME, or give --workspace DIR and --model MODEL.")
+        return load_agent(agent)
+    if agent and agent != os.environ.get("OUTLAST_AGENT"):
+        raise UsageError("Give --agent or --workspace, not both. An agent of your own lists a Workspace in its tools.")
+    if not model:
+        raise UsageError("--workspace needs --model, such as anthropic:NAME, openai:NAME or openai-chat:NAME.")
+    from outlast.tools import Workspace  # It loads pydantic, which the other commands do without.
+
+    return Agent(model, name="coder", instructions=_CODING, tools=[Workspace(workspace)])
 
 
 def _read(prompt: str) -> str | None:

@@ -48,6 +48,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Restored:
+    """What `Session.rewind` has done about a workspace."""
+
+    files: list[str]
+    """The paths of the files that are as they were at the checkpoint again."""
+    commands: list[str]
+    """The shell commands that were started since. Nothing takes back what they did."""
+
+
+@dataclass(frozen=True)
 class Happened:
     """The call took effect, and `output` is its result."""
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Instructions = str | Callable[[ToolContext], str | Awaitable[str]]
 Models = str | Model | Sequence[str | Model]
+Tools = Iterable[Callable[..., Any] | Toolset | Iterable[AnyTool]]
 
 
 class AgentDefinition:
@@ -35,7 +36,7 @@ class AgentDefinition:
         name: str,
         description: str,
         instructions: Instructions,
-        tools: Iterable[Callable[..., Any] | Toolset],
+        tools: Tools,
         subagents: Iterable["AgentDefinition"],
         output_type: Any,
         limits: Limits | None,
@@ -61,7 +62,7 @@ class AgentDefinition:
         self.model = model
         self.name, self.description = name, description
         self.instructions: Instructions = scrub(instructions or "")
-        self.tools = [item if isinstance(item, Tool | Toolset) else tool(item) for item in tools]
+        self.tools = [each for item in tools for each in _tools_in(item)]
         self.subagents = list(subagents)
         self.limits, self.on_event = limits or Limits(), on_event
         self.background = bool(background)
@@ -130,6 +131,15 @@ class AgentDefinition:
                 raise UsageError(f"The name {name!r} belongs to a tool of Outlast's own: choose another.")
             taken.add(name)
         return {item.name: item for item in (*declared, *map(builtin_tools.builtin, own))}
+
+
+def _tools_in(item: Any) -> list[AnyTool | Toolset]:
+    """An entry may hold several, as a workspace does."""
+    if isinstance(item, Tool | Toolset):
+        return [item]
+    if isinstance(item, Iterable) and not callable(item) and not isinstance(item, str):
+        return [each for part in item for each in _tools_in(part)]
+    return [tool(item)]
 
 
 class _Hook:

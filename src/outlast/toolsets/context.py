@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 from outlast.core.text import as_json, scrub
 from outlast.errors import UsageError
 from outlast.events import OperationKind
+from outlast.toolsets.scratch import Scratch
 from outlast.toolsets.values import Duration, checked_name, json_value
 
 T = TypeVar("T")
@@ -70,6 +71,8 @@ class ToolContext(Generic[DepsT]):
     """The name of the tool that is called."""
     approved_by: tuple[str, ...] = ()
     """The names that were given with this call's approvals."""
+    scratch: Scratch | None = field(default=None, repr=False, compare=False)
+    """Only for Outlast's own workspace tools."""
 
     async def step(self, name: str, tool: Callable[..., Any], /, **arguments: Any) -> Any:
         """Call a tool or a plain function as one effect, and return its value as its return type describes it.

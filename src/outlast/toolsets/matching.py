@@ -16,6 +16,8 @@ class MissingContext(LookupError):
 
 def match_of(tool: AnyTool, given: dict[str, Any], validated: dict[str, Any], context: dict[str, Any]) -> str | None:
     """The fingerprint of its identity, or else of its arguments. None if those are just as they were given."""
+    if tool.folder:
+        return fingerprint([tool.folder, [validated.get(name) for name in tool.identity or validated]])
     if tool.identity is None:
         return None if validated == given else fingerprint(_plain(validated))
     return _fingerprint_of((*tool.identity, *tool.context_identity), validated, context)

@@ -126,6 +126,12 @@ class Tool(Generic[P, R]):
 
     kind: Literal["function", "delegation", "builtin"] = "function"
     """The runtime answers the calls of a sub-agent or of one of its own tools in other ways."""
+    folder: str | None = None
+    """The folder of this machine that it acts on, as a workspace's tools do.
+
+    The folder is part of its identity, in which text is compared exactly. Its calls keep the order of their reply.
+    Each attempt gets a `ctx.scratch`, and its `verify` may wait for as long as that attempt's work goes on.
+    """
 
     def __init__(self, function: Callable[P, R], name: str, parameters: Parameters, options: ToolOptions) -> None:
         functools.update_wrapper(self, function, updated=())

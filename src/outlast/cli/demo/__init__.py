@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from outlast.cli import exits
-from outlast.cli.demo import guarding
+from outlast.cli.demo import building, guarding
 from outlast.cli.demo.stage import Stage
 from outlast.cli.terminal import BOLD, GREEN, out
 from outlast.errors import OutlastError
@@ -22,12 +22,15 @@ _WAITING = exits.BY_STATUS["waiting"]
 
 class DemoKind(StrEnum):
     agent = "agent"
+    build = "build"
     langgraph = "langgraph"
 
 
 @app.command()
 def demo(
-    kind: Annotated[DemoKind, typer.Argument(help="Outlast's own agent, or the guard in LangGraph.")] = DemoKind.agent,
+    kind: Annotated[
+        DemoKind, typer.Argument(help="Refunds, a coding agent, or the guard in LangGraph.")
+    ] = DemoKind.agent,
 ) -> None:
     """Watch an agent survive kill -9. It needs no key and no network."""
     if kind is DemoKind.langgraph:
@@ -41,6 +44,9 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="outlast-demo-") as folder:
         if kind is DemoKind.langgraph:
             guarding.tell(Stage(Path(folder), "checkout.py"))
+            return
+        if kind is DemoKind.build:
+            building.tell(Path(folder))
             return
         stage = Stage(Path(folder), "shop.py")
         _a_refund_in_doubt(stage)

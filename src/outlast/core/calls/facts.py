@@ -53,11 +53,15 @@ class Facts:
     """The tool that made a call in doubt, if its `verify` can be asked from here."""
     verified: dict[str, datetime | None] = field(default_factory=dict)
     """The doubts that `verify` was asked about and did not settle. A time says when it answered `NotHappened`."""
+    findings: dict[str, str] = field(default_factory=dict)
+    """What `verify` has said of a doubt that it could not settle."""
     paused: set[str] = field(default_factory=set)
     """The names of the pauses that have been made."""
     is_open: Callable[[str], bool] = lambda _: False
     open_undos: tuple[str, ...] = ()
     """The undos of this tool that have no result yet."""
+    follows: str | None = None
+    """An open call, earlier in its reply, that must end before it starts."""
     claimant: Claimant = field(default_factory=Claimant)
     caps: tuple[CapUse, ...] = ()
     refusal: Refusal | None = None

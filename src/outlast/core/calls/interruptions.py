@@ -7,9 +7,9 @@ from outlast.core.calls.facts import Action, Facts, Pause, Verify, is_wait
 from outlast.core.operations.doubts import (
     CRASH,
     MAX_ATTEMPTS,
-    closing_result,
     doubt_id,
     refusal,
+    synthetic,
     trusts_absence,
 )
 from outlast.core.operations.operation import Operation
@@ -38,7 +38,8 @@ def after_interruption(operation: Operation, facts: Facts, now: datetime) -> Act
     if "ask" in policies or doubt.attempt >= MAX_ATTEMPTS or (operation.parent and not retry):
         return [wait_for_person(operation)]
     if not retry:
-        return [closing_result(operation, "exception-before-results")]
+        cause = facts.findings.get(doubt_id(doubt), doubt.cause)
+        return [synthetic(operation, "exception-before-results", "unknown", cause)]
     return None if doubt.cause == CRASH else _backoff(operation, facts)  # A restart has been pause enough.
 
 

@@ -18,6 +18,8 @@ from outlast.core.state.matches import recorded_match
 def towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetime) -> Action:
     if tool.kind == "builtin":
         return Builtin()
+    if facts.follows:
+        return [ev.CallWaiting(operation.id, operation.tool, kind="match", on=(facts.follows,))]
     start = ev.CallStarted(
         operation.id,
         operation.tool,

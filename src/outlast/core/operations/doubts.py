@@ -34,6 +34,7 @@ def doubt_about(
         "undo" if operation.kind == "undo" else "step" if operation.kind == "step" else "call",
         operation.parent.tool if operation.parent and proposal and proposal.private else None,
         match=started.match if started else None,
+        scratch=started.scratch if started else None,
     )
 
 

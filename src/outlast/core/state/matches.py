@@ -42,6 +42,8 @@ class Matches(Struct):
     """For a call that the model has had a notice about, the `seq` of the newest such message."""
     imported: dict[str, tuple[Call, int]] = {}
     """The calls of the last imported reply by their labels, each with its `seq`."""
+    restored: Archive[None] = field(default_factory=lambda: Archive(None))
+    """The calls whose changes to files a rewind has taken back, so that their successes no longer count."""
 
     def began(self, operation: Operation, match: str | None) -> None:
         """It has started, or has gone to the background."""

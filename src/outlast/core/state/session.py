@@ -351,6 +351,8 @@ class State(Struct, eq=False):
         self.history = self.history.without(self.withheld)
 
     def _rewind(self, event: ev.Rewound) -> None:
+        for call in event.restored:
+            self.matches.restored[call] = None
         history, self.configured = self.rewinds.take(event.to)
         self.history = history.without(self.withheld)
         if event.notice:

@@ -76,7 +76,7 @@ class TreeState:
         newest = None
         for state in (self.root, *self.children.values()):
             for success in filter(None, map(state.matches.successes.get, keys)):
-                if newest is None or success.at > newest.at:
+                if (newest is None or success.at > newest.at) and success.call not in self.root.matches.restored:
                     newest = replace(success, session=success.session or state.id)
         return newest
 

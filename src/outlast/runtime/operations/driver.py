@@ -1,6 +1,7 @@
 """Moving one operation on: gather the facts, ask `next_action`, and do what it says."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -45,11 +46,12 @@ from outlast.runtime.operations.attempt import Attempt, Conventions
 from outlast.runtime.operations.engine import CallEngine, T
 from outlast.runtime.operations.recall import recall
 from outlast.runtime.operations.relations import RepeatFinder
-from outlast.runtime.sessions import inbox
+from outlast.runtime.sessions import inbox, scratch
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets import outcomes, results
 from outlast.toolsets.context import ToolContext
+from outlast.toolsets.scratch import Scratch
 from outlast.toolsets.tool import AnyTool
 
 _CALLS, _UNDOS = Conventions(outcomes.returned), Conventions(outcomes.returned, advises=False)
@@ -303,15 +305,33 @@ class Driver(CallEngine):
     def _context_of(self, doubt: ev.Doubted, tool: str) -> ToolContext:
         return self.run.context(doubt.call, doubt.key, doubt.attempt, doubt.session_id, tool)
 
+    def _with_scratch(self, context: ToolContext, name: str) -> ToolContext:
+        store, tree = self.run.journal.store, self.run.tree
+
+        def is_cancelled() -> bool:
+            return context.call_id == self.operation.id and self.must_stop() and not tree.halt
+
+        folder, put_blob = scratch.home(store, tree.root.id) / name, partial(store.put_blob, tree.root.id)
+        return dataclasses.replace(
+            context, scratch=Scratch(folder, scratch.store_folder(store), put_blob, is_cancelled)
+        )
+
     async def _verify(self, doubt: ev.Doubted) -> None:
         await self.run.journal.sync()
+        if self.facts.ending:
+            scratch.cancel(self._store, self._root_id, [self.operation])
         tool = self._relations.verifier(doubt) if self._relations else None
         context = self._context_of(doubt, tool.name if tool else doubt.tool)
+        if doubt.scratch and (scratch.home(self._store, self._root_id) / doubt.scratch).is_dir():
+            context = self._with_scratch(context, doubt.scratch)
         encode = partial(results.fitting, tool) if tool and doubt.kind == "step" else outcomes.returned
         await self.verify(tool and watcher.get()(self.run, tool), doubt, context, encode)
 
     async def _attempt(self, events: list[ev.Event]) -> None:
         run, operation = self.run, self.operation
+        if self.tool and self.tool.folder and not self.tool.read_only and isinstance(events[-1], ev.CallStarted):
+            name = scratch.make(self._store, self._root_id, events[-1].key or operation.key)
+            events = [*events[:-1], replace(events[-1], scratch=name)]
         run.tree.record(run.journal, events)
         if self.tool is None or operation.started is None:
             raise TypeError("An attempt needs a tool and a start.")
@@ -323,7 +343,7 @@ class Driver(CallEngine):
         if operation.kind == "step":
             conventions = Conventions(partial(results.stored, self.tool))
         attempt = Attempt(tool, operation.started, conventions, tool.is_async)
-        context = self.context()
+        context = self._with_scratch(self.context(), operation.started.scratch or "") if tool.folder else self.context()
         arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
         with tracing.tool_call(run.journal.id, operation) as span:
             token = running.set((*running.get(), context))

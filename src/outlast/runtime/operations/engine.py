@@ -25,7 +25,7 @@ from outlast.core.operations.outcome import AttemptOutcome, Succeeded, Unknown, 
 from outlast.core.state.session import State
 from outlast.core.text import clip, describe
 from outlast.core.values import Happened, NotHappened
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import OutcomeUnknown, OutlastError, UsageError
 from outlast.journal import Store
 from outlast.runtime import clock
 from outlast.runtime.jobs import Job
@@ -140,6 +140,8 @@ class CallEngine(ABC):
         found = await self._look_up(tool, doubt, context) if tool else None
         if found is None and self.interrupted():
             return  # It has not had its chance.
+        if isinstance(found, Unknown) and isinstance(finding := await self.screened(found, doubt), Unknown):
+            self.facts.findings[doubt_id(doubt)] = finding.cause
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
         if not isinstance(found, Happened):
             return
@@ -155,15 +157,19 @@ class CallEngine(ABC):
         else:
             await self.write(lambda tree: tree.admit(resolution(doubt.call, outcome, "verify")))
 
-    async def _look_up(self, tool: AnyTool, doubt: ev.Doubted, context: ToolContext) -> Happened | NotHappened | None:
-        """None if `verify` cannot tell, fails or takes too long."""
+    async def _look_up(
+        self, tool: AnyTool, doubt: ev.Doubted, context: ToolContext
+    ) -> Happened | NotHappened | Unknown | None:
+        """None if `verify` cannot tell, fails or takes too long. By raising `OutcomeUnknown`, it can say why."""
         if tool.verify is None:
             return None
         try:
             lookup = partial(tool.verify, context, tool.bound | tool.validate(doubt.arguments))
             job = Job(lookup, inspect.iscoroutinefunction(tool.verify))
-            in_time = await self.watch(job, VERIFY_SECONDS)
-            found = job.future.result() if in_time and not job.future.cancelled() else None
+            await self.watch(job, None if tool.folder else VERIFY_SECONDS)
+            found = job.future.result() if job.future.done() and not job.future.cancelled() else None
+        except OutcomeUnknown as error:
+            return Unknown(str(error), quotes_error=True)
         except Exception:
             log.warning("The verify of %s failed, so the outcome stays unknown.", tool.name, exc_info=True)
             return None

@@ -27,7 +27,8 @@ class RepeatFinder:
     def earlier(self, asker: Operation, validated: dict[str, Any], match: str | None) -> Iterator[EarlierCall]:
         """Steps are their author's own word, so only a doubt stops one."""
         tree, state, tool = self._run.tree.state, self._run.state, self.tool
-        keys = match_keys(tool.names, asker.fingerprint, match) if asker.call else ()
+        given = match if match and tool.folder else asker.fingerprint  # In another folder, it is another action.
+        keys = match_keys(tool.names, given, match) if asker.call else ()
         for _, call in tree.running_matches(keys):
             # Of two in the background, the one that has begun goes first, and otherwise the older.
             goes_first = call.started or call.child or not asker.receipt or (call.seq, call.id) < (asker.seq, asker.id)
@@ -36,6 +37,8 @@ class RepeatFinder:
                 yield EarlierCall(call.id, "parked" if is_parked else "running", "arguments", operation=call)
         if tree.root.shared.doubts:
             for (doubt, relation), likeness in self._indexed_doubts().alike(asker.arguments, validated):
+                if tool.folder and doubt.event.scratch and doubt.event.match != match:
+                    continue
                 is_retrying = (own := tree.find(doubt.id)) is not None and own.under_way
                 yield in_doubt(doubt, likeness, relation, asker, tool, is_retrying)
         if success := tree.newest_success(keys):

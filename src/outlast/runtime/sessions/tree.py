@@ -18,7 +18,7 @@ from outlast.journal import Writer, codec
 from outlast.messages import Text
 from outlast.runtime import clock
 from outlast.runtime.jobs import Wakeup
-from outlast.runtime.sessions import processes
+from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
@@ -172,6 +172,8 @@ class TreeWriter(TreeReader):
         """Record what was decided for an operation of this journal. Doubts and answers go to the root."""
         self.moment += 1
         for event in events:
+            if isinstance(event, ev.CallResult) and event.synthetic and (call := journal.state.open.get(event.call)):
+                scratch.cancel(journal.store, self.root.id, [call])
             if isinstance(event, ev.Resolved | ev.Signalled):
                 self.admit(event)  # The same one, or another resolution, may already be on record.
             elif isinstance(event, ROOT_EVENTS):

@@ -1,0 +1,4 @@
+.PHONY: demo-build
+
+demo-build: .venv/.base
+	$(BIN)/outlast demo build
