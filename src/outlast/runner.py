@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 from msgspec.structs import replace
 
 from outlast import events as ev
+from outlast.admin.deletion import finish_deletions
 from outlast.agent import Agent
 from outlast.core.text import describe
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, UsageError
@@ -134,7 +135,7 @@ class Runner:
         only = next(iter(self._agents)) if len(self._agents) == 1 else None
         while True:
             try:
-                await self.store.finish_deletions()
+                await finish_deletions(self.store)
                 async with aclosing(watch_ready(self.store, only, lambda: clock.now())) as lists:
                     async for summaries in lists:
                         await self._take(summaries)

@@ -17,7 +17,7 @@ from outlast.core.ids import check_session_id
 from outlast.core.prompt.compaction import plan_cut
 from outlast.core.text import scrub
 from outlast.core.tree.pending import PendingItem
-from outlast.core.values import Happened, NotHappened, Pending, Result
+from outlast.core.values import Happened, NotHappened, Pending, Restored, Result
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
@@ -331,9 +331,13 @@ class Session(Generic[OutputT]):
         owner = Session[str](root_id, store=self.store, created_by=self._tenant.created_by) if root_id else self
         await owner._write(lambda tree: edits.withhold(tree, self.id, seq))
 
-    async def rewind(self, to: int) -> None:
-        """Go back to a checkpoint, cancelling any open turn. Nothing is erased, and no effect is undone."""
-        await self._write(lambda tree: edits.rewind(tree, to))
+    async def rewind(self, to: int, *, files: bool = False) -> Restored | None:
+        """Go back to a checkpoint, cancelling any open turn. Nothing is erased, and no effect is undone.
+
+        With `files`, it also restores what a workspace's file tools have changed since, and says what it did. If
+        anything else has changed one of those files, it raises `UsageError` and does nothing.
+        """
+        return await self._write(lambda tree: edits.rewind(tree, to, bool(files)))
 
     async def fork(self, at: int, new_id: str) -> "Session[OutputT]":
         """A new session with this one's history up to a checkpoint, its own keys, and no children."""

@@ -12,7 +12,7 @@ from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageErro
 from outlast.journal import Store, codec
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.journal.summary import Summary
-from outlast.runtime.sessions import processes
+from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_nothing_runs, check_root
 from outlast.runtime.sessions.tree import TreeReader
@@ -44,6 +44,15 @@ async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journ
     if not force and (reason := await _reason_to_keep(view)):
         raise UsageError(f"Session {root_id} was not deleted, because {reason}. Use force to delete it all the same.")
     await store.delete(root_id, None if force else view.root.size)
+    await scratch.remove(store, root_id)
+
+
+async def finish_deletions(store: Store) -> None:
+    """Remove what was left here by a deletion that was cut short, or was made on another machine."""
+    await store.finish_deletions()
+    for root_id in scratch.roots(store):
+        if (summary := await store.summary(root_id)) and summary.state == "deleted":
+            await scratch.remove(store, root_id)
 
 
 async def _check_nothing_was_left_running(view: TreeReader) -> None:
@@ -76,7 +85,7 @@ async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[
     """Delete the roots that were last written before a time and have nothing open. Yields each one of that age."""
     after: str | None = ""
     if not dry_run:
-        await store.finish_deletions()
+        await finish_deletions(store)
     while after is not None:
         page = await store.sessions(SessionQuery(states=NOT_DELETED, order="id", after=after, limit=_PAGE))
         after = page.next
@@ -99,6 +108,7 @@ async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None
         return "it has just been used"
     if (reason := await _reason_to_keep(view)) is None and not dry_run:
         await store.delete(listed.id, view.root.size)
+        await scratch.remove(store, listed.id)
     return reason
 
 

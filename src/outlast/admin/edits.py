@@ -7,11 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from outlast import events as ev
+from outlast.admin import restoring
 from outlast.admin.rewind_notice import calls_since
 from outlast.core import ids
 from outlast.core.operations.doubts import doubt_about
 from outlast.core.state.history import to_show
 from outlast.core.state.matches import located
+from outlast.core.values import Restored
 from outlast.errors import JournalDamaged, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.messages import AssistantMessage, Call, Message, Text, ToolMessage
@@ -79,19 +81,22 @@ async def check_checkpoint(journal: Journal, seq: int) -> None:
         raise UsageError(f"{seq!r} is not a checkpoint of session {journal.id}. Its latest are {found[-20:]}.")
 
 
-async def rewind(tree: TreeWriter, to: int) -> None:
+async def rewind(tree: TreeWriter, to: int, files: bool) -> Restored | None:
     root = tree.root
     check_open(root.state)
     check_nothing_to_undo(tree)
     await check_checkpoint(root, to)
+    restoration = await restoring.plan(root, to) if files else None
     if root.state.turn:
         async with tree.editing(root, "closing its turn"):
             await cancel_open_turn(tree, "rewound")
     await root.reload(to)
     await tree.load()
-    notice = await calls_since(root, to)
+    restored, undone = (await restoration.carry_out(), tuple(restoration.calls)) if restoration else (None, ())
+    notice = await calls_since(root, to, set(undone))
     async with tree.editing(root, "rewinding"):
-        root.record(ev.Rewound(to, notice))
+        root.record(ev.Rewound(to, notice, undone))
+    return restored
 
 
 async def create(
@@ -152,7 +157,8 @@ async def forked(source: TreeReader, at: int, new_id: str) -> AsyncIterator[ev.E
     done = (
         item for each in (state, *tree.children.values()) for item in located(each.matches.successes, each.id).items()
     )
-    yield ev.Forked(root.id, dict(sorted((item for item in done if item[1].at >= since), key=lambda item: item[1].at)))
+    standing = (item for item in done if item[1].at >= since and item[1].call not in state.matches.restored)
+    yield ev.Forked(root.id, dict(sorted(standing, key=lambda item: item[1].at)))
     if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
         yield ev.ContextSet(state.context)
     for target in sorted(state.withheld):

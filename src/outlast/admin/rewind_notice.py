@@ -1,7 +1,7 @@
 """Telling a model which calls ran in the part of its history that a rewind or a fork takes back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -19,14 +19,26 @@ _LISTED = 50
 _HEADING = "[Outlast] A part of this conversation was taken back, but these calls in it were not undone:"
 
 
-async def calls_since(journal: Journal, checkpoint: int) -> str | None:
+async def calls_since(journal: Journal, checkpoint: int, restored: Container[str] = ()) -> str | None:
+    """It leaves out the calls whose files are `restored` now, or have been before."""
     history, notices = await _read(journal.store, journal.id, lambda event: event.seq == checkpoint)
-    ran = await _listed(journal.store, history)
+    ran = [
+        (call.tool, _describe(call, withheld))
+        for call, withheld in await _ran(journal.store, history)
+        if call.id not in restored and call.id not in journal.state.matches.restored
+    ]
     # A fork has been told of its source's calls, and that notice is taken back too.
     lines = [each.text.removeprefix(f"{_HEADING}\n") for each in notices if each.seq not in history.withheld]
     lines += [f"- {count} earlier calls of {tool}" for tool, count in Counter(t for t, _ in ran[:-_LISTED]).items()]
     lines += [line for _, line in ran[-_LISTED:]]
     return "\n".join([_HEADING, *lines]) if lines else None
+
+
+async def all_calls_since(journal: Journal, checkpoint: int) -> list[CallRecord]:
+    """Those that may have left an effect, with the calls of its sub-agents, in the order in which they started."""
+    history, _ = await _read(journal.store, journal.id, lambda event: event.seq == checkpoint)
+    calls = (call for call, _ in await _ran(journal.store, history) if call.attempts)
+    return sorted(calls, key=lambda call: call.attempts[-1].ts)
 
 
 async def _read(
@@ -42,11 +54,11 @@ async def _read(
     return history, notices
 
 
-async def _listed(
+async def _ran(
     store: Store, history: CallHistory, inherited: Withholding = NOTHING_WITHHELD
-) -> list[tuple[str, str]]:
-    """The tool and the line for each of a session's calls, and then for those of its sub-agents."""
-    found = [(call.tool, _describe(call, history.withholding(call, inherited))) for call in _not_undone(history)]
+) -> list[tuple[CallRecord, Withholding]]:
+    """A session's calls, and then those of its sub-agents, each with what a model must not be told of it."""
+    found = [(call, history.withholding(call, inherited)) for call in _not_undone(history)]
     delegations: dict[str, list[CallRecord]] = {}
     for call in history.calls.values():
         if call.child:
@@ -55,7 +67,7 @@ async def _listed(
         with suppress(JournalDamaged):  # Its delegation is listed all the same.
             of_child, _ = await _read(store, child_id, partial(_delivers, {call.key for call in calls}))
             # A sub-agent remembers its earlier tasks, so the strictest of its delegations covers all its calls.
-            found += await _listed(store, of_child, max(history.withholding(call, inherited) for call in calls))
+            found += await _ran(store, of_child, max(history.withholding(call, inherited) for call in calls))
     return found
 
 

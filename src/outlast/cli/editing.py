@@ -64,10 +64,21 @@ def fork(
 
 
 @app.command()
-def rewind(session: SessionArgument, checkpoint: Checkpoint, store: StoreOption = None) -> None:
-    """Go back to a checkpoint. No effect is undone."""
-    asyncio.run(Session(session, store=store).rewind(checkpoint))
-    out.line(f"Rewound to checkpoint {checkpoint}. What the calls since then did is not undone.")
+def rewind(
+    session: SessionArgument,
+    checkpoint: Checkpoint,
+    files: Annotated[bool, typer.Option("--files", help="Also restore what a workspace's file tools changed.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Go back to a checkpoint. No effect is undone, unless you give --files."""
+    if restored := asyncio.run(Session(session, store=store).rewind(checkpoint, files=files)):
+        for file in restored.files:
+            out.line(f"Restored {file}")
+        for command in restored.commands:
+            out.line(f"Not taken back: {command}")
+    out.line(
+        f"Rewound to checkpoint {checkpoint}. What {'other' if files else 'the'} calls since then did is not undone."
+    )
 
 
 @app.command()
