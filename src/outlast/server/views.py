@@ -16,7 +16,6 @@ from outlast.core.text import digest
 from outlast.journal import SessionState, attachments
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.reports.pending import recounted
-from outlast.runtime import clock
 from outlast.server.callers import Admitted
 from outlast.server.page import cards, fields, search, subagents
 from outlast.server.page.attention import Attention
@@ -143,7 +142,6 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             link=_linker(f"#/sessions/{id}", q=q, at=at, start=start, count=count, open=open),
             summary=summary,
             transcript=transcript,
-            now=clock.now(),
             usage=await transcripts.usage(transcript),
             cards=[card for card in asked if not summary.parent or card.owner in owners],
             at_work=at_work,

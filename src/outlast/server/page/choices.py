@@ -169,7 +169,10 @@ def _happened(case: Situation) -> Choice:
     labels = {"conflict": "I have checked: close this", "undo": f"It was undone: {effect}"}
     label = labels.get(case.trouble or "", f"It happened: {effect}")
     buttons = [Button(label, "resolve", f"Recorded that {case.subject} happened", {"happened": True})]
-    return Choice("happened", buttons, field("output", "Its result", case.pending.schema, required=False))
+    # Without a result, the call gets a sentence. That is enough for a model, but a program needs the declared type.
+    schema = case.pending.schema
+    required = schema is not None and schema.get("type") != "string" and (case.is_scope or case.trouble == "step")
+    return Choice("happened", buttons, field("output", "Its result", schema, required))
 
 
 def _not_happened(case: Situation) -> Choice:

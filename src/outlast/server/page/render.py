@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from outlast.runtime import clock
 from outlast.server.page import search
 
 _HIDDEN = re.compile(
@@ -66,7 +67,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.filters.update(literal=literal, preview=search.preview)
-_templates.globals["call_text"] = call_text
+_templates.globals.update(call_text=call_text, now=lambda: clock.now())  # A test may replace the clock.
 
 
 def render(template: str, **values: Any) -> Markup:
