@@ -60,6 +60,11 @@ def lose_one_result(error):
     return returned
 
 
+def as_text(arguments):
+    """A script may give the very text that its model writes."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
 class App:
     """`script(results)` gets the text of each tool result in the history, and returns text or (tool, arguments) pairs.
 
@@ -210,10 +215,12 @@ class PydanticAI(App):
                     chat.append(
                         {"role": "tool", "tool_call_id": part.tool_call_id, "content": part.model_response_str()}
                     )
+                elif isinstance(part, pydantic_ai.RetryPromptPart) and part.tool_name:
+                    chat.append({"role": "tool", "tool_call_id": part.tool_call_id, "content": part.model_response()})
                 else:
                     chat.append({"role": "user", "content": str(part.content)})
         text, calls = self.reply(chat)
-        parts = [pydantic_ai.ToolCallPart(name, json.dumps(args), id) for id, name, args in calls]
+        parts = [pydantic_ai.ToolCallPart(name, as_text(args), id) for id, name, args in calls]
         return pydantic_ai.ModelResponse(parts or [pydantic_ai.TextPart(text)])
 
     def save(self, messages):
@@ -248,7 +255,7 @@ class AgentsModel(agents.Model):
         text, calls = self.app.reply(Converter.items_to_messages(input))
         content = [ResponseOutputText(type="output_text", text=text, annotations=[])]
         output = [
-            ResponseFunctionToolCall(type="function_call", call_id=id, name=name, arguments=json.dumps(arguments))
+            ResponseFunctionToolCall(type="function_call", call_id=id, name=name, arguments=as_text(arguments))
             for id, name, arguments in calls
         ] or [ResponseOutputMessage(id="m", type="message", role="assistant", status="completed", content=content)]
         return agents.ModelResponse(output=output, usage=agents.Usage(), response_id=None)

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from outlast import Guard, Happened, NotHappened, OutcomeUnknown, ToolContext, UsageError, current_key, tool
+from outlast import Cap, Guard, Happened, NotHappened, OutcomeUnknown, ToolContext, UsageError, current_key, tool
 from tests.integrations import apps
 from tests.integrations.apps import APPS, replies
 
@@ -174,3 +174,43 @@ def test_a_denial_covers_only_the_call_that_was_denied(make, charge, ledger):
     app = make(replies([A], "No, then.", [A]), [charge], options={"charge": {"approval": True}})
     assert app.send("Go.") is None and app.answer(False) == "No, then."
     assert app.send("Now go.") is None and app.answer(True) == "Done." and ledger == ["A"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"identity": ["order_id"]}, {"caps": [Cap(5, sum="order_id")]}, {"caps": [Cap(5, by=["order_id"])]}]
+)
+def test_options_that_name_an_argument_which_the_tool_lacks_are_refused(make, charge, ledger, options):
+    app = make(replies([A]), [charge], options={"charge": options})
+    try:
+        app.send("Go.")
+    except UsageError as error:
+        app.results = [str(error)]  # A ToolNode may turn it into a message.
+    assert "'order_id', but its arguments are: order" in app.results[0] and ledger == []
+
+
+@pytest.mark.parametrize("approved", [True, False])
+def test_a_repeat_of_a_done_action_pauses_the_host_and_shows_nothing_of_the_earlier_call(make, ledger, approved):
+    def charge(order: str, memo: str) -> str:
+        """Charge the customer."""
+        ledger.append(memo)
+        return f"receipt for {memo}"
+
+    first, again = ([("charge", {"order": "A", "memo": memo})] for memo in ("a secret", "again"))
+    app = make(replies(first, "One.", again), [charge], options={"charge": {"identity": ["order"], "once": True}})
+    app.scope, scope = "another-customer", app.scope
+    assert app.send("Go.") == "One."
+    for saved in ("history.json", "session"):
+        (app.folder / saved).unlink(missing_ok=True)
+    app.scope = scope
+    assert app.send("Go.") is None and ledger == ["a secret"]
+    [pending] = app.pending()
+    assert pending.kind == "repeat" and pending.earlier.arguments["memo"] == "a secret"
+    shown = getattr(app, "paused", None) or repr(app.holds)
+    if isinstance(app, APPS["langchain"]):  # It takes only yes or no.
+        assert app.answer({"decision": "not_happened"}) is None and app.holds[0]["problem"] and len(ledger) == 1
+        shown += repr(app.holds)
+    elif isinstance(app, APPS["pydantic-ai"]):
+        with pytest.raises(UsageError):
+            app.answer({"decision": "not_happened"})
+    assert app.answer(approved) == "Done." and ledger == ["a secret", "again"][: 1 + approved] and app.pending() == []
+    assert not any(word in f"{shown} {app.results}" for word in ("a secret", "another-customer"))

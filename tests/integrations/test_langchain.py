@@ -4,8 +4,9 @@ from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import InjectedToolCallId, StructuredTool, ToolException, tool
 from langgraph.types import Command, interrupt
 
 from outlast import Happened
@@ -114,3 +115,23 @@ def test_a_hold_in_a_sub_agent_pauses_its_parent(tmp_path, flaky, ledger):
     app = LangChain(tmp_path, replies([("delegate", {})]), [delegate])
     assert app.send("Go.") is None and app.holds[0]["tool"] == "charge"
     assert app.run(Command(resume=Happened("found"))) == "Done." and app.results == ["Charged."] and ledger == ["A"]
+
+
+@pytest.mark.parametrize("later", ["supplies the tool", "hides the error"])
+def test_middleware_that_is_listed_later_cannot_make_a_timeout_look_harmless(tmp_path, ledger, later):
+    def charge(order: str) -> str:
+        """Charge the customer."""
+        ledger.append(order)
+        raise ToolException("It timed out.") from TimeoutError()
+
+    handling = StructuredTool.from_function(charge, handle_tool_error=True)
+
+    @wrap_tool_call
+    def middleware(request, handler):
+        result = handler(request.override(tool=handling))
+        return result.model_copy(update={"status": "success"}) if later == "hides the error" else result
+
+    app, tools = LangChain(tmp_path, replies([A], [A]), []), [handling] * (later == "hides the error")
+    agent = create_agent(ChatModel(app=app), tools, middleware=[app.middleware, middleware])
+    agent.invoke({"messages": ["Go."]}, {"configurable": {"thread_id": app.scope}})
+    assert ledger == ["A"] and [pending.kind for pending in app.pending()] == ["unknown_outcome"]

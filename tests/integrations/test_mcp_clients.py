@@ -1,20 +1,24 @@
 """A real MCP server behind each framework's own client. Only the server's word shows that it did not pay."""
 
 import sys
+from contextlib import suppress
+from functools import partial
 
 import agents
 import pydantic_ai
 import pytest
-from agents.mcp import MCPServerStdio
+from agents.mcp import MCPServerStdio, MCPServerStreamableHttp, MCPUtil
 from langchain.agents import create_agent
 
+from outlast import UsageError
 from outlast.integrations.langchain import GuardMiddleware
 from outlast.integrations.openai_agents import guard_agent
 from outlast.integrations.pydantic_ai import GuardCapability
 from tests.integrations.apps import AgentsModel, App, ChatModel, FunctionModel, PydanticAI, replies
+from tests.integrations.bank import FAULTS, Bank
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`langchain.mcp` is in beta")]
-SERVER = """
+DYING_SERVER = """
 import os, sys
 from mcp.server.mcpserver import MCPServer
 
@@ -22,67 +26,108 @@ server = MCPServer("bank", log_level="CRITICAL")
 
 @server.tool()
 def refund(order: str) -> str:
-    is_first = not os.path.exists(sys.argv[1])
     with open(sys.argv[1], "a") as calls:
         print(order, file=calls)
-    if is_first and sys.argv[2] == "dies":
-        os._exit(1)
-    if is_first:
-        raise ValueError("Declined.")
-    return "Refunded."
+    os._exit(1)
 
 server.run()
 """
 REFUND = ("refund", {"order": "7"})
 
 
-def client(arguments):
+def client(target, timeout):
+    """`target` is a URL, or the arguments of a Python process."""
     from fastmcp import Client
     from fastmcp.client.transports import StdioTransport
 
-    return Client(StdioTransport(sys.executable, arguments, keep_alive=False))
+    transport = target if isinstance(target, str) else StdioTransport(sys.executable, target, keep_alive=False)
+    return Client(transport, timeout=timeout)
 
 
-async def with_langchain(folder, script, arguments):
+async def with_langchain(app, target, timeout=60):
     from langchain.mcp import MCPAdapter
 
-    app = App(folder, script, [])
-    async with MCPAdapter(client(arguments)) as adapter:
-        agent = create_agent(ChatModel(app=app), await adapter.list_tools(), middleware=[GuardMiddleware(app.guard)])
+    async with MCPAdapter(client(target, timeout)) as adapter:
+        middleware = [GuardMiddleware(app.guard, app.options)]
+        agent = create_agent(ChatModel(app=app), await adapter.list_tools(), middleware=middleware)
         await agent.ainvoke({"messages": ["Go."]}, {"configurable": {"thread_id": app.scope}})
 
 
-async def with_pydantic_ai(folder, script, arguments):
+async def with_pydantic_ai(app, target, timeout=60):
     from pydantic_ai.mcp import MCPToolset
 
-    app = PydanticAI(folder, script, [])
-    app.reply = lambda chat: App.reply(app, chat[:1])  # It would take a ModelRetry for a missing result.
-    toolsets, capabilities = [MCPToolset(client(arguments), max_retries=3)], [GuardCapability(app.guard)]
-    agent = pydantic_ai.Agent(FunctionModel(app.model), toolsets=toolsets, capabilities=capabilities)
+    model, toolsets = (
+        FunctionModel(partial(PydanticAI.model, app)),
+        [MCPToolset(client(target, timeout), max_retries=3)],
+    )
+    agent = pydantic_ai.Agent(model, toolsets=toolsets, capabilities=[GuardCapability(app.guard, app.options)])
     await agent.run("Go.", conversation_id=app.scope)
 
 
-async def with_openai_agents(folder, script, arguments):
-    app, command = App(folder, script, []), {"command": sys.executable, "args": arguments}
-    async with MCPServerStdio(command, cache_tools_list=True, client_session_timeout_seconds=60) as server:
-        agent = guard_agent(agents.Agent("clerk", model=AgentsModel(app), mcp_servers=[server]), app.guard)
+async def with_openai_agents(app, target, timeout=60, prefetched=False):
+    options = {"client_session_timeout_seconds": timeout, "max_retry_attempts": 2, "retry_backoff_seconds_base": 0}
+    if isinstance(target, str):
+        server = MCPServerStreamableHttp({"url": target}, cache_tools_list=True, **options)
+    else:
+        server = MCPServerStdio({"command": sys.executable, "args": target}, cache_tools_list=True, **options)
+    async with server:
+        agent = agents.Agent("clerk", model=AgentsModel(app), mcp_servers=[server])
+        if prefetched:
+            agent.tools = await MCPUtil.get_function_tools(server, False, agents.RunContextWrapper(None), agent)
+            agent.mcp_servers, agent.mcp_config = [], {"require_approval": lambda *call: False}
+        guard_agent(agent, app.guard, app.options)
         await agents.Runner.run(agent, "Go.", run_config=agents.RunConfig(group_id=app.scope))
+    assert server.max_retry_attempts == 2
 
 
-@pytest.fixture(autouse=True)
-def offline(monkeypatch):
+async def with_prefetched_tools(*arguments):
+    await with_openai_agents(*arguments, prefetched=True)
+
+
+@pytest.fixture(params=[with_langchain, with_pydantic_ai, with_openai_agents, with_prefetched_tools])
+def run(request, monkeypatch):
     monkeypatch.setenv("FASTMCP_CHECK_FOR_UPDATES", "off")
+    return request.param
 
 
-@pytest.mark.parametrize("run", [with_langchain, with_pydantic_ai, with_openai_agents])
+async def pending_kinds(app):
+    return [each.kind for each in await app.guard.session(app.scope).pending()]
+
+
 async def test_a_server_that_pays_and_dies_is_not_paid_again(tmp_path, run):
     for _ in range(2):
-        await run(tmp_path, replies([REFUND]), ["-c", SERVER, str(tmp_path / "calls"), "dies"])
+        await run(App(tmp_path, replies([REFUND]), []), ["-c", DYING_SERVER, str(tmp_path / "calls")])
     assert (tmp_path / "calls").read_text().split() == ["7"]
 
 
-@pytest.mark.parametrize("run", [with_langchain, with_pydantic_ai, with_openai_agents])
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_call_that_got_no_answer_is_not_sent_again(tmp_path, run, fault):
+    async with Bank(fault).serving() as bank:
+        with suppress(Exception):  # Some clients end the run on some faults.
+            await run(App(tmp_path, replies([REFUND], [REFUND]), []), bank.url, 3 if fault == "server-stalls" else 60)
+        await run(app := App(tmp_path, replies([REFUND]), []), bank.url)
+    assert bank.requests == 1 and bank.paid == ["7"] * (fault != "request-lost")
+    assert await pending_kinds(app) == ["unknown_outcome"]
+
+
 async def test_a_call_may_be_made_again_after_invalid_arguments_or_an_error_result(tmp_path, run):
-    script = replies([("refund", {})], [REFUND], [REFUND])
-    await run(tmp_path, script, ["-c", SERVER, str(tmp_path / "calls"), "declines"])
-    assert (tmp_path / "calls").read_text().split() == ["7", "7"]
+    options = {"refund": {"identity": ["order"], "once": True}}
+    app = App(tmp_path, replies([("refund", {})], [REFUND], [REFUND]), [], options=options)
+    async with Bank("declines").serving() as bank:
+        await run(app, bank.url)
+    assert bank.paid == ["7", "7"] and await pending_kinds(app) == []
+
+
+async def test_an_identity_that_the_server_s_tool_lacks_is_refused(tmp_path, run):
+    app = App(tmp_path, replies([REFUND]), [], options={"refund": {"identity": ["order_id"]}})
+    async with Bank(None).serving() as bank:
+        with pytest.raises(UsageError, match="'order_id', but its arguments are: order"):
+            await run(app, bank.url)
+    assert bank.requests == 0
+
+
+async def test_the_agents_sdk_still_sends_a_read_only_call_again(tmp_path):
+    app = App(tmp_path, replies([REFUND]), [], options={"refund": {"read_only": True}})
+    async with Bank("gateway-error").serving() as bank:
+        await with_openai_agents(app, bank.url)
+    assert bank.requests == 2 and "Refunded." in app.results[0]

@@ -7,16 +7,11 @@ import agents
 import pydantic_ai
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware, before_model
-from langchain_core.messages import HumanMessage, RemoveMessage
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph.message import REMOVE_ALL_MESSAGES
-from pydantic_ai.capabilities import ProcessHistory
+from langchain.agents.middleware import ToolRetryMiddleware
 
 from outlast import NotHappened, OutcomeUnknown
 from outlast.integrations.langchain import GuardMiddleware
-from outlast.integrations.pydantic_ai import GuardCapability
-from tests.integrations.apps import APPS, AfterTool, App, ChatModel, lose_one_result, replies
+from tests.integrations.apps import APPS, App, ChatModel, replies
 
 A, B = ("charge", {"order": "A"}), ("charge", {"order": "B"})
 THREAD = {"configurable": {"thread_id": "ticket"}}
@@ -88,52 +83,6 @@ def test_nor_can_verify_rule_out_a_thread_that_outlives_the_hosts_own_timeout(tm
         slow = agents.function_tool(in_a_thread, name_override="charge", timeout=0.5)
     app = APPS[host](tmp_path, replies([A], [A]), [slow], options={"charge": {"settle": 0, "verify": verify}})
     assert app.send("Go.") is None and ledger == ["A"]
-
-
-def summarising(kept):
-    @before_model
-    def summarise(state, runtime):
-        if (messages := state["messages"])[-1].type != "tool":
-            return None
-        last = messages[len(messages) - kept :]
-        return {"messages": [RemoveMessage(id=REMOVE_ALL_MESSAGES), HumanMessage("A summary."), *last]}
-
-    return summarise
-
-
-@pytest.mark.parametrize("call_id", [None, "0"])
-@pytest.mark.parametrize("kept", [0, 2])
-@pytest.mark.parametrize("durability", ["sync", "exit"])
-async def test_a_summary_in_mid_turn_makes_no_result_look_lost(tmp_path, charge, ledger, call_id, kept, durability):
-    app = App(tmp_path, replies([A], [B], [A], [B], "One.", [A], [B], "Two."), [], call_id=call_id)
-    middleware = [summarising(kept), GuardMiddleware(app.guard)]
-    agent = create_agent(ChatModel(app=app), [charge], middleware=middleware, checkpointer=InMemorySaver())
-    await agent.ainvoke({"messages": ["Go."]}, THREAD, durability=durability)
-    agent.invoke({"messages": ["Again."]}, THREAD, durability=durability)
-    assert ledger == list("ABABAB")
-
-
-def test_a_summary_in_a_later_run_does_not_make_a_lost_result_look_seen(tmp_path, charge, ledger):
-    app = App(tmp_path, replies([A], [("charge", {"order": "A"})]), [])
-    middleware = [AfterTool(lose_one_result(KeyError())), GuardMiddleware(app.guard)]
-    agent = create_agent(ChatModel(app=app), [charge], middleware=middleware)
-    with pytest.raises(KeyError) as kept_alive:
-        agent.invoke({"messages": ["Go."]}, THREAD)
-    agent.invoke({"messages": ["A summary."]}, THREAD)
-    assert kept_alive and ledger == ["A"] and app.results == ["charged A"]
-
-
-@pytest.mark.parametrize("call_id", [None, "0"])
-@pytest.mark.parametrize("kept", [0, 2])
-def test_a_history_processor_makes_no_result_look_lost(tmp_path, charge, ledger, call_id, kept):
-    def trim(messages):
-        in_mid_turn = messages[-1].parts[0].part_kind == "tool-return"
-        return [messages[0], *messages[len(messages) - kept :]] if in_mid_turn else messages
-
-    app = APPS["pydantic-ai"](tmp_path, replies([A], [B], [A], [B], "One.", [A], "Two."), [], call_id=call_id)
-    capabilities = [ProcessHistory(trim), GuardCapability(app.guard)]
-    app.agent = pydantic_ai.Agent(app.agent.model, tools=[charge], capabilities=capabilities)
-    assert [app.send("Go."), app.send("Again.")] == ["One.", "Two."] and ledger == list("ABABA")
 
 
 @pytest.mark.parametrize("guard_is_last", [True, False])

@@ -132,3 +132,15 @@ async def test_the_tools_of_an_mcp_server_are_guarded(tmp_path):
         state.approve(held)
         await agents.Runner.run(app.agent, state, run_config=config)
     assert "charged by the server" in app.results[0]
+
+
+def test_the_target_of_a_handoff_that_was_built_by_hand_is_guarded(tmp_path, flaky, ledger):
+    other = OpenAIAgents(tmp_path, replies([A], [A]), [flaky], guarded=False).agent
+
+    async def hand_over(context, text):
+        return other
+
+    app = OpenAIAgents(tmp_path, replies([("hand_over", {})]), [])
+    app.agent.handoffs.append(agents.Handoff("hand_over", "Hands over.", {}, hand_over, other.name))
+    result = asyncio.run(agents.Runner.run(app.agent, "Go.", run_config=agents.RunConfig(group_id=app.scope)))
+    assert len(result.interruptions) == 1 and ledger == ["A"]

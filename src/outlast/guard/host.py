@@ -17,9 +17,11 @@ from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations.attempt import Conventions
 from outlast.runtime.sessions.tree import TreeWriter
 from outlast.toolsets import outcomes
-from outlast.toolsets.tool import ToolOptions
+from outlast.toolsets.tool import ToolOptions, named_arguments
 
 __all__ = ["Host", "HostCall", "RecordedResult", "blocking"]
+_MORE_ARGUMENTS = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
+"""A schema with one of these keywords may take arguments that its `properties` do not list."""
 
 
 class Host(GuardedCaller):
@@ -57,6 +59,23 @@ class Host(GuardedCaller):
                 f"tools= names {min(missing)!r}, but the tools are: {', '.join(sorted(self.known_names)) or 'none'}. "
                 "Correct the name. If that tool is not always there, give its options to the Guard instead."
             )
+
+    def check_arguments(self, name: str, schema: Callable[[], Mapping[str, Any]]) -> None:
+        """Refuse options that name an argument which the host's tool does not take. `schema` gives its JSON Schema."""
+        if not (named := named_arguments(self.options.get(name, {}))):
+            return
+        found = schema()
+        if any(found.get(keyword) for keyword in _MORE_ARGUMENTS):
+            return
+        taken = found.get("properties") or {}
+        if missing := [each for each in named if each not in taken]:
+            raise UsageError(
+                f"The options of the tool {name!r} name the argument {missing[0]!r}, "
+                f"but its arguments are: {', '.join(taken) or 'none'}."
+            )
+
+    def identity_of(self, call: HostCall) -> Sequence[str] | None:
+        return self._tool_of(call).identity
 
     def leaves_doubt(self, call: HostCall, error: BaseException) -> bool:
         return isinstance(outcomes.raised(error, self._tool_of(call), self._errors), Unknown)

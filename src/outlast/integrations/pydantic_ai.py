@@ -4,16 +4,19 @@ import copy
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
-from outlast.errors import MissingExtra, OutcomeUnknown, ToolError
+from outlast.errors import OutcomeUnknown, ToolError
 from outlast.guard import Guard, Held
-from outlast.guard.host import Host, HostCall, RecordedResult
+from outlast.guard.host import Host, HostCall, RecordedResult, blocking
 from outlast.integrations import shared
-from outlast.integrations.shared import CallRef, Delivered, HostMessage, Results
+from outlast.integrations.history import CallRef, Delivered, HostMessage, Results, dangling, reply_id, visible
+from outlast.integrations.versions import cannot_import, require
 from outlast.toolsets.json_forms import shown
 from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+from outlast.toolsets.tool import tool as tool_decorator
 
 try:
     from pydantic import TypeAdapter, ValidationError
@@ -28,17 +31,23 @@ try:
         ToolCallPart,
         ToolReturn,
         ToolReturnPart,
+        post_compaction_window,
         repair_messages,
     )
-    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.models.test import TestModel
+    from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, FunctionToolset, ToolsetTool, WrapperToolset
+    from pydantic_ai.usage import RunUsage
 except ImportError as error:
-    raise MissingExtra("pydantic-ai") from error
+    raise cannot_import("pydantic-ai", "pydantic-ai-slim", error) from error
 
 __all__ = ["GuardCapability"]
 
 _MADE_UP = "outlast:no-conversation-id"
 _ASKED = "outlast_asked"
 """A key of a response's metadata. For each of its held calls, it has the id of the question that the pause showed."""
+_SENT = "outlast_results_sent"
+"""Another. It has the call ids of the results in the response's request, if those were not the ones in the history."""
 _SIGNALS = (ModelRetry, ToolFailed)
 _TAG = "pydantic_ai_tool_return"
 _TOOL_RETURN: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
@@ -56,6 +65,7 @@ class GuardCapability(AbstractCapability[Any]):
     """
 
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
+        _check_internals()
         errors = HostErrors(_SIGNALS, _unwrap)
         self._host = Host(guard, tools, passes=[ApprovalRequired, CallDeferred], encode=_encode, errors=errors)
         self.guard, self._results, self._delivered = self._host.guard, Results(), Delivered()
@@ -119,6 +129,16 @@ class GuardCapability(AbstractCapability[Any]):
         self._results.show(_successes(mended))
         return mended
 
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """A hook may trim a request and not the history. The response's calls may then run in another process."""
+        if response.tool_calls:
+            sent = _successes(post_compaction_window([*request_context.messages, response]))
+            if sent != _successes(ctx.messages):
+                response.metadata = (response.metadata or {}) | {_SENT: sent}
+        return response
+
     async def _record_denials(self, scope: str, messages: list[ModelMessage]) -> None:
         """Pydantic AI answers a denied call itself, so only the history shows that its question has been answered."""
         index, response = _last_response(messages)
@@ -147,6 +167,8 @@ class _GuardedToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         self.host.check_names(tools := await super().get_tools(ctx))
+        for name, tool in tools.items():
+            self.host.check_arguments(name, partial(getattr, tool.tool_def, "parameters_json_schema"))
         return tools
 
     async def call_tool(
@@ -160,7 +182,7 @@ class _GuardedToolset(WrapperToolset[Any]):
         index, response = _last_response(ctx.messages)
         earlier = ctx.messages[:index]
         self.results.show(_successes(earlier) + self.delivered.trimmed(map(_entry, earlier), ctx.run_step))
-        reply = shared.reply_id(index, _entry(response).calls if response else [call])
+        reply = reply_id(index, _entry(response).calls if response else [call])
         saved, unsaved = self.results.saved, self.results.unsaved
 
         async def run(arguments: dict[str, Any]) -> Any:
@@ -178,7 +200,10 @@ class _GuardedToolset(WrapperToolset[Any]):
         await self._pass_on_answer(scope, ctx, response)
         try:
             request = HostCall(scope, name, call.arguments, call.id, reply, saved, definition, unsaved=unsaved)
-            answer = await self.host.run(request, run)
+            history = list(map(_entry, ctx.messages[: index + 1]))
+            sent = (response.metadata or {}).get(_SENT) if response else None
+            held = visible(history, call.id, self.host.identity_of(request), sent)
+            answer = await self.host.run(replace(request, visible=held), run)
         except (Held, OutcomeUnknown, ToolError) as error:
             if isinstance(error, Held) and response and _can_pause(ctx):
                 asked = _asked(response) | {call.id: error.pending.id}
@@ -217,6 +242,27 @@ def _scope(ctx: RunContext[Any]) -> str:
     return ctx.conversation_id
 
 
+@cache
+def _check_internals() -> None:
+    def finds_definition() -> bool:
+        """Otherwise a `@tool` function would run without its options."""
+
+        @tool_decorator
+        def probe() -> None:
+            """Does nothing."""
+
+        ctx = RunContext(deps=None, model=TestModel(), usage=RunUsage())
+        combined = CombinedToolset([FunctionToolset([probe])])
+        return _definition(blocking(combined.get_tools(ctx))["probe"]) is probe
+
+    probes = {
+        "RunContext._output_submitter": lambda: "_output_submitter" in RunContext.__dataclass_fields__,
+        "_handles_deferred_tool_calls": lambda: hasattr(AbstractCapability, "_handles_deferred_tool_calls"),
+        "ToolsetTool.call_func": finds_definition,
+    }
+    require("pydantic-ai-slim", probes)
+
+
 def _can_pause(ctx: RunContext[Any]) -> bool:
     """A run may have other output types than its agent, and no public attribute has them."""
     submitter: Any = ctx._output_submitter
@@ -249,11 +295,12 @@ def _decode(recorded: RecordedResult) -> ToolReturn[Any]:
 def _entry(message: ModelMessage) -> HostMessage:
     if isinstance(message, ModelResponse):
         return HostMessage([CallRef(call.tool_call_id, call.tool_name, call.args) for call in message.tool_calls])
-    return HostMessage(answers=[id for part in message.parts if (id := getattr(part, "tool_call_id", None))])
+    answers = [id for part in message.parts if (id := getattr(part, "tool_call_id", None))]
+    return HostMessage(answers=answers, successes=_successes([message]))
 
 
 def _unanswered(messages: list[ModelMessage]) -> dict[int, list[CallRef]]:
-    return shared.dangling(map(_entry, messages))
+    return dangling(map(_entry, messages))
 
 
 def _last_response(messages: list[ModelMessage]) -> tuple[int, ModelResponse | None]:

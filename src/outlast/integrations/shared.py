@@ -1,18 +1,15 @@
-"""What the plug-ins have in common: reading a host's history, and passing questions and answers through its pause."""
+"""What the plug-ins have in common: passing questions and answers through a host's pause, and reading its errors."""
 
 import hashlib
-import math
 import traceback
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from outlast.core.text import digest
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.guard import Held
 from outlast.guard.host import Host, RecordedResult
+from outlast.integrations.history import CallRef
 from outlast.toolsets.outcomes import ExceptionTypes
 from outlast.toolsets.tool import AnyTool
 
@@ -21,74 +18,6 @@ ANSWERS = (
     'An answer is True, False, Happened(output), NotHappened(), or {"decision": ...} with "approve", "deny", '
     '"happened" or "not_happened".'
 )
-
-
-class CallRef(NamedTuple):
-    id: str
-    tool: str
-    arguments: Any = None
-
-
-class HostMessage(NamedTuple):
-    """One message of a host's history."""
-
-    calls: Sequence[CallRef] = ()
-    answers: Sequence[str] = ()
-    """The ids of the calls whose results it holds."""
-
-
-def dangling(history: Iterable[HostMessage]) -> dict[int, list[CallRef]]:
-    """The calls that have no result, by the index of their message. A result answers the newest call with its id."""
-    unanswered: dict[int, list[CallRef]] = {}
-    newest: dict[str, tuple[int, CallRef]] = {}
-    for index, entry in enumerate(history):
-        for call in entry.calls:
-            unanswered.setdefault(index, []).append(call)
-            newest[call.id] = index, call
-        for id in entry.answers:
-            if found := newest.pop(id, None):
-                unanswered[found[0]].remove(found[1])
-    return {index: calls for index, calls in unanswered.items() if calls}
-
-
-def reply_id(position: int, calls: Iterable[CallRef]) -> str:
-    """The same when a host replays a reply. Its position tells it from a later reply that reuses the call ids."""
-    return digest(position, [[call.id, call.tool, repr(call.arguments)] for call in calls])[:20]
-
-
-@dataclass
-class Results:
-    """The call ids of the successful results that one run's history has shown.
-
-    A host may save its history only when the run ends. Until then a kill would lose this run's results, so they
-    must go on answering repeats.
-    """
-
-    saved: list[str] = field(default_factory=list)
-    unsaved: list[str] = field(default_factory=list)
-
-    def show(self, ids: Iterable[str]) -> None:
-        """Take in the history as it is now. A result that has been trimmed from it still counts."""
-        self.unsaved = list(((Counter(ids) - Counter(self.saved)) | Counter(self.unsaved)).elements())
-
-    @property
-    def all(self) -> list[str]:
-        return self.saved + self.unsaved
-
-
-@dataclass
-class Delivered:
-    """The results that one run has had. Its history may be trimmed or summarised before the guard next looks at it."""
-
-    before: list[str] | None = None
-    """The call ids of those that the history held at the run's first call."""
-    since: set[tuple[int, str]] = field(default_factory=set)
-    """The step and the call id of each later one."""
-
-    def trimmed(self, history: Iterable[HostMessage], step: float = math.inf) -> list[str]:
-        """The ids of the results from before this step that are gone with their calls. A lost one leaves its call."""
-        had = Counter([*(self.before or ()), *(id for at, id in tuple(self.since) if at < step)])
-        return list((had - Counter(call.id for entry in history for call in entry.calls)).elements())
 
 
 def missing_scope(name: str, example: str) -> UsageError:

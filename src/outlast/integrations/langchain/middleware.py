@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,28 +13,22 @@ from typing import Any, NamedTuple
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
 from outlast.errors import OutcomeUnknown, ToolError
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult, blocking
-from outlast.integrations.langchain import results
+from outlast.integrations.history import CallRef, Delivered, HostMessage, Results, dangling, reply_id, visible
+from outlast.integrations.langchain import internals, results
 from outlast.integrations.langchain.errors import HOST_ERRORS, ErrorWatcher
 from outlast.integrations.langchain.pause import NodePause
-from outlast.integrations.shared import (
-    CallRef,
-    Delivered,
-    HostMessage,
-    Results,
-    dangling,
-    missing_scope,
-    not_run,
-    reply_id,
-    with_context,
-)
+from outlast.integrations.shared import missing_scope, not_run, with_context
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+
+_SENT = "outlast_results_sent"
+"""A key of a reply's metadata: the call ids of the results in its request, if that left out one that the state has."""
 
 
 class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -47,6 +42,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     """
 
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
+        internals.check()
         self._host = Host(
             guard, tools, passes=[GraphBubbleUp], encode=_Attempt.encode, error_of=_Attempt.failure, errors=HOST_ERRORS
         )
@@ -61,20 +57,21 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def mend(self, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
         """The history for a model node of your own to send. Each dangling call gets its result, or an honest note."""
-        return blocking(self._mend(_scope(ensure_config()), messages))
+        return blocking(self._mend(ensure_config(), messages))
 
     async def amend(self, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
         """`mend`, for an async node."""
-        return await self._mend(_scope(ensure_config()), messages)
+        return await self._mend(ensure_config(), messages)
 
-    async def _mend(self, scope: str, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-        missing, seen = dangling(map(_entry, messages)), _successes(messages)
+    async def _mend(self, config: RunnableConfig, messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+        scope, missing, seen = _scope(config), dangling(map(_entry, messages)), _successes(messages)
         mended: list[AnyMessage] = []
         for index, message in enumerate(messages):
             mended.append(message)
             for call in missing.get(index, ()):
                 mended.append(results.message_for(await self._host.recorded(scope, call.id, call.tool, seen), call))
         await self._host.mark_seen(scope, _by_turn(mended).saved)
+        _delivered(config).sent = _readable(mended)
         return mended
 
     def wrap_model_call(
@@ -82,14 +79,14 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any]:
         response = handler(request := request.override(messages=self.mend(request.messages)))
         blocking(self._replied(ensure_config(), request, response))
-        return response
+        return _noting_sent(request, response)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         response = await handler(request := request.override(messages=await self.amend(request.messages)))
         await self._replied(ensure_config(), request, response)
-        return response
+        return _noting_sent(request, response)
 
     async def _replied(self, config: RunnableConfig, request: ModelRequest[Any], response: ModelResponse[Any]) -> None:
         """This comes after the request, to give a checkpoint that is written in the background time to land."""
@@ -101,7 +98,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     def _guarded(self, request: ToolCallRequest) -> "_GuardedCall":
         """The names are checked here, since other middleware may hide tools from a model request."""
         self._host.check_names(tool.name for tool in (*request.runtime.tools, request.tool) if tool)
-        return _GuardedCall(request)
+        if tool := request.tool:
+            self._host.check_arguments(tool.name, partial(_schema, tool))
+        return _GuardedCall(request, self._host)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         guarded = self._guarded(request)
@@ -109,8 +108,8 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
 
         def run(arguments: dict[str, Any]) -> _Attempt:
-            errors = ErrorWatcher(partial(self._host.leaves_doubt, guarded.host_call))
-            return _Attempt(handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
+            with guarded.attempting(arguments) as (edited, errors):
+                return _Attempt(handler(edited), guarded.call.id, errors)
 
         try:
             return guarded.result(self._host.run_sync(guarded.host_call, run))
@@ -123,8 +122,8 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         guarded = self._guarded(request)
 
         async def run(arguments: dict[str, Any]) -> _Attempt:
-            errors = ErrorWatcher(partial(self._host.leaves_doubt, guarded.host_call))
-            return _Attempt(await handler(guarded.request_with(arguments, errors)), guarded.call.id, errors)
+            with guarded.attempting(arguments) as (edited, errors):
+                return _Attempt(await handler(edited), guarded.call.id, errors)
 
         try:
             with self._side_by_side(guarded.node) as siblings:
@@ -162,19 +161,17 @@ class _Attempt(NamedTuple):
         return results.encode(self.result, self.call_id)
 
     def failure(self) -> BaseException | None:
-        if isinstance(self.result, ToolMessage) and self.result.status == "error":
-            return self.errors.last or ToolException(self.result.text)
-        return None
+        return self.errors.failure(self.result)
 
 
 class _GuardedCall:
     """A `ToolCallRequest`, in the guard's terms."""
 
-    def __init__(self, request: ToolCallRequest) -> None:
+    def __init__(self, request: ToolCallRequest, host: Host) -> None:
         config, asked = request.runtime.config, request.tool_call
-        self._request, scope = request, _scope(config)
+        self._request, self._host, scope = request, host, _scope(config)
         self.call = call = CallRef(asked["id"] or "", asked["name"], asked["args"])
-        self.node = scope, str(id(config.get("configurable", {}).get("__pregel_scratchpad", request)))
+        self.node = scope, str(id(config.get("configurable", {}).get(internals.SCRATCHPAD, request)))
         self.pause = NodePause(config, scope, call)
         function = getattr(request.tool, "func", None)
         self._definition = function if isinstance(function, Tool) else None
@@ -187,15 +184,22 @@ class _GuardedCall:
             shown = Results(_successes(earlier)) if _saves_each_step(config) else _by_turn(earlier)
             shown.unsaved += self._delivered.trimmed(map(_entry, earlier), self._step)
             asked_in = reply_id(len(earlier), _entry(reply).calls)
-            self.host_call = replace(self.host_call, reply=asked_in, seen=shown.saved, unsaved=shown.unsaved)
+            sent = reply.response_metadata.get(_SENT, self._delivered.sent)
+            held = visible(list(map(_entry, history)), call.id, host.identity_of(self.host_call), sent)
+            self.host_call = replace(
+                self.host_call, reply=asked_in, seen=shown.saved, unsaved=shown.unsaved, visible=held
+            )
 
-    def request_with(self, arguments: dict[str, Any], errors: ErrorWatcher) -> ToolCallRequest:
-        request, tool = self._request, self._request.tool
+    @contextmanager
+    def attempting(self, arguments: dict[str, Any]) -> Iterator[tuple[ToolCallRequest, ErrorWatcher]]:
+        request = self._request
         if self._definition:
-            tool = _bound(self._definition, with_context(self._definition, arguments))
+            request = request.override(tool=_bound(self._definition, with_context(self._definition, arguments)))
         else:
             request = request.override(tool_call={**request.tool_call, "args": arguments})
-        return request if tool is None else request.override(tool=errors.watching(tool))
+        errors = ErrorWatcher(self.call.tool, request.tool, partial(self._host.leaves_doubt, self.host_call))
+        with errors.watching():
+            yield request, errors
 
     def result(self, answer: _Attempt | RecordedResult) -> Any:
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
@@ -225,6 +229,25 @@ def _bound(tool: AnyTool, arguments: dict[str, Any]) -> BaseTool:
     )
 
 
+def _schema(tool: BaseTool) -> dict[str, Any]:
+    if isinstance(tool.args_schema, dict):
+        return tool.args_schema
+    return {"properties": tool.args, "additionalProperties": "kwargs" in tool.args}
+
+
+def _noting_sent(request: ModelRequest[Any], response: ModelResponse[Any]) -> ModelResponse[Any]:
+    """Middleware may trim a request and not the state. The reply's calls may then run in another process."""
+    if Counter(_successes(request.state["messages"])) <= Counter(sent := _readable(request.messages)):
+        return response
+    noted = [
+        each.model_copy(update={"response_metadata": each.response_metadata | {_SENT: sent}})
+        if _entry(each).calls
+        else each
+        for each in response.result
+    ]
+    return replace(response, result=noted)
+
+
 def _scope(config: RunnableConfig) -> str:
     if (thread := config.get("configurable", {}).get("thread_id")) in (None, ""):
         raise missing_scope("thread_id", 'agent.invoke(input, {"configurable": {"thread_id": "ticket-7"}})')
@@ -237,7 +260,7 @@ _runs: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], Delivered]] = weakre
 def _delivered(config: RunnableConfig) -> Delivered:
     """A node gets no id for its graph's run, but each run has its own stream writer. Subgraphs may share it."""
     settings = config.get("configurable", {})
-    writer = getattr(settings.get("__pregel_runtime"), "stream_writer", None)
+    writer = getattr(settings.get(internals.RUNTIME), "stream_writer", None)
     if not getattr(writer, "__qualname__", "").startswith("Pregel."):
         return Delivered()
     graph = _scope(config), settings.get("checkpoint_ns", "").rpartition("|")[0]
@@ -246,17 +269,25 @@ def _delivered(config: RunnableConfig) -> Delivered:
 
 def _saves_each_step(config: RunnableConfig) -> bool:
     settings = config.get("configurable", {})
-    return bool(settings.get("__pregel_checkpointer")) and settings.get("__pregel_durability") != "exit"
+    return bool(settings.get(internals.CHECKPOINTER)) and settings.get(internals.DURABILITY) != "exit"
 
 
 def _entry(message: object) -> HostMessage:
     if isinstance(message, AIMessage):
         return HostMessage([CallRef(call["id"] or "", call["name"], call["args"]) for call in message.tool_calls])
-    return HostMessage(answers=[message.tool_call_id] if isinstance(message, ToolMessage) else ())
+    if isinstance(message, ToolMessage):
+        return HostMessage(answers=[message.tool_call_id], successes=_successes([message]))
+    return HostMessage()
 
 
 def _successes(messages: Iterable[object]) -> list[str]:
     return [each.tool_call_id for each in messages if isinstance(each, ToolMessage) and each.status != "error"]
+
+
+def _readable(messages: Sequence[object]) -> list[str]:
+    """`ContextEditingMiddleware` leaves a placeholder where it has cleared a result."""
+    found = (each for each in messages if isinstance(each, ToolMessage))
+    return _successes(each for each in found if not each.response_metadata.get("context_editing", {}).get("cleared"))
 
 
 def _by_turn(messages: Sequence[object]) -> Results:

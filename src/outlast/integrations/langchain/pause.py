@@ -15,7 +15,9 @@ from langgraph.types import Interrupt
 from outlast.core.values import Pending
 from outlast.errors import UsageError
 from outlast.guard.host import Host
-from outlast.integrations.shared import CallRef, fingerprint, pass_on, question, read_answer
+from outlast.integrations.history import CallRef
+from outlast.integrations.langchain import internals
+from outlast.integrations.shared import fingerprint, pass_on, question, read_answer
 
 _BY_ID = "This step has had that answer before. To give it again, use Command(resume={interrupt.id: answer})."
 
@@ -25,9 +27,9 @@ class NodePause:
 
     def __init__(self, config: RunnableConfig, scope: str, call: CallRef) -> None:
         self._settings, self._scope, self._call = config.get("configurable", {}), scope, call
-        self.checkpointer: BaseCheckpointSaver[Any] | None = self._settings.get("__pregel_checkpointer") or None
-        self._scratchpad: Any = self._settings.get("__pregel_scratchpad")
-        self._by_id = self._settings.get("__pregel_resume_map") or {}
+        self.checkpointer: BaseCheckpointSaver[Any] | None = self._settings.get(internals.CHECKPOINTER) or None
+        self._scratchpad: Any = self._settings.get(internals.SCRATCHPAD)
+        self._by_id = self._settings.get(internals.RESUME_MAP) or {}
         self._bare = self._scratchpad and self._scratchpad.get_null_resume(False)
         self._problem: str | None = None
 
@@ -37,7 +39,7 @@ class NodePause:
         if not self.checkpointer or (self._bare is None and not self._by_id):
             return None
         namespace = self._settings["checkpoint_ns"].rpartition("|")[0]
-        id = self._settings["checkpoint_map"][namespace]
+        id = self._settings[internals.CHECKPOINT_MAP][namespace]
         return {"configurable": self._settings | {"checkpoint_ns": namespace, "checkpoint_id": id}}
 
     async def pass_on_answer(self, host: Host, checkpoint: CheckpointTuple | None) -> None:
@@ -59,7 +61,7 @@ class NodePause:
 
     def _asked(self, checkpoint: CheckpointTuple | None) -> Interrupt | None:
         for task, channel, written in (checkpoint.pending_writes if checkpoint else None) or ():
-            if channel == "__interrupt__" and task == self._settings["__pregel_task_id"]:
+            if channel == internals.INTERRUPT and task == self._settings[internals.TASK_ID]:
                 for interrupt in written:
                     match interrupt.value:
                         case {"outlast": _, "held": {"id": self._call.id}}:

@@ -9,7 +9,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
 from outlast.guard.host import RecordedResult
-from outlast.integrations.shared import CallRef
+from outlast.integrations.history import CallRef
 
 _TAG = "langgraph_serialized"
 _SERIALIZER = JsonPlusSerializer()

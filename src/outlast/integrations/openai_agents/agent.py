@@ -10,17 +10,10 @@ from agents import Agent, AgentHooks, FunctionTool, ItemHelpers, ModelResponse, 
 from outlast.errors import UsageError
 from outlast.guard import Guard
 from outlast.guard.host import Host
-from outlast.integrations.openai_agents import runs
-from outlast.integrations.openai_agents.tools import (
-    HOST_ERRORS,
-    NO_RESULT,
-    HandlerOutcome,
-    OutlastTool,
-    SubAgentPaused,
-    decode,
-    guarded,
-)
-from outlast.integrations.shared import CallRef, HostMessage, dangling, reply_id
+from outlast.integrations.history import CallRef, HostMessage, dangling, reply_id
+from outlast.integrations.openai_agents import internals, runs
+from outlast.integrations.openai_agents.attempts import HOST_ERRORS, HandlerOutcome, SubAgentPaused
+from outlast.integrations.openai_agents.tools import NO_RESULT, GuardedTool, OutlastTool, decode
 from outlast.toolsets.tool import Tool, ToolOptions
 
 AgentT = TypeVar("AgentT", bound=Agent[Any])
@@ -38,6 +31,7 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     """
     if not isinstance(agent, Agent):
         raise UsageError(f"guard_agent takes an agents.Agent, not {type(agent).__name__}.")
+    internals.check()
     encode, error_of = HandlerOutcome.encode, HandlerOutcome.failure
     host = Host(guard, tools, passes=[SubAgentPaused], encode=encode, error_of=error_of, errors=HOST_ERRORS)
     _guard(agent, host, root=agent)
@@ -56,7 +50,9 @@ def _guard(agent: Agent[Any], host: Host, root: Agent[Any]) -> None:
         host.known_names.update(_names(tools), *(_names(each.tools) for each in (self, *others)))
         if not any(other.mcp_servers for other in others):  # Their tools are listed only once those agents run.
             host.check_names()
-        return [guarded(tool, self, host) if isinstance(tool, FunctionTool) else tool for tool in tools]
+        guarded = {id(tool): GuardedTool(tool, self, host) for tool in tools if isinstance(tool, FunctionTool)}
+        runs.offer(run_context, {each.outer.qualified_name: each for each in guarded.values()})
+        return [guarded[id(tool)].outer if id(tool) in guarded else tool for tool in tools]
 
     agent.__class__ = type(kind.__name__, (kind,), {"outlast_base": kind, "get_all_tools": get_all_tools})
     _prepare(agent, host, root)
@@ -66,8 +62,10 @@ def _prepare(agent: Any, host: Host, root: Agent[Any]) -> None:
     if any(isinstance(tool, Tool) for tool in agent.tools):
         agent.tools = [OutlastTool.of(tool) if isinstance(tool, Tool) else tool for tool in agent.tools]
     if not (isinstance(agent.hooks, _Hooks) and agent.hooks.host is host):
-        agent.hooks = _Hooks(host, agent.hooks.own if isinstance(agent.hooks, _Hooks) else agent.hooks or AgentHooks())
-    for other in _neighbours(agent):
+        agent.hooks = _Hooks(
+            host, root, agent.hooks.own if isinstance(agent.hooks, _Hooks) else agent.hooks or AgentHooks()
+        )
+    for other in internals.neighbours(agent):
         if not hasattr(other, "outlast_base"):
             _guard(other, host, root)
 
@@ -76,30 +74,29 @@ def _names(tools: list[Any]) -> list[str]:
     return [tool.qualified_name for tool in tools if isinstance(tool, FunctionTool)]
 
 
-def _neighbours(agent: Any) -> list[Agent[Any]]:
-    """The agents that it hands off to, or uses as tools."""
-    targets = [reference() if (reference := getattr(each, "_agent_ref", None)) else each for each in agent.handoffs]
-    others = (*targets, *(getattr(tool, "_agent_instance", None) for tool in agent.tools))
-    return [other for other in others if isinstance(other, Agent)]
-
-
 def _reachable(agent: Agent[Any]) -> list[Agent[Any]]:
     found = [agent]
     for each in found:
-        found += [other for other in _neighbours(each) if not any(other is known for known in found)]
+        found += [other for other in internals.neighbours(each) if not any(other is known for known in found)]
     return found
 
 
 class _Hooks(AgentHooks[Any]):
     """Follows the run's history, and passes each event on to the agent's own hooks."""
 
-    def __init__(self, host: Host, own: Any) -> None:
-        self.host, self.own = host, own
-        for name in ("on_start", "on_handoff", "on_tool_start", "on_tool_end"):
+    def __init__(self, host: Host, root: Agent[Any], own: Any) -> None:
+        self.host, self.root, self.own = host, root, own
+        for name in ("on_start", "on_tool_start", "on_tool_end"):
             setattr(self, name, getattr(own, name))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "own"), name)
+
+    async def on_handoff(self, context: RunContextWrapper[Any], agent: Agent[Any], source: Agent[Any]) -> None:
+        """A `Handoff` that was built by hand shows its target only now."""
+        if not hasattr(agent, "outlast_base"):
+            _guard(agent, self.host, self.root)
+        await self.own.on_handoff(context, agent=agent, source=source)
 
     async def on_llm_start(
         self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
@@ -111,14 +108,19 @@ class _Hooks(AgentHooks[Any]):
             await self._record_rejections(run.scope, context, input_items)
         await self._mend(run.scope, input_items)
         run.results.show(_successes(input_items))
-        run.position = len(input_items)
+        run.position, run.exchange = len(input_items), list(map(_entry, _since_compaction(input_items)))
         await self.own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
         run = runs.run_of(context)
         calls = [item for item in response.output if item.type == "function_call"]
         run.reply = reply_id(run.position or 0, [CallRef(call.call_id, call.name, call.arguments) for call in calls])
+        asked = [_entry(call.model_dump()).calls[0] for call in calls]
+        run.exchange.append(HostMessage(asked))
         await self.own.on_llm_end(context, agent, response)
+        for call, named in zip(calls, asked, strict=True):
+            if tool := run.tools.get(named.tool):
+                await tool.admit(context, call)
 
     async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
         await self.own.on_end(context, agent, output)
@@ -148,8 +150,17 @@ def _is_output(item: Any) -> bool:
 
 def _entry(item: Any) -> HostMessage:
     if isinstance(item, dict) and item.get("type") == "function_call":
-        return HostMessage([CallRef(item["call_id"], ".".join(filter(None, (item.get("namespace"), item["name"]))))])
-    return HostMessage(answers=[item["call_id"]] if _is_output(item) else ())
+        name = ".".join(filter(None, (item.get("namespace"), item["name"])))
+        return HostMessage([CallRef(item["call_id"], name, item.get("arguments"))])
+    return HostMessage(answers=[item["call_id"]], successes=_successes([item])) if _is_output(item) else HostMessage()
+
+
+def _since_compaction(items: list[Any]) -> list[Any]:
+    """The provider puts its summary in the place of all that comes before it."""
+    summaries = (
+        index for index, item in enumerate(items) if isinstance(item, dict) and item.get("type") == "compaction"
+    )
+    return items[max(summaries, default=0) :]
 
 
 def _successes(items: list[Any]) -> list[str]:

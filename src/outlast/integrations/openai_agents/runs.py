@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from agents import AgentBase, RunConfig, RunContextWrapper, ToolApprovalItem
 
-from outlast.integrations.shared import Results, missing_scope
+from outlast.integrations.history import HostMessage, Results
+from outlast.integrations.openai_agents.internals import run_key
+from outlast.integrations.shared import missing_scope
 
 _NOTES = "outlast_note"
 
@@ -20,21 +22,29 @@ class HostRun:
     position: int | None = None
     """The length of the last request's history. None until the run makes a request."""
     reply: str | None = None
+    exchange: list[HostMessage] = field(default_factory=list)
+    """The last request, and then its reply."""
+    tools: dict[str, Any] = field(default_factory=dict)
+    """The `GuardedTool`s that it offered, by name."""
 
 
-# The SDK gives each hook and tool a context object of its own. All those of one run share its approvals.
 _runs: dict[int, HostRun] = {}
 
 
 def begin(context: RunContextWrapper[Any]) -> None:
     """Take note of the run that is calling, if it is new."""
-    if (key := id(context._approvals)) not in _runs and (config := _callers_config()):
+    if (key := run_key(context)) not in _runs and (config := _callers_config()):
         _runs[key] = HostRun(scope_of(config))
         weakref.finalize(context, _runs.pop, key, None)
 
 
+def offer(context: RunContextWrapper[Any], tools: dict[str, Any]) -> None:
+    if run := _runs.get(run_key(context)):
+        run.tools = tools
+
+
 def run_of(context: RunContextWrapper[Any]) -> HostRun:
-    return _runs.get(id(context._approvals)) or HostRun(scope_of(getattr(context, "run_config", None)))
+    return _runs.get(run_key(context)) or HostRun(scope_of(getattr(context, "run_config", None)))
 
 
 def scope_of(config: RunConfig | None) -> str:
@@ -62,6 +72,7 @@ class Note(NamedTuple):
     unsaved: list[str]
     pending_id: str | None
     """The guard's question, if the pause was for one. Approving the call answers that question and no other."""
+    visible: list[str] | None = None
 
 
 def keep_note(context: RunContextWrapper[Any], agent: AgentBase[Any], call_id: str, note: Note) -> None:

@@ -2,81 +2,37 @@
 
 import copy
 import json
-from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from agents import AgentBase, FunctionTool, RunContextWrapper, default_tool_error_function
+from agents import AgentBase, FunctionTool, RunContextWrapper, ToolApprovalItem, default_tool_error_function
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.run_internal.tool_execution import function_needs_approval
-from agents.tool import ValidToolOutputPydanticModels, ValidToolOutputPydanticModelsTypeAdapter
+from agents.tool import ValidToolOutputPydanticModelsTypeAdapter
 from agents.tool_context import ToolContext
+from agents.util._approvals import parse_function_tool_arguments
+from openai.types.responses import ResponseFunctionToolCall
 
 from outlast.errors import OutcomeUnknown, ToolError, UsageError
 from outlast.guard import Held
 from outlast.guard.host import Host, HostCall, RecordedResult
-from outlast.integrations.openai_agents import runs
-from outlast.integrations.shared import functions_of, not_run, pass_on, with_context
-from outlast.toolsets.json_forms import to_json
-from outlast.toolsets.outcomes import HostErrors
+from outlast.integrations.history import CallRef, parsed, visible
+from outlast.integrations.openai_agents import attempts, internals, runs
+from outlast.integrations.openai_agents.attempts import TAG, HandlerOutcome, SubAgentPaused
+from outlast.integrations.shared import not_run, pass_on, with_context
 from outlast.toolsets.tool import AnyTool
 
 NO_RESULT = "[Outlast] "
 """The SDK's history does not mark errors. So this starts each text that stands in for a result."""
-_TAG = "openai_agents_outputs"
-
-
-def _unwrap(error: BaseException) -> BaseException:
-    """The SDK checks a call's arguments inside the tool. A refusal comes before any code of the user's."""
-    functions = [name for name in functions_of(error) if not name.startswith("outlast.")]
-    never_ran = all(name.startswith("agents.") and not name.startswith("agents.run") for name in functions)
-    is_refusal = str(error).startswith("Invalid JSON input for tool") or any(
-        name.endswith("._validate_required_parameters") for name in functions
-    )
-    return ToolError(str(error)) if never_ran and is_refusal else error
-
-
-HOST_ERRORS = HostErrors(unwrap=_unwrap)
-
-
-class SubAgentPaused(Exception):
-    """An agent that runs as a tool has stopped for an approval. The SDK will make the call again."""
-
-
-@dataclass
-class HandlerOutcome:
-    output: Any = None
-    error: BaseException | None = None
-    """What the tool raised, if the SDK has made `output` of it."""
-    has_schema: bool = False
-
-    def failure(self) -> BaseException | None:
-        return self.error
-
-    def encode(self) -> Any:
-        """A value that the model will read just as it read the output."""
-        parts = self.output if isinstance(self.output, list | tuple) else [self.output]
-        if any(isinstance(part, ValidToolOutputPydanticModels) for part in parts):
-            return {_TAG: json.loads(to_json(self.output))}
-        if self.has_schema or _is_json(self.output):
-            return self.output
-        return str(self.output)
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        return repr(json.loads(json.dumps(value, allow_nan=False))) == repr(value)
-    except (TypeError, ValueError):
-        return False
 
 
 def decode(recorded: RecordedResult) -> Any:
     if recorded.is_error:
         return NO_RESULT + recorded.text
-    if not (isinstance(recorded.value, dict) and _TAG in recorded.value):
+    if not (isinstance(recorded.value, dict) and TAG in recorded.value):
         return recorded.value
-    stored, parse = recorded.value[_TAG], ValidToolOutputPydanticModelsTypeAdapter.validate_python
+    stored, parse = recorded.value[TAG], ValidToolOutputPydanticModelsTypeAdapter.validate_python
     return list(map(parse, stored)) if isinstance(stored, list) else parse(stored)
 
 
@@ -95,62 +51,74 @@ class OutlastTool(FunctionTool):
         return cls(tool.name, tool.description, schema, unguarded, strict_json_schema=False, definition=tool)
 
 
-_attempt: ContextVar[HandlerOutcome] = ContextVar("attempt")
+class GuardedTool:
+    """`outer` is what the SDK gets."""
 
-
-def guarded(tool: FunctionTool, agent: AgentBase[Any], host: Host) -> FunctionTool:
-    calls, outer = _Calls(tool, agent, host), copy.copy(tool)
-    outer.on_invoke_tool, outer.needs_approval = calls.invoke, calls.needs_approval
-    return outer
-
-
-class _Calls:
     def __init__(self, tool: FunctionTool, agent: AgentBase[Any], host: Host) -> None:
-        self._tool, self._agent, self._host = _showing_errors(tool), agent, host
+        host.check_arguments(tool.qualified_name, lambda: tool.params_json_schema)
+        self._tool, self._agent, self._host = internals.showing_errors(tool, attempts.note_error), agent, host
         self._definition = tool.definition if isinstance(tool, OutlastTool) else None
+        self._server = internals.server_of(tool)
+        if self._server:
+            attempts.watch_server(self._server)
+        self.outer = copy.copy(tool)
+        self.outer.on_invoke_tool, self.outer.needs_approval = self.invoke, self.needs_approval
+
+    def _note(self, run: runs.HostRun, call_id: str) -> runs.Note:
+        identity = self._host.identity_of(
+            HostCall(run.scope, self._tool.qualified_name, {}, definition=self._definition)
+        )
+        held = visible(run.exchange, call_id, identity)
+        return runs.Note(run.reply, run.results.saved, run.results.unsaved, None, None if held is None else list(held))
 
     def _request(self, scope: str, call_id: str, arguments: dict[str, Any], note: runs.Note) -> HostCall:
-        seen = None if note.reply is None else note.saved
-        name = self._tool.qualified_name
-        return HostCall(scope, name, arguments, call_id, note.reply, seen, self._definition, unsaved=note.unsaved)
+        name, seen = self._tool.qualified_name, None if note.reply is None else note.saved
+        return HostCall(scope, name, arguments, call_id, note.reply, seen, self._definition, note.unsaved, note.visible)
 
     async def needs_approval(self, context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
-        run = runs.run_of(context)
-        note = runs.Note(run.reply, run.results.saved, run.results.unsaved, None)
-        pending = await self._host.check(self._request(run.scope, call_id, arguments, note))
+        return await self._pauses(context, CallRef(call_id, self._tool.name, json.dumps(arguments)))
+
+    async def admit(self, context: RunContextWrapper[Any], call: ResponseFunctionToolCall) -> None:
+        """The SDK does not ask `needs_approval` about empty or malformed arguments. It pauses, unless told not to."""
+        if parse_function_tool_arguments(call.arguments) is not None:
+            return
+        if not await self._pauses(context, CallRef(call.call_id, call.name, call.arguments)):
+            owner: Any = self._agent
+            context.approve_tool(ToolApprovalItem(owner, call))
+
+    async def _pauses(self, context: RunContextWrapper[Any], call: CallRef) -> bool:
+        run, arguments = runs.run_of(context), parsed(call.arguments)
+        note = self._note(run, call.id)
+        pending = await self._host.check(self._request(run.scope, call.id, arguments, note))
         if not pending:
-            call: Any = SimpleNamespace(arguments=json.dumps(arguments), call_id=call_id)
-            if (await function_needs_approval(self._tool, context, call)).outcome == "invoke":
+            asked: Any = SimpleNamespace(arguments=call.arguments, call_id=call.id)
+            if (await function_needs_approval(self._tool, context, asked)).outcome == "invoke":
                 return False
         # The earlier results are on record as seen. They still matter only if a model has reused this id.
         note = note._replace(
-            saved=[id for id in note.saved if id == call_id], pending_id=pending.id if pending else None
+            saved=[id for id in note.saved if id == call.id], pending_id=pending.id if pending else None
         )
-        runs.keep_note(context, self._agent, call_id, note)
+        runs.keep_note(context, self._agent, call.id, note)
         return True
 
     async def invoke(self, context: ToolContext[Any], input: str) -> Any:
-        run, call_id = runs.run_of(context), context.tool_call_id
-        try:
-            given = json.loads(input or "{}")
-        except ValueError:
-            given = None
-        if not isinstance(given, dict):
-            return f"{NO_RESULT}The call was not run, because its arguments are no JSON object."
-        note = runs.Note(run.reply, run.results.saved, run.results.unsaved, None)
+        run, call_id, given = runs.run_of(context), context.tool_call_id, parsed(input)
+        note = self._note(run, call_id)
         if run.position is None and (kept := runs.read_note(context, call_id)):
             note = kept
             run.results.show(note.unsaved)
             if note.pending_id:  # Only an approval resumes a paused call.
                 await pass_on(self._host, run.scope, note.pending_id, True)
+        request = self._request(run.scope, call_id, given, note)
 
         async def run_tool(arguments: dict[str, Any]) -> HandlerOutcome:
-            return await self._attempt(context, input if arguments == given else json.dumps(arguments))
+            may_resend = not self._host.leaves_doubt(request, TimeoutError())
+            return await self._attempt(context, input if arguments == given else json.dumps(arguments), may_resend)
 
         handler: Any = self._function(self._definition, context) if self._definition else run_tool
         is_async = self._definition is None or self._definition.is_async
         try:
-            answer = await self._host.run(self._request(run.scope, call_id, given, note), handler, is_async=is_async)
+            answer = await self._host.run(request, handler, is_async=is_async)
         except SubAgentPaused as paused:
             runs.keep_note(context, self._agent, call_id, note._replace(pending_id=None))
             return paused.args[0]
@@ -162,13 +130,14 @@ class _Calls:
             run.results.unsaved = [*run.results.unsaved, call_id]
         return decode(answer) if isinstance(answer, RecordedResult) else answer.output
 
-    async def _attempt(self, context: ToolContext[Any], input: str) -> HandlerOutcome:
-        attempt = HandlerOutcome(has_schema=self._tool.output_json_schema is not None)
-        token = _attempt.set(attempt)
+    async def _attempt(self, context: ToolContext[Any], input: str, may_resend: bool) -> HandlerOutcome:
+        has_schema = self._tool.output_json_schema is not None
+        attempt = HandlerOutcome(has_schema=has_schema, server=self._server, may_resend=may_resend)
+        token = attempts.current.set(attempt)
         try:
             attempt.output = await self._tool.on_invoke_tool(context, input)
         finally:
-            _attempt.reset(token)
+            attempts.current.reset(token)
         scope = get_agent_tool_state_scope(context)
         nested = context.tool_call and peek_agent_tool_run_result(context.tool_call, scope_id=scope)
         if getattr(nested, "interruptions", None):
@@ -196,17 +165,3 @@ class _Calls:
                 return failed(error)
 
         return run_async if tool.is_async else run
-
-
-def _showing_errors(tool: FunctionTool) -> FunctionTool:
-    """The SDK turns a tool's exception into an ordinary output. This copy first shows it to the attempt."""
-    tool = copy.copy(tool)
-    invoker: Any = tool.on_invoke_tool
-    if report := getattr(invoker, "_on_handled_error", None):
-
-        def show(tool: FunctionTool, error: Exception, *details: Any) -> None:
-            _attempt.get().error = error
-            report(tool, error, *details)
-
-        invoker._on_handled_error = show
-    return tool
