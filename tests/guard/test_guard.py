@@ -39,6 +39,7 @@ from outlast.journal import FileStore
 from outlast.journal.disk import Disk
 from outlast.runtime.guarded import scopes
 from outlast.testing import Clock, ScriptedModel
+from tests.support.agents import events_of
 
 
 class Shop:
@@ -446,7 +447,52 @@ async def test_a_seen_result_is_never_returned_again_even_if_the_history_is_trim
     shop = Shop(tmp_path)
     await shop.call("c1", reply="r1", seen=[])
     await Host(shop.guard).mark_seen("s", ["c1"])
-    assert await shop.call("c1", reply="r1", seen=[]) == {"refund": 2}
+    again = HostCall("s", "refund", {"order": "7", "note": ""}, "c1", "r1", seen=[])
+    assert await Host(shop.guard).run(again, lambda _: "a new action") == "a new action"
+
+
+async def test_a_loop_that_has_gone_back_to_before_a_seen_result_gets_a_notice(tmp_path):
+    shop = Shop(tmp_path)
+    await shop.call("c1", reply="r1", seen=[])
+    await shop.call("c2", "8", reply="r2", seen=["c1"])
+    await shop.notice("c3", reply="r3", seen=["c2"])
+    assert shop.ledger == ["7", "8"]
+    assert await shop.call("c4", reply="r4", seen=["c2"]) == {"refund": 3}
+
+
+async def test_a_reply_has_not_seen_a_result_that_it_shares_with_another_reply(tmp_path):
+    shop = Shop(tmp_path)
+    shop.may_finish.clear()
+    first = asyncio.create_task(shop.call("a", reply="r1"))
+    await shop.entered.wait()
+    second = asyncio.create_task(shop.call("b", reply="r2"))
+    while not any(event.type == "claimed" and event.call_id == "b" for event in await events_of(shop.session)):
+        await asyncio.sleep(0.001)
+    shop.may_finish.set()
+    assert await first == await second == {"refund": 1}
+    await shop.notice("a2", reply="r1")
+    await shop.notice("b2", reply="r2")
+    await shop.notice("a3", reply="r1")
+    assert shop.ledger == ["7"]
+
+
+async def test_a_notice_whose_caller_was_cancelled_is_given_again(tmp_path):
+    class CancellingDisk(Disk):
+        async def offload(self, function, *args):
+            value = function(*args)
+            if tasks and any(b"was not run" in path.read_bytes() for path in tmp_path.glob("*.jsonl")):
+                tasks.pop().cancel()
+                await asyncio.sleep(0)
+            return value
+
+    shop, tasks = Shop(FileStore(tmp_path, CancellingDisk())), []
+    await shop.call("c1", reply="r1", seen=[])
+    await shop.call("c2", "8", reply="r2", seen=["c1"])
+    tasks.append(asyncio.create_task(shop.call("c3", reply="r3", seen=["c2"])))
+    with pytest.raises(asyncio.CancelledError):
+        await tasks[0]
+    await shop.notice("c4", reply="r4", seen=["c2"])
+    assert shop.ledger == ["7", "8"]
 
 
 async def test_a_reply_that_asks_twice_gets_one_effect_even_if_its_results_are_lost(tmp_path):

@@ -98,7 +98,8 @@ class Guard:
         call_id, reply, seen = ids
         if seen is not None and not (call_id and reply):
             raise UsageError("With seen, also give call_id and reply. Without them a result could never be seen.")
-        return tool, HostCall(scope, tool.name, {} if arguments is None else arguments, call_id, reply, seen, tool)
+        given = {} if arguments is None else arguments
+        return tool, HostCall(scope, tool.name, given, call_id, reply, seen, tool, keeps_trimmed_ids=seen is not None)
 
 
 def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:

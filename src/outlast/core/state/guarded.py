@@ -18,6 +18,9 @@ from outlast.core.state.archive import Archive
 from outlast.core.state.shared import SharedState
 from outlast.core.text import digest
 
+NOBODY = ""
+"""In place of the process that got a notice, if its caller was cancelled first."""
+
 
 def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, Any]) -> str:
     return digest(call_id, reply, tool, to_builtins(arguments, order="sorted"))[:20]
@@ -59,8 +62,10 @@ class Delivery(Struct, frozen=True, array_like=True):
     process: str | None
     """The result counts as seen while this process lives. If it is None, it counts for good."""
     call_id: str | None
-    reply: str | None
-    """The reply that asked for it. The other calls of that reply cannot have seen it."""
+    replies: dict[str, str | None]
+    """Each reply that has asked for it, with its call id. The other calls of those replies cannot have seen it."""
+    seen_as: tuple[str, ...] = ()
+    """For a result: the ids under which a host's history may hold it."""
 
 
 class GuardedCalls(Struct, eq=False):
@@ -163,9 +168,8 @@ class GuardedCalls(Struct, eq=False):
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
         if source and not only_reads:
-            self.deliveries[source] = Delivery(
-                None if tracked else claim.process or operation.process, claim.call_id, claim.reply
-            )
+            process = None if tracked else claim.process or operation.process
+            self.deliveries[source] = Delivery(process, claim.call_id, self._replies(source, call), tuple(call.awaited))
         if not tracked or only_reads:
             self._drop(call)
 
@@ -173,12 +177,16 @@ class GuardedCalls(Struct, eq=False):
         """A notice stands for the earlier result: once the host has either, a repeat is a new action."""
         self._remember(call, [claim for claim in call.claims if claim.shown is None], notice)
         for claim in call.claims[-1:]:
-            self.deliveries[id] = Delivery(None, claim.call_id, claim.reply)
+            self.deliveries[id] = Delivery(None, claim.call_id, self._replies(id, call))
         if (earlier := self.calls.get(id)) and call.awaited:
             earlier.awaited = call.awaited | earlier.awaited
         elif earlier:
             self._drop(earlier)
         self._drop(call)
+
+    def _replies(self, id: str, call: GuardedCall) -> dict[str, str | None]:
+        before = self.deliveries.get(id)
+        return (before.replies if before else {}) | {each.reply: each.call_id for each in call.claims if each.reply}
 
     def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
         for claim in claims:

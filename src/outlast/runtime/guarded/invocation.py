@@ -12,6 +12,7 @@ from outlast import events as ev
 from outlast.core.calls import claiming
 from outlast.core.calls.facts import CheckApproval, Facts, LoadDoubt, Pause, Recall, ResolveElsewhere, Verify
 from outlast.core.operations.outcome import AttemptOutcome
+from outlast.core.state.guarded import NOBODY
 from outlast.core.state.session import State
 from outlast.core.state.shared import SharedState
 from outlast.core.tree.state import TreeState
@@ -140,6 +141,8 @@ class Invocation(CallEngine):
         result, is_tracked = self.decider.result, self._request.seen is not None and self._request.call_id
         if result and not (result.is_error or result.repeats or is_tracked or self._tool.read_only):
             await self.write(partial(self.decider.keep_undelivered, result=result))
+        elif result and not result.is_error and (noticed := result.repeats):
+            await self.write(lambda tree: tree.root.record(ev.Seen(noticed, NOBODY)))
         elif self._start and self._attempt is None:
             await self.write(partial(self.decider.hand_back, start=self._start.event))
         elif self._attempt:

@@ -12,7 +12,7 @@ from outlast.core.calls.likeness import LikenessIndex
 from outlast.core.calls.repeats import EarlierCall, Likeness, Standing, standing_of
 from outlast.core.operations.doubts import ANY_TOOL, MAX_ATTEMPTS
 from outlast.core.operations.operation import Doubt, Operation
-from outlast.core.state.guarded import Delivery, GuardedCall
+from outlast.core.state.guarded import NOBODY, Delivery, GuardedCall
 from outlast.core.state.matches import match_keys
 from outlast.core.tree.state import TreeState
 from outlast.runtime.guarded.requests import HostCall, is_validated_by_host
@@ -60,10 +60,12 @@ class ScopeRepeatFinder:
 
     def _was_shown(self, delivery: Delivery, age: float) -> bool:
         request = self._request
-        if delivery.reply is not None and delivery.reply == request.reply and delivery.call_id != request.call_id:
+        if delivery.process == NOBODY or delivery.replies.get(request.reply or "", request.call_id) != request.call_id:
             return False
         if request.visible is not None:
             return delivery.call_id in request.visible
+        if request.keeps_trimmed_ids and delivery.seen_as:
+            return any(id in self.history for id in delivery.seen_as)
         return delivery.process is None or age >= LOST_RESULT_SECONDS or self._is_alive(delivery.process)
 
     def _is_alive(self, process: str) -> bool:

@@ -54,6 +54,8 @@ class HostCall:
     """Those of them all that the model's request held, if the host may have trimmed or summarised some away."""
     inside: str | None = None
     """The idempotency key of a call in another process that has made this one."""
+    keeps_trimmed_ids: bool = False
+    """Whether `seen` also has the results that were trimmed away. One that it lacks was then lost, as by a rewind."""
 
     def checked(self, tool: AnyTool) -> "HostCall":
         """The same call, with nothing in it that a journal could not hold."""
