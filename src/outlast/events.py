@@ -518,8 +518,8 @@ class CallResult(Event, frozen=True, tag="call_result"):
     tool: str
     content: Content
     is_error: bool = False
-    outcome: Outcome | None = None
-    """Set, with `reason`, on a synthetic result."""
+    outcome: Outcome | Literal["undone"] | None = None
+    """Set, with `reason`, on a synthetic result. `undone` is for a resumable call whose every effect was undone."""
     reason: ReconciliationReason | None = None
     shown: int | None = None
     """How many characters the model gets, if not all."""

@@ -269,6 +269,9 @@ async def test_a_cancel_undoes_them_wherever_the_code_is(any_store, nested, with
             await Session("s", store=any_store).end()
     result = await session.resume()
     assert (result.status, result.unknown, depot.ledger) == ("cancelled", [], ["book", "bill", "unbill", "unbook"])
+    if not nested:
+        told = (await events_of(session, "call_result"))[-1]
+        assert (told.tool, told.outcome) == ("ship", "undone") and "not_started" not in told.content
 
 
 @nested

@@ -64,7 +64,7 @@ MATRIX = {
     "POST /sessions/{id}/pending/{pending_id}/undo": (
         "/sessions/ann-v-undo/pending/{v-undo}/undo", None, OPERATOR_VERB,
     ),
-    "POST /sessions/{id}/signals/{name}": ("/sessions/ann-v-signal/signals/paid", None, OPERATOR_VERB),
+    "POST /sessions/{id}/signals/{name:path}": ("/sessions/ann-v-signal/signals/paid", None, OPERATOR_VERB),
     "PUT /sessions/{id}/context": ("/sessions/ann-v-context/context", None, (401, 200, 404, 403)),
     "DELETE /sessions/{id}": ("/sessions/ann-v-delete", None, (401, 403, 404, 200)),
     "POST /chat": ("/chat", {"id": "ann-v-chat", "messages": [HELLO]}, (401, 200, 409, 200)),

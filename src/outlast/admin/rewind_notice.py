@@ -83,7 +83,8 @@ def _not_undone(history: CallHistory) -> Iterator[CallRecord]:
         if undo and undo.kind == "undo" and result and not (result.is_error or result.synthetic):
             undone |= {call.id, ids.step_id(call.parent.id if call.parent else "", "step", undo.name)}
     for call in history.calls.values():
-        if call.started_at and call.id not in undone and not (call.result and call.result.outcome == "not_started"):
+        had_no_effect = call.result and call.result.outcome in ("not_started", "undone")
+        if call.started_at and call.id not in undone and not had_no_effect:
             yield call
 
 

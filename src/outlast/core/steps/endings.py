@@ -119,7 +119,9 @@ class Endings:
             result = ev.CallResult(call.id, call.tool, text + notes, is_error=True)
         else:
             result = synthetic(call, reason, "unknown" if left else "not_started")
-            if not left:
+            if not left and notes:
+                result = replace(result, outcome="undone", content=f"[undone] The call to {call.tool} ended early.")
+            elif not left:
                 result = replace(result, content=f"[not_started] The call to {call.tool} ended early, with no effect.")
             result = replace(result, content=text_of(result.content) + notes)
         own: list[ev.Event] = [self.doubt("partial", f"it is partly done: {left}")] if left else self._void_tokens()
