@@ -8,6 +8,7 @@ import agents
 import pytest
 from agents.mcp import MCPServerStdio
 
+from outlast import Happened
 from outlast.integrations.openai_agents import guard_agent
 from tests.integrations.apps import OpenAIAgents, lose_one_result, replies
 
@@ -144,3 +145,16 @@ def test_the_target_of_a_handoff_that_was_built_by_hand_is_guarded(tmp_path, fla
     app.agent.handoffs.append(agents.Handoff("hand_over", "Hands over.", {}, hand_over, other.name))
     result = asyncio.run(agents.Runner.run(app.agent, "Go.", run_config=agents.RunConfig(group_id=app.scope)))
     assert len(result.interruptions) == 1 and ledger == ["A"]
+
+
+def test_the_guard_s_own_words_reach_the_model_of_a_tool_with_an_output_schema(tmp_path, ledger):
+    def charge(order: str) -> Receipt:
+        ledger.append(order)
+        if len(ledger) == 2:
+            raise TimeoutError
+        return Receipt(5)
+
+    app = OpenAIAgents(tmp_path, replies([A, A], [A], [A]), [agents.function_tool(charge, output_type=Receipt)])
+    assert app.send("Go.") is None and "was not run" in " ".join(app.results[:2])
+    app.decide("resolve", app.pending()[0].id, Happened("I found it."))
+    assert app.resume() == "Done." and ledger == ["A", "A"] and app.results[-1] == "I found it."

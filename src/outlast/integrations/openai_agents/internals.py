@@ -9,6 +9,7 @@ from typing import Any
 
 from agents import Agent, FunctionTool, RunContextWrapper, ToolOriginType, function_tool, handoff
 from agents.tool import (
+    _DEFAULT_FAILURE_HANDLED_ATTR,
     get_function_tool_origin,
     maybe_invoke_function_tool_failure_error_function,
     set_function_tool_failure_error_function,
@@ -48,6 +49,11 @@ def showing_errors(tool: FunctionTool, show: Callable[[Exception], None]) -> Fun
         return await maybe_invoke_function_tool_failure_error_function(function_tool=tool, context=context, error=error)
 
     return set_function_tool_failure_error_function(copy.copy(tool), handle)
+
+
+def waive_output_schema(context: ToolContext[Any]) -> None:
+    """Have the SDK send this call's output as it sends its own error messages. It would otherwise end the run."""
+    setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
 
 
 @cache

@@ -36,6 +36,15 @@ def decode(recorded: RecordedResult) -> Any:
     return list(map(parse, stored)) if isinstance(stored, list) else parse(stored)
 
 
+def _is_prose(output: Any) -> bool:
+    """Such as a notice, or what a person says has happened. No output schema takes it."""
+    try:
+        json.loads(output)
+    except (TypeError, ValueError):
+        return isinstance(output, str)
+    return False
+
+
 @dataclass
 class OutlastTool(FunctionTool):
     """A `@tool` function, as the SDK wants its tools."""
@@ -128,7 +137,11 @@ class GuardedTool:
             answer = not_run(answer.error)
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.error):
             run.results.unsaved = [*run.results.unsaved, call_id]
-        return decode(answer) if isinstance(answer, RecordedResult) else answer.output
+        if not isinstance(answer, RecordedResult):
+            return answer.output
+        if _is_prose(output := decode(answer)):
+            internals.waive_output_schema(context)
+        return output
 
     async def _attempt(self, context: ToolContext[Any], input: str, may_resend: bool) -> HandlerOutcome:
         has_schema = self._tool.output_json_schema is not None
