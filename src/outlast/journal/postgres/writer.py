@@ -48,6 +48,8 @@ def _in_utc(time: datetime) -> datetime:
 class PostgresWriter:
     def __init__(self, run: RunTransaction, lease: Lease, forget: Callable[[], object]) -> None:
         self._run, self._lease, self._forget = run, lease, forget
+        self.unclosed: set[str] = set()
+        """The journals that it has written, and that do not end with a closing line."""
 
     async def open(self, session_id: str, size: int) -> "PostgresLog":
         if await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:
@@ -72,6 +74,8 @@ class PostgresWriter:
         self._forget()  # If the query fails or is cancelled, the next sweep releases.
         with suppress(StoreError):
             await self._run(lambda cur: cur.execute(RELEASE, [self._lease.root_id, self._lease.epoch]), patient=False)
+        if self._lease.root_id in self.unclosed:  # Its calls are in doubt from now on.
+            await let_looks_expire()
 
     async def fenced(self, query: str, *parameters: object) -> None:
         """Call a function that checks the epoch, and answers whether there is mail."""
@@ -105,6 +109,7 @@ class PostgresLog:
             call = f"outlast.raise_format({call}, $3, {format})"
         if urgent := is_urgent(lines):
             call = f"outlast.urge({call}, $3)"
+        self._writer.unclosed.add(self._session_id)
         try:
             await self._writer.fenced(f"select {call}", *parameters)
         except StoreError as error:
@@ -112,6 +117,8 @@ class PostgresLog:
             raise self._failure from error
         self._size += len(lines)
         self._listed_open = closing is None
+        if closing:
+            self._writer.unclosed.discard(self._session_id)
         if urgent:
             await let_looks_expire()
 

@@ -110,7 +110,6 @@ class LedgerTests:
         await a.start("r", 8, identity=identity, started={"resumable": True})
         await a.start("g", 9, identity=identity, kind="guarded")
         await a.stop()
-        await asyncio.sleep(0.05)
         assert await b.rivals(identity=identity) == {"a": "unknown"}
         assert [await b.store.effect_state(a.effect(call)) for call in "crg"] == ["unknown", "parked", "running"]
 
