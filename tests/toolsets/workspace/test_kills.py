@@ -13,7 +13,18 @@ from outlast import Session
 from outlast.admin.deletion import finish_deletions
 from outlast.journal import open_store
 from tests.support.agents import events_of, until
-from tests.toolsets.workspace.rig import BUILD, BUILT, agent_process, coder, edit, living, runs, shell, write
+from tests.toolsets.workspace.rig import (
+    BUILD,
+    BUILT,
+    agent_process,
+    coder,
+    edit,
+    living,
+    results_of,
+    runs,
+    shell,
+    write,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -151,3 +162,18 @@ async def test_a_killed_write_is_unknown_if_someone_has_changed_the_file_since()
     session, model = coder([], "Done.")
     await session.resume()
     assert model.results[0].startswith("[unknown]") and Path("f").read_text() == "mine"
+
+
+async def test_another_session_waits_for_an_orphaned_command_but_only_in_the_same_folder():
+    await killed_in_mid_build()
+    Path("other").mkdir()
+    Path("other/go").touch()
+    assert await results_of(shell(BUILD), folder="other") == [BUILT]
+    turn = asyncio.create_task(results_of(shell(BUILD)))
+    await asyncio.sleep(0.3)
+    assert len(runs()) == 1 and not turn.done()
+    Path("go").touch()
+    assert await turn == [BUILT] and len(runs()) == 2
+    session, model = coder([], "Done.")
+    await session.resume()
+    assert model.results == [BUILT] and len(runs()) == 2

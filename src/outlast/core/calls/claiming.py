@@ -55,6 +55,7 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
         granted = (Enter if tool.resumable else Run)([*planned.events[:-1], start])
     claimant, is_attempt = facts.claimant, isinstance(start, ev.CallStarted)
     identity = facts.match if tool.identity is not None else None
+    given = identity if identity and tool.folder else operation.fingerprint  # In another folder, it is another action.
     wanted = Claim(
         root_id=claimant.root_id,
         session_id=facts.session_id,
@@ -66,7 +67,7 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
         key=(isinstance(start, ev.CallStarted) and start.key) or operation.key,
         tools=tool.names,
         identity=identity,
-        arguments=(operation.fingerprint, facts.match) if facts.match and not identity else (operation.fingerprint,),
+        arguments=(given, facts.match) if facts.match and not identity else (given,),
         context=claimant.context,
         done_since=done_since,
         own_tree=bool(tool.once),

@@ -12,6 +12,7 @@ class Rules(Protocol):
     kind: Literal["function", "delegation", "builtin"]
     if_interrupted: ev.Policy
     identity: tuple[str, ...] | None
+    folder: str | None
     read_only: bool
     resumable: bool
     background: bool

@@ -311,7 +311,7 @@ class Driver(CallEngine):
         def is_cancelled() -> bool:
             return context.call_id == self.operation.id and self.must_stop() and not tree.halt
 
-        folder, put_blob = scratch.home(store, tree.root.id) / name, partial(store.put_blob, tree.root.id)
+        folder, put_blob = scratch.home(store, context.root_id) / name, partial(store.put_blob, context.root_id)
         return dataclasses.replace(
             context, scratch=Scratch(folder, scratch.store_folder(store), put_blob, is_cancelled)
         )
@@ -321,8 +321,8 @@ class Driver(CallEngine):
         if self.facts.ending:
             scratch.cancel(self._store, self._root_id, [self.operation])
         tool = self._relations.verifier(doubt) if self._relations else None
-        context = self._context_of(doubt, tool.name if tool else doubt.tool)
-        if doubt.scratch and (scratch.home(self._store, self._root_id) / doubt.scratch).is_dir():
+        context = self._in_its_session(doubt, self._context_of(doubt, tool.name if tool else doubt.tool))
+        if doubt.scratch and (scratch.home(self._store, context.root_id) / doubt.scratch).is_dir():
             context = self._with_scratch(context, doubt.scratch)
         encode = partial(results.fitting, tool) if tool and doubt.kind == "step" else outcomes.returned
         await self.verify(tool and watcher.get()(self.run, tool), doubt, context, encode)

@@ -19,6 +19,8 @@ INHERITED = (
     "HOME", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER",
     "VIRTUAL_ENV",
 )  # fmt: skip
+_SUPERVISE = "import sys; sys.path.append(sys.argv[1]); import supervisor; supervisor.main(*sys.argv[2:])"
+"""Unlike a script, a module is compiled only once."""
 _ENDINGS = {
     "timeout": "The command reached its timeout, and was ended.",
     "cancelled": "The command was cancelled before it had finished.",
@@ -49,7 +51,7 @@ def _start(
             fcntl.flock(lock, fcntl.LOCK_EX)
             arguments = [str(scratch), str(lock.fileno()), str(seconds), shutil.which("bash") or "/bin/sh", command]
             return subprocess.Popen(
-                [sys.executable, "-I", "-S", supervisor.__file__, *arguments],
+                [sys.executable, "-I", "-S", "-c", _SUPERVISE, os.path.dirname(__file__), *arguments],
                 cwd=folder,
                 env={name: os.environ[name] for name in INHERITED if name in os.environ} | dict(env),
                 stdin=subprocess.DEVNULL,

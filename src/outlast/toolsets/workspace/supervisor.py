@@ -1,22 +1,22 @@
-"""Runs one command, apart from the agent: python -I -S supervisor.py SCRATCH LOCK SECONDS SHELL COMMAND
+"""Runs one command, in a Python process of its own.
 
-It inherits the descriptor LOCK already locked, and holds it until the command has ended. It writes SCRATCH/report:
+It inherits the descriptor of the scratch folder's lock, and holds it until the command has ended. It writes `report`:
 a line with the state and the size of the output, and then the start and the end of that output. The state is `running`,
 `timeout`, `cancelled` or an exit status. The first report is durable before the command starts.
 
 Every command waits for this program to load, so it imports nothing slow, and nothing of Outlast.
 """
 
-import os
 import select
-import sys
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import os
     import signal
-else:
-    import _signal as signal  # `signal` imports `enum`, which takes as long as all the rest.
+else:  # The modules that wrap these take longer to load than all the rest.
+    import _signal as signal
+    import posix as os
 
 HEAD_BYTES, TAIL_BYTES = 10_000, 20_000
 TICK_SECONDS = 0.05
@@ -108,7 +108,7 @@ def watch(command: Command, report: Report, folder: str, seconds: float) -> str:
             continue
         looked = now
         # Deleting the session removes the lock.
-        is_wanted = os.path.exists(f"{folder}/lock") and not os.path.exists(f"{folder}/cancelled")
+        is_wanted = os.access(f"{folder}/lock", os.F_OK) and not os.access(f"{folder}/cancelled", os.F_OK)
         if now >= deadline or command.was_terminated or not is_wanted:
             command.end_group()
             return "timeout" if now >= deadline else "cancelled"
@@ -141,7 +141,3 @@ def main(folder: str, lock: str, seconds: str, shell: str, text: str) -> None:
     os.set_blocking(command.output, True)
     while os.read(command.output, 2**16):  # A daemon that writes to a closed pipe would be killed.
         pass
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
