@@ -78,7 +78,7 @@ async def wait(scratch: Scratch) -> None:
 async def _until_unlocked(scratch: Path) -> None:
     began = time.monotonic()
     while _is_locked(scratch):
-        await asyncio.sleep(min(0.001 + (time.monotonic() - began) / 50, 0.05))
+        await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 50, 0.05))
 
 
 def _is_locked(scratch: Path) -> bool:

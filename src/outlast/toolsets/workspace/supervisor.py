@@ -141,3 +141,4 @@ def main(folder: str, lock: str, seconds: str, shell: str, text: str) -> None:
     os.set_blocking(command.output, True)
     while os.read(command.output, 2**16):  # A daemon that writes to a closed pipe would be killed.
         pass
+    os._exit(0)  # Python's own shutdown would only cost time.
