@@ -431,7 +431,7 @@ def test_steps_questions_signals_undo_and_deletion(page, bank):
     confirm(page)
     expect(page.locator(".entry.step", has_text="Undo book")).to_contain_text("Result")
     assert ledger(bank, "s1") == ["book s1", "ship s1 large 3 False 12", "unbook s1"]
-    expect(page.locator("#timeline")).to_contain_text("ship: undone")
+    expect(page.locator("#timeline")).to_contain_text("These steps were undone: 'book'")
     bank.settled("ship", "cancelled")
     expect(page.locator(".status .badge")).to_have_text("cancelled")
     button(page, "Delete session").click()
