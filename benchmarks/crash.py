@@ -17,6 +17,7 @@ CASES = {  # title -> the model's plan, the charge that is killed, and what the 
     "Three calls at once, two finished": ("parallel", "C", "resume"),
     "Inside a sub-agent": ("subagent", "B", "resume"),
     "Two processes resume at once": ("single", "A", "race"),
+    "Run again under a new session id": ("single", "A", "again"),
 }
 NOT_MEASURED = {("pi", "Inside a sub-agent")}  # Its adapter has no sub-agent.
 PATIENCE = 180

@@ -27,6 +27,8 @@ async def main(name, folder, url, action, plan):
     async with module.connect(folder / "store", url, variant, crash=True) as peer:
         if action == "start":
             outcomes = [{"answer": await peer.send("s", plan)}]
+        elif action == "again":
+            outcomes = [await attempt(peer.send("another", plan))]
         elif action == "no-fault":
             outcomes = [{"answer": await peer.send("s", each)} for each in plan.split()]
         elif action == "message":

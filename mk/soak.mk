@@ -6,6 +6,7 @@ FUZZ_TARGETS ?= reader scanner history
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak --kills $(KILLS)
+	$(BIN)/python -m tests.soak.orders --kills $(KILLS)
 
 fuzz: .venv/.atheris
 	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target --seconds $(FUZZ_SECONDS) || exit 1; done

@@ -42,6 +42,7 @@ def test_the_demo_tells_its_story_and_cleans_up(site, tmp_path):
         "may have taken effect",
         "is held",
         "Resolved.",
+        "Possible repeat",
         "kill -9",
         "Approved.",
         "✓ Checked",
@@ -51,13 +52,13 @@ def test_the_demo_tells_its_story_and_cleans_up(site, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_wrong_ledger_fails_the_demo(site, tmp_path):
+def test_a_wrong_payment_fails_the_demo(site, tmp_path):
     shop = site / "outlast/cli/demo/shop.py"
     source = shop.read_text()
-    shop.write_text(source.replace("print(entry, file=ledger)", "print(entry, entry, sep='\\n', file=ledger)"))
+    shop.write_text(source.replace("print(entry, file=bank)", "print(entry, entry, sep='\\n', file=bank)"))
     try:
         done = demo(site, tmp_path)
     finally:
         shop.write_text(source)
-    assert done.returncode == 1 and "The ledger is wrong" in done.stderr and "Checked" not in done.stdout
+    assert done.returncode == 1 and "The bank file is wrong" in done.stderr and "Checked" not in done.stdout
     assert not list(tmp_path.iterdir())

@@ -18,8 +18,8 @@ from outlast.integrations.langchain import GuardMiddleware
 
 def charge(order: int, dollars: int) -> str:
     """Charge the customer's card for an order."""
-    with open("ledger.txt", "a") as ledger:
-        print(f"charge {order} ${dollars}", file=ledger)
+    with open("bank.txt", "a") as bank:
+        print(f"charge {order} ${dollars}", file=bank)
     print(f"Charging ${dollars} for order {order}...", flush=True)
     if os.environ.get("KILL_AT") == "charge":  # Tell the demo that the moment for its kill has come.
         Path("ready").touch()

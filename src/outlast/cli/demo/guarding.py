@@ -25,24 +25,24 @@ def tell(stage: Stage) -> None:
     )
     stage.kill("charge", "python", "checkout.py", "start")
     stage.run("python", "checkout.py", "resume")
-    check_ledger(stage.ledger(), 2)
+    check_bank(stage.bank(), 2)
     out.line(("✗ LangGraph ran the call again. The customer has paid twice.", f"{BOLD};{RED}"))
-    stage.clear("ledger.txt", "checkpoints.db*")
+    stage.clear("bank.txt", "checkpoints.db*")
 
-    stage.scene("Add one line", "The same agent and the same kill, with an empty ledger.")
+    stage.scene("Add one line", "The same agent and the same kill, with an empty bank.")
     out.line("\n", ("+    middleware=[GuardMiddleware()],", f"{BOLD};{GREEN}"))
     stage.kill("charge", "python", "checkout.py", "start", "--guard")
     stage.run("python", "checkout.py", "resume", "--guard")
 
-    stage.scene("Settle the doubt", "A person finds the charge in the ledger. (A tool's verify function can do this.)")
-    stage.ledger()
+    stage.scene("Settle the doubt", "A person finds the charge in the bank. (A tool's verify function can do this.)")
+    stage.bank()
     session = stage.session()
     stage.run("outlast", "resolve", session, stage.question(session), "--happened", "--output", "Charged $25.")
     stage.run("python", "checkout.py", "resume", "--guard")
-    check_ledger(stage.ledger(), 1)
+    check_bank(stage.bank(), 1)
     out.line("\n", ("✓ Checked: two charges without the guard, and one with it.", f"{BOLD};{GREEN}"))
 
 
-def check_ledger(entries: list[str], charges: int) -> None:
+def check_bank(entries: list[str], charges: int) -> None:
     if entries != [CHARGE] * charges:
-        raise OutlastError(f"The demo expected {charges} of the entry {CHARGE!r} in the ledger, and nothing else.")
+        raise OutlastError(f"The demo expected {charges} of the entry {CHARGE!r} in the bank, and nothing else.")

@@ -1,4 +1,4 @@
-"""The demo's agent. Its model is a script, and its tools write to `ledger.txt` in the current folder."""
+"""The demo's agent. Its model is a script, and its tools write to `bank.txt` in the current folder."""
 
 import os
 import time
@@ -9,8 +9,8 @@ from outlast.testing import ScriptedModel
 
 
 def record(entry: str) -> None:
-    with open("ledger.txt", "a") as ledger:
-        print(entry, file=ledger)
+    with open("bank.txt", "a") as bank:
+        print(entry, file=bank)
 
 
 def hold_still(moment: str) -> None:
@@ -20,7 +20,7 @@ def hold_still(moment: str) -> None:
         time.sleep(60)
 
 
-@tool(approval=lambda arguments: arguments["dollars"] > 100)
+@tool(identity=["order"], approval=lambda arguments: arguments["dollars"] > 100)
 def refund(order: int, dollars: int) -> str:
     """Refund an order."""
     record(f"refund {order} ${dollars}")
@@ -57,6 +57,8 @@ refunds = Agent(
     name="refunds",
     tools=[refund],
 )
+
+second_chat = Agent(ScriptedModel([call("refund", order=1001, dollars=25)]), name="refunds", tools=[refund])
 
 warehouse = Agent(
     ScriptedModel([call("book_pickup", order=1003), call("look_up", order=1003), "Our fault. We owe $480."]),
