@@ -38,6 +38,7 @@ nav:
       - production.md
       - deployment.md
       - runner.md
+      - batches.md
       - changing-tools.md
       - upgrading.md
       - tracing.md

@@ -22,6 +22,7 @@ from outlast.journal import SessionQuery, StoreLike, Summary, codec, open_store
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
 from outlast.runtime.sessions import holds
+from outlast.service.gauges import StoreGauges
 from outlast.service.notifications import Receiver
 from outlast.service.notifier import Notifier
 from outlast.service.retry_rules import Failures, is_due, reason_of
@@ -117,7 +118,13 @@ class Runner:
         await timetable.fire_due()
         self._slots = asyncio.Semaphore(self._turns)
         self._context, self._stopping = contextvars.copy_context(), None
-        duties = self._watch, timetable.keep, self._notifier.keep, partial(holds.keep_releasing, self.store)
+        duties = (
+            self._watch,
+            timetable.keep,
+            self._notifier.keep,
+            partial(holds.keep_releasing, self.store),
+            StoreGauges(self.store).keep,
+        )
         self._watchers = [self._spawn(duty()) for duty in duties if self._agents]
         return self
 

@@ -115,7 +115,8 @@ def soak(store, folder, kills, orders=200, workers=8):
             time.sleep(random.uniform(0.02, 0.15))
             with newest.open("a") as file:
                 file.write("." * (kill * orders // kills + 1 - newest.stat().st_size))
-            assert victims[at := random.randrange(workers)].kill()
+            at = random.randrange(workers)
+            assert victims[at].kill()
             victims[at] = nursery.start(work, store, bank, newest, orders)
         assert all(victim.kill() for victim in victims)
         during = len(payments(bank))

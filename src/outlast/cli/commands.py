@@ -79,6 +79,8 @@ def run() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if logging.lastResort:
         logging.lastResort.setFormatter(_SafeFormatter())
+        # A command says these in its own words.
+        logging.lastResort.addFilter(lambda record: getattr(record, "outlast_event", "") not in ("doubt", "stopped"))
     try:
         app(prog_name="outlast")
     except OutlastError as error:

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Collection
+from typing import Annotated, Any, get_args
 
 import typer
 
+from outlast.cli import many
 from outlast.cli.advice import Advice
 from outlast.cli.options import RequestIdOption, SessionArgument, StoreOption, text_or_stdin
 from outlast.cli.terminal import out
@@ -17,6 +18,7 @@ from outlast.session import GRACE_SECONDS, Session
 from outlast.session import complete as complete_callback
 
 app = typer.Typer()
+_DONE = {"approve": "Approved.", "deny": "Denied.", "resolve": "Resolved."}
 
 PendingArgument = Annotated[str, typer.Argument(metavar="ID", help="The question's id, from `outlast pending`.")]
 ValueArgument = Annotated[str | None, typer.Argument(metavar="JSON", help="The value, or - for standard input.")]
@@ -53,43 +55,75 @@ def _record(session_id: str, store: str | None, done: str, act: Callable[[Sessio
     asyncio.run(record())
 
 
+def _decide(
+    store: str | None,
+    chosen: many.Selection,
+    verb: str,
+    kinds: Collection[many.Kind],
+    act: Callable[[Session, str], Awaitable[None]],
+) -> None:
+    if chosen.session and (id := chosen.id):
+        _record(chosen.session, store, _DONE[verb], lambda session: act(session, id))
+    else:
+        many.decide_all(store, chosen, verb, kinds, act)
+
+
 @app.command()
 def approve(
-    session: SessionArgument,
-    id: PendingArgument,
+    session: many.SessionArgument = None,
+    id: many.IdArgument = None,
     arguments: Annotated[
         str | None, typer.Option("--arguments", metavar="JSON", help="Run it with these in place of all its own.")
     ] = None,
+    agent: many.AgentFilter = None,
+    tool: many.ToolFilter = None,
+    kind: many.KindFilter = None,
+    yes: many.YesOption = False,
     by: ByOption = None,
     store: StoreOption = None,
 ) -> None:
-    """Let a waiting call run, with the arguments that you were shown."""
+    """Let a waiting call run, with the arguments that you were shown.
+
+    With no --kind, the filters find only approvals, and no call that is held as a possible repeat.
+    """
     edited = None if arguments is None else _parsed(arguments)
     if arguments is not None and not isinstance(edited, dict):
         raise UsageError("--arguments takes a JSON object.")
-    _record(session, store, "Approved.", lambda opened: opened.approve(id, by=by, arguments=edited))
+    if arguments is not None and id is None:
+        raise UsageError("--arguments is for one call, so give its session and id.")
+    chosen = many.Selection(session, id, agent, tool, kind, yes)
+    _decide(store, chosen, "approve", ["approval"], lambda on, id: on.approve(id, by=by, arguments=edited))
 
 
 @app.command()
 def deny(
-    session: SessionArgument,
-    id: PendingArgument,
+    session: many.SessionArgument = None,
+    id: many.IdArgument = None,
     reason: Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="Why, for the model.")] = None,
+    agent: many.AgentFilter = None,
+    tool: many.ToolFilter = None,
+    kind: many.KindFilter = None,
+    yes: many.YesOption = False,
     by: ByOption = None,
     store: StoreOption = None,
 ) -> None:
     """Refuse a waiting call."""
-    _record(session, store, "Denied.", lambda opened: opened.deny(id, reason, by=by))
+    chosen = many.Selection(session, id, agent, tool, kind, yes)
+    _decide(store, chosen, "deny", get_args(many.Kind), lambda on, id: on.deny(id, reason, by=by))
 
 
 @app.command()
 def resolve(
-    session: SessionArgument,
-    id: PendingArgument,
+    session: many.SessionArgument = None,
+    id: many.IdArgument = None,
     happened: Annotated[bool, typer.Option("--happened", help="It took effect, and must not run again.")] = False,
     not_happened: Annotated[bool, typer.Option("--not-happened", help="It had no effect, and may run.")] = False,
     output: Annotated[str | None, typer.Option("--output", metavar="TEXT", help="Its result, for the model.")] = None,
     follow_up: Annotated[bool, typer.Option("--follow-up", help="Have an idle session tell its model.")] = False,
+    agent: many.AgentFilter = None,
+    tool: many.ToolFilter = None,
+    kind: many.KindFilter = None,
+    yes: many.YesOption = False,
     by: ByOption = None,
     store: StoreOption = None,
 ) -> None:
@@ -99,7 +133,14 @@ def resolve(
     if not_happened and output is not None:
         raise UsageError("A call that did not happen has no --output.")
     outcome = NotHappened() if not_happened else Happened() if output is None else Happened(output)
-    _record(session, store, "Resolved.", lambda opened: opened.resolve(id, outcome, follow_up=follow_up, by=by))
+    chosen = many.Selection(session, id, agent, tool, kind, yes)
+    _decide(
+        store,
+        chosen,
+        "resolve",
+        ["unknown_outcome"],
+        lambda on, id: on.resolve(id, outcome, follow_up=follow_up, by=by),
+    )
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Running one session's turns in a terminal."""
 
+import dataclasses
 import os
 import signal
 from contextlib import suppress
@@ -70,7 +71,7 @@ class TurnReporter:
         session, live = self.session, Live(err)
         self._live = live
 
-        async def watch() -> Any:
+        async def watch() -> Result[Any] | None:
             result = None
             async for event in session.stream(prompt, request_id, wait=self._wait):
                 if isinstance(event, ev.Finished):
@@ -87,6 +88,9 @@ class TurnReporter:
                 result, self.signal = await with_signals(watch(), stoppers)
         finally:
             live.end_line()
+        if result and any(item.kind == "repeat" for item in result.pending):  # No event has their earlier calls.
+            now = {item.id: item for item in await session.pending()}
+            return dataclasses.replace(result, pending=[now.get(item.id, item) for item in result.pending])
         return result
 
     def report(self, result: Result[Any] | None, advise_resume: bool = True, answers: Screen = out) -> int:

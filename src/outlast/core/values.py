@@ -131,3 +131,8 @@ class Result(Generic[OutputT]):
     """When a waiting turn can next move by itself."""
     reply: str | None = None
     """What the model said last in a turn that is still waiting."""
+    ruled_out: list[ToolCall] = field(default_factory=list)
+    """The calls that were reported as unknown, were then found not to have happened, and have not been made again.
+
+    Until the model has been told of them in a later turn, the status is `stopped`, with the reason `ruled_out`.
+    """

@@ -15,6 +15,7 @@ from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
 from outlast.runtime.sessions import holds
+from outlast.service.gauges import StoreGauges
 from outlast.service.notifications import Receiver
 from outlast.service.notifier import Notifier
 from outlast.service.timetable import Timetable
@@ -104,7 +105,10 @@ async def run_worker(
     await timetable.fire_due()
     working = asyncio.create_task(worker.run())
     duties = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), timetable.keep()
-    others = [asyncio.create_task(duty) for duty in (*duties, notifier.keep(), holds.keep_releasing(shared))]
+    others = [
+        asyncio.create_task(duty)
+        for duty in (*duties, notifier.keep(), holds.keep_releasing(shared), StoreGauges(shared).keep())
+    ]
     log.info("Working for the agent %s on the task queue %s", agent.name, worker.task_queue)
     try:
         done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)

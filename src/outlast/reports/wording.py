@@ -162,6 +162,8 @@ def _answer(event: ev.Event) -> Row | None:
             return "decision", "Answered with an error", error
         case ev.Answered(signal=None):
             return "decision", _by("Answered", event.by), as_json(event.value)
+        case ev.Released():
+            return "note", "No longer held by the earlier call, and judged afresh", ""
         case ev.Expired():
             return "note", "No longer takes an answer", ""
         case ev.Signalled():

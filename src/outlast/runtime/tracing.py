@@ -1,7 +1,8 @@
-"""OpenTelemetry spans, by the GenAI conventions. A span covers work done now, so a resume repeats none."""
+"""OpenTelemetry spans and their metrics. A span covers work done now, so a resume repeats none."""
 
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,8 +15,17 @@ from outlast.core.text import as_json
 from outlast.core.tokens import mask
 from outlast.messages import AssistantMessage, Call, Message, Reply, Text, ToolCall, ToolMessage, Usage, text_of
 from outlast.models import Model, Request
+from outlast.runtime import metrics
 from outlast.runtime.agent_run import AgentRun
 
+_FEW_VALUES = (
+    "gen_ai.operation.name",
+    "gen_ai.provider.name",
+    "gen_ai.request.model",
+    "gen_ai.agent.name",
+    "gen_ai.tool.name",
+)
+"""The attributes of a span that its metrics have too."""
 _FINISH_REASONS = {"end": "stop", "tool_use": "tool_call", "truncated": "length", "refused": "content_filter"}
 
 
@@ -29,29 +39,34 @@ settings = TracingSettings()
 
 
 class Span:
-    def __init__(self, span: Any) -> None:
-        self._span = span
+    def __init__(self, span: Any, attributes: dict[str, Any]) -> None:
+        self._span, self.instruments = span, metrics.instruments()
+        self.labels = {name: attributes[name] for name in _FEW_VALUES if name in attributes}
         asked = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").lower()
         by_variable = asked in ("true", "span_only", "span_and_event")
         self._content = by_variable if settings.capture_content is None else settings.capture_content
 
     @property
-    def reference(self) -> str:
+    def reference(self) -> str | None:
         """A W3C `traceparent`, for the journal."""
         context = self._span.get_span_context()
-        return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
+        return (
+            f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}" if context.is_valid else None
+        )
 
     def fail(self, kind: str) -> None:
         from opentelemetry.trace import StatusCode
 
         # No message: an error's text may quote content.
         self._span.set_attribute("error.type", kind)
+        self.labels["error.type"] = kind
         self._span.set_status(StatusCode.ERROR)
 
     def replied(self, request: Request, reply: Reply) -> None:
         calls = any(isinstance(part, ToolCall) for part in reply.parts) and reply.stop == "end"
         reason = "tool_call" if calls else _FINISH_REASONS.get(reply.stop, reply.stop)
-        self._span.set_attributes({"gen_ai.response.finish_reasons": [reason], **_usage(reply.usage)})
+        self._span.set_attributes({"gen_ai.response.finish_reasons": [reason]})
+        self.billed(reply.usage)
         if self._content:
             output = {"role": "assistant", "parts": _parts(reply.parts), "finish_reason": reason}
             self._span.set_attributes(
@@ -64,6 +79,8 @@ class Span:
 
     def billed(self, usage: Usage) -> None:
         self._span.set_attributes(_usage(usage))
+        if self.instruments:
+            self.instruments.used(usage, self.labels)
 
     def returned(self, operation: Operation, outcome: AttemptOutcome | None) -> None:
         """None means that a resumable call has suspended."""
@@ -76,6 +93,10 @@ class Span:
 
     def ended(self, state: str) -> None:
         self._span.set_attribute("outlast.state", state)
+        if self.instruments:
+            self.instruments.turns.add(
+                1, {"gen_ai.agent.name": self.labels["gen_ai.agent.name"], "outlast.status": state}
+            )
 
 
 _NO_SPAN = nullcontext()
@@ -91,14 +112,14 @@ def _provider() -> Any:
 
 
 def turn(run: AgentRun, earlier: str | None = None) -> AbstractContextManager[Span | None]:
-    if not _provider():
+    if not (_provider() or metrics.instruments()):
         return _NO_SPAN
     attributes = {"gen_ai.agent.name": run.agent.name, **_model(run.agent.model)}
     return _span(run.journal.id, "invoke_agent", run.agent.name, attributes, earlier)
 
 
 def model_call(run: AgentRun, model: Model, request: Request) -> AbstractContextManager[Span | None]:
-    if not _provider():
+    if not (_provider() or metrics.instruments()):
         return _NO_SPAN
     attributes = _model(model) | {"gen_ai.request.stream": True, "outlast.purpose": request.purpose}
     attributes["gen_ai.output.type"] = "json" if request.output_schema else "text"
@@ -106,7 +127,7 @@ def model_call(run: AgentRun, model: Model, request: Request) -> AbstractContext
 
 
 def tool_call(session_id: str, operation: Operation, call_id: str | None = None) -> AbstractContextManager[Span | None]:
-    if not _provider():
+    if not (_provider() or metrics.instruments()):
         return _NO_SPAN
     attributes = {
         "gen_ai.tool.name": operation.tool,
@@ -141,20 +162,24 @@ def _span(
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     before = TraceContextTextMapPropagator().extract({"traceparent": earlier}) if earlier else None
+    attributes = {"gen_ai.operation.name": operation, "gen_ai.conversation.id": session_id, **attributes}
     with trace.get_tracer("outlast", tracer_provider=_provider()).start_as_current_span(
         f"{operation} {subject}",
         kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
-        attributes={"gen_ai.operation.name": operation, "gen_ai.conversation.id": session_id, **attributes},
+        attributes=attributes,
         links=[trace.Link(trace.get_current_span(before).get_span_context())] if before else [],
         record_exception=False,
         set_status_on_exception=False,
     ) as started:
-        span = Span(started)
+        span, began = Span(started, attributes), time.perf_counter()
         try:
             yield span
         except Exception as error:
             span.fail(type(error).__name__)
             raise
+        finally:
+            if span.instruments and operation != "wait":
+                span.instruments.duration.record(time.perf_counter() - began, span.labels)
 
 
 def _model(model: Model) -> dict[str, Any]:

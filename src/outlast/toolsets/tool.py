@@ -28,6 +28,7 @@ class ToolOptions(TypedDict, total=False):
     identity: Sequence[str] | None
     once: bool | Duration | None
     caps: Sequence[Cap]
+    concurrency: int | None
     approval: int | Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], ToolContext], object]
     timeout: Duration | None
     unknown_on: ExceptionTypes
@@ -75,6 +76,10 @@ def problem_with(options: ToolOptions) -> str | None:
             once = once is True or seconds_of(once) > 0
         if once is not True:
             return "once must be True, False, or a positive number of seconds or a timedelta"
+    if (most := options.get("concurrency")) is not None and (type(most) is not int or most < 1):
+        return "concurrency must be a whole number from 1 up"
+    if most and options.get("resumable"):
+        return "concurrency belongs on the steps of a resumable tool"
     if not all(isinstance(cap, Cap) for cap in _listed(options.get("caps")) or ()):
         return "caps must be a list of Cap"
     if options.get("read_only") and (options.get("once") or options.get("caps")):
@@ -151,7 +156,7 @@ class Tool(Generic[P, R]):
         self.identity: tuple[str, ...] | None = identity and tuple(name for name in identity if name not in fixed)
         """The arguments in it that a call can choose."""
         self.caps: tuple[Cap, ...] = _listed(options.get("caps")) or ()
-        self.options = options
+        self.options, self.concurrency = options, options.get("concurrency")
         self.aliases: tuple[str, ...] = _listed(options.get("aliases")) or ()
         self.unknown_on: tuple[type[BaseException], ...] | None = _listed(options.get("unknown_on"))
         self.fails_on: tuple[type[BaseException], ...] | None = _listed(options.get("fails_on"))
@@ -258,6 +263,7 @@ def tool(
         once: For how long a success holds every call with its identity: `True` for ever, or a duration. By default
             it holds those of other sessions for 24 hours, and with `False` it holds none.
         caps: Bounds on what its calls may add up to, in the whole store.
+        concurrency: How many calls of this name may run at once in this process. The others have not started.
         approval: Whether a person must approve a call, or how many must. Or a function of the validated
             arguments that says so. If it requires two parameters, the second is `ctx`. If it returns None or
             raises, a person decides.

@@ -53,7 +53,7 @@ def demo(
         _a_second_chat(stage)
         _a_sub_agent_and_an_approval(stage)
         stage.scene("What was paid", "Two processes were killed in mid-call, and two refunds were asked for twice.")
-        check_bank(stage.bank())
+        check_bank(stage.cat())
 
 
 def _a_refund_in_doubt(stage: Stage) -> None:
@@ -68,14 +68,16 @@ def _a_refund_in_doubt(stage: Stage) -> None:
     stage.run("outlast", "resume", "ticket-1", "-A", agent, expect=_WAITING)
 
     stage.scene("Settle the doubt", "A person finds the refund at the bank. (A tool's verify function can do this.)")
-    stage.bank()
+    stage.cat()
     stage.run("outlast", "resolve", "ticket-1", stage.question("ticket-1"), "--happened", "--output", "Refunded $40.")
     stage.run("outlast", "resume", "ticket-1", "-A", agent)
 
 
 def _a_second_chat(stage: Stage) -> None:
     stage.agent = agent = "shop:second_chat"
-    stage.scene("Ask again in a new chat", "Its model knows nothing of the first one. The store does, and holds the call.")
+    stage.scene(
+        "Ask again in a new chat", "Its model knows nothing of the first one. The store does, and holds the call."
+    )
     stage.run("outlast", "run", "Where is my refund for 1001?", "-A", agent, "-s", "ticket-2", expect=_WAITING)
     stage.run("outlast", "deny", "ticket-2", stage.question("ticket-2"))
 

@@ -8,13 +8,13 @@ from outlast.cli.terminal import BOLD, GREEN, out
 from outlast.errors import OutlastError
 
 BUILD = """\
-echo "build began" >> ledger.txt
+echo "build began" >> builds.txt
 echo "compiling version $(cat VERSION)"
 touch ready
 until [ -e go ] || [ ! -e build.sh ]; do sleep 0.1; done
 sleep 2
 echo "42 tests passed"
-echo "build ended" >> ledger.txt
+echo "build ended" >> builds.txt
 """
 """It tells the demo when to kill, and then lasts until the demo is about to resume."""
 
@@ -31,11 +31,11 @@ def tell(folder: Path) -> None:
 
     stage.scene("Kill it in mid-build", "The build has a supervisor of its own, so it goes on.")
     stage.kill("", "outlast", "resume", "release", "-A", agent)
-    stage.ledger()
+    stage.cat("builds.txt")
 
     stage.scene("Resume", "The new process finds the build, waits for it, and gets its exit status and all its output.")
     (folder / "go").touch()
     stage.run("outlast", "resume", "release", "-A", agent)
-    if stage.ledger() != ["build began", "build ended"]:
-        raise OutlastError("The ledger is wrong. It should show that one build began and ended.")
+    if stage.cat("builds.txt") != ["build began", "build ended"]:
+        raise OutlastError("The list of builds is wrong. It should show that one build began and ended.")
     out.line("\n", ("✓ Checked: the build ran once, and to its end.", f"{BOLD};{GREEN}"))

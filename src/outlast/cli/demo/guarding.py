@@ -25,7 +25,7 @@ def tell(stage: Stage) -> None:
     )
     stage.kill("charge", "python", "checkout.py", "start")
     stage.run("python", "checkout.py", "resume")
-    check_bank(stage.bank(), 2)
+    check_bank(stage.cat(), 2)
     out.line(("✗ LangGraph ran the call again. The customer has paid twice.", f"{BOLD};{RED}"))
     stage.clear("bank.txt", "checkpoints.db*")
 
@@ -35,11 +35,11 @@ def tell(stage: Stage) -> None:
     stage.run("python", "checkout.py", "resume", "--guard")
 
     stage.scene("Settle the doubt", "A person finds the charge in the bank. (A tool's verify function can do this.)")
-    stage.bank()
+    stage.cat()
     session = stage.session()
     stage.run("outlast", "resolve", session, stage.question(session), "--happened", "--output", "Charged $25.")
     stage.run("python", "checkout.py", "resume", "--guard")
-    check_bank(stage.bank(), 1)
+    check_bank(stage.cat(), 1)
     out.line("\n", ("✓ Checked: two charges without the guard, and one with it.", f"{BOLD};{GREEN}"))
 
 

@@ -70,9 +70,9 @@ class Stage:
     def question(self, session_id: str) -> str:
         return asyncio.run(Session(session_id, store=self._store).pending())[0].id
 
-    def bank(self) -> list[str]:
-        text = (self._folder / "bank.txt").read_text()
-        out.line("\n", ("$ cat bank.txt", f"{BOLD};{CYAN}"))
+    def cat(self, name: str = "bank.txt") -> list[str]:
+        text = (self._folder / name).read_text()
+        out.line("\n", (f"$ cat {name}", f"{BOLD};{CYAN}"))
         out.write(text)
         return text.splitlines()
 

@@ -27,6 +27,10 @@ def recorded_match(event: ev.CallStarted | ev.Doubted, arguments: dict[str, Any]
     return event.match or (None if event.identity is None else identity_fingerprint(event.identity, arguments))
 
 
+def keys_of(doubt: ev.Doubted) -> tuple[str, ...]:
+    return match_keys((doubt.tool,), fingerprint(doubt.arguments), recorded_match(doubt, doubt.arguments))
+
+
 def located(successes: Mapping[str, ev.Success | None], session_id: str) -> dict[str, ev.Success]:
     """A session's successes as another journal must refer to them."""
     found = ((key, success) for key, success in successes.items() if success)
@@ -82,8 +86,11 @@ class Matches(Struct):
     def resolved(self, doubt: ev.Doubted, resolution: ev.Resolved) -> None:
         """A retry needs no entry here, since it has a result of its own."""
         if resolution.happened and not resolution.is_error and resolution.by != "retry" and doubt.kind != "undo":
-            keys = match_keys((doubt.tool,), fingerprint(doubt.arguments), recorded_match(doubt, doubt.arguments))
-            self.add(dict.fromkeys(keys, ev.Success(doubt.call, resolution.ts.timestamp(), doubt.seq, resolution.seq)))
+            self.add(
+                dict.fromkeys(
+                    keys_of(doubt), ev.Success(doubt.call, resolution.ts.timestamp(), doubt.seq, resolution.seq)
+                )
+            )
 
     def import_message(self, message: Message, at: float) -> None:
         if isinstance(message, AssistantMessage):

@@ -6,13 +6,17 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.operations.doubts import CRASH, doubt_about
-from outlast.core.operations.operation import Operation
+from outlast.core.operations.doubts import ANY_TOOL, CRASH, doubt_about
+from outlast.core.operations.operation import Doubt, Operation
+from outlast.core.state.matches import keys_of
 from outlast.core.state.session import State
 from outlast.core.state.shared import AboutOperation
 from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings, waits
 from outlast.messages import NO_USAGE, Usage
+
+RULED_OUT = "ruled_out"
+"""Why a turn that had completed counts as stopped."""
 
 
 class TreeState:
@@ -200,6 +204,21 @@ class TreeState:
         undoing = self.reversals()
         unresolved = {doubt.id: doubt.event for doubt in self.root.shared.open_doubts() if doubt.id not in undoing}
         return list((unresolved | {doubt.call: doubt for doubt in self.interrupted()}).values())
+
+    def ruled_out(self) -> Iterator[Doubt]:
+        """The calls that a model takes for unknown or once did, which did not happen and have not been done since."""
+        shared = self.root.shared
+        for doubt in filter(None, map(shared.doubts.get, dict.fromkeys(id for _, id in shared.resolved))):
+            event, found = doubt.event, doubt.resolution
+            if found and not found.happened and event.kind in ("call", "partial") and event.tool != ANY_TOOL:
+                success = self.newest_success(keys_of(event))
+                if success is None or success.at < event.ts.timestamp():
+                    yield doubt
+
+    def has_work_left_undone(self) -> bool:
+        """Whether a call has been ruled out, and the model, which may think it done, has not been told yet."""
+        told = self.root.history.told_through_seq
+        return any(doubt.resolution and doubt.resolution.seq > told for doubt in self.ruled_out())
 
     def interrupted(self) -> Iterator[ev.Doubted]:
         """The doubts about the abandoned calls, which nobody has recorded yet."""

@@ -68,7 +68,7 @@ class GuardedCaller:
                     value = handler(invocation.arguments)
                     attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
         finally:
-            invocation.decider.leave()
+            invocation.leave()
         return invocation.answer()
 
     @staticmethod
@@ -84,7 +84,7 @@ async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
         while await invocation.advance():
             await invocation.call(handler, is_async)
     finally:
-        invocation.decider.leave()
+        invocation.leave()
     return invocation.answer()
 
 

@@ -1,5 +1,6 @@
 """Deciding about one request of a host, as the scope's writer. The operation table and the gate do the judging."""
 
+import logging
 from datetime import datetime
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from outlast.core.steps import waits
 from outlast.core.tree import pending
 from outlast.core.values import Pending
 from outlast.messages import text_of
-from outlast.runtime import clock
+from outlast.runtime import clock, logs
 from outlast.runtime.claimants import claimant
 from outlast.runtime.guarded.repeats import ScopeRepeatFinder
 from outlast.runtime.guarded.requests import HostCall, RecordedResult
@@ -243,6 +244,8 @@ class Decider:
                 each for each in matches if each.likeness == "arguments" and each.outcome and not each.success
             )
             tree.root.record(replace(self._claim(call, source.id), process=self._process))
+            text = "a call to %(tool)s repeats one whose result was lost, and gets that result."
+            logs.note(logging.INFO, "recorded_answer", text, tree.root.state, tool=result.tool, call_id=result.call)
         elif result.is_error and operation.wait and operation.wait.kind == "repeat":
             result = replace(result, content=f"{text_of(result.content)} {operation.wait.detail}")
         tree.root.record(result)

@@ -92,7 +92,13 @@ class Invocation(CallEngine):
                 await _uninterrupted(self._withdraw())
             raise
 
+    def leave(self) -> None:
+        self.decider.leave()
+        self.leave_queue()
+
     async def _next(self, only_check: bool) -> bool:
+        if not only_check and (ticket := self.join_queue(self._tool)):
+            await asyncio.shield(asyncio.wrap_future(ticket))
         while not self._recorded:
             process = await processes.own_id(self._scope.store)
             match decision := await self._scope.write_async(partial(self._decide, process, only_check)):
@@ -107,6 +113,7 @@ class Invocation(CallEngine):
                 case decisions.ReturnRecorded() | decisions.FinishedElsewhere():
                     if result := await self._find_result(decision):
                         self._recorded = RecordedResult.of(result)
+                        self._scope.note_recorded_answer(result)
                 case decisions.WaitFor():
                     if not await self._wait_for(decision.id):
                         self._recorded = RecordedResult(_STILL_RUNNING, is_error=True)
@@ -185,7 +192,7 @@ class Invocation(CallEngine):
         if self._start is None or (operation := self.decider.operation) is None:
             raise TypeError("An attempt needs a start.")
         start = self._start.event
-        attempt = self._attempt = Attempt(self._tool, start, self._conventions, is_async)
+        attempt = self._attempt = Attempt(self._tool, start, self._conventions, is_async, self._scope.id)
         token = running.set((*self._around, self._context(start.call, self._start.key, start.attempt)))
         with tracing.tool_call(self._scope.id, operation, self._request.call_id) as span:
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import hashlib
+import logging
 import os
 import re
 import threading
@@ -20,7 +21,7 @@ from outlast.core.text import clip
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, JournalWriteError, OutlastError, SessionBusy, StoreError, UsageError
 from outlast.journal import Store, attachments, codec
-from outlast.runtime import event_loops
+from outlast.runtime import event_loops, logs
 from outlast.runtime.operations.recall import recall
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
@@ -135,6 +136,10 @@ class ScopeJournal:
             for _, event in codec.decode(chunk, self.store.locate(self.id), 0):
                 await attachments.load(self.store, self.id, attachments.within(event))
                 yield event
+
+    def note_recorded_answer(self, result: ev.CallResult) -> None:
+        text = "a call to %(tool)s has been made before, and gets its recorded result."
+        logs.note(logging.INFO, "recorded_answer", text, self._journal.state, tool=result.tool, call_id=result.call)
 
     async def recall(self, success: ev.Success) -> Recalled:
         async with self._turn():

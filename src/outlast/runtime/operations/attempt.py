@@ -1,6 +1,7 @@
 """One call of a tool's function, and what its value or exception means."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -44,7 +45,10 @@ class Conventions:
 class Attempt:
     """Its start is durable. Call the function inside `capturing`, or give it to `run_as_job`."""
 
-    def __init__(self, tool: AnyTool, start: ev.CallStarted, conventions: Conventions, is_async: bool) -> None:
+    def __init__(
+        self, tool: AnyTool, start: ev.CallStarted, conventions: Conventions, is_async: bool, session_id: str
+    ) -> None:
+        self._session_id = session_id
         self.start, self._tool, self._conventions, self._is_async = start, tool, conventions, is_async
         self.value: Any = None
         self.error: BaseException | None = None
@@ -122,8 +126,15 @@ class Attempt:
         if isinstance(error, Exception):
             found = outcomes.raised(error, self._tool, self._conventions.errors, self._ambient)
             is_unexpected = isinstance(found, Unknown) and not outcomes.shows_doubt(error, self._tool, self._ambient)
-            if is_unexpected and self._conventions.advises:
-                log.warning(_ADVICE, self._tool.name, exc_info=error)
+            advises = is_unexpected and self._conventions.advises
+            extra = {
+                "outlast_event": "tool_exception",
+                "tool": self._tool.name,
+                "call_id": self.start.call,
+                "session_id": self._session_id,
+            }
+            level, text = (logging.WARNING, _ADVICE) if advises else (logging.INFO, "The tool %s raised an exception.")
+            log.log(level, text, self._tool.name, exc_info=error, extra=extra)
         else:
             found = Unknown(_CANCELLED if isinstance(error, asyncio.CancelledError) else f"it raised {describe(error)}")
         # A host's own timeout cancels too, and wraps that in an error of its own.

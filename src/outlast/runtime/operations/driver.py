@@ -99,6 +99,7 @@ class Driver(CallEngine):
         finally:
             if self._slots:
                 self._slots.release()
+            self.leave_queue()
         operation = self.operation
         if operation.result and (
             operation.receipt or operation.kind == "undo" or operation.id in self.run.tree.awaited
@@ -180,7 +181,7 @@ class Driver(CallEngine):
                 if isinstance(action[-1], ev.CallEdited):
                     self.check_call()
             case Run():
-                if await self.take_slot(run.tool_slots):
+                if await self._may_run_now():
                     await self._attempt(action.events)
             case Verify():
                 await self._verify(action.doubt)
@@ -218,6 +219,17 @@ class Driver(CallEngine):
             return event if shown is None else replace(event, shown=shown)
         return event
 
+    async def _may_run_now(self) -> bool:
+        """Its tool's queue comes first, so that a call which waits there keeps no other tool from running."""
+        if self.tool and (ticket := self.join_queue(self.tool)) and not ticket.done():
+            await self.run.journal.sync()
+            wakeup = Wakeup()
+            asyncio.wrap_future(ticket).add_done_callback(wakeup.wake)
+            while not ticket.done() and self.may_move() and not self.must_stop():
+                await self.run.tree.sleep(wakeup)
+            return False
+        return await self.take_slot(self.run.tool_slots)
+
     async def take_slot(self, slots: asyncio.Semaphore) -> bool:
         """False if it had to wait for one, since the decision to start may be stale by then."""
         if self._slots:
@@ -242,8 +254,8 @@ class Driver(CallEngine):
 
     async def _claim(self, ask: AskLedger) -> Action | None:
         """What to do next, or None to decide again. A granted start must be recorded before anything is awaited."""
-        run, tree = self.run, self.run.tree
-        if isinstance(ask.granted, Run) and not await self.take_slot(run.tool_slots):
+        tree = self.run.tree
+        if isinstance(ask.granted, Run) and not await self._may_run_now():
             return None
         moment = tree.moment
         if ask.claim.is_recorded or ask.claim.own_tree:
@@ -342,7 +354,7 @@ class Driver(CallEngine):
         conventions = _UNDOS if operation.kind == "undo" else _CALLS
         if operation.kind == "step":
             conventions = Conventions(partial(results.stored, self.tool))
-        attempt = Attempt(tool, operation.started, conventions, tool.is_async)
+        attempt = Attempt(tool, operation.started, conventions, tool.is_async, run.journal.id)
         context = self._with_scratch(self.context(), operation.started.scratch or "") if tool.folder else self.context()
         arguments = self.arguments | dict.fromkeys(tool.parameters.context_parameters, context)
         with tracing.tool_call(run.journal.id, operation) as span:

@@ -28,9 +28,11 @@ from outlast.core.values import Happened, NotHappened
 from outlast.errors import OutcomeUnknown, OutlastError, UsageError
 from outlast.journal import Store
 from outlast.runtime import clock
+from outlast.runtime.claimants import running
 from outlast.runtime.jobs import Job
 from outlast.runtime.operations import elsewhere, late_results
 from outlast.runtime.operations.attempt import Attempt
+from outlast.runtime.operations.queues import Ticket, queues
 from outlast.runtime.sessions import inbox, processes
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.locking import deliver_mail
@@ -50,6 +52,7 @@ class CallEngine(ABC):
         self._store, self._root_id, self.facts = store, root_id, facts
         self.arguments: dict[str, Any] = {}
         """Validated."""
+        self._place: tuple[str, Ticket] | None = None
         self._edit: ev.CallEdited | None = None
         self._foreign: dict[str, elsewhere.ForeignDoubt] = {}
         """By call: the doubts of other sessions that `verify` may be asked about."""
@@ -219,12 +222,26 @@ class CallEngine(ABC):
 
     # Attempts
 
+    def join_queue(self, tool: AnyTool) -> Ticket | None:
+        """None if nothing limits it. A call that runs inside one of the same tool uses that call's place."""
+        if tool.concurrency and not self._place and all(outer.tool != tool.name for outer in running.get()):
+            self._place = tool.name, queues.join(tool.name, tool.concurrency)
+        return self._place[1] if self._place else None
+
+    def leave_queue(self) -> None:
+        if self._place:
+            queues.leave(*self._place)
+            self._place = None
+
     async def run_as_job(self, attempt: Attempt, function: Callable[[], Any]) -> None:
         jobs, key = processes.current.running, (attempt.start.call, attempt.start.attempt)
         jobs.add(key)
         try:
             await attempt.run_as_job(function, self.watch, self.interrupted)
         finally:
+            if attempt.late_job and (place := self._place):  # It keeps its place for as long as it really runs.
+                self._place = None
+                attempt.late_job.ending.add_done_callback(lambda _: queues.leave(*place))
             if attempt.late_job is None or attempt.start.read_only:
                 jobs.discard(key)
 

@@ -17,7 +17,7 @@ from outlast.core.state.session import State
 from outlast.core.state.snapshot import pack
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
-from outlast.runtime import clock
+from outlast.runtime import clock, logs, metrics
 from outlast.runtime.sessions import snapshots
 from outlast.runtime.sessions.blobs import JournalBlobs
 from outlast.runtime.sessions.line_index import LineIndex
@@ -235,7 +235,12 @@ class Journal:
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
+        instruments = metrics.instruments()
         for event, line in batch:
+            if type(event) in logs.NOTABLE:
+                logs.observe(event, self.state)
+                if instruments:
+                    instruments.observe(event, self.state)
             self._index.note(event, self.size, self.size + len(line), self._lines)
             self.size, self._lines = self.size + len(line), self._lines + 1
         self._synced, self._last_line = batch[-1][0].seq, batch[-1][1]

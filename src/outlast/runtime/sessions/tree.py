@@ -12,7 +12,7 @@ from outlast.core.state.shared import ROOT_EVENTS, AboutOperation
 from outlast.core.text import clip
 from outlast.core.tokens import mask
 from outlast.core.tree import mail, pending
-from outlast.core.tree.state import TreeState
+from outlast.core.tree.state import RULED_OUT, TreeState
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Writer, codec
 from outlast.messages import Text
@@ -202,7 +202,8 @@ class TreeWriter(TreeReader):
         # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
         running = 0 if state.turn else sum(operation.may_be_acting for operation in state.open.values())
         if state.ended_turn and (end := state.ended_turn.record.end):
-            reason, detail = end.status, end.reason
+            is_undone = end.status == "completed" and journal is self.root and tree_state.has_work_left_undone()
+            reason, detail = ("stopped", RULED_OUT) if is_undone else (end.status, end.reason)
         elif not state.turn:
             reason = "waiting" if any(item.operation for item in items) else "idle"
             detail = f"{running} started, with no result yet" if running else None

@@ -1,16 +1,19 @@
 """What `run` and `resume` do to a root session as its writer, and the `Result` that they return."""
 
+import copy
+import logging
 from typing import Any
 
 from outlast import events as ev
 from outlast.core.prompt.answers import answer_text
 from outlast.core.state.turn import TurnRecord
 from outlast.core.tree import pending
+from outlast.core.tree.state import RULED_OUT
 from outlast.core.turns.decide import RunStart, entry_for_prompt, entry_for_resume
 from outlast.core.values import Result
 from outlast.errors import OutlastError
-from outlast.messages import Content
-from outlast.runtime import clock
+from outlast.messages import Content, ToolCall
+from outlast.runtime import clock, logs
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import holds, inbox
@@ -25,7 +28,11 @@ async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Resul
         if not state.turn_of(request_id):  # It was sent as a message, and is still queued.
             await resume(run)
         record = state.turn_of(request_id)
-        return await (result(run, record) if record and record.end else resume(run))
+        if not (record and record.end):
+            return await resume(run)
+        text = "the request %(request_id)r has been made before, and gets its recorded result."
+        logs.note(logging.INFO, "recorded_answer", text, state, request_id=request_id)
+        return await result(run, record)
     check_open(state)
     first = await inputs.checked(run, prompt, request_id)
     if isinstance(first, ev.InputRefused):
@@ -77,6 +84,9 @@ async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]
     state, tree_state = run.state, run.tree.state
     record = record or (state.last.record if state.last else TurnRecord(end=ev.TurnEnd("stopped", "no_turn")))
     unknown = [pending.unknown(doubt) for doubt in tree_state.doubts()]
+    ruled_out = [
+        ToolCall(each.id, each.event.tool, copy.deepcopy(each.event.arguments)) for each in tree_state.ruled_out()
+    ]
     if record.end is None:
         waiting, last = tree_state.waiting(state), state.open_turn.last_reply
         return Result(
@@ -86,9 +96,12 @@ async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]
             pending=[question.pending for question in pending.holding_up(tree_state)],
             usage=tree_state.usage(state),
             unknown=unknown,
+            ruled_out=ruled_out,
             wake_at=tree_state.wake_at(state) if waiting else None,
             reply=(answer_text(last.parts) or None) if last else None,
         )
+    if record.end.status == "completed" and tree_state.has_work_left_undone():
+        return Result("stopped", None, state.id, RULED_OUT, usage=record.usage, unknown=unknown, ruled_out=ruled_out)
     output = None
     if record.end.status == "completed":
         text = await answer_of(run.journal, record)
@@ -96,4 +109,6 @@ async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]
             output = run.agent.parse_output(text)
         except ValueError as error:
             raise OutlastError(f"The recorded answer does not fit the agent's output type: {error}") from error
-    return Result(record.end.status, output, state.id, record.end.reason, usage=record.usage, unknown=unknown)
+    return Result(
+        record.end.status, output, state.id, record.end.reason, usage=record.usage, unknown=unknown, ruled_out=ruled_out
+    )

@@ -1,6 +1,7 @@
 """The loop. A fresh turn, a resumed one and a child's all run here, from whatever their journal holds."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from outlast import events as ev
@@ -11,7 +12,7 @@ from outlast.core.turns.decide import TurnStep, next_for_turn, stop
 from outlast.core.turns.delegation import ChildStep, next_for_child
 from outlast.errors import JournalWriteError, ModelError, OutlastError
 from outlast.messages import text_of
-from outlast.runtime import clock, tracing
+from outlast.runtime import clock, logs, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
 from outlast.runtime.jobs import Interrupted
@@ -42,6 +43,7 @@ async def start_turn(run: AgentRun, first: ev.MessageQueued | None) -> None:
 async def resume_turn(run: AgentRun, stopping: ev.TurnStopping | None = None) -> None:
     """`stopping` is for a child whose parent was cancelled, and that has steps to undo."""
     process = await processes.own_id(run.journal.store)
+    _note_recovery(run)
     with tracing.turn(run, run.state.runs.trace) as span:
         turn = run.state.open_turn
         context = f"resuming the turn begun at event {turn.seq}"
@@ -56,6 +58,7 @@ async def resume_turn(run: AgentRun, stopping: ev.TurnStopping | None = None) ->
 async def supersede(run: AgentRun) -> bool:
     """End the open turn to make way for a new one. False if a cancel came meanwhile, which is meant for both."""
     tree, journal, state = run.tree, run.journal, run.state
+    _note_recovery(run)
     died = state.runs.last_stop is None or state.runs.last_stop.reason in ("failed", "interrupted")
     process = await processes.own_id(journal.store)
     journal.record(ev.InFlightStart(f"closing the turn begun at event {state.open_turn.seq}", process=process))
@@ -72,6 +75,11 @@ async def supersede(run: AgentRun) -> bool:
     await closing.close_turn(tree, journal, why)
     tree.end_run(journal, "cancelled")
     return True
+
+
+def _note_recovery(run: AgentRun) -> None:
+    if run.state.runs.last_stop is None and not run.parent:
+        logs.note(logging.INFO, "recovery", "its last process died in mid-turn, and this one takes over.", run.state)
 
 
 async def _verify_open_calls(run: AgentRun) -> None:

@@ -1,6 +1,7 @@
 """Sending one request: its attempts, the order of fallback models, and what each attempt cost."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -14,7 +15,7 @@ from outlast.core.text import clip, digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Reply, Usage
 from outlast.models.base import BilledError, Memo, Model, RefusalUnderstood, Request
-from outlast.runtime import tracing
+from outlast.runtime import logs, metrics, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job
 from outlast.runtime.sessions.journal import log
@@ -46,7 +47,7 @@ class Sender:
         for model in self._models:
             if errors:
                 log.warning("Session %s falls back to %s: %s", self._run.journal.id, model.name, errors[-1])
-                self._run.journal.emit(ev.Retrying(str(errors[-1]), 0))
+                self._retrying(model, errors[-1], 0)
             try:
                 return await ask(model)
             except ModelError as error:
@@ -65,7 +66,7 @@ class Sender:
                 return await self._attempt(model, memo.lend(request))
             except ModelError as error:
                 if isinstance(error, RefusalUnderstood) and (understood := understood + 1) <= MAX_UNDERSTOOD_REFUSALS:
-                    run.journal.emit(ev.Retrying(str(error), 0))
+                    self._retrying(model, error, 0)
                     continue
                 if isinstance(error, BilledError) and self.bill(error.usage, model.name, str(error)):
                     await run.journal.sync()
@@ -73,10 +74,17 @@ class Sender:
                         return None
                 if (delay := self._delay(model, error, failures)) is None:
                     raise
-                run.journal.emit(ev.Retrying(str(error), delay))
+                self._retrying(model, error, delay)
             failures += 1
             await run.watch(Job(partial(asyncio.sleep, delay), is_async=True), lambda: run.paused)
         return None
+
+    def _retrying(self, model: Model, error: ModelError, delay: float) -> None:
+        run, text = self._run, "a request failed (%(kind)s), and goes to %(model)s in %(delay).1f s."
+        run.journal.emit(ev.Retrying(str(error), delay))
+        logs.note(logging.INFO, "model_retry", text, run.state, model=model.name, kind=error.kind, delay=delay)
+        if instruments := metrics.instruments():
+            instruments.retries.add(1, {"gen_ai.agent.name": run.agent.name, "error.type": error.kind})
 
     def bill(self, usage: Usage, model: str, reason: str) -> bool:
         """Record the cost of a request whose reply is not kept. False if it cost nothing."""
