@@ -57,7 +57,7 @@ class Loop(asyncio.AbstractEventLoop):
     def __init__(self, on_error):
         self._now, self._order = 0.0, itertools.count()
         self._ready, self._timers = deque(), []
-        self._on_error = on_error
+        self._on_error, self._task_factory = on_error, None
         self._real_process = processes.current
         self.tasks = []
         """All of them, with their processes. Were a dead one collected, its `finally` blocks would run."""
@@ -72,8 +72,15 @@ class Loop(asyncio.AbstractEventLoop):
     def create_future(self):
         return asyncio.Future(loop=self)
 
+    def get_task_factory(self):
+        return self._task_factory
+
+    def set_task_factory(self, factory):
+        self._task_factory = factory
+
     def create_task(self, coro, *, context=None, **options):
-        task = asyncio.Task(coro, loop=self, context=context, **options)
+        factory = self._task_factory or (lambda loop, coro, **options: asyncio.Task(coro, loop=loop, **options))
+        task = factory(self, coro, context=context, **options)
         self.tasks.append((task, context[current] if context else current.get()))
         return task
 
