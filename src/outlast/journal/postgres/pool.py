@@ -12,13 +12,13 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 import psycopg
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict
 
-from outlast import events as ev
 from outlast.errors import StoreError, UsageError
 from outlast.journal.postgres.schema import migrate
 from outlast.journal.threads import Threads
@@ -36,11 +36,9 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "tcp_user_timeout": 30_000,
 }
-_SETTINGS = f"""
-    select set_config('outlast.format', '{ev.FORMAT}', false);
-    select set_config('default_transaction_isolation', 'read committed', false);
-    select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'
-"""
+BACKEND = "select pg_backend_pid(), current_setting('default_transaction_isolation')"
+READ_COMMITTED = "set default_transaction_isolation = 'read committed'"
+_IDLE_SECONDS = 2.0
 
 threads = Threads("outlast-postgres-call")
 connections: WeakSet[psycopg.BaseConnection[Row]] = WeakSet()
@@ -80,14 +78,38 @@ def parse_url(url: str) -> tuple[dict[str, Any], str]:
     return _DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8"}, f"postgresql://{user}{shape[1]}"
 
 
+def detect_pooler(connection: psycopg.BaseConnection[Row], backend: Row) -> bool:
+    """Whether a pooler is in between, given the row of `BACKEND`. A pooler gives its clients a made-up process id.
+
+    Its mode cannot be told, and in transaction mode any statement may run in another client's server session. So such
+    a connection must leave nothing there: no setting, prepared statement, lock or `LISTEN`.
+    """
+    pid, isolation = backend
+    if pid == connection.info.backend_pid:
+        return False
+    connection.prepare_threshold = None
+    if isolation != "read committed":
+        raise StoreError(
+            f"Behind a pooler such as PgBouncer, Outlast needs read committed as its role's default, not {isolation}. "
+            f"Run this, and have the pooler reconnect: alter role {connection.info.user} {READ_COMMITTED}"
+        )
+    return True
+
+
 class Pool:
-    """At most `size` connections, opened when needed and lent to one task at a time."""
+    """At most `size` connections, opened when needed and lent to one task at a time.
+
+    Behind a pooler, idle ones are closed, since in session mode each keeps another client waiting.
+    """
 
     def __init__(self, arguments: dict[str, Any], name: str, size: int) -> None:
         self._arguments, self._name = arguments, name
         self._lock = threading.Lock()
         self._free: list[Cursor | None] = [None] * size
         self._waiting: deque[Future[Cursor | None]] = deque()
+        self._is_behind_pooler = False
+        self._idle_since: dict[Cursor, float] = {}
+        self._idle_timer: threading.Timer | None = None
 
     async def run(self, work: Callable[[Cursor], Awaitable[T]], patience: float) -> T:
         """Do work that is safe to repeat. If the connection is lost, try once more, and on for `patience` seconds."""
@@ -121,11 +143,15 @@ class Pool:
         with self._lock:
             for cursor in filter(None, self._free):
                 cursor.connection.pgconn.finish()
+            if self._idle_timer:
+                self._idle_timer.cancel()
 
     async def _take(self) -> Cursor | None:
         with self._lock:
             if self._free:
-                return self._free.pop()
+                if cursor := self._free.pop():
+                    self._idle_since.pop(cursor, None)
+                return cursor
             turn: Future[Cursor | None] = Future()
             self._waiting.append(turn)
         try:
@@ -141,12 +167,36 @@ class Pool:
                 if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
                     return turn.set_result(cursor)
             self._free.append(cursor)
+            if cursor and self._is_behind_pooler:
+                self._idle_since[cursor] = time.monotonic()
+                self._watch_idle()
+
+    def _watch_idle(self) -> None:
+        """With the lock held. It takes a thread, as the event loop that used a connection may have ended."""
+        if self._idle_since and self._idle_timer is None:
+            timer = threading.Timer(min(self._idle_since.values()) + _IDLE_SECONDS - time.monotonic(), self._close_idle)
+            timer.daemon = True
+            with suppress(RuntimeError):  # No thread can be started now. The next query tries again.
+                timer.start()
+                self._idle_timer = timer
+
+    def _close_idle(self) -> None:
+        with self._lock:
+            for cursor, since in list(self._idle_since.items()):
+                if time.monotonic() >= since + _IDLE_SECONDS:
+                    cursor.connection.pgconn.finish()
+                    del self._idle_since[cursor]
+            self._idle_timer = None
+            self._watch_idle()
 
     async def _connect(self, arguments: dict[str, Any]) -> Cursor:
         connection = await psycopg.AsyncConnection.connect(**await threads.run(_resolved, arguments))
         connections.add(connection)
         try:
-            await connection.execute(_SETTINGS)
+            [backend] = await (await connection.execute(BACKEND)).fetchall()
+            self._is_behind_pooler = detect_pooler(connection, backend)
+            if not self._is_behind_pooler:
+                await connection.execute(READ_COMMITTED)
             await migrate(connection, self._name)
         except BaseException:
             connection.pgconn.finish()

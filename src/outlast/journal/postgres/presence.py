@@ -13,27 +13,44 @@ from uuid import UUID, uuid4
 import psycopg
 
 from outlast.errors import StoreError
-from outlast.journal.postgres.pool import PRIMARY_ONLY, RETRY_SECONDS, Row, connections
+from outlast.journal.postgres.pool import (
+    BACKEND,
+    PRIMARY_ONLY,
+    READ_COMMITTED,
+    RETRY_SECONDS,
+    Row,
+    connections,
+    detect_pooler,
+)
 from outlast.journal.postgres.processes import machine
 
 RELEASE = "update outlast.trees set epoch = null, holder = null where id = $1 and epoch = $2"
 _SWEEP_SECONDS = 1.0
-# The server drops the lock of a machine that has been silent for about half a minute. No write here needs to wait for
-# the disk, as each is made again if it is lost.
-_SETTINGS = """
+POLL_SECONDS = 0.2
+"""How often to look, behind a pooler, for what a notification would have told."""
+_LEAST_GRACE_WITHOUT_LOCK = 3 * _SWEEP_SECONDS
+# The server drops the lock of a machine that has been silent for about half a minute.
+_SETTINGS = f"""
     set tcp_keepalives_idle = 10; set tcp_keepalives_interval = 5; set tcp_keepalives_count = 4;
-    set tcp_user_timeout = 30000; set default_transaction_isolation = 'read committed';
-    set synchronous_commit = off; listen outlast
+    set tcp_user_timeout = 30000; {READ_COMMITTED}; listen outlast
 """
+# This one transaction need not wait for the disk, as it is made again in a second.
 _RENEW = """
     insert into outlast.processes values ($1, $2, $3, make_interval(secs => $4))
     on conflict (holder) do update set seen = now(), grace = excluded.grace, dead = false
+    returning set_config('synchronous_commit', 'off', true)
 """
 _END_GRACE = b"update outlast.processes set grace = '0' where holder = %d"
 _FORGET_OLD_PROCESSES = """
     delete from outlast.processes where seen + grace < now() - interval '30 days'
     and not exists (select from outlast.trees where holder = processes.holder)
 """
+
+
+def _input_of(connection: psycopg.Connection[Row]) -> "select.poll":
+    poll = select.poll()
+    poll.register(connection.fileno(), select.POLLIN)
+    return poll
 
 
 class Lease:
@@ -61,7 +78,11 @@ class Lease:
 
 
 class Presence:
-    """Holds the advisory lock `holder`, and takes it again whenever the connection is lost. Its methods block."""
+    """Holds the advisory lock `holder`, and takes it again whenever the connection is lost. Its methods block.
+
+    A pooler would keep that lock long after the machine had vanished. So behind one there is no lock, and only the
+    renewed row shows that the process lives.
+    """
 
     def __init__(self, arguments: dict[str, Any], grace: float) -> None:
         self.holder = secrets.randbits(63)
@@ -69,6 +90,7 @@ class Presence:
         self.waiters: dict[Future[None], str] = {}
         """Each with the notification that it waits for."""
         self.connection: psycopg.Connection[Row] | None = None
+        self.is_behind_pooler = False
         self._arguments, self._grace = arguments | PRIMARY_ONLY, grace
         self._followed: set[str] = set()
         self._lock = threading.RLock()
@@ -85,7 +107,7 @@ class Presence:
                 except RuntimeError as error:
                     self._disconnect()
                     raise StoreError(f"The PostgreSQL store needs a thread, and got none: {error}.") from error
-            if session_id and session_id not in self._followed:
+            if session_id and session_id not in self._followed and not self.is_behind_pooler:
                 connection.execute("select pg_advisory_lock_shared(hashtext('outlast'), hashtext($1))", [session_id])
                 self._followed.add(session_id)
 
@@ -93,9 +115,12 @@ class Presence:
         self._closed.set()
         if self._lock.acquire(timeout=1):  # Otherwise the thread is stuck on the server, and disconnects later.
             if self.connection:
-                # It will not come back, so nobody need wait for it. No reply is awaited, as the server may hang.
+                # It will not come back, so nobody need wait for it. The server may hang, so no reply is awaited,
+                # except briefly from a pooler, which drops the query of a client that has gone.
                 with suppress(psycopg.Error):
                     self.connection.pgconn.send_query(_END_GRACE % self.holder)
+                    if self.is_behind_pooler:
+                        _input_of(self.connection).poll(1000)
             self._disconnect()
             self._lock.release()
 
@@ -105,10 +130,12 @@ class Presence:
             connection = psycopg.connect(**self._arguments, cursor_factory=psycopg.RawCursor)
             connections.add(connection)
             try:
-                connection.add_notify_handler(lambda notice: self._notified(notice.payload))
-                connection.execute(_SETTINGS)
-                # Shared, as the server may not yet have noticed that the last connection is gone.
-                connection.execute("select pg_advisory_lock_shared($1::bigint)", [self.holder])
+                self.is_behind_pooler = detect_pooler(connection, connection.execute(BACKEND).fetchall()[0])
+                if not self.is_behind_pooler:
+                    connection.add_notify_handler(lambda notice: self._notified(notice.payload))
+                    connection.execute(_SETTINGS)
+                    # Shared, as the server may not yet have noticed that the last connection is gone.
+                    connection.execute("select pg_advisory_lock_shared($1::bigint)", [self.holder])
                 self._renew(connection)
                 connection.execute(_FORGET_OLD_PROCESSES)
             except BaseException:
@@ -118,7 +145,8 @@ class Presence:
         return self.connection
 
     def _renew(self, connection: psycopg.Connection[Row]) -> None:
-        connection.execute(_RENEW, [self.holder, machine(), os.getpid(), float(self._grace)])
+        grace = max(self._grace, _LEAST_GRACE_WITHOUT_LOCK) if self.is_behind_pooler else self._grace
+        connection.execute(_RENEW, [self.holder, machine(), os.getpid(), float(grace)])
 
     def _disconnect(self) -> None:
         connection, self.connection = self.connection, None
@@ -139,13 +167,14 @@ class Presence:
                         self._renew(connection)
                         self._sweep(connection)
                         sweep_at = time.monotonic() + _SWEEP_SECONDS
+                    elif self.is_behind_pooler and self.leases:
+                        self._sweep(connection)
                     connection.pgconn.consume_input()
                     while notice := connection.pgconn.notifies():
                         self._notified(notice.extra.decode())
-                    poll = select.poll()
-                    poll.register(connection.fileno(), select.POLLIN)
-                poll.poll(_SWEEP_SECONDS * 1000)
-            except psycopg.Error as error:
+                    poll = _input_of(connection)
+                poll.poll((POLL_SECONDS if self.is_behind_pooler else _SWEEP_SECONDS) * 1000)
+            except (psycopg.Error, StoreError) as error:
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):  # The server is no longer the primary.
                     with self._lock:
                         self._disconnect()

@@ -49,29 +49,32 @@ async def migrate(connection: Connection, name: str) -> None:
     """Apply the missing migrations, all or none. Of processes that start at once, one does, and the others wait."""
     if await _applied(connection, name) >= len(migrations()):
         return
-    await connection.execute("select pg_advisory_lock(hashtext('outlast schema'), 0)")
     for _ in range(_LOCK_TRIES):
         try:
             async with connection.transaction():
-                await _apply(connection, await _applied(connection, name))
-            break
+                await connection.execute("select pg_advisory_xact_lock(hashtext('outlast schema'), 0)")
+                return await _apply(connection, await _applied(connection, name))
         except psycopg.errors.LockNotAvailable:
             await asyncio.sleep(_LOCK_PAUSE)
-    else:
-        raise StoreError(f"Cannot migrate {name}: a long transaction, such as a backup, holds its tables. Try again.")
-    await connection.execute("select pg_advisory_unlock_all()")
+    raise StoreError(f"Cannot migrate {name}: a long transaction, such as a backup, holds its tables. Try again.")
 
 
 async def _value(connection: Connection, query: str) -> Any:
     return (await (await connection.execute(query)).fetchall())[0][0]
 
 
+async def _has_table(connection: Connection, name: str) -> bool:
+    """`to_regclass` may answer from a cache, and miss what another process made while this one waited for its lock."""
+    query = "select from pg_tables where schemaname = 'outlast' and tablename = %s"
+    return bool((await connection.execute(query, [name])).rowcount)
+
+
 async def _applied(connection: Connection, name: str) -> int:
-    if not await _value(connection, "select to_regclass('outlast.version')"):
+    if not await _has_table(connection, "version"):
         return 0
     if (version := await _value(connection, "select number from outlast.version")) > (known := len(migrations())):
         raise StoreError(f"{name} has schema version {version}, and this Outlast knows only {known}. Upgrade it.")
-    if not await _value(connection, "select to_regclass('outlast.migrations')"):
+    if not await _has_table(connection, "migrations"):
         return 1  # The first release made migration 1, and kept no record.
     return int(await _value(connection, "select max(number) from outlast.migrations"))
 
@@ -82,7 +85,7 @@ async def _apply(connection: Connection, applied: int) -> None:
     if applied:
         await connection.execute(_LOCK_TABLES)
     # An administrator may have made the schema, empty, for a role that cannot.
-    elif not await _value(connection, "select to_regnamespace('outlast')"):
+    elif not await _value(connection, "select exists (select from pg_namespace where nspname = 'outlast')"):
         await connection.execute("create schema outlast")
     await connection.execute("set local statement_timeout = 0")
     await connection.execute(_NOTE_TABLES)

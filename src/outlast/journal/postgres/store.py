@@ -27,7 +27,7 @@ from outlast.journal.postgres import lists, processes, writer
 from outlast.journal.postgres.data import TreeData
 from outlast.journal.postgres.ledger import Looks, PostgresTables, let_looks_expire
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
-from outlast.journal.postgres.presence import RELEASE, Lease, Presence
+from outlast.journal.postgres.presence import POLL_SECONDS, RELEASE, Lease, Presence
 from outlast.journal.query import ListsById, Page, SessionQuery
 from outlast.journal.store import ProcessState
 from outlast.journal.summary import Closing, Summary, last_line, newest_format, read_closing
@@ -296,9 +296,13 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
         waiters[waiter] = f"grew {session_id}" if session_id else "outbox"
         try:
             await self._follow(session_id)
-            if not await self._run(lambda cursor: value(cursor, is_over, *parameters)):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(asyncio.wrap_future(waiter), _WAIT_SECONDS)
+            deadline = time.monotonic() + _WAIT_SECONDS
+            while time.monotonic() < deadline and not await self._run(lambda cur: value(cur, is_over, *parameters)):
+                if not self._presence.is_behind_pooler:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(asyncio.wrap_future(waiter), _WAIT_SECONDS)
+                    return
+                await asyncio.sleep(POLL_SECONDS)
         finally:
             del waiters[waiter]
 
