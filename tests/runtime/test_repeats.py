@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from outlast import Agent, Happened, Hooks, Limits, Replace, ToolContext, tool
+from outlast import Agent, Happened, Hooks, Limits, Replace, ToolContext, ToolError, tool
 from outlast.messages import ToolMessage
 from tests.support.agents import Crash, Watched, call, events_of
 
@@ -91,6 +91,20 @@ async def test_the_second_is_held_if_the_first_falls_into_doubt(tmp_path, fault)
     [pending] = (await shop.session.resume()).pending
     await shop.session.resolve(pending.id, Happened("found"))
     assert (await shop.session.resume()).output == "Done." and shop.paid == [7] and "found" in shop.model.results[1]
+
+
+async def test_the_second_takes_the_key_of_a_first_whose_retry_has_failed(tmp_path):
+    keys, errors = [], [TimeoutError(), ToolError("Try later.")]
+
+    @tool(if_interrupted="retry")
+    async def refund(order: int, ctx: ToolContext) -> str:
+        keys.append(ctx.idempotency_key)
+        if errors:
+            raise errors.pop(0)
+        return "Refunded."
+
+    await Agent(Watched(TWICE, "Done."), tools=[refund]).session("s", store=tmp_path).run("Go")
+    assert len(keys) == 3 and len(set(keys)) == 1
 
 
 async def test_two_approvals_of_one_action_run_it_once(tmp_path):

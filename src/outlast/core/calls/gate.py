@@ -70,7 +70,7 @@ def in_doubt(
     event = doubt.event
     may_retry = tool.if_interrupted == event.policy == "retry" and event.attempt < MAX_ATTEMPTS
     standing = standing_of(doubt, may_retry and likeness == "arguments" and relation == "same")
-    if standing == "unknown" and (likeness != "name" or event.kind in ("undo", "conflict")):
+    if not doubt.resolution and (likeness != "name" or event.kind in ("undo", "conflict")):
         shown = False
     elif standing == "done" and event.kind == "undo":
         shown = True  # What was undone may be done again.
