@@ -1,18 +1,15 @@
 """`Agent`: a model with instructions, tools and sub-agents."""
 
-import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
 
 from outlast.core.tree.notifications import Notification
 from outlast.core.values import Limits, Result
-from outlast.errors import UsageError
 from outlast.journal import StoreLike
-from outlast.runtime import clock, event_loops
+from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition, Instructions, Models, Tools
 from outlast.runtime.schedules import Schedule
 from outlast.runtime.sessions.journal import Listener
-from outlast.runtime.signals import with_signals
 from outlast.session import OutputT, Prompt, Session
 from outlast.toolsets.hooks import Hooks
 
@@ -104,9 +101,11 @@ class Agent(AgentDefinition, Generic[OutputT]):
         deps: Any = None,
         wait: bool = False,
         context: Mapping[str, Any] | None = None,
+        created_by: str | None = None,
     ) -> Result[OutputT]:
         """Run one turn. After a crash, the same call goes on where it stopped. See `Session.run`."""
-        return await self.session(session, store=store, deps=deps, context=context).run(prompt, request_id, wait=wait)
+        opened = self.session(session, store=store, deps=deps, context=context, created_by=created_by)
+        return await opened.run(prompt, request_id, wait=wait)
 
     def run_sync(
         self,
@@ -118,14 +117,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
         deps: Any = None,
         wait: bool = False,
         context: Mapping[str, Any] | None = None,
+        created_by: str | None = None,
     ) -> Result[OutputT]:
-        """`run`, for code with no event loop. Ctrl-C cancels the turn, and then raises `KeyboardInterrupt`."""
-        if event_loops.is_running():
-            raise UsageError("run_sync cannot be called inside an event loop: use `await agent.run(...)`.")
-        opened = self.session(session, store=store, deps=deps, context=context)
-        result, caught = event_loops.run(
-            with_signals(opened.run(prompt, request_id, wait=wait), {signal.SIGINT: opened.cancel})
-        )
-        if caught or result is None:
-            raise KeyboardInterrupt
-        return result
+        """`run`, for code with no event loop. See `Session.sync`."""
+        opened = self.session(session, store=store, deps=deps, context=context, created_by=created_by)
+        return opened.sync.run(prompt, request_id, wait=wait)

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
@@ -26,6 +26,7 @@ from outlast.reports.waits import Wait, open_waits
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.definition import AgentDefinition
+from outlast.runtime.event_loops import blocking, blocking_iterator
 from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
@@ -80,14 +81,23 @@ class Session(Generic[OutputT]):
     def __repr__(self) -> str:
         return f"<Session {self.store.locate(self.id)}>"
 
+    @property
+    def sync(self) -> "SyncSession[OutputT]":
+        """Each method as a blocking one, for code with no event loop: `session.sync.run("Hi")`.
+
+        If an exception such as a time limit or Ctrl-C ends the wait, the turn is suspended before that goes on.
+        """
+        return SyncSession(self)
+
     # Running
 
     async def run(self, prompt: Prompt, request_id: str | None = None, *, wait: bool = False) -> Result[OutputT]:
         """Start a turn. A `request_id` seen before resumes its turn, or returns its recorded result.
 
-        With `wait`, stay through timers, signals and callbacks, until the turn ends or needs a person.
+        While another caller is running that turn, this waits for it. With `wait`, stay through timers, signals and
+        callbacks, until the turn ends or needs a person.
         """
-        result = await self._advance(prompt, request_id)
+        result = await self._advance_or_join(prompt, request_id)
         result = await self._stay(result, None if request_id is None else prompt, request_id) if wait else result
         return await self._with_earlier(result)
 
@@ -98,7 +108,7 @@ class Session(Generic[OutputT]):
 
     async def stream(
         self, prompt: Prompt | None = None, request_id: str | None = None, *, wait: bool = False
-    ) -> AsyncIterator[ev.Event]:
+    ) -> AsyncGenerator[ev.Event, None]:
         """Run, or resume, and yield each event once it is durable, text as it is written, and `Finished` last.
 
         `wait` is as for `run`. The events of a run that another process makes meanwhile are not yielded.
@@ -106,7 +116,7 @@ class Session(Generic[OutputT]):
         queue: asyncio.Queue[ev.Event | None] = asyncio.Queue()
 
         async def advance() -> Result[OutputT]:
-            result = await self._advance(prompt, request_id, listener=queue.put_nowait)
+            result = await self._advance_or_join(prompt, request_id, queue.put_nowait)
             again = None if request_id is None else prompt
             return await self._stay(result, again, request_id, queue.put_nowait) if wait else result
 
@@ -122,7 +132,7 @@ class Session(Generic[OutputT]):
 
     # Reading
 
-    async def events(self, after: int = 0, follow: bool = False) -> AsyncIterator[ev.Event]:
+    async def events(self, after: int = 0, follow: bool = False) -> AsyncGenerator[ev.Event, None]:
         """The journal's events past `after`. With `follow`, also those to come, until the session ends."""
         if not follow and not await self.store.read(self.id):
             raise SessionNotFound(f"There is no session {self.id} at {self.store.locate(self.id)}.")
@@ -135,6 +145,20 @@ class Session(Generic[OutputT]):
                 return
         async for event in codec.scan(self.store, self.id, after, follow):
             yield event
+
+    async def result(self) -> Result[OutputT]:
+        """The last turn's result. It runs nothing, and raises `SessionBusy` while that turn is running.
+
+        A turn whose process has died is `suspended`. Without an agent, a typed output is its JSON text.
+        """
+        with self._journal() as journal:
+            view, seen = await self._view(journal), None
+            while journal.state.turn and not journal.state.runs.last_stop and seen != (seen := journal.state.seq):
+                if await self._is_running():
+                    raise SessionBusy(f"Session {self.id} is running a turn, which has no result yet.")
+                view = await self._view(journal)  # The turn may have ended since it was read.
+            result: Result[OutputT] = await commands.read_result(view, self._agent)
+        return await self._with_earlier(result)
 
     async def context(self) -> dict[str, Any]:
         """The context that is recorded with the session. It is empty if none was given."""
@@ -385,6 +409,29 @@ class Session(Generic[OutputT]):
         async with notifications.around_run(self.store, self.id, agent.on_waiting, wait=not in_runner) as listen:
             return await self._write(work, (*listeners, listen), may_create=may_create, takeover=takeover)
 
+    async def _advance_or_join(
+        self, prompt: Prompt | None, request_id: str | None, listener: Listener | None = None
+    ) -> Result[OutputT]:
+        """If another caller is running this same request, wait for its result, or take over when it stops."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + GRACE_SECONDS
+        while True:
+            try:
+                return await self._advance(prompt, request_id, listener=listener)
+            except SessionBusy:
+                if prompt is None or not (request_id := _checked_request_id(request_id)):
+                    raise
+                with self._journal() as journal:
+                    view = await self._view(journal, may_create=True)
+                    state = journal.state
+                    is_known = inbox.seen_before(state, request_id, prompt_of(prompt))
+                    if (record := state.turn_of(request_id)) and record.end:  # A later turn has the session.
+                        return await commands.read_result(view, self._agent, record)
+                    # A writer that has no turn yet may still be checking this prompt with its `input` hook.
+                    if not is_known and ((state.turn and not state.runs.last_stop) or now() > deadline):
+                        raise
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def _stay(
         self,
         result: Result[OutputT],
@@ -461,6 +508,38 @@ class Session(Generic[OutputT]):
             await inbox.post(self.store, self.id, mail(journal.state.turn.seq))
             await locking.deliver_mail(journal)
             return True
+
+
+class SyncSession(Generic[OutputT]):
+    """`Session.sync`. The methods are assigned one by one so that a type checker infers their signatures."""
+
+    def __init__(self, session: Session[OutputT]) -> None:
+        self.run = blocking(session.run)
+        self.resume = blocking(session.resume)
+        self.stream = blocking_iterator(session.stream)
+        self.events = blocking_iterator(session.events)
+        self.result = blocking(session.result)
+        self.context = blocking(session.context)
+        self.pending = blocking(session.pending)
+        self.waits = blocking(session.waits)
+        self.checkpoints = blocking(session.checkpoints)
+        self.approve = blocking(session.approve)
+        self.deny = blocking(session.deny)
+        self.resolve = blocking(session.resolve)
+        self.undo = blocking(session.undo)
+        self.answer = blocking(session.answer)
+        self.signal = blocking(session.signal)
+        self.send = blocking(session.send)
+        self.cancel = blocking(session.cancel)
+        self.suspend = blocking(session.suspend)
+        self.set_context = blocking(session.set_context)
+        self.end = blocking(session.end)
+        self.delete = blocking(session.delete)
+        self.compact = blocking(session.compact)
+        self.withhold = blocking(session.withhold)
+        self.rewind = blocking(session.rewind)
+        self.fork = blocking(session.fork)
+        self.import_history = blocking(session.import_history)
 
 
 def _checked_request_id(request_id: str | None) -> str | None:

@@ -1,10 +1,11 @@
 """Running a host's call under the guard, from async code or from sync code."""
 
-import concurrent.futures
-import contextvars
 import difflib
 import inspect
-from collections.abc import Awaitable, Coroutine, Mapping
+import signal
+import traceback
+from collections.abc import Awaitable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -64,12 +65,15 @@ class GuardedCaller:
             return blocking(_run(invocation, handler, is_async=False))
         try:
             while blocking(_advance_alone(invocation)):
-                with invocation.attempting(is_async=False) as attempt:
+                with invocation.attempting(is_async=False) as attempt, _marking_interruptions():
                     value = handler(invocation.arguments)
                     attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
+            return invocation.answer()
+        except CallerInterrupted as interrupted:
+            error = interrupted.args[0]
         finally:
             invocation.leave()
-        return invocation.answer()
+        raise error
 
     @staticmethod
     def context() -> ToolContext:
@@ -97,9 +101,22 @@ async def _awaited(value: Awaitable[T]) -> T:
     return await value
 
 
+class CallerInterrupted(BaseException):
+    """Stands for an exception that a signal handler raised in a tool. It proves nothing, and nothing is retried."""
+
+
+@contextmanager
+def _marking_interruptions() -> Iterator[None]:
+    """Celery's soft time limit is an `Exception`, which would otherwise be judged as the tool's own."""
+    try:
+        yield
+    except Exception as error:
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise CallerInterrupted(error) from error
+        raise
+
+
 def blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for async work from sync code. If this thread is running an event loop, another thread does the work."""
-    if not event_loops.is_running():
-        return event_loops.run(work)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, event_loops.run, work).result()
+    """Wait for async work from sync code, even if this thread is running an event loop."""
+    return event_loops.run(work)

@@ -15,10 +15,12 @@ from outlast.errors import OutlastError
 from outlast.messages import Content, ToolCall
 from outlast.runtime import clock, logs
 from outlast.runtime.agent_run import AgentRun
+from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import holds, inbox
 from outlast.runtime.sessions.closing import answer_of
 from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.tree import TreeReader
 from outlast.runtime.turns import loop, reversals
 
 
@@ -81,7 +83,12 @@ async def undo(run: AgentRun) -> Result[Any]:
 
 async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]:
     """Of this turn, or else of the newest."""
-    state, tree_state = run.state, run.tree.state
+    return await read_result(run.tree, run.agent, record)
+
+
+async def read_result(tree: TreeReader, agent: AgentDefinition | None, record: TurnRecord | None = None) -> Result[Any]:
+    """`result`, for any reader. Without the agent, the output is the answer's text."""
+    state, tree_state = tree.root.state, tree.state
     record = record or (state.last.record if state.last else TurnRecord(end=ev.TurnEnd("stopped", "no_turn")))
     unknown = [pending.unknown(doubt) for doubt in tree_state.doubts()]
     ruled_out = [
@@ -104,9 +111,9 @@ async def result(run: AgentRun, record: TurnRecord | None = None) -> Result[Any]
         return Result("stopped", None, state.id, RULED_OUT, usage=record.usage, unknown=unknown, ruled_out=ruled_out)
     output = None
     if record.end.status == "completed":
-        text = await answer_of(run.journal, record)
+        text = await answer_of(tree.root, record)
         try:
-            output = run.agent.parse_output(text)
+            output = agent.parse_output(text) if agent else text
         except ValueError as error:
             raise OutlastError(f"The recorded answer does not fit the agent's output type: {error}") from error
     return Result(
