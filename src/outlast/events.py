@@ -132,6 +132,8 @@ class InFlightEnd(Event, frozen=True, tag="in_flight_end"):
     """When a waiting turn can next move by itself."""
     format: int = field(default_factory=lambda: FORMAT)
     """The journal's format, so that a list need not look for a `format` line."""
+    running_in: tuple[str, ...] = ()
+    """The processes whose guarded calls run on with no writer."""
 
 
 class SessionEnd(Event, frozen=True, tag="session_end"):
@@ -428,6 +430,8 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     charges: tuple[Charge, ...] = ()
     replaces: tuple[str, ...] = ()
     """The ledger's ids for the ruled-out calls of other sessions in whose place it runs. They never run again."""
+    copied_from: str | None = None
+    """In a salvaged journal: the session that made the call."""
     scratch: str | None = None
     """The name of the attempt's scratch folder, which only the machine that runs it has."""
 
@@ -610,6 +614,21 @@ class UndoRequested(Mail, frozen=True, tag="undo_requested"):
     by: str | None = None
 
 
+class Retained(Event, frozen=True, tag="retained"):
+    """In a tombstone: what a hold or a cap still needs of one effect."""
+
+    effect: str
+    tool: str
+    done: bool
+    """Otherwise its outcome is unknown."""
+    at: Instant
+    identity: str | None = None
+    """A fingerprint, which holds a match until `until`, or for ever."""
+    until: Instant | None = None
+    charges: tuple[Charge, ...] = ()
+    charged: Instant | None = None
+
+
 class Resolved(Mail, frozen=True, tag="resolution"):
     """What became of a call that was in doubt."""
 
@@ -777,7 +796,7 @@ Stored = (
     | CallReceipt | TaskCancelled | Repeated | Answered | Expired | Signalled | TokenIssued | Billed
     | ContextSet | CallEdited | CallChecked | TurnPrepared | InputChecked | InputRefused | GaveUp | Notified
     | Claimed | Seen | Abandoned
-    | AttachmentsDropped | Released | UndoRequested
+    | AttachmentsDropped | Retained | Released | UndoRequested
 )  # fmt: skip
 """Every event that a journal can hold."""
 Posted = (

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from outlast import Session, SessionEnded, events
-from outlast.journal import codec, open_store
+from outlast import Session, SessionEnded, effects, events
+from outlast.journal import SessionQuery, codec, open_store
 from outlast.testing import Clock
 from tests.compat.shop import Shop
 from tests.compat.versions import ROOT, Version
@@ -143,3 +143,19 @@ async def test_guarded_calls_take_effect_once(old):
     [cut_off] = [each for each in asked if each["arguments"] == {"order": "guard-before"}]
     [paid] = [line for line in old.books.ledger() if line["order"] == "guard-before"]
     assert paid["key"] == cut_off["idempotency_key"]
+
+
+@each_release
+async def test_the_ledger_is_built_from_what_a_release_stored(old):
+    found = {(each.session_id, each.seq): each for each in await effects(store=old.store, limit=None)}
+    starts = {}
+    for root in (
+        summary for summary in (await old.store.sessions(SessionQuery())).sessions if summary.state != "moved"
+    ):
+        for id in await old.tree(root.id):
+            own = await events_of(Session(id, store=old.store))
+            copied = max((event.seq for event in own if event.type == "fork"), default=0)
+            started = (event for event in own[copied:] if isinstance(event, events.CallStarted))
+            starts |= {(id, event.seq): event.tool for event in started if event.attempt == 1 and not event.read_only}
+    assert starts and {place: found[place].tool for place in starts} == starts
+    assert {"done", "unknown"} <= {each.state for each in found.values()}

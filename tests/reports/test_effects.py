@@ -11,7 +11,9 @@ from typer.testing import CliRunner
 
 import outlast
 from outlast import Agent, ToolError, UsageError, tool
+from outlast.admin.salvage.command import salvage
 from outlast.cli.commands import app
+from outlast.journal import open_store
 from outlast.testing import ScriptedModel
 from tests.server.chat.desk import serving
 from tests.support.agents import call, events_of
@@ -120,3 +122,16 @@ async def test_the_route_pages_as_json_and_csv(tmp_path):
     [row] = csv.DictReader(io.StringIO(second.text))
     assert (first["effects"][0]["output"], row["output"], last["effects"][0]["output"]) == ("3", "2", "1")
     assert last["next"] is None and {response.status_code for response in bad} == {422}
+
+
+async def test_a_fork_and_a_salvage_add_no_effect_and_a_salvage_can_stand_in_for_its_source(tmp_path):
+    session = refunding("1").session("s", store=tmp_path)
+    await session.run("Go.")
+    with pytest.raises(outlast.ModelError):
+        await session.run("Again.")
+    await session.fork((await events_of(session, "checkpoint"))[-1].seq, "fork")
+    await salvage(store := open_store(tmp_path), "s")
+    await salvage(store, "s-salvaged")
+    assert [each.session_id for each in await outlast.effects(store=store)] == ["s"]
+    (tmp_path / "s.jsonl").unlink()
+    assert await listed(store) == [("refund", {"order": "1"}, "done", "1")]

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
 
 from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, StoreError, UsageError
-from outlast.events import FORMAT
+from outlast.events import FORMAT, Retained
 from outlast.journal.store import Store
 from outlast.journal.summary import Summary
 
@@ -73,10 +74,19 @@ def changed_meanwhile(root_id: str) -> SessionBusy:
     return SessionBusy(f"Session {root_id} changed while it was being deleted. Nothing was removed.")
 
 
-def tombstone(summary: Summary) -> bytes:
+def tombstone(
+    id: str, agent: str, created_by: str | None, retained: Sequence[Retained], at: datetime | None = None
+) -> bytes:
     """An ended session, so that nothing runs under its id."""
-    now = datetime.now(UTC)
-    start = {"type": "session_start", "seq": 1, "ts": now, "format": FORMAT, "id": summary.id, "agent": summary.agent}
-    end = {"type": "session_end", "seq": 2, "ts": now, "reason": "ended", "detail": "deleted", "deleted": True}
-    owner = {"created_by": summary.created_by} if summary.created_by else {}
-    return msgspec.json.Encoder().encode_lines([start | {"nonce": ""} | owner, end])
+    now = at or datetime.now(UTC)
+    start = {"type": "session_start", "seq": 1, "ts": now, "format": FORMAT, "id": id, "agent": agent, "nonce": ""}
+    kept = [msgspec.structs.replace(event, seq=seq, ts=now) for seq, event in enumerate(retained, 2)]
+    end = {
+        "type": "session_end",
+        "seq": len(kept) + 2,
+        "ts": now,
+        "reason": "ended",
+        "detail": "deleted",
+        "deleted": True,
+    }
+    return msgspec.json.Encoder().encode_lines([start | ({"created_by": created_by} if created_by else {}), *kept, end])

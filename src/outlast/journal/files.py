@@ -292,17 +292,26 @@ class FileStore(ListsById, LedgerStore):
             if (summary := data.check_deletable(root_id, await self.summary(root_id))).state != "deleted":
                 if size is not None and await self.read(root_id, size):
                     raise data.changed_meanwhile(root_id)
+                children = await self._blocking(self._data.descendants, root_id)
+                tombstone = data.tombstone(
+                    root_id, summary.agent, summary.created_by, await self._retained(root_id, children)
+                )
                 async with self._inbox_lock(root_id):  # So that no sender is told yes between the look and the end.
                     if size is not None and summary.state != "ended" and self._envelopes(root_id)[0]:
                         raise data.changed_meanwhile(root_id)
                     await self.index.urge([root_id], REPLACED)
-                    await self._blocking(self._data.begin_deletion, root_id, data.tombstone(summary))
+                    await self._blocking(self._data.begin_deletion, root_id, children, tombstone)
         finally:
             await writer.release()
         await self._finish_deletion(root_id)
-        await self.finish_deletions()
+        await self._remove_leftovers()
+        await self._forget_deleted()
 
     async def finish_deletions(self) -> None:
+        await self._remove_leftovers()
+        await self._trim_tombstones()
+
+    async def _remove_leftovers(self) -> None:
         for root_id in await self._blocking(self._data.interrupted_deletions):
             await self._finish_deletion(root_id)
         for session_id in await self._blocking(self._data.unfinished_creations):

@@ -103,12 +103,12 @@ class FolderData:
 
     # Deleting
 
-    def begin_deletion(self, root_id: str, tombstone: bytes) -> None:
+    def begin_deletion(self, root_id: str, children: list[str], tombstone: bytes) -> None:
         """The caller holds the tree. Only its journals name its children, so they are listed before the root goes."""
         make_folders(self._disk, self._deleting)
         self._disk.sync_folder(self._folder)
         note, journal = f"{self._deleting}/{root_id}", self._journal(root_id)
-        self._write(note, f"{self._deleting}/.{root_id}", "\n".join(self._descendants(root_id)).encode(), durable=True)
+        self._write(note, f"{self._deleting}/.{root_id}", "\n".join(children).encode(), durable=True)
         self._write(journal, f"{journal}.draft", tombstone, durable=True)
 
     def interrupted_deletions(self) -> list[str]:
@@ -132,7 +132,7 @@ class FolderData:
         self._disk.sync_folder(self._folder)
         self._remove(note)
 
-    def _descendants(self, root_id: str) -> list[str]:
+    def descendants(self, root_id: str) -> list[str]:
         found, seen = [root_id], {root_id}
         for parent in found:
             # Each child, and whether it was named since the last fork. Those from before may be another root's.

@@ -56,6 +56,7 @@ create trigger count_delete after delete on sessions begin
 end;
 
 -- The ledger. `journal/ledger/rows.py` explains the columns. It holds no text of any session either.
+-- Form of entries and bookmarks: 1. Raise this when their fields or their meaning change, so that they are rebuilt.
 
 -- The journals that have changed since the ledger read them. Those in `notes` may have too.
 create table unread (
@@ -90,6 +91,8 @@ create table effects (
     validated text,
     doubted integer,
     reserved integer not null,
+    retained_in text,
+    expires integer,
     words text
 );
 create index by_session on effects (session_id) where session_id is not null;
@@ -99,7 +102,9 @@ create index by_effect_state on effects (state, at) where at is not null;
 create index by_identity on effects (identity, ended) where identity is not null;
 create index by_given on effects (given, doubted) where given is not null;
 create index by_validated on effects (validated, doubted) where validated is not null;
-create index reserved on effects (number) where reserved;
+create index reserved on effects (root_id) where reserved;
+create index by_tombstone on effects (retained_in) where retained_in is not null;
+create index by_expiry on effects (expires) where expires is not null;
 
 create virtual table search using fts5(words, content='', detail=none, columnsize=0, tokenize=ascii);
 create trigger add_words after insert on effects when new.words is not null begin

@@ -10,7 +10,7 @@ from outlast.journal.linefile import is_held, read_lines
 from outlast.journal.summary import Head, Summary, last_line, newest_format, read_closing, read_head, summarize
 
 _END_BYTES = 4096
-"""More than a closing line or a tombstone ever takes."""
+"""More than a closing line ever takes."""
 _FIRST_LINE_BYTES = 2**16
 """More than a first line takes with the largest context."""
 
@@ -61,7 +61,7 @@ def read_ends(disk: Disk, folder: str, session_id: str, mail: bool) -> Ends | No
     updated = datetime.fromtimestamp(stat.st_mtime, UTC)
     summary = summarize(session_id, head, closing, updated, live=live, mail=mail, format=format)
     return Ends(
-        summary, root or session_id, max(format, head.format if head else 1), not closing or bool(closing.undecided)
+        summary, root or session_id, max(format, head.format if head else 1), not closing or bool(closing.running_in)
     )
 
 
@@ -71,10 +71,10 @@ def is_tombstone(disk: Disk, folder: str, root_id: str) -> bool:
     except FileNotFoundError:
         return False
     try:
-        start = disk.read(descriptor, _END_BYTES, 0)
+        end = disk.read(descriptor, _END_BYTES, max(0, disk.stat(descriptor).st_size - _END_BYTES))
     finally:
         disk.close(descriptor)
-    return len(start) < _END_BYTES and (closing := read_closing(last_line(start))) is not None and closing.deleted
+    return (closing := read_closing(last_line(end))) is not None and closing.deleted
 
 
 def _newest_format_anywhere(disk: Disk, descriptor: int) -> int:

@@ -168,9 +168,9 @@ class Store(Protocol):
     async def delete(self, root_id: str, size: int | None = None) -> None:
         """Remove a root's journal, its children's, and its mail, blobs and snapshots, and leave a tombstone.
 
-        The tombstone is a journal of two lines that holds only the id, the agent's name, `created_by` and the time. It
-        reads as an ended session with the detail "deleted", and is listed as `deleted`. `Store.post` raises
-        `SessionEnded` for it.
+        The tombstone is a journal that holds only the id, the agent's name, `created_by`, the time, and a `retained`
+        line for each effect that a hold or a cap still needs. It reads as an ended session with the detail "deleted",
+        and is listed as `deleted`. `Store.post` raises `SessionEnded` for it.
 
         This takes the tree's lock itself, so release it first. The store does not judge whether a turn or a doubt is
         open: give as `size` the bytes of the root's journal on which you judged that. Raises `SessionBusy` if the
@@ -182,4 +182,7 @@ class Store(Protocol):
         """
 
     async def finish_deletions(self) -> None:
-        """Remove what an interrupted `delete` or `create` left. It is cheap: a runner and a prune call it first."""
+        """Remove what an interrupted `delete` or `create` left, and what tombstones no longer need to retain.
+
+        It is cheap: a runner and a prune call it first.
+        """

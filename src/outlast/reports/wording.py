@@ -32,6 +32,7 @@ LEFT_OUT = frozenset(
         "call_checked",
         "turn_prepared",
         "notified",
+        "retained",
     )
 )
 """The types that are only bookkeeping, or that a neighbouring event tells better."""

@@ -77,7 +77,7 @@ class Salvage:
         if (operation := self._root.operations[call.id]).started and operation.review.edit and not result.is_error:
             yield operation.review.edit
         if isinstance(start, ev.CallStarted) and not result.is_error:
-            yield replace(start, continues=None, steps=())
+            yield replace(start, continues=None, steps=(), copied_from=start.copied_from or self._root.id)
         yield result
 
     def _notice(self) -> str:

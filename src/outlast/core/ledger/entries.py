@@ -73,13 +73,14 @@ class Finding(Struct, frozen=True, array_like=True):
 
 
 class DoubtRecord(Struct, omit_defaults=True):
-    """A doubt, as one root's journal has it."""
+    """A doubt, as one root's journal has it. A success that a salvage has copied is kept as a resolved one."""
 
     subject: Subject
     """Stands in if the call's own journal is gone, or has lost its start."""
     attempt: int
     at: datetime
     finding: Finding | None = None
+    charges: tuple[ev.Charge, ...] = ()
 
 
 class Reservation(Struct, frozen=True):
@@ -108,6 +109,8 @@ class Entry(Struct, omit_defaults=True):
     successors: dict[str, bool] = {}
     """The other end of `Progress.successor_of`."""
     undone_by: set[str] = set()
+    retained: tuple[str, ev.Retained] | None = None
+    """With the id of the tombstone that has it."""
 
     @property
     def subject(self) -> Subject | None:
@@ -121,7 +124,7 @@ class Entry(Struct, omit_defaults=True):
                 claim.tools[0], claim.identity, claim.root_id, claim.session_id, claim.call, claim.key,
                 arguments=claim.arguments, context=claim.context,
             )  # fmt: skip
-        return None
+        return Subject(self.retained[1].tool, self.retained[1].identity, self.retained[0]) if self.retained else None
 
     @property
     def home(self) -> str:
@@ -157,9 +160,9 @@ class Entry(Struct, omit_defaults=True):
 
     @property
     def journals(self) -> list[str]:
-        """Those whose next lines may change it, roots first."""
+        """Those whose next lines may change it."""
         subject = self.subject
-        return list(dict.fromkeys((*self.doubts, subject.root_id, subject.session_id))) if subject else []
+        return [id for id in (*self.doubts, subject.root_id, subject.session_id) if id] if subject else []
 
     def standing(self, abandoned: bool = False) -> Standing:
         """`abandoned` says that nobody will finish its latest attempt."""
@@ -170,6 +173,8 @@ class Entry(Struct, omit_defaults=True):
 
     def _recorded(self, abandoned: bool) -> Standing:
         own = self.progress
+        if own is None and self.retained and (self.retained[1].done or not self.doubts):
+            return Standing("done" if self.retained[1].done else "unknown", self.retained[1].at)
         if own is None:
             return self._by_doubts(0) if self.doubts else Standing(None)
         doubt = self.doubts.get(own.subject.root_id)
@@ -210,8 +215,12 @@ class Entry(Struct, omit_defaults=True):
         if standing.state == "running" and self.reservation:
             return self.reservation.claim.charges, self.reservation.claim.at
         own, finding = self.progress, standing.finding
-        if own is None or standing.state not in (*OPEN, "done"):
+        if standing.state not in (*OPEN, "done"):
             return (), None
+        if own is None and self.retained:
+            return self.retained[1].charges, self.retained[1].charged
+        if own is None:
+            return max(((doubt.charges, doubt.at) for doubt in self.doubts.values()), key=lambda each: len(each[0]))
         if finding and finding.by == "retry" and own.failed:
             return (), None  # The call that repeated it under its key counts for both.
         return own.charges, finding.at if finding and finding.by != "salvage" else own.at
@@ -226,7 +235,7 @@ class Entry(Struct, omit_defaults=True):
             by_identity=claim.identity is not None and subject.identity == claim.identity,
             same_arguments=not set(subject.arguments).isdisjoint(claim.arguments),
             was_resolved=standing.finding is not None,
-            root_id=subject.root_id,
+            root_id=subject.session_id and subject.root_id,
             session_id=subject.session_id,
             call=subject.call,
             key=subject.key,

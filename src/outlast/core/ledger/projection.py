@@ -36,6 +36,7 @@ class OpenCall(Struct, omit_defaults=True):
     is_guarded: bool = False
     undoes: str | None = None
     is_held: bool = False
+    is_copy: bool = False
     progress: Progress | None = None
 
 
@@ -91,6 +92,7 @@ class Projection:
         self._progress: dict[str, Progress] = {}
         self._doubts: dict[str, DoubtRecord] = {}
         self._results: dict[str, int] = {}
+        self._retained: dict[str, ev.Retained] = {}
 
     def lines_needed(self, events: Iterable[tuple[int, ev.Event]]) -> set[int]:
         """The offsets of the earlier lines that hold the arguments of these events' starts."""
@@ -131,18 +133,22 @@ class Projection:
                 self._doubts[id] = doubt
             case ev.Decided() | ev.Released() | ev.Expired():
                 self._answer(offset, event)
+            case ev.Retained():
+                self._retained[event.effect] = event
             case ev.SessionEnd():
                 mark.end = event.reason
 
     @property
     def ids(self) -> set[str]:
         """Of the entries that change."""
-        return {*self._progress, *self._doubts, *self._results}
+        return {*self._progress, *self._doubts, *self._results, *self._retained}
 
     def apply(self, entry: Entry) -> None:
         entry.progress = self._progress.get(entry.id, entry.progress)
         if doubt := self._doubts.get(entry.id):
             entry.doubts[self.bookmark.id] = doubt
+        if kept := self._retained.get(entry.id):
+            entry.retained = self.bookmark.id, kept
         if claim := entry.reservation and entry.reservation.claim:
             has_started = entry.progress and entry.progress.attempt >= claim.attempt
             if has_started or self._results.get(entry.id, 0) > claim.seq:
@@ -189,6 +195,12 @@ class Projection:
         id, earlier = effect_id(mark.id, event.call), call.progress
         arguments = arguments_in(lines.get(call.arguments_at), event.call) or {}
         subject = self._subject(event, mark.id, arguments, call.arguments_at, bool(call.undoes))
+        if event.copied_from:
+            copy = DoubtRecord(
+                replace(subject, session_id=event.copied_from), event.attempt, event.ts, None, event.charges
+            )
+            mark.doubts[event.call], call.is_copy = (effect_id(event.copied_from, event.call), copy), True
+            return
         if earlier:
             subject = replace(subject, key=event.key or earlier.subject.key, seq=earlier.subject.seq)
         if approvals := root.approvals.get(event.call, []):
@@ -208,7 +220,10 @@ class Projection:
         self._end_hold(event.call)
         mark.approvals.pop(event.call, None)
         self._results[id] = event.seq
-        if (call := mark.open.pop(event.call, None)) and (progress := call.progress):
+        if (call := mark.open.pop(event.call, None)) and call.is_copy:
+            original, copy = mark.doubts[event.call]
+            copy.finding, self._doubts[original] = Finding(True, False, "salvage", event.ts, offset, ""), copy
+        elif call and (progress := call.progress):
             progress.ended, progress.failed, progress.result_at = event.ts, event.is_error, offset
             self._progress[id] = progress
 
@@ -266,3 +281,5 @@ def forget(entry: Entry, session_id: str) -> None:
     entry.doubts.pop(session_id, None)
     if entry.progress and entry.progress.subject.session_id == session_id:
         entry.progress = None
+    if entry.retained and entry.retained[0] == session_id:
+        entry.retained = None

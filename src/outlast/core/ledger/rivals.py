@@ -35,6 +35,8 @@ def _matching(claim: Claim, known: Known) -> Iterator[str]:
         subject, state, since = entry.subject, standing.state, standing.since
         if subject is None or subject.is_undo or subject.tool not in claim.tools or id == claim.id:
             continue
+        if not subject.session_id and entry.retained and (entry.retained[1].until or claim.at) < claim.at:
+            continue
         is_own = subject.root_id == claim.root_id
         if claim.identity is not None and subject.identity == claim.identity and (claim.own_tree or not is_own):
             is_free = state == "ruled_out" and entry.successors.keys() <= {claim.id}

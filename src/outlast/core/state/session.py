@@ -382,6 +382,7 @@ _FOLDS: dict[type[ev.Event], Callable[[State, Any], None]] = {
     ev.InFlightEnd: State._run_boundary,
     ev.SuspendRequested: State._suspend,
     ev.SessionEnd: State._session_end,
+    ev.Retained: lambda state, event: None,
     ev.TurnStart: State._turn_start,
     ev.TurnPrepared: State._turn_prepared,
     ev.MessageQueued: lambda state, event: state.inputs.queued(event),

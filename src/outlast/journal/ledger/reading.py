@@ -85,7 +85,7 @@ class JournalReader:
         projection = await self._project(mark, root, lines)
         draft = Draft(self._tables.entries)
         if is_replaced:
-            await draft.load([*await self._tables.started_in(session_id), *(id for id, _ in before.doubts.values())])
+            await draft.load([*await self._tables.recorded_in(session_id), *(id for id, _ in before.doubts.values())])
             for id in draft.entries:
                 forget(draft.edit(id), session_id)
         await draft.load(ids := projection.ids)

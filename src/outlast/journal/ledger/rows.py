@@ -7,6 +7,7 @@ import msgspec
 
 from outlast.core.ledger.entries import OPEN, Entry
 from outlast.core.ledger.projection import Bookmark
+from outlast.core.ledger.retention import next_expiry
 from outlast.journal.query import microseconds, storable
 
 STILL_OPEN = 2**62
@@ -40,6 +41,10 @@ class Row(msgspec.Struct):
     validated: str | None = None
     doubted: int | None = None
     reserved: bool = False
+    retained_in: str | None = None
+    """The tombstone that has it."""
+    expires: int | None = None
+    """When that tombstone next has more of it than is needed."""
     words: str | None = None
 
 
@@ -105,6 +110,9 @@ def _put(change: Change, entry: Entry, text: str) -> None:
         bool(entry.reservation),
     )
     row.session_id = own.subject.session_id if own else None
+    if entry.retained:
+        expiry = next_expiry(entry.retained[1])
+        row.retained_in, row.expires = entry.retained[0], microseconds(expiry) if expiry else None
     if started := entry.started_at:
         names = (doubt.finding.words for doubt in entry.doubts.values() if doubt.finding)
         row.at, row.words = microseconds(started), " ".join([subject.words, *names])

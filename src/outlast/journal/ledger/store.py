@@ -1,18 +1,20 @@
 """Claims and holds, answered from tables that are brought up to date only as far as each answer needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from outlast import events as ev
-from outlast.core.ledger import rivals
+from outlast.core.ledger import retention, rivals
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
 from outlast.core.ledger.entries import Entry, Reservation, Standing
-from outlast.errors import WriterDisplaced
+from outlast.errors import SessionExists, WriterDisplaced
+from outlast.journal import codec, data
 from outlast.journal.effect_query import EffectQuery, Listed
 from outlast.journal.ledger.reading import JournalReader
-from outlast.journal.ledger.rows import Change, Draft, entries
+from outlast.journal.ledger.rows import Change, Draft, bookmarks, entries
 from outlast.journal.ledger.tables import Probe, Replaced, Tables, Window
 from outlast.journal.query import microseconds
 from outlast.journal.store import ProcessState
@@ -29,6 +31,9 @@ class LedgerStore(ABC):
 
     @abstractmethod
     async def read_line(self, session_id: str, offset: int) -> bytes: ...
+
+    @abstractmethod
+    async def create(self, session_id: str, lines: AsyncIterable[bytes], replacing: int = 0) -> None: ...
 
     @abstractmethod
     async def process_state(self, process_id: str) -> ProcessState: ...
@@ -72,6 +77,39 @@ class LedgerStore(ABC):
 
     async def effects(self, query: EffectQuery) -> list[Listed]:
         return await self._with_ledger(lambda ledger: ledger.effects(query))
+
+    async def _retained(self, root_id: str, children: Collection[str]) -> list[ev.Retained]:
+        """For the tombstone of a tree whose writer the caller is."""
+        return await self._with_ledger(lambda ledger: ledger.retained(root_id, children))
+
+    async def _forget_deleted(self) -> None:
+        """A deleted journal is urgent, so this is all that it takes to remove its rows."""
+        await self._with_ledger(lambda ledger: ledger.catch_up(()))
+
+    async def _trim_tombstones(self) -> None:
+        now = datetime.now(UTC)
+        if not (outdated := await self._with_ledger(lambda ledger: ledger.tables.outdated_tombstones(now))):
+            return
+        for root_id in sorted(outdated):
+            with suppress(SessionExists):  # Somebody has its lock, so it is left for the next time.
+                await self._trim(root_id, now)
+        await self._forget_deleted()
+
+    async def _trim(self, root_id: str, now: datetime) -> None:
+        stored = bytearray()
+        while more := await self.read(root_id, len(stored)):
+            stored += more
+        events = [event for _, event in codec.decode(bytes(stored), root_id, 0)]
+        before = [event for event in events if isinstance(event, ev.Retained)]
+        if before and isinstance(start := events[0], ev.SessionStart):
+            kept = [each for event in before if (each := retention.still_needed(event, now))]
+            await self.create(
+                root_id, _once(data.tombstone(root_id, start.agent, start.created_by, kept, start.ts)), len(stored)
+            )
+
+
+async def _once(lines: bytes) -> AsyncIterator[bytes]:
+    yield lines
 
 
 class Ledger:
@@ -172,6 +210,16 @@ class Ledger:
     async def state_of(self, id: str) -> ev.EffectState | None:
         await self._find([id])
         return (await self.current([id]))[1][id][1].state
+
+    async def retained(self, root_id: str, children: Collection[str]) -> list[ev.Retained]:
+        await self.catch_up(journals := [root_id, *children])
+        ids = {id for journal in journals for id in await self.tables.recorded_in(journal)}
+        if text := await self.tables.bookmark(root_id):
+            ids |= {id for id, _ in bookmarks.decode(text).doubts.values()}
+        _, known = await self.current([*ids, *await self.tables.reserved(root_id)])
+        now = datetime.now(UTC)
+        own = (known[id] for id in sorted(ids) if (subject := known[id][0].subject) and subject.root_id == root_id)
+        return [kept for entry, standing in own if (kept := retention.retained(entry, standing, now))]
 
     async def effects(self, query: EffectQuery) -> list[Listed]:
         await (self.catch_up() if query.id is None else self.state_of(query.id))

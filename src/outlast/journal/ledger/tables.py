@@ -163,11 +163,23 @@ class Tables(ABC):
         query = f"select id, entry from outlast.effects where id in ({self.EACH})"
         return dict(await self.rows(query, as_text(list(map(storable, ids)))))
 
-    async def started_in(self, session_id: str) -> list[str]:
-        return [id for (id,) in await self.rows("select id from outlast.effects where session_id = $1", session_id)]
+    async def recorded_in(self, session_id: str) -> list[str]:
+        """The effects whose start this journal has, or which this tombstone retains."""
+        query = """
+            select id from outlast.effects where session_id = $1
+            union all select id from outlast.effects where retained_in = $1
+        """
+        return [id for (id,) in await self.rows(query, session_id)]
 
-    async def reserved(self) -> list[str]:
-        return [id for (id,) in await self.rows("select id from outlast.effects where reserved")]
+    async def reserved(self, root_id: str | None = None) -> list[str]:
+        query = "select id from outlast.effects where reserved"
+        return [
+            id for (id,) in await (self.rows(f"{query} and root_id = $1", root_id) if root_id else self.rows(query))
+        ]
+
+    async def outdated_tombstones(self, now: datetime) -> set[str]:
+        query = "select retained_in from outlast.effects where expires <= $1"
+        return {id for (id,) in await self.rows(query, microseconds(now))}
 
     async def bookmark(self, session_id: str) -> str | None:
         rows = await self.rows("select bookmark from outlast.bookmarks where session_id = $1", session_id)

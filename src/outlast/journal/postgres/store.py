@@ -230,12 +230,17 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
         data.check_deletable(root_id, await self.summary(check_session_id(root_id)))
         holder = await self.acquire(root_id)
         try:
-            await holder.delete_tree(size, data.tombstone(data.check_deletable(root_id, await self.summary(root_id))))
+            summary = data.check_deletable(root_id, await self.summary(root_id))
+            children = await self._rows("select id from outlast.sessions where root_id = $1 and not is_root", root_id)
+            retained = [] if summary.state == "deleted" else await self._retained(root_id, [id for (id,) in children])
+            await holder.delete_tree(size, data.tombstone(root_id, summary.agent, summary.created_by, retained))
         finally:
             await holder.release()
+        await self._forget_deleted()
 
     async def finish_deletions(self) -> None:
         """A deletion is one transaction here, so none is ever unfinished."""
+        await self._trim_tombstones()
 
     # Processes
 

@@ -200,17 +200,20 @@ class TreeWriter(TreeReader):
         state, tree_state, wake_at = journal.state, self.state, None
         items = pending.undecided(tree_state) if journal is self.root else []
         # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
-        running = 0 if state.turn else sum(operation.may_be_acting for operation in state.open.values())
+        running = [] if state.turn else [each.process for each in state.open.values() if each.may_be_acting]
         if state.ended_turn and (end := state.ended_turn.record.end):
             is_undone = end.status == "completed" and journal is self.root and tree_state.has_work_left_undone()
             reason, detail = ("stopped", RULED_OUT) if is_undone else (end.status, end.reason)
         elif not state.turn:
             reason = "waiting" if any(item.operation for item in items) else "idle"
-            detail = f"{running} started, with no result yet" if running else None
+            detail = f"{len(running)} started, with no result yet" if running else None
         elif tree_state.waiting(state) and not (reason == "failed" and tree_state.runnable(state, clock.now())):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
-        runnable, undecided = tree_state.runnable(state) or reason == "failed", len(items) + running
-        journal.record(ev.InFlightEnd(reason, runnable, undecided, detail and clip(detail, 400), wake_at))
+        runnable, undecided = tree_state.runnable(state) or reason == "failed", len(items) + len(running)
+        # A closing line must stay short. Past this many, the death of another shows when a claim comes across its call.
+        processes = tuple(sorted(set(filter(None, running))))[:32]
+        detail = detail and clip(detail, 400)
+        journal.record(ev.InFlightEnd(reason, runnable, undecided, detail, wake_at, running_in=processes))
         journal.timed_from = None
 
     @asynccontextmanager

@@ -1,5 +1,10 @@
 """Made-up calls for the ledger's tests, claimed and recorded as the runtime would."""
 
+import asyncio
+import os
+import signal
+import traceback
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -126,3 +131,34 @@ class Script:
     async def hold(self, effect, state, call="h"):
         wait = ev.CallWaiting(call, "refund", kind="effect", question=f"{call}.1", effect=effect, effect_state=state)
         await self.add(ev.Proposed(call, "step", "refund", {"order": 7}), wait)
+
+
+@contextmanager
+def forked_call(open_store, kind, identity, starts=True):
+    """A process whose session "a" has claimed a call, and perhaps started it. It is killed as the block ends."""
+
+    async def call(store):
+        script = await Script(store, "a").begin()
+        await (script.start(kind=kind, identity=identity) if starts else script.ask(identity=identity))
+        if kind == "guarded":
+            await script.end(ev.InFlightEnd("idle", undecided=1, running_in=(script.process,)))
+        os.write(report, b"!")
+        await asyncio.Event().wait()
+
+    reports, report = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            asyncio.run(call(open_store()))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(report)
+    try:
+        if not os.read(reports, 1):
+            raise AssertionError("the forked call failed")
+        yield
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        os.close(reports)

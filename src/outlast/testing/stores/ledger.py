@@ -1,6 +1,7 @@
 """The store contract: claims, caps and holds."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -11,7 +12,7 @@ from outlast.errors import WriterDisplaced
 from outlast.journal.effect_query import EffectQuery
 from outlast.reports.effects import effect, effects, page
 from outlast.testing.stores.calls import HOUR, NOW, Script
-from outlast.testing.stores.journals import pieces, read_all
+from outlast.testing.stores.journals import SECRET, eventually, pieces, read_all
 
 
 class LedgerTests:
@@ -264,6 +265,45 @@ class LedgerTests:
         await store.delete("a")
         assert await store.ended_holds() == [EndedHold("b", "k", "k.1")]
         assert await store.effect_state(a.effect()) is None
+
+    # Deletion
+
+    async def test_a_deleted_session_leaves_only_what_holds_and_caps_need(self, begin, store, holds_text):
+        a, b = await begin("a", {"user": SECRET}), await begin("b")
+        a.now = NOW - 30 * HOUR
+        await a.do("old", 1, amount=100, per=HOUR)
+        await (await a.child("child")).do("for-ever", 2, started={"once": True})
+        a.now = NOW
+        await a.do("recent", 3, amount=4, per=HOUR)
+        await a.do("repeatable", 4, started={"once": False})
+        await a.start("lost", SECRET)
+        await a.ask("unstarted", 6)
+        await a.stop()
+        assert len(await effects(SECRET, store=store)) == 5
+        await store.delete("a")
+        assert not holds_text(SECRET) and await effects(store=store) == []
+        assert (await read_all(store, "a")).count(b'"retained"') == 3
+        always = {"done_since": NOW - 999 * HOUR}
+        found = [await b.rivals(order=order, **always) for order in (1, 2, 3, 4, SECRET, 6)]
+        assert found == [{}, {"": "done"}, {"": "done"}, {}, {"": "unknown"}, {}]
+        assert await b.ask(order=9, amount=2, limit=5, per=99 * HOUR) == Refusal(overdrawn={0: NOW})
+        b.now += 25 * HOUR
+        assert await b.rivals(order=SECRET) == {}
+
+    async def test_a_tombstone_gives_up_what_is_no_longer_needed(self, a, store):
+        a.now = datetime.now(UTC) - HOUR + timedelta(seconds=0.5)
+        await a.do("soon", 1, identity=False, amount=1, per=HOUR)
+        await a.do("never", 2, started={"once": True})
+        await a.end()
+        await store.delete("a")
+
+        async def has_expired():
+            await store.finish_deletions()
+            return await store.effect_state(a.effect("soon")) is None
+
+        await eventually(has_expired)
+        assert (await read_all(store, "a")).count(b'"retained"') == 1
+        assert (await store.effect_state(a.effect("never")), (await store.summary("a")).state) == ("done", "deleted")
 
     # Reading
 

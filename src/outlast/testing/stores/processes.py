@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from outlast.journal.ready import watch_ready
+from outlast.testing.stores.calls import Script, forked_call
 from outlast.testing.stores.journals import (
     NOON,
     eventually,
@@ -79,3 +80,27 @@ class ProcessTests:
 
             await eventually(has_ended)
         assert await store.process_state(mine) == "alive"
+
+    @pytest.mark.parametrize(("kind", "identity"), [("step", True), ("step", False), ("guarded", False)])
+    async def test_a_call_is_unknown_once_its_process_has_died(self, open_store, store, kind, identity):
+        script = await Script(store, "b").begin()
+        await script.do("first", 1, identity=False)
+        with forked_call(open_store, kind, identity):
+            assert await script.rivals(identity=identity) == ({"a": "running"} if identity else {})
+
+        async def is_unknown():
+            return await script.rivals(identity=identity) == {"a": "unknown"}
+
+        await eventually(is_unknown)
+        await script.stop()
+
+    async def test_a_claim_dies_with_its_process(self, open_store, store):
+        script = await Script(store, "b").begin()
+        with forked_call(open_store, "step", identity=True, starts=False):
+            assert await script.rivals() == {"a": "running"}
+
+        async def is_granted():
+            return await script.ask() is None
+
+        await eventually(is_granted)
+        await script.stop()

@@ -31,6 +31,8 @@ create table outlast.effects (
     validated text collate "C",
     doubted bigint,
     reserved boolean not null,
+    retained_in text collate "C",
+    expires bigint,
     words text
 );
 create index on outlast.effects (session_id) where session_id is not null;
@@ -41,7 +43,9 @@ create index on outlast.effects (identity, ended) where identity is not null;
 create index on outlast.effects (given) where given is not null;
 create index on outlast.effects (validated) where validated is not null;
 create index on outlast.effects (doubted) where doubted is not null;
-create index on outlast.effects (id) where reserved;
+create index on outlast.effects (root_id) where reserved;
+create index on outlast.effects (retained_in) where retained_in is not null;
+create index on outlast.effects (expires) where expires is not null;
 create index on outlast.effects using gin (string_to_array(words, ' ')) where words is not null;
 
 create table outlast.charges (

@@ -1,0 +1,105 @@
+"""What the ledger costs a step, and how quickly it finds one order: python benchmarks/ledger.py [EFFECTS...]
+
+The store is filled with sessions of 1,000 finished refunds, each with an identity and a charge on one shared cap. Their
+journals are planted whole, and `building` is the CPU that the ledger takes to read them, for each effect. A step is one
+model reply and one call, in turns of 300. Its time is this process's CPU, the least of five turns. `plain` has no
+options, and `identity and cap` claims against the cap that all the planted effects count for. `one order` is the
+median time on the clock of `outlast.effects` for 20 different orders.
+"""
+
+import asyncio
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+from msgspec.structs import replace
+
+import outlast
+from outlast import Agent, Cap, Limits, ToolCall, tool
+from outlast import events as ev
+from outlast.journal import codec
+from outlast.testing import ScriptedModel
+from tests.support.postgres import Cluster, sql
+from tests.support.stores import open_store, pieces
+
+STEPS, TURNS, SESSION = 300, 5, 1000
+_numbers = itertools.count()
+
+
+async def refund(order: str, cents: int) -> str:
+    """Refund an order."""
+    return "Refunded."
+
+
+PLAIN = tool(refund)
+CAPPED = tool(identity=["order"], caps=[Cap(10**11, sum="cents", per=86_400)])(refund)
+
+
+async def turn(store, chosen, steps):
+    """Returns its session's id, and the CPU seconds for each step."""
+    id = f"timed-{next(_numbers)}"
+    script = [[ToolCall(f"c{n}", "refund", {"order": f"{id}-{n}", "cents": 5})] for n in range(steps)]
+    agent = Agent(ScriptedModel([*script, "Done."]), tools=[chosen], limits=Limits(steps=steps + 1))
+    began = time.process_time()
+    if (result := await agent.run("Go.", session=id, store=store)).status != "completed":
+        raise RuntimeError(result)
+    return id, (time.process_time() - began) / steps
+
+
+def journal(number, charges):
+    id, now = f"planted-{number}", datetime.now(UTC)
+    events = [ev.SessionStart(ev.FORMAT, id, "agent", id, context={"shop": f"shop {number % 10}"})]
+    for order in range(number * SESSION, (number + 1) * SESSION):
+        events += [
+            ev.Proposed(call := f"c{order}", "guarded", "refund", {"order": f"ORD-{10**7 + order}", "cents": 5}),
+            ev.CallStarted(call, "refund", identity=("order",), charges=charges),
+            ev.CallResult(call, "refund", "Refunded."),
+        ]
+    events.append(ev.InFlightEnd("idle"))
+    return id, b"".join(codec.encode(replace(event, seq=seq, ts=now)) for seq, event in enumerate(events, 1))
+
+
+async def measure(where, effects):
+    store = open_store(where)
+    id, _ = await turn(store, CAPPED, 1)
+    [charges] = [event.charges async for event in codec.scan(store, id) if isinstance(event, ev.CallStarted)]
+    for number in range(effects // SESSION):
+        id, lines = journal(number, charges)
+        await store.create(id, pieces(lines))
+    began = time.process_time()
+    await outlast.effects(store=store, limit=1)
+    building = (time.process_time() - began) / effects
+    if where.startswith("postgresql://"):
+        sql(where, "analyze")
+    steps = {"plain": [], "capped": []}
+    for _ in range(TURNS):
+        for times, chosen in zip(steps.values(), (PLAIN, CAPPED), strict=True):
+            times.append((await turn(store, chosen, STEPS))[1])
+    await outlast.effects(store=store, limit=1)
+    searches = []
+    for order in random.Random(0).sample(range(effects), 20):
+        began = time.perf_counter()
+        [_] = await outlast.effects(f"ORD-{10**7 + order}", store=store)
+        searches.append(time.perf_counter() - began)
+    plain, capped = (min(times) * 1e6 for times in steps.values())
+    return f"{plain:.0f} | {capped:.0f} | {statistics.median(searches) * 1e3:.1f} | {building * 1e6:.0f}"
+
+
+def main(sizes):
+    print("| | Plain step, µs | Identity and cap, µs | One order, ms | Building, µs |\n|---|---|---|---|---|")
+    for effects in sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"| Files, {effects:,} | {asyncio.run(measure(folder, effects))} |", flush=True)
+        with Cluster() as cluster:
+            print(f"| PostgreSQL, {effects:,} | {asyncio.run(measure(cluster.new_database(), effects))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main([int(size) for size in sys.argv[1:]] or [1000, 1_000_000])
