@@ -31,6 +31,7 @@ nav:
       - wrapping-a-model.md
   - Serve users:
       - server.md
+      - sync-apps.md
       - chat-front-end.md
       - tenants.md
       - operator-page.md

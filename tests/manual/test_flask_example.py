@@ -72,3 +72,9 @@ def test_a_kill_half_way_and_double_clicks_refund_each_order_once(tmp_path, work
             assert client.get("/tickets/t0").json()["answer"] == "Done."
             assert set(client.get("/tickets").json()) == {f"t{order}" for order in orders}
     assert refunded(tmp_path) == list(orders) and model.refusals == []
+
+
+def test_a_preloaded_app_under_gevent_is_refused_before_anything_runs(tmp_path, outlast_store):
+    with StrictServer(script) as model, gunicorn(tmp_path, [*WORKERS["gevent"], "--preload"], **model.env()) as served:
+        assert ask(served[1], 1).json() == {"error": "UsageError"}
+    assert model.requests == [] and list(outlast_store.iterdir()) == []

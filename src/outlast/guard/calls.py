@@ -7,7 +7,8 @@ from typing import Any
 from outlast.core.text import clip
 from outlast.errors import CallRefused, UsageError
 from outlast.journal import StoreLike, open_store
-from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, blocking
+from outlast.runtime import event_loops
+from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller
 from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options
 from outlast.runtime.guarded.scopes import Scopes, session_id
 from outlast.runtime.sessions.tenancy import Tenant, checked_context
@@ -87,7 +88,7 @@ class Guard:
         """`call`, for code that is not async. A plain function runs in this thread, unless it has a `timeout`."""
         made, call = self._request(tool, arguments, scope, call_id, reply, seen)
         if made.is_async:
-            return _value(made, blocking(self._caller.run(call, partial(_call_function, made))))
+            return _value(made, event_loops.run(self._caller.run(call, partial(_call_function, made))))
         return _value(made, self._caller.run_sync(call, partial(_call_function, made)))
 
     def _request(

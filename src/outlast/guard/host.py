@@ -11,7 +11,8 @@ from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import NotPending, UsageError
 from outlast.guard import dangling
 from outlast.guard.calls import Guard
-from outlast.runtime.guarded.caller import GuardedCaller, blocking
+from outlast.runtime.event_loops import run as blocking
+from outlast.runtime.guarded.caller import GuardedCaller
 from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, checked_ids, checked_options, stored_result
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.operations.attempt import Conventions

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import signal
 import traceback
-from collections.abc import Awaitable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -62,12 +62,12 @@ class GuardedCaller:
         """`run` for a plain handler. It runs in this thread and outside any event loop, unless it has a timeout."""
         invocation, tool = self._invocation(call)
         if tool.timeout is not None:
-            return blocking(_run(invocation, handler, is_async=False))
+            return event_loops.run(_run(invocation, handler, is_async=False))
         try:
-            while blocking(_advance_alone(invocation)):
+            while event_loops.run(_advance_alone(invocation)):
                 with invocation.attempting(is_async=False) as attempt, _marking_interruptions():
                     value = handler(invocation.arguments)
-                    attempt.value = blocking(_awaited(value)) if inspect.isawaitable(value) else value
+                    attempt.value = event_loops.run(_awaited(value)) if inspect.isawaitable(value) else value
             return invocation.answer()
         except CallerInterrupted as interrupted:
             error = interrupted.args[0]
@@ -93,7 +93,7 @@ async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
 
 
 async def _advance_alone(invocation: Invocation) -> bool:
-    may_block.set(True)  # `blocking` runs this in a copy of the caller's context.
+    may_block.set(True)  # This runs in a copy of the caller's context.
     return await invocation.advance()
 
 
@@ -115,8 +115,3 @@ def _marking_interruptions() -> Iterator[None]:
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise CallerInterrupted(error) from error
         raise
-
-
-def blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for async work from sync code, even if this thread is running an event loop."""
-    return event_loops.run(work)
