@@ -2,8 +2,9 @@
 
 The store is filled with sessions of 1,000 finished refunds, each with an identity and a charge on one shared cap. Their
 journals are planted whole, and `building` is the CPU that the ledger takes to read them, for each effect. A step is one
-model reply and one call, in turns of 300. Its time is this process's CPU, the least of five turns. `plain` has no
-options, and `identity and cap` claims against the cap that all the planted effects count for. `one order` is the
+model reply and one call, in turns of 300. Its time is the median of 15 turns, and the three kinds take turns.
+`plain` has no options, `no ledger` is the same on a store that grants every claim unseen, and `identity and cap` claims
+against the cap that all the planted effects count for. CPU is this process's, without a server's. `one order` is the
 median time on the clock of `outlast.effects` for 20 different orders.
 """
 
@@ -29,7 +30,7 @@ from outlast.testing import ScriptedModel
 from tests.support.postgres import Cluster, sql
 from tests.support.stores import open_store, pieces
 
-STEPS, TURNS, SESSION = 300, 5, 1000
+STEPS, TURNS, SESSION = 300, 15, 1000
 _numbers = itertools.count()
 
 
@@ -40,6 +41,10 @@ async def refund(order: str, cents: int) -> str:
 
 PLAIN = tool(refund)
 CAPPED = tool(identity=["order"], caps=[Cap(10**11, sum="cents", per=86_400)])(refund)
+
+
+async def grant(claim):
+    return None
 
 
 async def turn(store, chosen, steps):
@@ -78,22 +83,22 @@ async def measure(where, effects):
     building = (time.process_time() - began) / effects
     if where.startswith("postgresql://"):
         sql(where, "analyze")
-    steps = {"plain": [], "capped": []}
-    for _ in range(TURNS):
-        for times, chosen in zip(steps.values(), (PLAIN, CAPPED), strict=True):
-            times.append((await turn(store, chosen, STEPS))[1])
+    unseen = open_store(where)
+    unseen.claim = grant
+    kinds = (unseen, PLAIN), (store, PLAIN), (store, CAPPED)
+    rounds = [[(await turn(*kind, STEPS))[1] for kind in kinds] for _ in range(TURNS)]
     await outlast.effects(store=store, limit=1)
     searches = []
     for order in random.Random(0).sample(range(effects), 20):
         began = time.perf_counter()
         [_] = await outlast.effects(f"ORD-{10**7 + order}", store=store)
         searches.append(time.perf_counter() - began)
-    plain, capped = (min(times) * 1e6 for times in steps.values())
-    return f"{plain:.0f} | {capped:.0f} | {statistics.median(searches) * 1e3:.1f} | {building * 1e6:.0f}"
+    steps = " | ".join(f"{statistics.median(times) * 1e6:.0f}" for times in zip(*rounds, strict=True))
+    return f"{steps} | {statistics.median(searches) * 1e3:.1f} | {building * 1e6:.0f}"
 
 
 def main(sizes):
-    print("| | Plain step, µs | Identity and cap, µs | One order, ms | Building, µs |\n|---|---|---|---|---|")
+    print("| | No ledger, µs | Plain, µs | Identity and cap, µs | One order, ms | Building, µs |\n" + "|---" * 6 + "|")
     for effects in sizes:
         with tempfile.TemporaryDirectory() as folder:
             print(f"| Files, {effects:,} | {asyncio.run(measure(folder, effects))} |", flush=True)

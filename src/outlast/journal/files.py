@@ -19,13 +19,14 @@ from outlast.journal.disk import Disk
 from outlast.journal.folder_data import FolderData
 from outlast.journal.folder_database import MemoryDatabase
 from outlast.journal.folder_index import REPLACED, FolderIndex
+from outlast.journal.folder_log import FolderLog
 from outlast.journal.folder_summaries import is_tombstone, read_summary
 from outlast.journal.ledger.store import Ledger, LedgerStore
-from outlast.journal.ledger.tables import Tables, is_urgent
+from outlast.journal.ledger.tables import Tables
 from outlast.journal.linefile import LineFile, make_folders, read_lines
 from outlast.journal.query import ListsById, Page, SessionQuery
 from outlast.journal.store import Log, ProcessState, Writer
-from outlast.journal.summary import Summary, last_line, read_closing
+from outlast.journal.summary import Summary
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -229,7 +230,7 @@ class FileStore(ListsById, LedgerStore):
 
     async def _ledger_tables(self, claim: Claim | None) -> Tables:
         if claim:
-            tables, _ = await folder_ledger.look(self.index, self.process_state, claim)
+            tables, _ = await folder_ledger.look(self.index, self.process_state, await self._claimant(claim))
             if claim.is_recorded and (writer := self.writers.get(claim.root_id)):
                 writer.claims[claim.call.encode()] = tables.token
             return tables
@@ -244,7 +245,13 @@ class FileStore(ListsById, LedgerStore):
 
     async def _is_clear(self, claim: Claim) -> bool:
         with self.explained():
-            return (await folder_ledger.look(self.index, self.process_state, claim, is_plain=True))[1]
+            return (await folder_ledger.look(self.index, self.process_state, await self._claimant(claim), claim))[1]
+
+    async def _claimant(self, claim: Claim) -> str:
+        if writer := self.writers.get(claim.root_id):
+            writer.process = writer.process or await self.process_id()
+            return writer.process
+        return await self.process_id()
 
     def _writer_of(self, root_id: str) -> str | None:
         return writer.id if (writer := self.writers.get(root_id)) else None
@@ -331,47 +338,16 @@ class FileStore(ListsById, LedgerStore):
             await self._blocking(self._data.finish_deletion, root_id)
 
 
-class _FileLog:
-    """Tells the ledger of lines that no claim has announced."""
-
-    def __init__(self, writer: "_FileWriter", index: FolderIndex, session_id: str, file: LineFile, size: int) -> None:
-        self._writer, self._index, self._session_id, self._file, self._size = writer, index, session_id, file, size
-        self._last_lines: bytes | None = None
-
-    async def append(self, lines: bytes) -> None:
-        self._size, self._last_lines = self._size + len(lines), b""
-        if is_urgent(lines):
-            await self._or_fail(self._index.urge([self._session_id], self._size))
-        await self._file.append(lines)
-        self._last_lines = lines
-        if (claims := self._writer.claims) and b'"call_started"' in lines:
-            tokens = {claims.pop(call) for call in list(claims) if call in lines}
-            if tokens and tokens != {await self._or_fail(self._index.token())}:
-                raise self._file.fail("the ledger was rebuilt between a call's claim and its start")
-
-    async def _or_fail(self, work: Awaitable[T]) -> T:
-        try:
-            return await work
-        except (OSError, StoreError) as error:
-            raise self._file.fail(str(error).removesuffix(".")) from error
-
-    async def close(self) -> None:
-        await self._file.close()
-        lines, self._last_lines = self._last_lines, None
-        if lines is not None and not read_closing(last_line(lines)):  # Its process lives, so no death will show this.
-            with suppress(OSError, StoreError):
-                await self._index.urge([self._session_id], self._size)
-
-
 class _FileWriter:
     def __init__(self, store: FileStore, root_id: str, descriptor: int) -> None:
         self._store, self._root_id = store, root_id
         self._descriptor: int | None = descriptor
         self._inbox = store.inbox_path(root_id)
-        self._logs: dict[str, _FileLog] = {}
+        self._logs: dict[str, FolderLog] = {}
         self.id = secrets.token_hex(8)
         self.claims: dict[bytes, int] = {}
-        """For each call that has claimed and not yet started, the token of the database that has its claim."""
+        """See `FolderLog`."""
+        self.process: str | None = None
 
     async def open(self, session_id: str, size: int) -> Log:
         if earlier := self._logs.get(session_id):
@@ -381,7 +357,7 @@ class _FileWriter:
             with store.explained():
                 await store.index.note_children(self._root_id, [session_id])
         file = LineFile(store.disk, store.locate(session_id), size, store.durable)
-        log = self._logs[session_id] = _FileLog(self, store.index, session_id, file, size)
+        log = self._logs[session_id] = FolderLog(self.claims, store.index, session_id, file, size)
         await file.adopt()
         return log
 

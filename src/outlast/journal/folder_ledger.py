@@ -130,19 +130,22 @@ class FolderTables(Tables):
 
 
 async def look(
-    index: FolderIndex, state_of: Callable[[str], Awaitable[ProcessState]], claim: Claim | None, is_plain: bool = False
+    index: FolderIndex, state_of: Callable[[str], Awaitable[ProcessState]], own: str | None, plain: Claim | None = None
 ) -> tuple[FolderTables, bool]:
-    """The tables, once every journal that claims must read is marked so. Also whether a plain claim is clear."""
+    """The tables, once every journal that claims must read is marked so. Also whether the `plain` claim is clear.
+
+    One who claims gives its `own` process, which is noted so that its death will be noticed.
+    """
     parameters: tuple[object, ...] = ("", "", "", 0)
-    if claim and is_plain:
-        alike = likeness(claim.context, claim.arguments)
-        parameters = claim.root_id, alike[0], alike[-1], doubted_since(claim.at)
-    own, has_compared = claim.process if claim else "", False
+    if plain:
+        alike = likeness(plain.context, plain.arguments)
+        parameters = plain.root_id, alike[0], alike[-1], doubted_since(plain.at)
+    has_compared = False
     while True:
         found = await index.database.transact(lambda db: db.execute(_LOOK, parameters).fetchone(), write=False)
         token, stamp, unexplained, known, has_urgent, has_alike = found
         tables, processes = FolderTables(index, token, has_urgent), known.split(",") if known else []
-        if unexplained or (not has_compared and index.needs_comparing(None if claim else stamp)):
+        if unexplained or (not has_compared and index.needs_comparing(None if own else stamp)):
             await index.compare(token)
             has_compared = True
         elif own and own not in processes:

@@ -77,7 +77,7 @@ class Script:
             session_id=self.id,
             call=call,
             seq=self.seq,
-            process=self.process,
+            process=self.process if identity or amount is not None else "",
             at=self.now,
             identity=identity_fingerprint(["order"], arguments) if identity else None,
             arguments=(fingerprint(arguments),),
