@@ -61,6 +61,8 @@ async def test_an_approval_that_a_child_acts_on_at_once_is_not_reported_as_lost(
     clerk, paid = desk(payments(500), "Paid.")
     agent = Agent(Watched([call("agent", message="Pay.")], "Done."), name="boss", subagents=[clerk])
     [pending] = (await agent.run("Go", session="s", store=tmp_path)).pending
+    journal = tmp_path / "s.jsonl"
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-1]))  # Its run has not ended.
 
     class Overtaken(FileStore):
         """A worker has the lock, and does the work between a read of the root and one of its child."""

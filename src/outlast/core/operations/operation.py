@@ -193,7 +193,11 @@ class Operation:
 
     @property
     def key(self) -> str:
-        return self.borrowed_key or ids.call_key(self.nonce, self.id)
+        return self.borrowed_key or self._own_key
+
+    @cached_property
+    def _own_key(self) -> str:
+        return ids.call_key(self.nonce, self.id)
 
     @cached_property
     def fingerprint(self) -> str:

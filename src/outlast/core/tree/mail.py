@@ -64,7 +64,7 @@ def obstacle_to_undo(tree: TreeState, doubt: ev.Doubted) -> str | None:
 
 def _is_awaited(tree: TreeState, mail: Answer) -> bool:
     if isinstance(mail, ev.Decided):
-        for _, asker, asked, *_ in pending.holding_up(tree):
+        for _, asker, asked, *_ in pending.holding_up(tree, mail.call):
             if asker and asked and (asker.id, asked.question) == (mail.call, mail.question):
                 is_another = not mail.approved or mail.arguments is not None or asker.review.counts(mail.by, asked)
                 return is_another and waits.in_time(mail, asked)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from outlast import events as ev
@@ -14,6 +15,7 @@ from outlast.core.values import Pending
 from outlast.errors import NotPending
 from outlast.messages import ToolCall
 
+_FOR_A_PERSON = ("approval", "repeat", "effect", "question", "doubt")
 _HELD = (
     "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
     'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
@@ -34,32 +36,42 @@ class PendingItem(NamedTuple):
     """Whether a program, and not a model, would get that resolution's output. `find` sets it."""
 
 
-def holding_up(tree: TreeState) -> Iterator[PendingItem]:
-    """What the open turn waits for."""
-    for state, operation in _asking(tree, tree.root):
-        if (wait := operation.wait) is None or wait.doubt in tree.reversals():
-            continue
-        if wait.kind == "doubt":
-            doubt = tree.root.shared.doubts[wait.doubt or ""].event
-            if wait.doubt == operation.id:
-                yield PendingItem(unknown(doubt, schema=wait.schema), doubt=doubt)
-            else:
-                held = ToolCall(operation.id, operation.tool, operation.arguments)
-                hold = unknown(doubt, held, wait.schema)
-                if operation.review.edit:  # A slow answer to a hold from before the edit must not free this one.
-                    hold = replace(hold, id=f"{hold.id}.{operation.review.edit.seq}")
-                yield PendingItem(hold, operation, wait, doubt)
-        elif wait.kind in ("approval", "repeat", "effect", "question"):
+def holding_up(tree: TreeState, only: str | None = None) -> Iterator[PendingItem]:
+    """What the open turn waits for, or just what the operation with the id `only` does."""
+    for state, operation, wait in _waits(tree, None if only is None else tree.path_to(only)):
+        if wait.kind != "doubt":
             yield PendingItem(_request(state, operation, wait), operation, wait)
+            continue
+        doubt = tree.root.shared.doubts[wait.doubt or ""].event
+        if wait.doubt == operation.id:
+            yield PendingItem(unknown(doubt, schema=wait.schema), doubt=doubt)
+        else:
+            held = ToolCall(operation.id, operation.tool, operation.arguments)
+            hold = unknown(doubt, held, wait.schema)
+            if operation.review.edit:  # A slow answer to a hold from before the edit must not free this one.
+                hold = replace(hold, id=f"{hold.id}.{operation.review.edit.seq}")
+            yield PendingItem(hold, operation, wait, doubt)
 
 
-def _asking(tree: TreeState, state: State, stopping: bool = False) -> Iterator[tuple[State, Operation]]:
+def _waits(
+    tree: TreeState, path: dict[str, Operation] | None = None
+) -> Iterator[tuple[State, Operation, ev.CallWaiting]]:
+    """Those that a person can end."""
+    undoing = tree.reversals()
+    for state, operation in _asking(tree, tree.root, path):
+        if (wait := operation.wait) and wait.kind in _FOR_A_PERSON and wait.doubt not in undoing:
+            yield state, operation, wait
+
+
+def _asking(
+    tree: TreeState, state: State, path: dict[str, Operation] | None, stopping: bool = False
+) -> Iterator[tuple[State, Operation]]:
     """The blocked operations. In a turn that is stopping, only those that an undo waits for still need an answer."""
     stopping = stopping or bool(state.turn and state.turn.stopping)
-    for operation in state.open.values():
+    for operation in state.open.values() if path is None else filter(None, [path.get(state.id)]):
         above = operation.parent or operation
         if delivered := tree.delivery(operation):
-            yield from _asking(tree, delivered[0], stopping or operation.cancelled)
+            yield from _asking(tree, delivered[0], path, stopping or operation.cancelled)
         elif above.cancelled or not tree.blocked(state, operation):
             continue
         elif operation.parent and above.wait and above.wait.on and operation.id not in above.wait.on:
@@ -75,9 +87,16 @@ def undecided(tree: TreeState) -> list[PendingItem]:
     return questions + [PendingItem(unknown(d), doubt=d) for d in tree.doubts() if d.call not in covered]
 
 
+def count(tree: TreeState) -> int:
+    """How many `undecided` would give, without the cost of describing each."""
+    behind = [wait.doubt if wait.kind == "doubt" else None for _, _, wait in _waits(tree)]
+    return len(behind) + len({doubt.call for doubt in tree.doubts()}.difference(behind))
+
+
 def find(tree: TreeState, pending_id: str) -> PendingItem:
-    questions = list(holding_up(tree)) + [PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts()]
-    for question in questions:
+    operation_id = str(pending_id).rpartition("-")[2].partition(".")[0]  # Most ids name the operation that waits.
+    unknowns = (PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts())
+    for question in chain(holding_up(tree, operation_id), holding_up(tree), unknowns):
         if question.pending.id == pending_id:
             is_step = (question.doubt and question.doubt.kind == "step") or (
                 question.operation and question.operation.parent

@@ -13,6 +13,7 @@ from outlast.core.state.session import State
 from outlast.core.state.shared import AboutOperation
 from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings, waits
+from outlast.core.tree.index import UNDOS, ChildIndex
 from outlast.messages import NO_USAGE, Usage
 
 RULED_OUT = "ruled_out"
@@ -26,21 +27,29 @@ class TreeState:
         self.root = root
         self.children: dict[str, State] = {}
         """Each readable child that an open call delegates to, at any depth."""
+        self.index = ChildIndex()
         self.abandoned: dict[str, bool] = {}
         """The calls under way that nobody will finish, each with whether it may still act."""
 
     def adopt(self, id: str, child: State) -> None:
         """Add a child that has just been folded, and give its operations what the root has recorded about them."""
         self.children[id] = child
+        self.index.add(id, child)
         for operation in _with_steps(child):
             for event in self.root.shared.for_children.get(operation.id, ()):
                 operation.apply(event)
 
     def forward(self, event: AboutOperation) -> None:
         """Do the same for an event that the root has just recorded."""
-        for child in self.children.values():
+        for child in self._states_with([event.call])[1:]:
             if operation := child.open.get(event.call):
                 operation.apply(event)
+
+    def _states_with(self, keys: Iterable[str]) -> list[State]:
+        """The root, and then the children that may have something under one of these keys of the index."""
+        if not self.children:
+            return [self.root]
+        return [self.root, *(self.children[id] for id in self.index.under(keys) if id in self.children)]
 
     def agent_path(self, state: State) -> str:
         """Which agent runs this session: the names of the sub-agents from the root down, joined by `/`."""
@@ -51,9 +60,9 @@ class TreeState:
 
     def delivery(self, operation: Operation) -> tuple[State, TurnRecord] | None:
         """The child, and its turn for this call, once the message has reached it."""
-        child = self.children.get(operation.child.agent_id) if operation.child else None
-        record = child.turn_of(operation.key) if child else None
-        return (child, record) if child and record else None
+        if (prepared := operation.child) is None or (child := self.children.get(prepared.agent_id)) is None:
+            return None
+        return (child, record) if (record := child.turn_of(operation.key)) else None
 
     def open_operations(self, state: State | None = None) -> Iterator[tuple[State, Operation]]:
         state = state or self.root
@@ -64,21 +73,32 @@ class TreeState:
 
     def find(self, id: str) -> Operation | None:
         """The open operation of this id."""
-        return next((state.open[id] for state in (self.root, *self.children.values()) if id in state.open), None)
+        return next((state.open[id] for state in self._states_with([id]) if id in state.open), None)
+
+    def path_to(self, id: str) -> dict[str, Operation]:
+        """By session: the open operation of this id, and each delegation above it."""
+        path: dict[str, Operation] = {}
+        state = next((state for state in self._states_with([id]) if id in state.open), None)
+        while state and id in state.open and state.id not in path:
+            path[state.id] = state.open[id]
+            parent = self.children.get(state.start.parent or "", self.root)
+            child = parent.children.by_id.get(state.id)
+            state, id = parent, child.call if child else ""
+        return path
 
     def is_open(self, id: str) -> bool:
         return self.find(id) is not None
 
     def running_matches(self, keys: Iterable[str]) -> Iterator[tuple[State, Operation]]:
         """The open calls that have started or gone to the background, and have one of these match keys."""
-        for state in (self.root, *self.children.values()):
+        for state in self._states_with(keys):
             if running := state.matches.running:
                 yield from ((state, operation) for key in keys for operation in running.get(key, ()))
 
     def newest_success(self, keys: Iterable[str]) -> ev.Success | None:
         """Among the calls of the whole tree that have one of these match keys."""
         newest = None
-        for state in (self.root, *self.children.values()):
+        for state in self._states_with(keys):
             for success in filter(None, map(state.matches.successes.get, keys)):
                 if (newest is None or success.at > newest.at) and success.call not in self.root.matches.restored:
                     newest = replace(success, session=success.session or state.id)
@@ -86,7 +106,7 @@ class TreeState:
 
     def open_undos(self, names: Container[str]) -> tuple[str, ...]:
         """The undos that have no result yet, of a tool with any of these names."""
-        states = (self.root, *self.children.values())
+        states = self._states_with([UNDOS])
         return tuple(undo.id for state in states for undo in state.undos.values() if undo.tool in names)
 
     def reversals(self) -> dict[str, Operation]:
@@ -228,9 +248,12 @@ class TreeState:
 
     def running(self) -> Iterator[tuple[State, Operation]]:
         """The calls that a live process has under way."""
-        return (
-            (state, each) for state, each in self.open_operations() if each.under_way and each.id not in self.abandoned
-        )
+        return ((state, each) for state, each in self.under_way() if each.id not in self.abandoned)
+
+    def under_way(self) -> Iterator[tuple[State, Operation]]:
+        # In a tree that waits there are usually none, which a flat look shows sooner than a walk.
+        if any(each.started for state in (self.root, *self.children.values()) for each in state.open.values()):
+            yield from ((state, each) for state, each in self.open_operations() if each.under_way)
 
     def partly_done(self) -> Iterator[ev.Doubted]:
         """The doubts that the open resumable calls would leave if they ended now."""

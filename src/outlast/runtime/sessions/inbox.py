@@ -126,7 +126,7 @@ async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem
         made = reply(question)
         item = sealed(made)
         rival = await post(root.store, root.id, item, claim_of(made, question.doubt))
-        await deliver_mail(root)
+        await deliver_mail(root, view)
         if rival is None:
             if await _counts(view, item, question.doubt):
                 return
@@ -147,6 +147,8 @@ async def request_undo(view: TreeReader, pending_id: str, by: str | None) -> Non
 
 async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = None) -> bool:
     """Whether an item that has been posted is in the journal, or will be admitted when it is read."""
+    if item.item in view.root.state.items:
+        return True
     await view.load()
     unrecorded = doubt is not None and (call := view.state.find(doubt.call)) and call.may_be_acting
     if unrecorded or mail.admit(view.state, item):
@@ -164,7 +166,7 @@ async def signal_wait(view: TreeReader, wait_id: str, signal: ev.Signalled) -> N
     made = ev.Answered(wait_id, operation.wait.question or wait_id, signal.value)
     if mail.admit(view.state, item := sealed(made)):
         rival = await post(root.store, root.id, item, claim_of(made))
-        await deliver_mail(root)
+        await deliver_mail(root, view)
         if rival is None and await _counts(view, item):
             return
     raise NotPending(f"The wait {wait_id!r} already has a value, has expired or was withdrawn.")
@@ -187,7 +189,7 @@ async def complete(view: TreeReader, token: str, value: Any, error: str | None) 
         if not mail.admit(view.state, item := sealed(made)):
             raise NotPending("This callback has expired.")
         rival = await post(root.store, root.id, item, claim_of(made))
-        await deliver_mail(root)
+        await deliver_mail(root, view)
         if rival is None and await _counts(view, item):
             return
         await asyncio.sleep(0.03)

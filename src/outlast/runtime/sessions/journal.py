@@ -32,6 +32,8 @@ class Journal:
     def __init__(self, store: Store, session_id: str, root: "Journal | None" = None) -> None:
         self.store, self.id, self.root = store, session_id, root
         self.listeners: tuple[Listener, ...] = ()
+        self.on_record: Listener | None = None
+        """Unlike a listener, it is called as soon as the state has the event."""
         self.timed_from: float | None = None
         """While this is set, each event records how long it came after this time on the event loop's clock."""
         self._log: Log | None = None
@@ -189,6 +191,8 @@ class Journal:
             self._failure = error
             raise
         self._unsynced.append((event, line))
+        if self.on_record:
+            self.on_record(event)
         return event
 
     def _raise_format(self) -> None:

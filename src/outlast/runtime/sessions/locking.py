@@ -13,7 +13,7 @@ from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tenancy import ANYONE, Tenant
-from outlast.runtime.sessions.tree import TreeWriter
+from outlast.runtime.sessions.tree import MailWriter, TreeReader, TreeWriter
 
 T = TypeVar("T")
 
@@ -132,6 +132,7 @@ async def _hold(
                 recover(tree)
                 await tree.read_mail()
                 if state.turn and state.turn.stopping and _can_close(tree):
+                    await tree.open_children()
                     await close_turn(tree, root, state.turn.stopping)
         result = await work()
         await root.sync()
@@ -153,11 +154,11 @@ async def _nothing() -> None:
     """The work of one who holds a session only to move its mail."""
 
 
-async def deliver_mail(root: Journal) -> None:
-    """Move the inbox into the journal, unless another writer is there to do it."""
+async def deliver_mail(root: Journal, view: TreeReader | None = None) -> None:
+    """Move the inbox into the journal, unless another writer is there to do it. A `view` of it saves reading again."""
     try:
         while await root.store.inbox(root.id):
-            await _hold(TreeWriter(root), await root.store.acquire(root.id), _nothing)
+            await _hold(MailWriter(view or TreeReader(root)), await root.store.acquire(root.id), _nothing)
             if root.state.end:
                 return
     except (SessionBusy, JournalTooNew):

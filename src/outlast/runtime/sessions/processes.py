@@ -45,7 +45,7 @@ async def abandoned_attempts(
     store: Store, tree: TreeState, writer_lives: Callable[[], Awaitable[bool]]
 ) -> dict[tuple[str, int], bool]:
     """The attempts under way that nobody will finish, each with whether it may still take effect."""
-    under_way = [each for _, each in tree.open_operations() if each.under_way and each.id not in current.attended]
+    under_way = [each for _, each in tree.under_way() if each.id not in current.attended]
     if any(each.needs_writer for each in under_way) and await writer_lives():
         return {}
     states: dict[str | None, ProcessState] = {}

@@ -12,7 +12,7 @@ def recover(tree: TreeWriter) -> None:
     alone = (call for id in tree_state.abandoned if (call := root.open.get(id)) and not call.needs_writer)
     tree.record(tree.root, [closing_result(call, "exception-before-results") for call in alone])
     tree_state.abandoned = {}
-    for state, call in list(tree_state.open_operations()):
+    for state, call in list(tree_state.open_operations() if tree.unreadable else ()):
         handle = call.child and state.children.get(call.child.agent_id)
         problem = handle and handle.phase == "running" and tree.unreadable.get(handle.identity.id)
         if problem and not call.doubt:

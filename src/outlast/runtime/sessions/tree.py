@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from datetime import datetime
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -33,11 +34,13 @@ class TreeReader:
         self.children: dict[str, Journal] = {}
         self.unreadable: dict[str, str] = {}
         """Why, for each child whose journal is missing or damaged."""
+        self.rested_at: int | None = None
+        """The root's `seq` when the children were read, if no run was going on. Their calls stand still until a run."""
 
     async def load(self) -> None:
-        await self._fold()
+        await self.catch_up()
         if found := await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives):
-            await self._fold()  # A process may have finished its call after the journal was read, and then ended.
+            await self.catch_up()  # A process may have finished its call after the journal was read, and then ended.
             still = ((operation.id, operation.attempt) for _, operation in self.state.running())
             self.state.abandoned = {attempt[0]: found[attempt] for attempt in still if attempt in found}
 
@@ -45,9 +48,19 @@ class TreeReader:
         summary = await self.root.store.summary(self.root.id)
         return summary is not None and summary.state == "running"
 
-    async def _fold(self) -> None:
+    async def catch_up(self) -> None:
         await self.root.refresh()
-        self.state, self.children = TreeState(self.root.state), {}
+        self.state.abandoned = {}
+        if self.state.root is not self.root.state or self.rested_at != self.root.state.seq:
+            await self._fold_children()
+            self.note_rest()
+
+    def note_rest(self) -> None:
+        root = self.root.state
+        self.rested_at = root.seq if root.runs.last_stop and not self.unreadable else None
+
+    async def _fold_children(self) -> None:
+        self.state, self.children, self.rested_at = TreeState(self.root.state), {}, None
         for _, operation in self.state.open_operations():  # It descends into each child as that is added.
             if operation.child:
                 await self.load_child(operation.child.agent_id)
@@ -98,14 +111,20 @@ class TreeWriter(TreeReader):
         self._alarm: datetime | None = None
         self._sleepers: dict[Wakeup, None] = {}  # Ordered, so that a run can be repeated.
         self._reading = asyncio.Lock()
+        self._unsynced: dict[Journal, None] = {}
+        """The children that have recorded something since `sync` last covered them."""
         self._graces: list[asyncio.TimerHandle] = []
 
     async def load(self) -> None:
-        await self._fold()
-        found = await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives)
-        self.state.abandoned = {id: may_act for (id, _), may_act in found.items()}
+        await self.root.refresh()
+        await self._fold_children()
+        await self._find_abandoned()
         waits = (operation.wait for _, operation in self.state.open_operations())
         self.awaited = {wait.on[0] for wait in waits if wait and wait.kind == "match"}
+
+    async def _find_abandoned(self) -> None:
+        found = await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives)
+        self.state.abandoned = {id: may_act for (id, _), may_act in found.items()}
 
     async def _writer_lives(self) -> bool:
         return False  # Whoever started a call before this writer came has lost the session.
@@ -115,6 +134,17 @@ class TreeWriter(TreeReader):
         await self.load()
         for journal in (self.root, *self.children.values()):
             await journal.open(writer)
+
+    async def open_children(self) -> None:
+        """Call it before closing a turn. Only a `MailWriter` may not have opened them yet."""
+
+    def adopt(self, child: Journal) -> None:
+        super().adopt(child)
+        child.on_record = partial(self._child_recorded, child)
+
+    def _child_recorded(self, child: Journal, event: ev.Event) -> None:
+        self.state.index.note(child.state, event)
+        self._unsynced[child] = None
 
     async def close(self) -> None:
         self._end_graces()
@@ -128,6 +158,7 @@ class TreeWriter(TreeReader):
     async def drop_child(self, agent_id: str) -> None:
         if child := self.children.pop(agent_id, None):
             del self.state.children[child.id]
+            self._unsynced.pop(child, None)
             await child.close()
 
     # Waiting and waking
@@ -188,28 +219,34 @@ class TreeWriter(TreeReader):
     def _record_in_root(self, event: ev.Event) -> None:
         self.moment += 1
         event = self.root.record(event)
-        if self.children and isinstance(event, AboutOperation):
+        if self.state.children and isinstance(event, AboutOperation):
             self.state.forward(event)
 
     async def sync(self) -> None:
-        for journal in (*self.children.values(), self.root):
-            await journal.sync()
+        for child in list(self._unsynced):
+            seq = child.state.seq
+            await child.sync()
+            if child.state.seq == seq:
+                self._unsynced.pop(child, None)
+        await self.root.sync()
 
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
         state, tree_state, wake_at = journal.state, self.state, None
-        items = pending.undecided(tree_state) if journal is self.root else []
+        is_root, runnable = journal is self.root, tree_state.runnable(state)
+        waiting = tree_state.waiting(state) if state.end else not runnable
         # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
         running = [] if state.turn else [each.process for each in state.open.values() if each.may_be_acting]
         if state.ended_turn and (end := state.ended_turn.record.end):
-            is_undone = end.status == "completed" and journal is self.root and tree_state.has_work_left_undone()
+            is_undone = end.status == "completed" and is_root and tree_state.has_work_left_undone()
             reason, detail = ("stopped", RULED_OUT) if is_undone else (end.status, end.reason)
         elif not state.turn:
-            reason = "waiting" if any(item.operation for item in items) else "idle"
+            reason = "waiting" if is_root and any(item.operation for item in pending.holding_up(tree_state)) else "idle"
             detail = f"{len(running)} started, with no result yet" if running else None
-        elif tree_state.waiting(state) and not (reason == "failed" and tree_state.runnable(state, clock.now())):
+        elif waiting and not (reason == "failed" and tree_state.runnable(state, clock.now())):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
-        runnable, undecided = tree_state.runnable(state) or reason == "failed", len(items) + len(running)
+        runnable = runnable or reason == "failed"
+        undecided = len(running) + (pending.count(tree_state) if is_root else 0)
         # A closing line must stay short. Past this many, the death of another shows when a claim comes across its call.
         processes = tuple(sorted(set(filter(None, running))))[:32]
         detail = detail and clip(detail, 400)
@@ -282,6 +319,34 @@ class TreeWriter(TreeReader):
             timer.cancel()
             if reader:
                 await reader
+
+
+class MailWriter(TreeWriter):
+    """Holds a tree only to move its mail. That goes to the root, so in a tree at rest a reader's children will do."""
+
+    def __init__(self, view: TreeReader) -> None:
+        super().__init__(view.root)
+        self._view = view
+
+    async def open(self, writer: Writer) -> None:
+        await self.root.refresh()
+        if not self.root.state.runs.last_stop:
+            return await super().open(writer)
+        await self._view.catch_up()
+        self.writer, self.state, self.unreadable = writer, self._view.state, self._view.unreadable
+        await self._find_abandoned()
+        await self.root.open(writer)
+
+    async def open_children(self) -> None:
+        if self.state is self._view.state:
+            await self._fold_children()  # Opening cuts off what has not been read, such as a later `withheld`.
+            for child in self.children.values():
+                await child.open(self.writer)
+
+    async def close(self) -> None:
+        await super().close()
+        if self.state is self._view.state:  # So it has all that was recorded.
+            self._view.note_rest()
 
 
 def _without_tokens(result: ev.CallResult) -> ev.CallResult:
