@@ -29,7 +29,7 @@ from outlast.core.state.snapshot import PackedState, pack, unpack
 from outlast.errors import RequestConflict
 from outlast.journal import FileStore, codec, open_store
 from outlast.messages import Call, Text, Usage, UserMessage, text_of
-from outlast.runtime.sessions import snapshots
+from outlast.runtime.sessions import long_texts, snapshots
 from outlast.runtime.sessions.journal import Journal
 from outlast.testing import ScriptedModel
 from tests.simulation.world import World, simulate
@@ -136,11 +136,14 @@ def test_snapshots_at_any_events_leave_the_fold_as_it_was(tmp_path, monkeypatch)
 def test_every_snapshot_that_a_writer_saves_in_a_storm_is_the_fold_of_its_journal(always, monkeypatch):
     save, saved = snapshots.save, []
 
-    async def checking(store, root_id, session_id, snapshot):
+    async def checking(store, root_id, session_id, snapshot, texts, seq):
         lines = store.disk.files[store.locate(session_id)].data[: snapshot.size]
         whole = folded(codec.decoder.decode_lines(lines))
-        saved.append((session_id == root_id, shape(unpack(snapshot.state)) == shape(whole)))
-        return await save(store, root_id, session_id, snapshot)
+        state = unpack(snapshot.state)
+        places = long_texts.Places(0, others=[(index, text) for index, _, text in texts])
+        await long_texts.put_back(store, session_id, state, places, snapshot.size)
+        saved.append((session_id == root_id, shape(state) == shape(whole)))
+        return await save(store, root_id, session_id, snapshot, texts, seq)
 
     monkeypatch.setattr(snapshots, "save", checking)
     simulated_journals(range(25), monkeypatch)
@@ -212,6 +215,24 @@ async def test_a_snapshot_that_is_stale_damaged_or_anothers_changes_nothing(tmp_
     await check(good)
     await agent.run("Else.", session="s", store=store)
     await check(good)
+
+
+async def test_a_large_historys_snapshot_has_no_copy_of_its_long_texts(any_store, always):
+    random = Random(4)
+
+    def fetch(length: int) -> str:
+        return f'"é"\n{random.randbytes(length // 2).hex()}'
+
+    fetches = [[call("fetch", length=n), call("fetch", length=2000)] for n in (10, 2500, 3500, *range(2001, 2018))]
+    agent = Agent(
+        ScriptedModel([*fetches, "Done."]), tools=[tool(fetch, read_only=True)], limits=Limits(result_chars=3000)
+    )
+    await agent.run("Fetch. " * 50, session="s", store=(store := open_store(any_store)))
+    session = Session("s", store=store)
+    await session.withhold((await events_of(session, "call_result"))[5].seq)
+    _, state, _ = await snapshots.load(store, "s", "s")
+    assert shape(state) == shape(folded(await events_of(session)))
+    assert len(await store.load_snapshot("s", "s")) < len(await read_all(store)) / 4
 
 
 async def test_a_store_that_cannot_save_a_snapshot_fails_no_turn(tmp_path, always, caplog):

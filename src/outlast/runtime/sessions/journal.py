@@ -18,7 +18,7 @@ from outlast.core.state.snapshot import pack
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
 from outlast.runtime import clock, logs, metrics
-from outlast.runtime.sessions import snapshots
+from outlast.runtime.sessions import long_texts, snapshots
 from outlast.runtime.sessions.blobs import JournalBlobs
 from outlast.runtime.sessions.line_index import LineIndex
 from outlast.runtime.sessions.snapshots import Snapshot
@@ -147,9 +147,10 @@ class Journal:
             return  # Its operations also hold events of the root, which the next reader would apply a second time.
         self._snapshot_end = self.size
         try:
-            packed = pack(state, self._blobs.for_snapshot)
+            rest, texts = long_texts.take_out(state, at_least=4 * snapshots.TAIL_BYTES)
+            packed = pack(rest, self._blobs.for_snapshot)
             snapshot = Snapshot(self._last_line, self.size, self._lines, self._index.saved(), self._blobs.used, packed)
-            self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot)
+            self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot, texts, state.seq)
         except Exception as error:
             log.warning("No snapshot of session %s was saved, so opening it takes longer: %r", self.id, error)
 

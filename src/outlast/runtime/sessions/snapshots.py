@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import sys
+import zlib
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from outlast.core.state.session import State
 from outlast.core.state.snapshot import PackedState, unpack
 from outlast.journal import Store
+from outlast.runtime.sessions import long_texts
 
 log = logging.getLogger("outlast")
 
@@ -25,7 +27,7 @@ def _fold_version() -> bytes:
     """A digest of all the code that decides what a snapshot holds. Empty if there is no source to read."""
     package = Path(__file__).parents[2]
     named = "events", "messages", "handles", "journal/codec", "journal/attachments", "journal/upgrades"
-    own = "blobs", "journal", "line_index", "snapshots"
+    own = "blobs", "journal", "line_index", "long_texts", "snapshots"
     paths = sorted(package.glob("core/**/*.py")) + [package / f"{name}.py" for name in named]
     digest = hashlib.sha256(f"{sys.byteorder} {msgspec.__version__}".encode())
     try:
@@ -48,6 +50,8 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
     state: PackedState
     first_line: bytes = b""
     """A digest. With `last_line`, which must end at `size`, it ties the snapshot to one journal."""
+    places: long_texts.Places | None = None
+    """If it has these, the state is without its long texts, and compressed."""
 
 
 def is_due(tail: int, last_size: int, running: bool) -> bool:
@@ -60,12 +64,22 @@ async def first_line_digest(store: Store, session_id: str) -> bytes:
     return hashlib.sha256(await store.read_line(session_id, 0)).digest()
 
 
-async def save(store: Store, root_id: str, session_id: str, snapshot: Snapshot) -> int:
-    """Returns its size."""
+async def save(
+    store: Store, root_id: str, session_id: str, snapshot: Snapshot, texts: long_texts.Taken, seq: int
+) -> int:
+    """`texts` were taken out of its state, whose last event was `seq`. Returns its size with them."""
+    if texts:
+        places = await long_texts.locate(store, session_id, texts, snapshot.size, seq)
+        packed = msgspec.structs.replace(snapshot.state, state=zlib.compress(snapshot.state.state, 1))
+        snapshot = msgspec.structs.replace(snapshot, state=packed, places=places)
     snapshot = msgspec.structs.replace(snapshot, first_line=await first_line_digest(store, session_id))
     data = msgspec.msgpack.encode(snapshot)
     await store.save_snapshot(root_id, session_id, _VERSION + data)
-    return len(data)
+    return _whole_size(snapshot, data)
+
+
+def _whole_size(snapshot: Snapshot, data: bytes) -> int:
+    return len(data) + (snapshot.size - snapshot.places.start if snapshot.places else 0)
 
 
 async def load(store: Store, root_id: str, session_id: str) -> tuple[Snapshot, State, int] | None:
@@ -79,8 +93,12 @@ async def load(store: Store, root_id: str, session_id: str) -> tuple[Snapshot, S
         snapshot = msgspec.msgpack.decode(memoryview(data)[len(_VERSION) :], type=Snapshot)
         if snapshot.first_line != await first_line_digest(store, session_id):
             return None
+        if places := snapshot.places:
+            snapshot.state.state = zlib.decompress(snapshot.state.state)
         state = unpack(snapshot.state)
-        return (snapshot, state, len(data)) if state.id == session_id else None
+        if places:
+            await long_texts.put_back(store, session_id, state, places, snapshot.size)
+        return (snapshot, state, _whole_size(snapshot, data)) if state.id == session_id else None
     except Exception as error:
         log.info("The snapshot of session %s cannot be read, so its journal is folded: %r", session_id, error)
         return None
