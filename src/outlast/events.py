@@ -504,6 +504,13 @@ class Success(Struct, frozen=True, array_like=True, omit_defaults=True):
     """The journal that has those events, if it is another one."""
     before: "Success | None" = None
     """For a step that may yet be undone: the match that came before it."""
+    doubted_at: float | None = None
+    """When it fell into doubt, if only a resolution has shown that it worked."""
+
+    @property
+    def acted_at(self) -> float:
+        """Which of two matches is the newer does not depend on when somebody looked into either."""
+        return self.doubted_at or self.at
 
 
 class Settlement(Struct, frozen=True, omit_defaults=True):
@@ -605,6 +612,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     """Those that failed or were undone. No call inherits them, but a replay needs them to reach the others."""
     inherited: bool = False
     """Whether it was copied from another session, which may itself go on with the call or undo it."""
+    arose: Instant | None = None
+    """In a fork: when its source recorded it."""
 
 
 class UndoRequested(Mail, frozen=True, tag="undo_requested"):

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from outlast import Agent, Happened, Hooks, Limits, Replace, ToolContext, ToolError, tool
+from outlast import Agent, Happened, Hooks, Limits, NotHappened, Replace, ToolContext, ToolError, tool
 from outlast.messages import ToolMessage
 from tests.support.agents import Crash, Watched, call, events_of
 
@@ -204,3 +204,46 @@ async def test_a_read_may_be_asked_for_twice(tmp_path):
     shop = Shop(tmp_path, TWICE, "Done.", read_only=True, agent={"limits": Limits(calls=1)})
     await shop.session.run("Go")
     assert shop.paid == [7, 7]
+
+
+@pytest.mark.parametrize("forget", [rewind, fork])
+async def test_a_doubt_that_is_resolved_late_does_not_hide_a_newer_match(tmp_path, forget):
+    shop = Shop(tmp_path, REFUND, REFUND, "Done.", *[obeying] * 4)
+    shop.faults.append(ValueError("after paying"))
+    [held] = (await shop.session.run("Refund")).pending
+    await shop.session.approve(held.id)
+    await shop.session.resume()
+    await shop.session.run("Thanks")
+    session = await forget(shop)
+    [doubt] = await session.pending()
+    await session.resolve(doubt.id, Happened("receipt 1"))
+    await session.run("Refund")
+    assert shop.paid == [7, 7] and shop.model.results[-1].startswith(NOTICE) and "receipt 2" in shop.model.results[-1]
+
+
+async def test_a_notice_that_a_task_has_yet_to_deliver_does_not_cancel_an_earlier_one(tmp_path):
+    both = [*REFUND, call("refund", "c2", order=8)]
+    shop = Shop(tmp_path, both, "Started.", both, "Held.", REFUND, *["Done."] * 3, background=True)
+    reply = shop.model.reply
+
+    async def resolve(order, outcome):
+        [held] = [each for each in await shop.session.pending() if each.arguments == {"order": order}]
+        await shop.session.resolve(held.id, outcome)
+
+    async def reply_as_people_answer(request, on_text):
+        """The second task ends, with a notice about order 7, while the model asks knowingly for that order."""
+        if request.replies == 1:
+            while len(await events_of(shop.session, "call_result")) < 2:
+                await asyncio.sleep(0.005)
+        if request.replies == 4:
+            await resolve(8, NotHappened())
+            while len(await events_of(shop.session, "call_result")) < 4:
+                await asyncio.sleep(0.005)
+        return await reply(request, on_text)
+
+    shop.model.reply = reply_as_people_answer
+    shop.faults += [ValueError("after paying"), ValueError("after paying")]
+    await shop.session.run("Go")
+    await resolve(7, Happened("receipt 1"))
+    await shop.session.resume()
+    assert shop.paid.count(7) == 2

@@ -158,20 +158,24 @@ async def forked(source: TreeReader, at: int, new_id: str) -> AsyncIterator[ev.E
         item for each in (state, *tree.children.values()) for item in located(each.matches.successes, each.id).items()
     )
     standing = (item for item in done if item[1].at >= since and item[1].call not in state.matches.restored)
-    yield ev.Forked(root.id, dict(sorted(standing, key=lambda item: item[1].at)))
+    yield ev.Forked(root.id, dict(sorted(standing, key=lambda item: item[1].acted_at)))
     if changed:  # A fork has the source's present context, and must not bring back rights that it has lost.
         yield ev.ContextSet(state.context)
     for target in sorted(state.withheld):
         if target < at:
             yield ev.Withheld(target)
     for doubt in doubts:
-        yield replace(doubt, seq=0, inherited=True)
+        yield replace(_copied(doubt), inherited=True)
     for doubt, resolution in told:
-        yield replace(doubt, seq=0)
+        yield _copied(doubt)
         yield replace(resolution, seq=0, follow_up=False)
     if notice := await calls_since(root, at):
         yield ev.Notice("history", notice)
     yield ev.InFlightEnd("idle", undecided=len(doubts))
+
+
+def _copied(doubt: ev.Doubted) -> ev.Doubted:
+    return replace(doubt, seq=0, arose=doubt.arose or (doubt.ts if doubt.seq else None))
 
 
 async def imported(

@@ -86,11 +86,9 @@ class Matches(Struct):
     def resolved(self, doubt: ev.Doubted, resolution: ev.Resolved) -> None:
         """A retry needs no entry here, since it has a result of its own."""
         if resolution.happened and not resolution.is_error and resolution.by != "retry" and doubt.kind != "undo":
-            self.add(
-                dict.fromkeys(
-                    keys_of(doubt), ev.Success(doubt.call, resolution.ts.timestamp(), doubt.seq, resolution.seq)
-                )
-            )
+            at, doubted_at = resolution.ts.timestamp(), (doubt.arose or doubt.ts).timestamp()
+            success = ev.Success(doubt.call, at, doubt.seq, resolution.seq, doubted_at=doubted_at)
+            self.add(dict.fromkeys(keys_of(doubt), success))
 
     def import_message(self, message: Message, at: float) -> None:
         if isinstance(message, AssistantMessage):
@@ -102,7 +100,7 @@ class Matches(Struct):
 
     def add(self, successes: Mapping[str, ev.Success]) -> None:
         for key, success in successes.items():
-            if (known := self.successes.get(key)) is None or known.at <= success.at:
+            if (known := self.successes.get(key)) is None or known.acted_at <= success.acted_at:
                 self._set(key, success)
 
     def _set(self, key: str, success: ev.Success | None) -> None:

@@ -305,7 +305,7 @@ class State(Struct, eq=False):
             operation.parent.note_progress()
         elif operation.call:
             self.has_cut_results |= event.shown is not None
-            if event.repeats:
+            if event.repeats and not operation.receipt:  # A task's result reaches the model in a later notice.
                 self.matches.told[event.repeats] = event.seq
             self.open_turn.closed(operation.call, event)
             self._add_answers(self.open_turn)

@@ -100,7 +100,8 @@ class TreeState:
         newest = None
         for state in self._states_with(keys):
             for success in filter(None, map(state.matches.successes.get, keys)):
-                if (newest is None or success.at > newest.at) and success.call not in self.root.matches.restored:
+                is_newer = newest is None or success.acted_at > newest.acted_at
+                if is_newer and success.call not in self.root.matches.restored:
                     newest = replace(success, session=success.session or state.id)
         return newest
 
