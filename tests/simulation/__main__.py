@@ -9,8 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.scenario import FAULTS
-from tests.simulation.world import simulate
+from tests.simulation.seeds import FAULTS, simulate
 
 _Pool = multiprocessing.get_context("fork").Pool
 """With any other way to start, the workers cannot import a package's `__main__`, and the pool hangs."""

@@ -3,6 +3,7 @@
 import sqlite3
 
 from outlast.journal.folder_database import MemoryDatabase
+from tests.simulation.loop import current
 
 
 class SimulatedDatabase(MemoryDatabase):
@@ -17,6 +18,8 @@ class SimulatedDatabase(MemoryDatabase):
         result = await super().transact(work, write=write)
         if self.connection.total_changes != changes:
             self._commits.append(self.connection.serialize())
+            if process := current.get():
+                process.point(4)
         return result
 
     def lose_power(self, random):

@@ -23,12 +23,30 @@ class File:
         self.durable = b""
         self.floor = 0
         """Its least size since the last sync."""
-        self.locked_by = None
+        self.locked_by, self.modified = None, 0
+
+
+class Watcher:
+    """Is told of each change to a journal. This one only traces them, and the journal oracle takes its place."""
+
+    def __init__(self, trace):
+        self._trace, self._sizes = trace, {}
+
+    def creating(self, session_id):
+        pass
+
+    def writing(self, session_id, size):
+        pass
+
+    def durable(self, session_id, data):
+        for line in data[self._sizes.get(session_id, 0) :].splitlines():
+            self._trace(session_id, line)
+        self._sizes[session_id] = len(data)
 
 
 class SimulatedDisk(Disk):
     def __init__(self, world):
-        self._world, self._random, self._oracle = world, world.random, world.oracle
+        self._world, self._random, self.watcher = world, world.random, Watcher(world.trace)
         self.files, self._durable_files = {}, {}
         self._folder_changes = []
         self.descriptors = {}
@@ -85,7 +103,7 @@ class SimulatedDisk(Disk):
     def _show_durable(self, only=None):
         for path, file in self._durable_files.items():
             if only in (None, file) and path.endswith(".jsonl"):
-                self._oracle.durable(_session(path), file.durable)
+                self.watcher.durable(_session(path), file.durable)
 
     def _alive(self):
         if (process := current.get()) is None or process.dead:
@@ -94,7 +112,7 @@ class SimulatedDisk(Disk):
 
     def _changing(self, path, size=None):
         self._alive().point()
-        self._oracle.writing(_session(path), size)
+        self.watcher.writing(_session(path), size)
 
     def _fail(self, number):
         current.get().troubled = True
@@ -140,7 +158,7 @@ class SimulatedDisk(Disk):
             if not flags & os.O_CREAT:
                 raise FileNotFoundError(errno.ENOENT, "No such file", path)
             process.point()
-            self._oracle.creating(_session(path))
+            self.watcher.creating(_session(path))
             self._change_folder({path: File()})
         if path.endswith(".snapshot"):
             self._world.count("disk: snapshot opened")
@@ -166,6 +184,7 @@ class SimulatedDisk(Disk):
         elif world.fault("disk: short write"):
             data = data[: self._random.randint(1, len(data))]
         file.data += data
+        file.modified = world.time().timestamp()
         self.appends += 1
         return len(data)
 
@@ -194,7 +213,8 @@ class SimulatedDisk(Disk):
 
     def stat(self, descriptor):
         file = self._file(descriptor)
-        return SimpleNamespace(st_size=len(file.data), st_nlink=int(file in self.files.values()), st_mtime=0)
+        links = int(file in self.files.values())
+        return SimpleNamespace(st_size=len(file.data), st_nlink=links, st_mtime=file.modified)
 
     def version(self, descriptor):
         """Simulated processes share one store, so it must remember nothing that a real process would forget."""
@@ -210,7 +230,7 @@ class SimulatedDisk(Disk):
 
     def signature(self, path):
         file = self.files.get(path)
-        return file and FileSignature(len(file.data), zlib.crc32(file.data), 0)
+        return file and FileSignature(len(file.data), zlib.crc32(file.data + b"%f" % file.modified), 0)
 
     def stamp(self, folder):
         self._alive()

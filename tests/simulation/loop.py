@@ -19,7 +19,7 @@ class Killed(BaseException):
 
 
 class Process:
-    def __init__(self, name, fuse, on_blown, oracle, reader, plan):
+    def __init__(self, name, fuse, on_blown, oracle=None, reader=False, plan=None):
         self.name, self._on_blown, self.oracle, self.reader = name, on_blown, oracle, reader
         self.plan = plan
         """The body that its deploy gives the resumable tool."""
@@ -69,6 +69,9 @@ class Loop(asyncio.AbstractEventLoop):
     def get_debug(self):
         return False
 
+    def is_closed(self):
+        return False
+
     def create_future(self):
         return asyncio.Future(loop=self)
 
@@ -94,6 +97,8 @@ class Loop(asyncio.AbstractEventLoop):
         self._ready.append(handle)
         return handle
 
+    call_soon_threadsafe = call_soon
+
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self._now + delay, callback, *args, context=context)
 
@@ -103,7 +108,7 @@ class Loop(asyncio.AbstractEventLoop):
         return handle
 
     def call_exception_handler(self, context):
-        """Ignore what asyncio would log. `World.run` looks at the errors of tasks itself."""
+        """Ignore what asyncio would log. `Machine` looks at the errors of tasks itself."""
 
     def drain(self):
         """Run until stopped or until nothing is left to run. False if that takes too many steps."""

@@ -1,6 +1,6 @@
 """Faults planted in the real code, to show that the oracles would notice each."""
 
-from tests.simulation.mutants import invariants, long_work, payments
+from tests.simulation.mutants import invariants, long_work, payments, repeats
 from tests.simulation.mutants.planting import MUTANTS
 
-__all__ = ["MUTANTS", "invariants", "long_work", "payments"]
+__all__ = ["MUTANTS", "invariants", "long_work", "payments", "repeats"]

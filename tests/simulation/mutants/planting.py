@@ -7,8 +7,9 @@ from itertools import count, islice
 from unittest.mock import patch
 
 from tests.simulation.focuses import FOCUSES
+from tests.simulation.repeats.oracle import RULES as REPEAT_RULES
 from tests.simulation.scenario import focus_of
-from tests.simulation.world import simulate
+from tests.simulation.seeds import is_about_repeats, simulate
 
 
 @dataclass
@@ -27,7 +28,8 @@ class Mutant:
 
     def catches(self, tries, start=0):
         """Of that many suitable seeds, those that blame the right invariant, and pass without the fault."""
-        for seed in islice(filter(self.suits, count(start)), tries):
+        of_its_world = (seed for seed in count(start) if is_about_repeats(seed) == (self.invariant in REPEAT_RULES))
+        for seed in islice(filter(self.suits, of_its_world), tries):
             with self.plant():
                 outcome = simulate(seed, only=self.invariant)
             if outcome.invariant == self.invariant and not simulate(seed).invariant:

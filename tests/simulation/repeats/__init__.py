@@ -1,0 +1,1 @@
+"""Chats, forks, schedules and guarded loops that ask for the same few orders, judged by the rule for repeats."""
