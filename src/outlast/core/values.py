@@ -68,6 +68,9 @@ class Happened:
 class NotHappened:
     """The call had no effect, and may run."""
 
+    final: bool = False
+    """From a `verify` that has also made sure that the attempt can never take effect, even if it is still running."""
+
 
 @dataclass(frozen=True)
 class Pending:

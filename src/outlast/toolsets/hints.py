@@ -131,8 +131,9 @@ def return_shape(function: Callable[..., Any]) -> Shape | None:
 class Signature:
     """What a function's hints and docstring say."""
 
-    def __init__(self, function: Callable[..., Any], name: str, context_type: type) -> None:
-        self.context_parameters: list[str] = []
+    def __init__(self, function: Callable[..., Any], name: str, *hidden_types: type) -> None:
+        self.hidden: dict[str, type] = {}
+        """The parameters that Outlast fills in, each with which of `hidden_types` it has."""
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
         typed_dicts: dict[type, Any] = {}
@@ -147,15 +148,15 @@ class Signature:
             description, described = split_docstring(_docstring(layers), {p.name for p in (*declared, *unbound)})
             self.description: str = scrub(description)
             for parameter in unbound:
-                if _is_context(parameter.annotation, context_type, names):
-                    self.context_parameters.append(parameter.name)
+                if kind := next((t for t in hidden_types if _is_context(parameter.annotation, t, names)), None):
+                    self.hidden[parameter.name] = kind
                 elif hint := _field_type(parameter, described.get(parameter.name), names, typed_dicts):
                     self._names[parameter.name] = field = f"p{len(fields)}"
                     fields[field] = hint if parameter.default is parameter.empty else (hint, parameter.default)
             model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
         except Exception as error:
             raise _no_schema(f"the tool {name}", error) from error
-        self._model = model
+        self._model, self.context_parameters = model, list(self.hidden)
         self._shape = Shape(model, f"the tool {name}", names)
         self.schema = {key: value for key, value in self._shape.schema.items() if key != "title"}
 

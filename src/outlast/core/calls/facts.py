@@ -53,6 +53,8 @@ class Facts:
     """The tool that made a call in doubt, if its `verify` can be asked from here."""
     verified: dict[str, datetime | None] = field(default_factory=dict)
     """The doubts that `verify` was asked about and did not settle. A time says when it answered `NotHappened`."""
+    fenced: set[str] = field(default_factory=set)
+    """The doubts for which that answer was `final`."""
     findings: dict[str, str] = field(default_factory=dict)
     """What `verify` has said of a doubt that it could not settle."""
     paused: set[str] = field(default_factory=set)

@@ -2,6 +2,8 @@
 
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from outlast import events as ev
 from outlast.core.calls.facts import Action, Facts, Pause, Verify, is_wait
 from outlast.core.operations.doubts import (
@@ -58,6 +60,8 @@ def by_verify(doubt: ev.Doubted, waiter: Operation, facts: Facts, now: datetime)
         return None
     if (name := doubt_id(doubt)) not in facts.verified:
         return Verify(doubt)
+    if name in facts.fenced and not doubt.inherited:  # The session that a fork came from would try it again.
+        doubt = replace(doubt, left_running=False)
     if (absent_at := facts.verified[name]) is None or not trusts_absence(doubt) or doubt.steps:
         return None
     settled_at = doubt.ts + timedelta(seconds=tool.settle)

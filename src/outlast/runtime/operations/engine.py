@@ -146,6 +146,8 @@ class CallEngine(ABC):
         if isinstance(found, Unknown) and isinstance(finding := await self.screened(found, doubt), Unknown):
             self.facts.findings[doubt_id(doubt)] = finding.cause
         self.facts.verified[doubt_id(doubt)] = asked_at if isinstance(found, NotHappened) else None
+        if isinstance(found, NotHappened) and found.final:
+            self.facts.fenced.add(doubt_id(doubt))
         if not isinstance(found, Happened):
             return
         try:
