@@ -48,10 +48,8 @@ async def test_another_session_settles_the_killed_call_that_holds_it(url, store,
     async with engine_for(url) as engine:
         if when == "before the commit":
             assert await ask(way, credit_tool(engine), store, session="other") == "Credited 500."
-        elif way == "call":
+        elif way != "guard":
             assert "has already been done" in await ask(way, credit_tool(engine), store, session="other")
-        elif way == "step":
-            await ask(way, credit_tool(engine), store, session="other")
         else:
             with pytest.raises(CallRefused, match="has already been done"):
                 await ask(way, credit_tool(engine), store, session="other")
@@ -146,7 +144,8 @@ async def test_a_serialization_failure_is_tried_again(postgres, store, is_async)
         """create function refuse() returns trigger language plpgsql as $$ begin
             if nextval('tries') <= 4 then raise serialization_failure; end if; return null;
         end $$;
-        create constraint trigger refuse after insert on credits initially deferred for each row execute function refuse()
+        create constraint trigger refuse after insert on credits initially deferred
+        for each row execute function refuse()
         """,
     )
     async with engine_for(postgres, is_async) as engine:

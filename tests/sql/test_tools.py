@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from sqlalchemy import Connection, create_engine, text
@@ -167,6 +168,10 @@ async def test_called_by_hand_it_needs_a_connection(sqlite, store):
         await Agent(model, tools=[outer]).run("Go.", store=store)
     assert "has no idempotency key here" in model.seen
     assert credits(sqlite) == [("7", 1)]
+
+
+def test_the_manual_shows_the_ddl():
+    assert Database.DDL in Path(__file__).parents[2].joinpath("docs/how-to/sql.md").read_text()
 
 
 def test_bad_definitions_are_named():

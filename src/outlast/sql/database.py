@@ -55,7 +55,7 @@ class Database:
     ) -> Tool[..., T]: ...  # fmt: skip
     @overload
     def tool(
-        self, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+        self, /, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
     ) -> Callable[[Callable[..., T]], Tool[..., T]]: ...
     def tool(
         self,

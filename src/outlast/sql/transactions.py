@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, OperationalError
+from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, OperationalError, PendingRollbackError
 from sqlalchemy.util import await_only
 
 from outlast.core.text import describe
@@ -61,6 +61,8 @@ class Transactions:
         self._lent[connection] = False
         try:
             yield
+        except PendingRollbackError as error:
+            raise ended_by_tool() from error
         finally:
             was_ended = self._lent.pop(connection)
         if was_ended:

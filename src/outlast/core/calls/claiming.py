@@ -107,7 +107,8 @@ def _as_earlier(
     freed = any(isinstance(asker.review.answers.get(wait.question), ev.Decided) for wait in own)
     encloses = rival.key in facts.claimant.enclosing or bool(asker.parent and asker.parent.key == rival.key)
     is_inherited = rival.state == "unknown" and rival.call in facts.shared.doubts  # Its own gate has judged that.
-    has_happened = rival.state == "done" and rival.was_resolved and any(wait.effect_state != "done" for wait in own)
+    was_held = rival.id in facts.foreign_doubts or any(wait.effect_state != "done" for wait in own)
+    has_happened = rival.state == "done" and rival.was_resolved and was_held
     is_recent = done_since is not None and (rival.ended is None or rival.ended > done_since)
     is_stale = rival.state == "done" and rival.by_identity and not (is_recent or has_happened)
     passes = freed or is_inherited or is_stale or (encloses and rival.state != "done") or rival.state not in _STANDINGS
