@@ -1,9 +1,9 @@
 """CPU of an exactly-once transaction on PostgreSQL, beside DBOS's: python benchmarks/transactions.py [COUNT [REPEATS]]
 
-One resumable tool, or one DBOS workflow, makes COUNT transactions of one insert each. All use psycopg and read committed,
-and keep their own state on the same throwaway server. The floor is the insert alone, with no key and no journal. CPU is
-the client's, as the median of the repeats. DBOS runs in the rivals' environment (`make .venv-rivals/.ready`), or with
-the Python that RIVALS_PYTHON names.
+One resumable tool, or one DBOS workflow, makes COUNT transactions of one insert each. All use psycopg and read
+committed, and keep their own state on the same throwaway server. The floor is the insert alone, with no key and no
+journal. CPU is the client's, as the median of the repeats. DBOS runs in the rivals' environment
+(`make .venv-rivals/.ready`), or with the Python that RIVALS_PYTHON names.
 """
 
 import asyncio
@@ -133,6 +133,7 @@ def main(count=1000, repeats=3):
                 costs[label].append(figures_from([python, __file__, "--measure", runtime, kind, url, str(count)]))
                 if (rows := sql(url, "select count(*) from credits")[0][0]) != WARM_UP + count:
                     raise RuntimeError(f"{label} left {rows} rows.")
+                print(f"{label}: {costs[label][-1]:.2f}", file=sys.stderr)
     for label, runs in costs.items():
         print(f"{label:34}{statistics.median(runs):6.2f} ms of CPU ({min(runs):.2f} to {max(runs):.2f})")
 

@@ -41,14 +41,16 @@ async def test_a_kill(url, store, way, mode, when):
     assert credits(url) == [("7", 500)]
 
 
-@pytest.mark.parametrize("when", ["before the commit", "after the commit"])
-@pytest.mark.parametrize("way", ["call", *(pytest.param(way, marks=pytest.mark.slow) for way in WAYS[1:])])
+# A step is not told of another session's success: the ledger holds it for a person, with or without a kill.
+@pytest.mark.parametrize(
+    ("way", "when"), [*((way, MOMENTS[2]) for way in WAYS), ("call", MOMENTS[3]), ("guard", MOMENTS[3])]
+)
 async def test_another_session_settles_the_killed_call_that_holds_it(url, store, way, when):
     kill(url, store, way, "sync", when)
     async with engine_for(url) as engine:
         if when == "before the commit":
             assert await ask(way, credit_tool(engine), store, session="other") == "Credited 500."
-        elif way != "guard":
+        elif way == "call":
             assert "has already been done" in await ask(way, credit_tool(engine), store, session="other")
         else:
             with pytest.raises(CallRefused, match="has already been done"):

@@ -24,7 +24,7 @@ async def test_a_key_is_kept_until_its_call_has_ended(url, store, way):
 async def test_a_key_is_kept_while_a_fork_is_in_doubt_about_it(sqlite, store):
     kill(sqlite, store, "call", "sync", "after the commit")
     source = Session("s", store=store)
-    fork = await source.fork((await source.checkpoints())[0].seq, "fork")
+    fork = await source.fork((await source.checkpoints())[0], "fork")
     async with engine_for(sqlite) as engine:
         await ask("call", credit_tool(engine), store)
         assert await Database(engine).prune(0, store=store) == 0

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, create_async_e
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import outlast
-from outlast import Agent, Guard, Held, ToolContext, UsageError
+from outlast import Agent, Guard, Held, OutcomeUnknown, ToolContext, UsageError
 from outlast.sql import Database
 from tests.sql.shop import CREDIT, ask, credit_tool, credits, engine_for, query
 from tests.support.agents import Watched, call
@@ -112,6 +112,8 @@ async def test_a_tool_that_commits_through_the_driver_and_then_fails_is_not_run_
             connection.connection.commit()
             raise ValueError
 
+        with pytest.raises(OutcomeUnknown, match="committed through the database driver"):
+            await Guard(store).call(credit, scope="s")
         with pytest.raises(Held):
             await Guard(store).call(credit, scope="s")
     assert credits(url) == [("7", 500)]
@@ -168,6 +170,19 @@ async def test_called_by_hand_it_needs_a_connection(sqlite, store):
         await Agent(model, tools=[outer]).run("Go.", store=store)
     assert "has no idempotency key here" in model.seen
     assert credits(sqlite) == [("7", 1)]
+
+
+@pytest.mark.parametrize("host", ["langchain", "pydantic-ai", "openai-agents"])
+@pytest.mark.slow
+def test_a_plug_in_gives_it_its_key(sqlite, tmp_path, host):
+    from tests.integrations.apps import APPS, replies
+
+    engine = create_engine(sqlite)
+    credit = credit_tool(engine, description="Give credit.")
+    app = APPS[host](tmp_path, replies([("credit", {"order": "7", "cents": 500})]), [credit])
+    assert app.send("Go.") == "Done." and app.results == ["Credited 500."]
+    assert (credits(sqlite), query(sqlite, "select state from outlast_effects")) == ([("7", 500)], [("done",)])
+    engine.dispose()
 
 
 def test_the_manual_shows_the_ddl():

@@ -38,7 +38,7 @@ async def _in_ledger(store: Store, keys: set[str]) -> set[str]:
     """Another store may use the same table, and the same session ids."""
     known, query = set[str](), EffectQuery(limit=500)
     while len(known) < len(keys) and (page := await store.effects(query)):
-        known |= keys.intersection(listed.entry.subject.key for listed in page)
+        known |= keys.intersection(subject.key for listed in page if (subject := listed.entry.subject))
         query = replace(query, after=page[-1].place)
     return known
 
