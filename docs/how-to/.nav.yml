@@ -5,6 +5,7 @@ nav:
       - agents.md
       - payments.md
       - ledger.md
+      - sql.md
       - workspace.md
       - mcp.md
       - sub-agents.md
