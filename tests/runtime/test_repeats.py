@@ -208,7 +208,8 @@ async def test_a_read_may_be_asked_for_twice(tmp_path):
 
 @pytest.mark.parametrize("forget", [rewind, fork])
 async def test_a_doubt_that_is_resolved_late_does_not_hide_a_newer_match(tmp_path, forget):
-    shop = Shop(tmp_path, REFUND, REFUND, "Done.", *[obeying] * 4)
+    replies = iter([REFUND, REFUND, "Done.", "Noted.", REFUND, "Done."])
+    shop = Shop(tmp_path, *[lambda request: next(replies)] * 6)
     shop.faults.append(ValueError("after paying"))
     [held] = (await shop.session.run("Refund")).pending
     await shop.session.approve(held.id)
