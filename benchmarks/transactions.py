@@ -125,7 +125,7 @@ def main(count=1000, repeats=3):
     from tests.support.postgres import Cluster, sql
 
     costs = {label: [] for label in SIDES}
-    with Cluster() as cluster:
+    with Cluster(fsync="off") as cluster:  # Waiting for its disk would cost the client no CPU.
         for _ in range(repeats):
             for label, (runtime, kind) in SIDES.items():
                 sql(url := cluster.new_database(), "create table credits (number integer)")
