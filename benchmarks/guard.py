@@ -132,7 +132,7 @@ class UnsyncedDisk(Disk):
     def sync(self, descriptor):
         """The long scope only has to exist."""
 
-    async def offload(self, function, *args):
+    async def offload(self, function, *args, **_):
         return function(*args)
 
 

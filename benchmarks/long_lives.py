@@ -32,7 +32,7 @@ STEPS_IN_A_TURN = 10
 
 
 class UnsyncedDisk(Disk):
-    async def offload(self, function, *arguments):
+    async def offload(self, function, *arguments, **_):
         return function(*arguments)
 
     def sync(self, descriptor):

@@ -370,7 +370,7 @@ async def test_cancelling_at_any_point_repeats_nothing_and_invents_no_doubt(tmp_
 @pytest.mark.parametrize("id", ["c1", "c2", None])
 async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_the_repeat(tmp_path, id):
     class CancellingDisk(Disk):
-        async def offload(self, function, *args):
+        async def offload(self, function, *args, **_):
             if shop.ledger and tasks:
                 tasks.pop().cancel()
                 await asyncio.sleep(0)
@@ -478,7 +478,7 @@ async def test_a_reply_has_not_seen_a_result_that_it_shares_with_another_reply(t
 
 async def test_a_notice_whose_caller_was_cancelled_is_given_again(tmp_path):
     class CancellingDisk(Disk):
-        async def offload(self, function, *args):
+        async def offload(self, function, *args, **_):
             value = function(*args)
             if tasks and any(b"was not run" in path.read_bytes() for path in tmp_path.glob("*.jsonl")):
                 tasks.pop().cancel()

@@ -287,9 +287,9 @@ async def test_appends_stay_on_the_event_loop_only_while_they_are_quick_and_alon
         return threading.current_thread() is threading.main_thread()
 
     async def on_the_loop(*speeds):
-        return [await Disk().offload(append, speed) for speed in speeds]
+        return [await Disk().offload(append, speed, appending_to="one") for speed in speeds]
 
     assert await on_the_loop(*["quick"] * 17, "slow", "quick") == [False] * 16 + [True, True, False]
     assert (await on_the_loop(*["quick"] * 17))[-1]
-    await Disk().offload(len, "another journal")
+    await Disk().offload(append, "quick", appending_to="another")
     assert await on_the_loop("quick") == [False]

@@ -18,9 +18,9 @@ import msgspec
 import psycopg
 import pytest
 
-from outlast import Agent, events
+from outlast import Agent, Guard, events, tool
 from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
-from outlast.journal.postgres import PostgresStore, schema
+from outlast.journal.postgres import PostgresStore, ledger, schema
 from outlast.journal.query import SessionQuery
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
@@ -346,6 +346,53 @@ async def test_running_sessions_share_a_few_connections(connect, postgres_url):
     assert count_connections(postgres_url) == 4
     store.close()
     await eventually(lambda: count_connections(postgres_url) == 0)
+
+
+def test_event_loops_take_turns_with_one_connection(connect):
+    store = connect(connections=1)
+
+    async def read_and_give_up_some():
+        reads = [asyncio.create_task(store.read("s")) for _ in range(40)]
+        await asyncio.sleep(0)
+        for each in reads[1::2]:
+            each.cancel()
+        return await asyncio.wait_for(asyncio.gather(*reads[::2]), 60)
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda _: asyncio.run(read_and_give_up_some()), range(3))) == [[b""] * 20] * 3
+
+
+@tool
+async def ship(order: int) -> str:
+    return "shipped"
+
+
+@pytest.fixture
+def queries(monkeypatch):
+    made, execute = [], psycopg.AsyncRawCursor.execute
+
+    def noting(cursor, query, *parameters):
+        made.append(query)
+        return execute(cursor, query, *parameters)
+
+    monkeypatch.setattr(psycopg.AsyncRawCursor, "execute", noting)
+    monkeypatch.setattr(ledger, "_TRUSTED_SECONDS", 600)
+    return made
+
+
+async def test_a_guarded_call_only_takes_appends_and_releases(connect, queries):
+    guard = Guard(connect())
+    await guard.call(ship, {"order": 1}, scope="s")
+    queries.clear()
+    await guard.call(ship, {"order": 2}, scope="s")
+    functions = [query.partition("outlast.")[2].partition("(")[0] for query in queries]
+    assert functions == ["acquire_and_look", "append", "release"] * 2
+
+
+async def test_calls_that_wait_for_a_connection_share_one_look_at_the_doubts(connect, queries):
+    guard = Guard(connect(connections=1))
+    await asyncio.gather(*(guard.call(ship, {"order": n}, scope=f"s{n}") for n in range(10)))
+    assert sum("outlast.urgent" in query for query in queries) == 1
 
 
 def test_successive_loops_leak_nothing(connect, postgres_url):

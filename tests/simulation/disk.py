@@ -134,7 +134,7 @@ class SimulatedDisk(Disk):
 
     # The system calls
 
-    async def offload(self, function, *args):
+    async def offload(self, function, *args, **_):
         loop, random = asyncio.get_running_loop(), self._random
         future = loop.create_future()
 

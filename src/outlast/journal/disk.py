@@ -31,12 +31,12 @@ class _Streak:
     LENGTH, QUICK_SECONDS = 16, 0.001
 
     def __init__(self) -> None:
-        self._function: object = None
+        self._path: str | None = None
         self._count = 0
 
-    def allows(self, function: object) -> bool:
-        if function != self._function:
-            self._function, self._count = function, 0
+    def allows(self, path: str | None) -> bool:
+        if path is None or path != self._path:
+            self._path, self._count = path, 0
         return self._count >= self.LENGTH
 
     def timed(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -70,11 +70,11 @@ def _boot_id() -> str:
 
 
 class Disk:
-    async def offload(self, function: Callable[..., T], *args: Any) -> T:
+    async def offload(self, function: Callable[..., T], *args: Any, appending_to: str | None = None) -> T:
         """Run something that blocks: in a thread, unless it is known to be quick."""
         if may_block.get():
             return function(*args)
-        if _streak.allows(function):
+        if _streak.allows(appending_to):
             return _streak.timed(function, args)
         return await _threads.run(_streak.timed, function, args)
 

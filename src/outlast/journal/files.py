@@ -349,6 +349,12 @@ class _FileWriter:
         """See `FolderLog`."""
         self.process: str | None = None
 
+    def found_unchanged(self, size: int, last_line: bytes) -> bool:
+        if self._descriptor is None or (size and not last_line):
+            return False
+        with self._store.explained():
+            return self._store.disk.read(self._descriptor, len(last_line) + 1, size - len(last_line)) == last_line
+
     async def open(self, session_id: str, size: int) -> Log:
         if earlier := self._logs.get(session_id):
             await earlier.close()

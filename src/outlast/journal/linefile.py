@@ -112,7 +112,7 @@ class LineFile:
         pauses, start = iter(WRITE_PAUSES), self._synced
         while True:
             try:
-                error = await self._disk.offload(self._write, lines[self._written - start :])
+                error = await self._disk.offload(self._write, lines[self._written - start :], appending_to=self._path)
             except OSError as sync_error:
                 # The kernel may have dropped the pages, so a second sync that succeeds would prove nothing.
                 error = sync_error

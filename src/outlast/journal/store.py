@@ -26,6 +26,12 @@ class Log(Protocol):
 class Writer(Protocol):
     """The right to write a root session and all its children."""
 
+    def found_unchanged(self, size: int, last_line: bytes) -> bool:
+        """Whether the root's journal has this size and ends so, which saves a `read`. It is always right to say False.
+
+        Ask before `open`.
+        """
+
     async def open(self, session_id: str, size: int) -> Log:
         """Open a journal of this tree, or make it. `size` is how much `read` gave.
 
@@ -37,6 +43,7 @@ class Writer(Protocol):
 
         It must be true for an item that was posted before the last append began, and soon after for any other.
         It also turns true once the writer is displaced, and `clear_mail` then raises `WriterDisplaced`.
+        After `release`, it must be true for an item whose sender went on to find this writer in its way.
         """
 
     async def clear_mail(self, items: Collection[bytes]) -> None:

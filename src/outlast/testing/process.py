@@ -212,6 +212,9 @@ class _KillingWriter:
     def __init__(self, writer: Writer, process: Process) -> None:
         self._writer, self._process = writer, process
 
+    def found_unchanged(self, size: int, last_line: bytes) -> bool:
+        return self._writer.found_unchanged(size, last_line)
+
     async def open(self, session_id: str, size: int) -> Log:
         if self._process.dead:
             await self._process.halt()

@@ -7,6 +7,7 @@ an append that adds one is not finished until that moment has passed.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -19,6 +20,7 @@ from outlast.journal.ledger.tables import Answer, Probe, Tables, Unread, doubted
 from outlast.journal.postgres import processes
 from outlast.journal.postgres.pool import Cursor
 
+Run = Callable[[Callable[[Cursor], Awaitable[Any]]], Awaitable[Any]]
 _TRUSTED_SECONDS = 0.03
 _MOST_DOUBTS = 200
 _MARK = "session_id, outlast.size_of(session_id), urgency"
@@ -51,11 +53,21 @@ class Looks:
     def __init__(self) -> None:
         self._last = Look(0, 0, True, None)
 
-    async def take(self, tables: Tables, claim: Claim) -> Look:
-        since, began = doubted_since(claim.at), time.monotonic()
-        if began < self._last.trusted_until and since >= self._last.since:
-            return self._last
-        [(has_urgent, doubts, pids)] = await tables.rows(_LOOK, since, processes.machine())
+    async def take(self, run: Run, claim: Claim) -> Look:
+        since = doubted_since(claim.at)
+        return self._trusted(since) or await run(partial(self._look, since=since))
+
+    def _trusted(self, since: int) -> Look | None:
+        last = self._last
+        return last if time.monotonic() < last.trusted_until and since >= last.since else None
+
+    async def _look(self, cursor: Cursor, since: int) -> Look:
+        """Its moment begins only now, since in a busy process the wait for a connection would outlast it."""
+        if look := self._trusted(since):
+            return look
+        began = time.monotonic()
+        await cursor.execute(_LOOK, (since, processes.machine()))
+        [(has_urgent, doubts, pids)] = await cursor.fetchall()
         alike = None if len(doubts) > _MOST_DOUBTS else frozenset(each for pair in doubts for each in pair)
         look = Look(began + _TRUSTED_SECONDS, since, has_urgent or any(map(processes.has_ended, pids)), alike)
         if not look.has_urgent:
@@ -66,7 +78,7 @@ class Looks:
 class PostgresTables(Tables):
     EACH = "select unnest(array(select json_array_elements_text($1::json)))"
 
-    def __init__(self, run: Callable[[Callable[[Cursor], Awaitable[Any]]], Awaitable[Any]]) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self.has_urgent = True
         """False if a look has just shown none."""

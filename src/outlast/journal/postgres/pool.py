@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -106,7 +105,9 @@ class Pool:
         self._arguments, self._name = arguments, name
         self._lock = threading.Lock()
         self._free: list[Cursor | None] = [None] * size
-        self._waiting: deque[Future[Cursor | None]] = deque()
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._handed: dict[asyncio.Future[None], Cursor | None] = {}
+        """What each waiter has been given, until it wakes. Its event loop may be another thread's."""
         self._is_behind_pooler = False
         self._idle_since: dict[Cursor, float] = {}
         self._idle_timer: threading.Timer | None = None
@@ -152,20 +153,24 @@ class Pool:
                 if cursor := self._free.pop():
                     self._idle_since.pop(cursor, None)
                 return cursor
-            turn: Future[Cursor | None] = Future()
-            self._waiting.append(turn)
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
         try:
-            return await asyncio.wrap_future(turn)
+            await turn
         except asyncio.CancelledError:
-            if not turn.cancel():
-                self._give(turn.result())
+            with self._lock, suppress(ValueError):
+                self._waiting.remove(turn)
+            if turn in self._handed:
+                self._give(self._handed.pop(turn))
             raise
+        return self._handed.pop(turn)
 
     def _give(self, cursor: Cursor | None) -> None:
         with self._lock:
             while self._waiting:
-                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
-                    return turn.set_result(cursor)
+                self._handed[turn := self._waiting.popleft()] = cursor
+                if _wake(turn):
+                    return
+                del self._handed[turn]
             self._free.append(cursor)
             if cursor and self._is_behind_pooler:
                 self._idle_since[cursor] = time.monotonic()
@@ -202,6 +207,18 @@ class Pool:
             connection.pgconn.finish()
             raise
         return psycopg.AsyncRawCursor(connection)
+
+
+def _wake(turn: asyncio.Future[None]) -> bool:
+    """False if its event loop has been closed."""
+    if (loop := turn.get_loop()) is not asyncio._get_running_loop():
+        try:
+            loop.call_soon_threadsafe(_wake, turn)
+        except RuntimeError:
+            return False
+    elif not turn.done():
+        turn.set_result(None)
+    return True
 
 
 def _resolved(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -161,13 +161,13 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> writer.PostgresWriter:
         lease, presence = Lease(check_session_id(root_id)), await self._present()
-        query = "select epoch, holder, takeover, outlast.has_mail($1) from outlast.acquire($1, $2, $3, $4)"
+        query = "select * from outlast.acquire_and_look($1, $2, $3, $4)"
         parameters = root_id, lease.epoch, presence.holder, None if takeover is None else Decimal(takeover)
         presence.leases[lease.epoch] = lease
         try:
-            [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
+            [(epoch, holder, seen, mail, size, tail)] = await self._rows(query, *parameters)
             if epoch != lease.epoch and await self._free_if_abandoned(root_id, epoch, holder):
-                [(epoch, holder, seen, mail)] = await self._rows(query, *parameters)
+                [(epoch, holder, seen, mail, size, tail)] = await self._rows(query, *parameters)
             if epoch != lease.epoch and takeover is not None:
                 raise SessionBusy(f"Session {root_id!r} has seen takeover token {seen}, later than {takeover}.")
             if epoch != lease.epoch:
@@ -186,7 +186,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
             if writers.get(root_id) == lease.epoch:
                 del writers[root_id]
 
-        return writer.PostgresWriter(self._run, lease, forget)
+        return writer.PostgresWriter(self._run, lease, (size, tail), forget)
 
     async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
         """Returns whether it is worth asking for the tree again."""
@@ -215,11 +215,11 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
 
     async def _ledger_tables(self, claim: Claim | None) -> Tables:
         tables = PostgresTables(self._run)
-        tables.has_urgent = claim is None or (await self._looks.take(tables, claim)).has_urgent
+        tables.has_urgent = claim is None or (await self._looks.take(self._run, claim)).has_urgent
         return tables
 
     async def _is_clear(self, claim: Claim) -> bool:
-        return (await self._looks.take(PostgresTables(self._run), claim)).clears(claim)
+        return (await self._looks.take(self._run, claim)).clears(claim)
 
     def _writer_of(self, root_id: str) -> str | None:
         return epoch.hex if (epoch := self._writers.get(root_id)) else None

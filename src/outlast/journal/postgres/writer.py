@@ -13,7 +13,7 @@ from outlast.journal.data import changed_meanwhile
 from outlast.journal.ledger.tables import is_urgent
 from outlast.journal.postgres.ledger import let_looks_expire
 from outlast.journal.postgres.pool import Cursor, value
-from outlast.journal.postgres.presence import RELEASE, Lease
+from outlast.journal.postgres.presence import Lease
 from outlast.journal.summary import Closing, last_line, newest_format, read_closing, read_head
 
 SIZE = "select coalesce(max(stop), 0) from outlast.chunks where session_id = $1"
@@ -46,13 +46,21 @@ def _in_utc(time: datetime) -> datetime:
 
 
 class PostgresWriter:
-    def __init__(self, run: RunTransaction, lease: Lease, forget: Callable[[], object]) -> None:
+    def __init__(self, run: RunTransaction, lease: Lease, end: tuple[int, bytes], forget: Callable[[], object]) -> None:
         self._run, self._lease, self._forget = run, lease, forget
+        self._end: tuple[int, bytes] | None = end
+        """The size and the last bytes that the root's journal had when it was acquired. None once it is open."""
         self.unclosed: set[str] = set()
         """The journals that it has written, and that do not end with a closing line."""
 
+    def found_unchanged(self, size: int, last_line: bytes) -> bool:
+        return self._end is not None and self._end[0] == size and self._end[1].endswith(last_line)
+
     async def open(self, session_id: str, size: int) -> "PostgresLog":
-        if await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:
+        is_known = False
+        if session_id == self._lease.root_id:
+            is_known, self._end = self.found_unchanged(size, b""), None
+        if not is_known and await self._run(lambda cursor: value(cursor, SIZE, session_id)) != size:
             raise JournalWriteError(f"The journal of {session_id!r} has changed since it was read.")
         return PostgresLog(self, session_id, size)
 
@@ -72,8 +80,11 @@ class PostgresWriter:
 
     async def release(self) -> None:
         self._forget()  # If the query fails or is cancelled, the next sweep releases.
+        lease, query = self._lease, "select outlast.release($1, $2)"
+        lease.expect_mail()
         with suppress(StoreError):
-            await self._run(lambda cur: cur.execute(RELEASE, [self._lease.root_id, self._lease.epoch]), patient=False)
+            mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch), patient=False)
+            lease.note(mail, lease.mail_mark)
         if self._lease.root_id in self.unclosed:  # Its calls are in doubt from now on.
             await let_looks_expire()
 

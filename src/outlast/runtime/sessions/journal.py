@@ -54,9 +54,13 @@ class Journal:
 
     # Reading
 
-    async def refresh(self) -> None:
-        """Fold what others have appended, starting from a snapshot if nothing has been folded yet."""
-        if self._has_begun and await self._try_reading_on():
+    async def refresh(self, writer: Writer | None = None) -> None:
+        """Fold what others have appended, starting from a snapshot if nothing has been folded yet.
+
+        A root's new `writer` may know that there is nothing to read.
+        """
+        is_current = writer and writer.found_unchanged(self.size, self._last_line)
+        if self._has_begun and (is_current or await self._try_reading_on()):
             return
         await self._restore()
         if not await self._try_reading_on():

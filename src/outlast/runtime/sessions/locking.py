@@ -76,7 +76,8 @@ async def write(
         try:
             return await _hold(tree, writer, work, agent, creating, tenant)
         finally:
-            if tree.root.state.seq:  # A failed writer has forgotten its state, and leaves the mail to the next.
+            # A failed writer has forgotten its state, and leaves the mail to the next.
+            if tree.root.state.seq and writer.has_mail():
                 await deliver_mail(tree.root)
 
     task = asyncio.create_task(hold_then_look_again())

@@ -117,6 +117,9 @@ class TreeWriter(TreeReader):
 
     async def load(self) -> None:
         await self.root.refresh()
+        await self._load_tree()
+
+    async def _load_tree(self) -> None:
         await self._fold_children()
         await self._find_abandoned()
         waits = (operation.wait for _, operation in self.state.open_operations())
@@ -131,7 +134,8 @@ class TreeWriter(TreeReader):
 
     async def open(self, writer: Writer) -> None:
         self.writer = writer
-        await self.load()
+        await self.root.refresh(writer)
+        await self._load_tree()
         for journal in (self.root, *self.children.values()):
             await journal.open(writer)
 
@@ -329,7 +333,7 @@ class MailWriter(TreeWriter):
         self._view = view
 
     async def open(self, writer: Writer) -> None:
-        await self.root.refresh()
+        await self.root.refresh(writer)
         if not self.root.state.runs.last_stop:
             return await super().open(writer)
         await self._view.catch_up()

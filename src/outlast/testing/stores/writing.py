@@ -138,6 +138,22 @@ class WritingTests:
         await other.post("s", b"{}")
         await eventually(writer.has_mail)
 
+    async def test_a_writer_that_has_gone_knows_of_the_mail_that_it_left(self, writer, log, other):
+        await log.append(head())
+        await other.post("s", b"{}")
+        await writer.release()
+        assert writer.has_mail()
+
+    async def test_a_journal_that_has_changed_is_not_found_unchanged(self, store, other):
+        first, second = head(), line(n=1)
+        await write(other, "s", first + second)
+        writer = await store.acquire("s")
+        assert not writer.found_unchanged(0, b"")
+        assert not writer.found_unchanged(len(first), first)
+        assert not writer.found_unchanged(len(first + second), line(n=2))
+        assert not writer.found_unchanged(len(first + second + second), second)
+        await writer.release()
+
     async def test_mail_waits_for_the_next_writer_and_makes_a_session_runnable(self, store):
         await write(store, "s", head() + rest())
         assert not (await store.summary("s")).runnable
