@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
-from outlast import Agent, Limits, Model, ModelError, OutcomeUnknown, Schedule, ToolCall, ToolContext, Usage, tool
+from outlast import Agent, Cap, Limits, Model, ModelError, OutcomeUnknown, Schedule, ToolCall, ToolContext, Usage, tool
 from outlast.errors import ToolError
 from outlast.messages import Attachment, Reply, Text, ToolMessage, text_of
 
@@ -39,6 +39,27 @@ def refund(order: str, cents: int = 1999) -> str:
     """Needs approval."""
     _effect(f"refund {order} {cents}")
     return f"refunded {order}"
+
+
+@tool(identity=["order"])
+def credit(order: str) -> str:
+    """Is done once, whichever session asks."""
+    _effect(f"credit {order}")
+    return f"credited {order}"
+
+
+@tool(caps=[Cap(1, by=["order"])])
+def gift(order: str) -> str:
+    """A second one for an order passes its cap."""
+    _effect(f"gift {order}")
+    return "sent"
+
+
+@tool(approval=2)
+def payout(order: str) -> str:
+    """Needs two approvers."""
+    _effect(f"payout {order}")
+    return "paid out"
 
 
 def slow(order: str) -> str:
@@ -216,11 +237,11 @@ class Teller(Model):
         return Reply((Text(f"Heard: {text[:200]}"),), "end", usage)
 
 
-clerk = Agent(Teller(), name="clerk", tools=[refund, check, invoice])
+clerk = Agent(Teller(), name="clerk", tools=[refund, check, invoice, payout])
 agent = Agent(
     Teller(),
     name="bank",
-    tools=[refund, slow, wire, post, check, scan, ship, trip, move, audit, invoice, rent, quiz],
+    tools=[refund, slow, wire, post, check, scan, ship, trip, move, audit, invoice, rent, quiz, credit, gift, payout],
     subagents=[clerk],
     limits=Limits(result_chars=5000),
     schedules=[Schedule("new-year", "0 0 29 2 *", "hello")],

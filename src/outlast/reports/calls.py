@@ -25,6 +25,8 @@ class CallRecord:
     """The resumable call that it is part of."""
     claims: list[ev.Claimed] = field(default_factory=list)
     """Each request for it by a guard's host."""
+    questions: dict[str, ev.CallWaiting] = field(default_factory=dict)
+    """Its holds and its requests for approval, by the name that an answer gives."""
     decisions: list[ev.Decided] = field(default_factory=list)
     """Its approvals and denials. Each names the person in `by`."""
     attempts: list[ev.CallStarted] = field(default_factory=list)
@@ -155,6 +157,8 @@ class CallHistory:
                     self._finished_tasks.append(call)
             case ev.Claimed():
                 call.claims.append(event)
+            case ev.CallWaiting() if event.question:
+                call.questions[event.question] = event
             case ev.Decided():
                 call.decisions.append(event)
             case ev.CallEdited():

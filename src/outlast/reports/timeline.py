@@ -80,6 +80,8 @@ def _about_operation(event: ev.Event, id: str, call: CallRecord | None) -> Itera
     proposal, seconds, child = call.proposal if call else None, None, None
     if (row := wording.row(event, proposal)) is None:
         return
+    if call and isinstance(event, ev.Decided):
+        row = wording.decision(event, call.questions.get(event.question), call.decisions)
     if call and event is call.result:
         seconds = _between(call.asked.ts if call.kind in WAIT_KINDS else call.started_at, event)
     if call and call.child and isinstance(event, ev.ChildPrepared | ev.CallResult):

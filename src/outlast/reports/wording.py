@@ -1,5 +1,6 @@
 """How a timeline words each type of event. A test checks that every type has a case here, or is in `LEFT_OUT`."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -44,6 +45,7 @@ _BY = {
     "late_result": "its late result",
     "salvage": "salvage",
 }
+_EARLIER = {"done": "that has been done", "unknown": "of unknown outcome"}
 _NOUNS = {"timer": "Sleep", "token": "Callback"}
 
 
@@ -51,6 +53,24 @@ def row(event: ev.Event, proposal: ev.Proposed | None = None) -> Row | None:
     """`proposal` is that of the step or wait that the event is about, if it is known."""
     tool = subject(proposal) if proposal else getattr(event, "tool", "")
     return _operation(event, tool, proposal) or _answer(event) or _conversation(event) or _session(event)
+
+
+def decision(event: ev.Decided, asked: ev.CallWaiting | None = None, before: Sequence[ev.Decided] = ()) -> Row:
+    """`asked` is the wait that it answers, if that is known, and `before` are the call's earlier decisions."""
+    title, reason = _by("Approved" if event.approved else "Denied", event.by), event.reason or ""
+    if not (asked and event.approved):
+        return "decision", title, reason
+    if asked.kind != "approval":
+        return "decision", f"{_by('Released', event.by)}, although it may repeat the earlier call", reason
+    if asked.approvers == 1:
+        return "decision", title, reason
+    if event.arguments is not None:
+        return "decision", f"{title} with other arguments, which starts the count again", reason
+    names = {*asked.approved_by, event.by, *(each.by for each in before if each.question == event.question)}
+    title += f": {len(names)} of {asked.approvers}"
+    return (
+        ("note", f"{title}, so it still waits", reason) if len(names) < asked.approvers else ("decision", title, reason)
+    )
 
 
 def subject(proposal: ev.Proposed) -> str:
@@ -118,13 +138,21 @@ def _operation(event: ev.Event, tool: str, proposal: ev.Proposed | None) -> Row 
 def _waiting(event: ev.CallWaiting, tool: str) -> Row | None:
     match event.kind:
         case "approval":
-            return "waiting", f"{tool} needs approval", event.detail or ""
+            needs = "approval" if event.approvers == 1 else f"the approval of {event.approvers} people"
+            return "waiting", f"{tool} needs {needs}", event.detail or ""
         case "doubt" if event.doubt == event.call:
             return "waiting", f"{tool} waits for its outcome to be resolved", ""
         case "doubt":
             return "waiting", f"{tool} is held: it may repeat a call of unknown outcome", ""
         case "repeat":
             return "waiting", f"{tool} is held: it may repeat a step that has run", event.detail or ""
+        case "effect":
+            earlier = _EARLIER.get(event.effect_state or "", "that has not ended")
+            return "waiting", f"{tool} is held: it may repeat a call {earlier}", ""
+        case "match":
+            return "wait", f"{tool} waits for an earlier call to end", ""
+        case "timer" if event.over_cap:
+            return "wait", f"{tool} waits its turn under a cap", ""
         case "timer":
             return "wait", f"{tool} waits for a request that may still land", ""
         case "undo":
@@ -137,6 +165,8 @@ def _result(event: ev.CallResult, tool: str, kind: ev.OperationKind | None) -> R
     if event.outcome:
         withdrawn: Row = "note", f"{tool} was withdrawn", ""
         return withdrawn if is_wait else ("synthetic", f"{tool}: {event.outcome} (synthetic)", text)
+    if event.repeats:
+        return "synthetic", f"{tool} was not run: it repeats an earlier call", text
     if waits.expired(event):
         return "result", f"{tool} timed out", ""
     if kind == "token":
@@ -158,13 +188,13 @@ def _answer(event: ev.Event) -> Row | None:
         case ev.UndoRequested():
             return "decision", _by("Undo requested", event.by), ""
         case ev.Decided():
-            return "decision", _by("Approved" if event.approved else "Denied", event.by), event.reason or ""
+            return decision(event)
         case ev.Answered(error=str() as error):
             return "decision", "Answered with an error", error
         case ev.Answered(signal=None):
             return "decision", _by("Answered", event.by), as_json(event.value)
         case ev.Released():
-            return "note", "No longer held by the earlier call, and judged afresh", ""
+            return "note", "The earlier call has changed its state, so this one is judged afresh", ""
         case ev.Expired():
             return "note", "No longer takes an answer", ""
         case ev.Signalled():

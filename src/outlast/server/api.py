@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -36,12 +37,13 @@ def may_ask(summary: Summary) -> bool:
     return not (summary.settled or summary.parent or summary.state in ("damaged", "too_new"))
 
 
-async def pending_rows(runner: ServerRunner, summary: Summary) -> list[PendingRow]:
+async def pending_rows(runner: ServerRunner, summary: Summary, operator: bool = False) -> list[PendingRow]:
+    """The call that a repeat is held by may be another tenant's, so only an operator gets it."""
     asked = await runner.session(summary).pending() if may_ask(summary) else []
-    return [PendingRow.model_validate(pending) for pending in asked]
+    return [PendingRow.model_validate(pending if operator else replace(pending, earlier=None)) for pending in asked]
 
 
-async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDetail:
+async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> schemas.SessionDetail:
     tally, pending, reply, context = Tally(), [], "", None
     waits: list[schemas.WaitRow] = []
     try:
@@ -53,7 +55,7 @@ async def _detail(runner: ServerRunner, summary: Summary) -> schemas.SessionDeta
                 context = event.context
             if event.seq % 1000 == 0:
                 await asyncio.sleep(0)
-        pending, summary = await pending_rows(runner, summary), await recounted(runner.store, summary)
+        pending, summary = await pending_rows(runner, summary, operator), await recounted(runner.store, summary)
         if (summary.state == "waiting" or may_ask(summary)) and summary.agent and not summary.parent:
             waits = [schemas.WaitRow.model_validate(wait) for wait in await runner.session(summary).waits()]
     except JournalDamaged as error:
@@ -88,7 +90,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
 
     @router.get("/sessions/{id}")
     async def get_session(access: Admitted, id: Id) -> schemas.SessionDetail:
-        return await _detail(runner, await access.find(id))
+        return await _detail(runner, await access.find(id), access.operator)
 
     @router.get("/sessions/{id}/events", response_class=Response, responses=EVENT_STREAM)
     async def stream_events(
@@ -110,7 +112,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             page = await access.sessions(after, limit + 1, unsettled=True)
             for summary in page.sessions:
                 with suppress(JournalDamaged):
-                    if pending := await pending_rows(runner, summary):
+                    if pending := await pending_rows(runner, summary, access.operator):
                         if len(found) == limit:
                             return PendingPage(sessions=found, next=found[-1].id)
                         found.append(SessionPending(id=summary.id, pending=pending))
@@ -121,7 +123,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     @router.get("/sessions/{id}/pending")
     async def list_pending(access: Admitted, id: Id) -> schemas.PendingList:
         """The approvals, unknown outcomes and questions of a root session and its children."""
-        return schemas.PendingList(pending=await pending_rows(runner, await access.find(id)))
+        return schemas.PendingList(pending=await pending_rows(runner, await access.find(id), access.operator))
 
     @router.get("/effects", response_model=schemas.EffectList, responses={200: {"content": {"text/csv": {}}}})
     async def list_effects(

@@ -76,7 +76,7 @@ _OUTPUT_IF_HAPPENED: dict[str, Any] = {
 
 class ResolutionBody(SignedBody, json_schema_extra=_OUTPUT_IF_HAPPENED):
     happened: StrictBool
-    output: Any = Field(default=None, description="The call's result, if it happened.")
+    output: Any = Field(default=None, description="The call's result, if it happened. A null is the result None.")
     follow_up: StrictBool = Field(default=False, description="Whether an idle session starts a turn to act on this.")
 
     @model_validator(mode="after")
@@ -122,6 +122,7 @@ class PendingRow(BaseModel, from_attributes=True):
     approvers: int = Field(description="How many different people must approve.")
     approved_by: list[str]
     over_cap: bool = Field(description="Whether approving it lets the call pass a cap.")
+    earlier: Effect | None = Field(description="For a repeat: the call that holds it. Only an operator gets it.")
 
 
 class WaitRow(BaseModel, from_attributes=True):

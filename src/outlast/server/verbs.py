@@ -91,7 +91,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     async def resolve(access: Admitted, id: Id, pending_id: PendingId, resolution: schemas.ResolutionBody) -> Accepted:
         """Say what became of a call of unknown outcome. For operators."""
         session = await as_operator(access, id)
-        happened = Happened() if resolution.output is None else Happened(resolution.output)
+        happened = Happened(resolution.output) if "output" in resolution.model_fields_set else Happened()
         outcome = happened if resolution.happened else NotHappened()
         await session.resolve(pending_id, outcome, follow_up=resolution.follow_up, by=access.by(resolution.by))
         return woken(id)

@@ -92,7 +92,7 @@ def resolution(
 def _result(question: PendingItem, output: Any) -> Succeeded:
     """A model can read text and attachments, whatever its tool returns. A program needs the declared type."""
     if not question.for_program:
-        found = outcomes.returned(output)
+        found = outcomes.returned(Happened().output if output is None else output)
         if found.form == "unusable" and isinstance(found.content, str):
             raise UsageError(f"The output cannot be encoded: it is of type {type(output).__name__}.")
         if found.form != "json" or not _misfit(found.content, question):

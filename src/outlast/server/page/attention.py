@@ -42,13 +42,14 @@ class Attention:
             return cards
 
     def _is_current(self, summary: Summary) -> bool:
-        # While a turn runs, a sub-agent can ask with no change to the summary.
+        # While a turn runs, a sub-agent can ask with no change to the summary. A repeat shows another session's call.
         reading = self._readings.get(summary.id)
         unchanged = reading is not None and reading.summary == summary
+        unchanged &= not (reading and any(card.kind == "repeat" for card in reading.cards))
         return unchanged and summary.state != "running" and not may_be_outdated(summary)
 
-    async def everything(self) -> tuple[list[Card], int]:
-        """The cards in order, and how many sessions have not been read at all yet."""
+    async def everything(self, seconds: float = CHANGED_SECONDS) -> tuple[list[Card], int]:
+        """The cards in order, and how many sessions have not been read at all yet, after so much time for reading."""
         page = await self._runner.store.sessions(SessionQuery(unsettled=True))
         unsettled = {summary.id: summary for summary in page.sessions}
         self._readings = {id: reading for id, reading in self._readings.items() if id in unsettled}
@@ -57,7 +58,7 @@ class Attention:
             known = self._readings.get(summary.id)
             is_routine = summary.state == "running" and not (known and known.cards)
             is_routine |= bool(known and known.summary == summary)
-            if monotonic() - began < (ROUTINE_SECONDS if is_routine else CHANGED_SECONDS):
+            if monotonic() - began < (min(ROUTINE_SECONDS, seconds) if is_routine else seconds):
                 await self.of(summary)
         cards = [card for reading in self._readings.values() for card in reading.cards]
         return sorted(cards, key=lambda card: card.place), len(unsettled.keys() - self._readings.keys())

@@ -13,12 +13,12 @@ from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged
 from outlast.journal import Summary
 from outlast.reports.calls import CallRecord
-from outlast.reports.pending import pending
+from outlast.reports.pending import pending, with_earlier
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import may_ask
-from outlast.server.page import choices
+from outlast.server.page import choices, subagents
 from outlast.server.page.render import call_text, literal, render
 from outlast.server.page.transcript import Line, Transcripts, damaged, echoes
 
@@ -95,7 +95,8 @@ async def cards_of(transcripts: Transcripts, journal: Journal, summary: Summary,
 async def _question_card(
     transcripts: Transcripts, summary: Summary, tree_state: TreeState, question: PendingItem, others: list[PendingItem]
 ) -> Card:
-    asked, operation, doubt = question.pending, question.operation, question.doubt
+    [asked] = await with_earlier(transcripts.store, tree_state, [question.pending])
+    operation, doubt = question.operation, question.doubt
     states = (tree_state.root, *tree_state.children.values())
     owner = next((state for state in states if operation and operation.id in state.open), None)
     owner_id = owner.id if owner else asked.session_id
@@ -152,7 +153,7 @@ async def _question_card(
         call_text(asked.held.name, asked.held.arguments) if asked.held else "",
     ]
     about = [asked.idempotency_key or "", asked.message, literal(root.context, None) if root.context else ""]
-    words = " ".join([summary.id, summary.agent, *calls, *about])
+    words = " ".join([summary.id, summary.agent, *calls, *about, *asked.approved_by])
     return Card(watch.key, asked.kind, summary.agent, since, words, html, owner_id)
 
 
@@ -188,7 +189,10 @@ async def outcome(
     entries, final, stopping, deadline, call = [], True, None, None, None
     if summary and summary.state != "deleted" and watch.calls:
         root, owner, ids = await transcripts.of(summary), await transcripts.named(watch.owner), watch.calls.split(",")
-        entries = [line.entry for id in ids for line in root.about.get(id, ()) if line.entry.seq > watch.seq]
+        waited = owner.history.calls.get(ids[-1]) if owner else None
+        lines = [line for id in ids[:-1] for line in root.about.get(id, ())]
+        lines += subagents.in_context(root, waited) if waited else root.about.get(ids[-1], ())
+        entries = [line.entry for line in lines if line.entry.seq > watch.seq]
         if owner and owner.id != root.id:
             entries += [line.entry for line in owner.about.get(ids[-1], ()) if line.entry.seq > watch.owner_seq]
         entries.sort(key=lambda entry: entry.ts)

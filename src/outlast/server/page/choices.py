@@ -21,6 +21,16 @@ _HEADINGS = {
     "conflict": "{} may have taken effect twice",
 }
 _TWICE = "If the first call did take effect, it happens twice."
+_REPEATS = {
+    "done": "This has been done already. Approving does it a second time.",
+    "running": "The earlier call is still running. If it succeeds, approving does this a second time.",
+    "unknown": "The earlier call may have taken effect. If it did, approving does this a second time. "
+    "If you can, first settle that call in its own session.",
+    "failed": "The earlier call has since failed. This one is judged afresh when its session goes on.",
+    "undone": "The earlier call has since been undone. This one is judged afresh when its session goes on.",
+    None: "This was done or begun in a session that can no longer be shown. Approving may do it a second time.",
+}
+"""By the state of the earlier call."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Button:
     about: str = ""
     """What it means besides its label. If this changes, a click from before is void."""
     style: str = ""
+    not_by: tuple[str, ...] | None = None
+    """Set if it needs a person's name, which must be none of these."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,11 @@ class Situation:
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.pending.kind]
+        return "Over a cap" if self.pending.over_cap else _KINDS[self.pending.kind]
+
+    @property
+    def repeat_warning(self) -> str:
+        return _REPEATS[self.pending.earlier.state if self.pending.earlier else None]
 
     @property
     def badge(self) -> str:
@@ -98,13 +114,19 @@ def approve_edited(case: Situation) -> Choice | None:
     asked = case.pending
     label = "Approve these arguments" if case.is_scope else "Approve and run with these arguments"
     button = replace(_approve(case), label=label, done=f"Approved {asked.tool} in {case.session_id} with the arguments")
+    if asked.approvers > 1 or asked.over_cap:
+        again = "An edit is judged afresh. It runs if your approval is enough for it, and otherwise a new card asks."
+        confirm, not_by = f"{again} {button.confirm}".strip(), () if asked.approvers > 1 else None
+        button = replace(button, label="Approve these arguments", confirm=confirm, not_by=not_by)
     arguments = field("arguments", "Arguments", asked.schema, required=True, value=asked.arguments)
     return Choice("edit", [button], arguments) if arguments.fields else None
 
 
 def choices(case: Situation) -> list[Choice]:
     """For an approval or an unknown outcome, in the order in which they are shown."""
-    if case.pending.kind in ("approval", "repeat"):
+    if case.pending.kind == "repeat":
+        return [_repeat(case), _deny("Deny", f"Denied {case.name}")]
+    if case.pending.kind == "approval":
         return [Choice("approve", [_approve(case)]), _deny("Deny", f"Denied {case.name}")]
     return [*_about_outcome(case), *([_undo(case)] if case.pending.undoable else [])]
 
@@ -129,12 +151,31 @@ def _about_outcome(case: Situation) -> list[Choice]:
 
 def _approve(case: Situation) -> Button:
     # A guard has no turn to resume. The call runs when its host asks for it again.
+    asked, done = case.pending, f"Approved {case.name}"
     label = "Approve: let its caller run it" if case.is_scope else "Approve and run"
-    button = Button(label, "approve", f"Approved {case.name}", style="primary")
+    label += " over the cap" if asked.over_cap else ""
+    if (count := len(asked.approved_by) + 1) < asked.approvers:
+        label, done = f"Approve, as {count} of {asked.approvers}", f"{done}. It runs only once {asked.approvers} have"
+    not_by = asked.approved_by if asked.approvers > 1 else None
+    return _heeding_user(case, Button(label, "approve", done, style="primary", not_by=not_by))
+
+
+def _repeat(case: Situation) -> Choice:
+    state = case.pending.earlier.state if case.pending.earlier else None
+    what = {"done": "do it a second time", "failed": "do it now", "undone": "do it again"}.get(
+        state or "", "do it, perhaps a second time"
+    )
+    label = f"Approve: let its caller {what}" if case.is_scope else f"Approve: {what}"
+    confirm = f"{case.repeat_warning} Let {case.name} go on?"
+    button = Button(label, "approve", f"Released {case.name}", confirm=confirm, about=confirm, style="danger")
+    return Choice("approve", [_heeding_user(case, button)])
+
+
+def _heeding_user(case: Situation, button: Button) -> Button:
     if case.said_since is None:
         return button
     # A new message pushes the buttons down, so Approve may now be where Deny was.
-    question = f"Approve {case.pending.tool} in {case.session_id} all the same?"
+    question = button.confirm or f"Approve {case.pending.tool} in {case.session_id} all the same?"
     return replace(button, confirm=f"The user has since said: “{_short(case.said_since)}” {question}")
 
 

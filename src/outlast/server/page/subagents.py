@@ -7,6 +7,10 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
+
+from outlast.events import Decided
+from outlast.reports import wording
 from outlast.reports.calls import CallRecord
 from outlast.server.page.transcript import Line, Row, Transcript, Transcripts
 
@@ -53,18 +57,31 @@ async def completed(transcripts: Transcripts, rows: list[Row]) -> list[Row]:
     shown = []
     for row in rows:
         owner, root = owners[row.first.session_id], roots.get(row.first.session_id)
-        if row.subagents:
-            row = await _with_call(transcripts, row)
+        if row.subagents and owner:
+            row = await _with_call(transcripts, row, owner)
         elif row.call and owner and root:
-            row = _with_decisions(row, owner.about[row.call.id], root.about.get(row.call.id, []))
+            row = _with_decisions(row, owner.about[row.call.id], in_context(root, row.call))
         shown.append(row)
     return shown
 
 
-async def _with_call(transcripts: Transcripts, row: Row) -> Row:
+def in_context(root: Transcript, call: CallRecord) -> list[Line]:
+    """The root's lines about a call. What a decision means depends on its question, which a sub-agent's journal has."""
+    lines, before = list[Line](), list[Decided]()
+    for line in root.about.get(call.id, ()):
+        if event := line.decision:
+            kind, title, _ = wording.decision(event, call.questions.get(event.question), before)
+            line = replace(line, entry=msgspec.structs.replace(line.entry, kind=kind, title=title))
+            before.append(event)
+        lines.append(line)
+    return lines
+
+
+async def _with_call(transcripts: Transcripts, row: Row, root: Transcript) -> Row:
     async for transcript in descendants(transcripts, row.subagents):
         if call := transcript.history.calls.get(row.first.entry.operation or ""):
-            return replace(row, call=call, first=transcript.about[call.id][0])
+            lines = [line for line in in_context(root, call) if line.entry.seq == row.first.entry.seq]
+            return replace(row, lines=lines, call=call, first=transcript.about[call.id][0])
     return row
 
 

@@ -31,6 +31,7 @@ class Line:
     """How many characters of a result the model got, if not all."""
     is_prose: bool = False
     """Whether it was written for a person to read. All else is data, whose parts must be shown in their order."""
+    decision: ev.Decided | None = None
 
 
 @dataclass(slots=True)
@@ -139,8 +140,10 @@ class Transcript:
             has_content = isinstance(event, ev.CallResult | ev.TurnStart | ev.MessageQueued | ev.Imported)
             shown = event.shown if isinstance(event, ev.CallResult | ev.Imported) else None
             is_question = isinstance(event, ev.Proposed) and event.kind == "question"
-            is_prose = is_question or entry.kind in ("user", "assistant") or isinstance(event, ev.Decided)
-            self._place(Line(self.id, entry, attachments.within(event) if has_content else [], shown, is_prose))
+            decision = event if isinstance(event, ev.Decided) else None
+            is_prose = is_question or entry.kind in ("user", "assistant") or decision is not None
+            attached = attachments.within(event) if has_content else []
+            self._place(Line(self.id, entry, attached, shown, is_prose, decision))
 
     def _note_session(self, event: ev.Event) -> None:
         self._last_event_at = event.ts

@@ -21,6 +21,14 @@ function restoreDrafts() {
 // A server that identifies its callers records the name itself.
 const signature = () => !view.you && localStorage.getItem(NAME);
 
+// The server refuses these too. Here the person learns what to do about it.
+function checkApprover({ dataset: { notBy } }) {
+  const name = view.you || signature();
+  const plain = (text) => text.trim().toLowerCase();
+  if (notBy && !name) throw new Error("This call needs several approvers, each by name. Give yours with “Your name”, at the top.");
+  if (notBy && JSON.parse(notBy).map(plain).includes(plain(name))) throw new Error(`${name} has approved already. Someone else must approve too.`);
+}
+
 function bodyOf(button) {
   const { body, signed } = button.dataset;
   const by = signed !== undefined && signature();
@@ -75,6 +83,7 @@ async function act(button) {
   const look = () => (card ? refreshCard(card) : refresh());
   let body, edit;
   try {
+    checkApprover(button);
     body = bodyOf(button);
     edit = button.closest(".edit") && jsonOf($("[data-member]", button.form));
     if (warning && !(await confirmed(button, warning))) return;
