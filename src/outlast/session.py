@@ -183,8 +183,9 @@ class Session(Generic[OutputT]):
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
         await anext(self.events(), None)  # It raises if this is no session of the caller's.
-        events = codec.scan(self.store, self.id, attachments=False)
-        return [event.seq async for event in events if isinstance(event, ev.Checkpoint)]
+        with self._journal() as journal:
+            await journal.refresh()
+            return list(journal.index.turns.checkpoints)
 
     # Deciding and steering, whoever the writer is
 

@@ -33,6 +33,7 @@ from outlast.session import Session
 app = typer.Typer()
 
 _BODY_CHARS = 600
+_NEWEST_EVENTS = 500
 TokensOption = Annotated[bool, typer.Option("--tokens", help="Print callback tokens, which are otherwise masked.")]
 
 
@@ -85,7 +86,7 @@ class _ChildRow(Struct):
 @app.command()
 def show(
     session: SessionArgument,
-    full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Shorten no text, and leave out no earlier event.")] = False,
     tokens: TokensOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -105,11 +106,16 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
         state = (summary.state, RED if summary.state in ("crashed", "failed", "damaged", "too_new") else BOLD)
         out.line((id, BOLD), f" (agent {summary.agent}{parent}): ", state)
     # Print each entry as it is read, so that a damaged journal is shown up to the damage.
-    children = await _walk(store, id, entries.append if as_json else lambda entry: _draw(entry, full), tokens)
+    journal, whole = Journal(store, id), full or as_json
+    if older := 0 if whole else await _older_events(journal):
+        out.line((f"{count(older, 'earlier event')} left out, with their finished sub-agents; --full shows all", DIM))
+    children = await _walk(
+        journal, entries.append if as_json else lambda entry: _draw(entry, full), whole, older, tokens
+    )
 
     findings, questions, waits, has_turn = [], [], [], False
     if not summary.parent:  # Only the root's journal records doubts and decisions.
-        view = TreeReader(Journal(store, id))
+        view = TreeReader(journal)
         await view.load()
         questions = await decidable.with_earlier(
             store, view.state, [each.pending for each in decidable.pending(view.state)]
@@ -143,23 +149,38 @@ def _print_json(value: Any, tokens: bool) -> None:
     out.json(value if tokens else json.loads(mask(json_text(plain_data(value)))))
 
 
-async def _walk(store: Store, id: str, on_entry: Callable[[Entry], None], tokens: bool = False) -> list[_ChildRow]:
-    """Read a journal and those of its descendants."""
-    timeline, children = Timeline(tokens), []
-    async for event in codec.scan(store, id, attachments=False):
+async def _older_events(journal: Journal) -> int:
+    """How many come before the newest. It is 0 for a damaged journal, which is shown up to the damage."""
+    try:
+        await journal.refresh()
+    except JournalDamaged:
+        return 0
+    return max(0, journal.state.seq - _NEWEST_EVENTS)
+
+
+async def _walk(
+    journal: Journal, on_entry: Callable[[Entry], None], whole: bool, after: int, tokens: bool = False
+) -> list[_ChildRow]:
+    """Read a journal past `after`, and those of the descendants that were given a task there or are still at work."""
+    store, timeline = journal.store, Timeline(tokens)
+    at_work = (call.child.agent_id for call in journal.state.open.values() if after and call.child)
+    children = {id: _ChildRow(id, "missing", []) for id in at_work}
+    async for event in codec.scan(store, journal.id, after, attachments=False, start=journal.index.before(after + 1)):
         for entry in timeline.feed(event):
             on_entry(entry)
-        if isinstance(event, ev.ChildPrepared) and not event.follow_up:
-            children.append(_ChildRow(event.agent_id, "missing", []))
+        if isinstance(event, ev.ChildPrepared):
+            children.setdefault(event.agent_id, _ChildRow(event.agent_id, "missing", []))
         elif isinstance(event, ev.Forked):
             children.clear()
-    for child in children:
+    for child in children.values():
         if summary := await store.summary(child.id):
             try:
-                child.state, child.children = summary.state, await _walk(store, child.id, lambda _: None)
+                below = Journal(store, child.id)
+                older = 0 if whole else await _older_events(below)
+                child.state, child.children = summary.state, await _walk(below, lambda _: None, whole, older)
             except JournalDamaged:
                 child.state = "damaged"
-    return children
+    return list(children.values())
 
 
 def _draw(entry: Entry, full: bool) -> None:

@@ -15,6 +15,7 @@ from outlast.core.ledger.effects import ShownState
 from outlast.core.prompt.answers import answer_text
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, UsageError
 from outlast.journal import SessionState, Summary, codec
+from outlast.journal.codec import FIRST_LINE, Place
 from outlast.journal.data import is_deleted, was_deleted
 from outlast.journal.effect_query import EffectQuery
 from outlast.reports import effects
@@ -160,9 +161,9 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         return schemas.ScheduleList(schedules=[schemas.ScheduleRow.model_validate(status) for status in found])
 
 
-async def followed(runner: ServerRunner, id: str) -> AsyncGenerator[list[ev.Event]]:
+async def followed(runner: ServerRunner, id: str, start: Place = FIRST_LINE) -> AsyncGenerator[list[ev.Event]]:
     """The feed's batches. A deleted journal never grows, so each time that it is quiet, this looks for a deletion."""
-    async with aclosing(runner.feed.follow(id, KEEP_ALIVE_SECONDS)) as batches:
+    async with aclosing(runner.feed.follow(id, KEEP_ALIVE_SECONDS, start)) as batches:
         ended = False
         async for batch in batches:
             ended = ended or any(isinstance(event, ev.SessionEnd) for event in batch[-1:])

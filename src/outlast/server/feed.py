@@ -19,9 +19,9 @@ LIVE_BACKLOG = 2000
 class _Subscriber:
     """Puts a session's live events in their places among the stored ones."""
 
-    def __init__(self, store: Store, session_id: str) -> None:
-        self.follower = codec.Follower(store, session_id)
-        self.seq = self._replied = 0
+    def __init__(self, store: Store, session_id: str, start: codec.Place) -> None:
+        self.follower = codec.Follower(store, session_id, start)
+        self.seq, self._replied = start.seq - 1, 0
         self.ended = False
         self.live: deque[tuple[int, ev.Event]] = deque(maxlen=LIVE_BACKLOG)
         """Each with the `seq` that it follows."""
@@ -70,12 +70,14 @@ class Feed:
         await asyncio.sleep(min(0.002 * len(self._readers), 0.3))
         await self._store.wait(session_id, size)
 
-    async def follow(self, session_id: str, idle: float) -> AsyncGenerator[list[ev.Event]]:
+    async def follow(
+        self, session_id: str, idle: float, start: codec.Place = codec.FIRST_LINE
+    ) -> AsyncGenerator[list[ev.Event]]:
         """Batches of stored and live events, in order, until the session or the server ends.
 
         An empty batch comes when the reader first catches up, and after each `idle` seconds with no such batch.
         """
-        reader, loop = _Subscriber(self._store, session_id), asyncio.get_running_loop()
+        reader, loop = _Subscriber(self._store, session_id, start), asyncio.get_running_loop()
         self._readers.setdefault(session_id, set()).add(reader)
         grown: asyncio.Task[None] | None = None
         timer: asyncio.TimerHandle | None = None

@@ -44,7 +44,7 @@ class Journal:
         self.size = self._lines = self._synced = 0
         self._last_line = b""
         self._has_begun = False
-        self._index = LineIndex()
+        self.index = LineIndex()
         self._blobs = JournalBlobs(self.store)
         self._snapshot_end = self._snapshot_size = 0
         self._unsynced: list[tuple[ev.Event, bytes]] = []
@@ -94,7 +94,7 @@ class Journal:
         async for chunk, events in follower.read(self._last_line):
             starts = list(accumulate((len(line) + 1 for line in chunk.split(b"\n")), initial=self.size))
             for number, event in events:
-                self._index.note(event, starts[number - self._lines - 1], starts[number - self._lines], number - 1)
+                self.index.note(event, starts[number - self._lines - 1], starts[number - self._lines], number - 1)
                 try:
                     self.state.apply(event)
                 except (Inconsistent, HandleError) as error:
@@ -117,7 +117,7 @@ class Journal:
 
     async def event(self, seq: int) -> ev.Event | None:
         """One event that the state no longer holds."""
-        place = self._index.before(seq)
+        place = self.index.before(seq)
         if place.seq == seq:
             line = await self.store.read_line(self.id, place.offset)
             for _, event in codec.decode(line, self.store.locate(self.id), place.lines_before):
@@ -141,7 +141,7 @@ class Journal:
             snapshot, self.state, self._snapshot_size = found
             self.size = self._snapshot_end = snapshot.size
             self._lines, self._last_line, self._synced = snapshot.lines, snapshot.last_line, self.state.seq
-            self._index, self._blobs.has_references = LineIndex(snapshot.index), snapshot.has_references
+            self.index, self._blobs.has_references = LineIndex(snapshot.index), snapshot.has_references
 
     async def _save_if_due(self, running: bool) -> None:
         state, tail = self.state, self.size - self._snapshot_end
@@ -153,7 +153,7 @@ class Journal:
         try:
             rest, texts = long_texts.take_out(state, at_least=4 * snapshots.TAIL_BYTES)
             packed = pack(rest, self._blobs.for_snapshot)
-            snapshot = Snapshot(self._last_line, self.size, self._lines, self._index.saved(), self._blobs.used, packed)
+            snapshot = Snapshot(self._last_line, self.size, self._lines, self.index.saved(), self._blobs.used, packed)
             self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot, texts, state.seq)
         except Exception as error:
             log.warning("No snapshot of session %s was saved, so opening it takes longer: %r", self.id, error)
@@ -250,7 +250,7 @@ class Journal:
                 logs.observe(event, self.state)
                 if instruments:
                     instruments.observe(event, self.state)
-            self._index.note(event, self.size, self.size + len(line), self._lines)
+            self.index.note(event, self.size, self.size + len(line), self._lines)
             self.size, self._lines = self.size + len(line), self._lines + 1
         self._synced, self._last_line = batch[-1][0].seq, batch[-1][1]
         if self.listeners:

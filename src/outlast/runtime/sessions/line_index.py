@@ -3,7 +3,10 @@
 from array import array
 from bisect import bisect_right
 
+import msgspec
+
 from outlast import events as ev
+from outlast.core.state.turn_index import TurnIndex
 from outlast.journal.codec import FIRST_LINE, Place
 
 _SPACING = 8 * 1024
@@ -13,9 +16,13 @@ class LineIndex:
     """Each long line and each cut result has an entry. Any other line ends within a few kilobytes of one."""
 
     def __init__(self, saved: bytes = b"") -> None:
-        self._numbers = array("q", saved or FIRST_LINE)
+        numbers, self.turns = (
+            msgspec.msgpack.decode(saved, type=tuple[bytes, TurnIndex]) if saved else (b"", TurnIndex())
+        )
+        self._numbers = array("q", numbers or FIRST_LINE)
 
     def note(self, event: ev.Event, start: int, end: int, lines_before: int) -> None:
+        self.turns.note(event)
         if end - self._numbers[-2] > _SPACING or getattr(event, "shown", None) is not None:
             self._numbers.extend((event.seq, start, lines_before))
 
@@ -26,4 +33,4 @@ class LineIndex:
         return Place(*self._numbers[at : at + 3])
 
     def saved(self) -> bytes:
-        return self._numbers.tobytes()
+        return msgspec.msgpack.encode((self._numbers.tobytes(), self.turns))

@@ -13,6 +13,7 @@ from outlast.core.text import clip, scrub
 from outlast.errors import RequestConflict, UsageError
 from outlast.journal import Summary, codec
 from outlast.messages import Attachment, Content
+from outlast.runtime.sessions.journal import Journal
 from outlast.server import schemas, verbs
 from outlast.server.api import EVENT_STREAM, pending_rows
 from outlast.server.callers import Access, Admitted
@@ -28,6 +29,8 @@ UntilQuery = Annotated[
     Until,
     Query(description="Ends the stream at any `wait`, at one for a `person`, or only at one that this caller can end."),
 ]
+TurnsQuery = Annotated[int | None, Query(ge=1, description="Only the newest turns: this many, or a few more.")]
+BeforeQuery = Annotated[int | None, Query(ge=1, description="Only what precedes the answer that gave this number.")]
 _NOT_NEWEST = (
     "Only the answer to the newest message can be sent again, and no message can be edited or taken back, "
     "since its turn may have had effects. Reload the chat."
@@ -74,6 +77,7 @@ class ChatRequest(schemas.RequestBody):
 
 class ChatHistory(BaseModel):
     messages: list[dict[str, Any]] = Field(description="The AI SDK's `UIMessage`s.")
+    before: int | None = Field(default=None, description="If there are earlier messages, what asks for them.")
 
 
 def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
@@ -101,7 +105,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         session = await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
         may_be_old = regenerates or request.messageId is not None
         if may_be_old and (found := await access.look_up(request.id)):
-            conversation = await _read(runner, found)
+            conversation = await _read(Journal(runner.store, found.id))
             if id in conversation.received and id not in conversation.refusals:
                 # Running the turn again would repeat its effects, so the recorded answer is sent.
                 _check_is_newest_and_unchanged(conversation, id, prompt_of(prompt), regenerates)
@@ -112,18 +116,27 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
             await send_interactive(session, prompt, id)
         return respond(await access.find(request.id), StreamRequest(until, access.operator, id, sent=[id]))
 
-    @router.get("/chat/{id}")
-    async def chat_history(access: Admitted, id: Id) -> ChatHistory:
-        """The whole conversation. A chat that has not begun has no messages."""
+    @router.get("/chat/{id}", response_model_exclude_unset=True)
+    async def chat_history(
+        access: Admitted, id: Id, turns: TurnsQuery = None, before: BeforeQuery = None
+    ) -> ChatHistory:
+        """The whole conversation, or a part of it. A chat that has not begun has no messages."""
         if (summary := await access.look_up(id)) is None:
             return ChatHistory(messages=[])
-        conversation, messages = await _read(runner, summary), []
-        await relay_pending(runner, summary, conversation)
+        journal = Journal(runner.store, summary.id)
+        if turns or before:
+            await journal.refresh()
+        if before and before not in journal.index.turns.starts:
+            raise RequestConflict(f"No part of the chat begins at {before}. It may have been rewound: reload it.")
+        first = journal.index.turns.start_of_last(turns, before) if turns else 1
+        conversation, messages = await _read(journal, first, before), []
+        if not before:
+            await relay_pending(runner, summary, conversation)
         for message in conversation.shown:
             parts = [await with_data(runner, summary, _valid(part)) for part in message.parts]
             metadata = {"metadata": message.metadata} if message.metadata else {}
             messages.append({"id": message.id, "role": message.role, "parts": parts, **metadata})
-        return ChatHistory(messages=messages)
+        return ChatHistory(messages=messages, before=first) if first > 1 else ChatHistory(messages=messages)
 
     @router.get("/chat/{id}/stream", response_class=Response, responses=EVENT_STREAM | {204: {}})
     async def resume_chat(access: Admitted, id: Id, until: UntilQuery = "person") -> Response:
@@ -133,9 +146,11 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         return respond(summary, StreamRequest(until, access.operator))
 
 
-async def _read(runner: ServerRunner, summary: Summary) -> Conversation:
-    conversation = Conversation()
-    async for event in codec.scan(runner.store, summary.id, attachments=False):
+async def _read(journal: Journal, first: int = 1, before: int | None = None) -> Conversation:
+    conversation, start = Conversation(), journal.index.before(first)
+    async for event in codec.scan(journal.store, journal.id, first - 1, attachments=False, start=start):
+        if event.seq == before:
+            break
         conversation.add(event)
         if event.seq % 1000 == 0:
             await asyncio.sleep(0)

@@ -12,6 +12,7 @@ from outlast import events as ev
 from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
+from outlast.runtime.sessions.journal import Journal
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation
@@ -63,9 +64,13 @@ async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) 
     follower, caught_up = _ChatFollower(wanted), False
     conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
     try:
-        async with aclosing(followed(runner, summary.id)) as batches:
+        journal = Journal(runner.store, summary.id)
+        if not wanted.message_id:  # A message that is named may be anywhere.
+            await journal.refresh()
+        first = journal.index.turns.start_of_last(1)
+        async with aclosing(followed(runner, summary.id, journal.index.before(first))) as batches:
             async for batch in batches:
-                follower.add(batch)
+                follower.add(event for event in batch if event.seq >= first)
                 if not (caught_up := caught_up or not batch):
                     continue
                 data = await encoded(follower.update(runner.draft(summary.id, summary.id, conversation.replied_seq)))
