@@ -2,7 +2,7 @@
 
 The store is filled with sessions of 1,000 finished refunds, each with an identity and a charge on one shared cap. Their
 journals are planted whole, and `building` is the CPU that the ledger takes to read them, for each effect. A step is one
-model reply and one call, in turns of 300. Its time is the median of 15 turns, and the three kinds take turns.
+model reply and one call, in turns of 300. Its time is the median of nine turns, and the three kinds take turns.
 `plain` has no options, `no ledger` is the same on a store that grants every claim unseen, and `identity and cap` claims
 against the cap that all the planted effects count for. CPU is this process's, without a server's. `one order` is the
 median time on the clock of `outlast.effects` for 20 different orders.
@@ -30,7 +30,7 @@ from outlast.testing import ScriptedModel
 from tests.support.postgres import Cluster, sql
 from tests.support.stores import open_store, pieces
 
-STEPS, TURNS, SESSION = 300, 15, 1000
+STEPS, TURNS, SESSION = 300, 9, 1000
 _numbers = itertools.count()
 
 

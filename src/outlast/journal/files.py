@@ -14,12 +14,14 @@ import msgspec
 from outlast.core.ids import check_session_id
 from outlast.core.ledger.claims import Claim
 from outlast.errors import SessionBusy, SessionExists, StoreError
-from outlast.journal import data, folder_ledger, folder_lists, folder_processes
+from outlast.journal import data, folder_lists, folder_processes
 from outlast.journal.disk import Disk
 from outlast.journal.folder_data import FolderData
 from outlast.journal.folder_database import MemoryDatabase
 from outlast.journal.folder_index import REPLACED, FolderIndex
+from outlast.journal.folder_ledger import FolderTables
 from outlast.journal.folder_log import FolderLog
+from outlast.journal.folder_looks import FolderLook, FolderLooks
 from outlast.journal.folder_summaries import is_tombstone, read_summary
 from outlast.journal.ledger.store import Ledger, LedgerStore
 from outlast.journal.ledger.tables import Tables
@@ -49,6 +51,7 @@ class FileStore(ListsById, LedgerStore):
         self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
         self._data = FolderData(self.disk, self.folder)
         self._processes = f"{self.folder}/.owners"
+        self._looks = FolderLooks(self.index, self.process_state)
         self.writers: dict[str, _FileWriter] = {}
 
     def locate(self, session_id: str) -> str:
@@ -230,22 +233,25 @@ class FileStore(ListsById, LedgerStore):
 
     async def _ledger_tables(self, claim: Claim | None) -> Tables:
         if claim:
-            tables, _ = await folder_ledger.look(self.index, self.process_state, await self._claimant(claim))
+            look = await self._looks.for_claim(claim, await self._claimant(claim), is_plain=False)
             if claim.is_recorded and (writer := self.writers.get(claim.root_id)):
-                writer.claims[claim.call.encode()] = tables.token
-            return tables
+                writer.claims[claim.call.encode()] = look
+            return FolderTables(self.index, look.token, bool(look.urgent))
         if not self._is_in_use():
             empty = FolderIndex(self.disk, self.folder, MemoryDatabase())
-            return folder_ledger.FolderTables(empty, await empty.token())
-        return (await folder_ledger.look(self._usable_index(), self.process_state, None))[0]
+            return FolderTables(empty, await empty.token())
+        look = await FolderLooks(index := self._usable_index(), self.process_state).take()
+        return FolderTables(index, look.token, bool(look.urgent))
 
     async def _with_ledger(self, work: Callable[[Ledger], Awaitable[T]], claim: Claim | None = None) -> T:
         with self.explained():
             return await super()._with_ledger(work, claim)
 
     async def _is_clear(self, claim: Claim) -> bool:
-        with self.explained():
-            return (await folder_ledger.look(self.index, self.process_state, await self._claimant(claim), claim))[1]
+        try:
+            return (await self._looks.for_claim(claim, await self._claimant(claim), is_plain=True)).clears(claim)
+        except OSError:  # The slow way explains it.
+            return False
 
     async def _claimant(self, claim: Claim) -> str:
         if writer := self.writers.get(claim.root_id):
@@ -345,7 +351,7 @@ class _FileWriter:
         self._inbox = store.inbox_path(root_id)
         self._logs: dict[str, FolderLog] = {}
         self.id = secrets.token_hex(8)
-        self.claims: dict[bytes, int] = {}
+        self.claims: dict[bytes, FolderLook] = {}
         """See `FolderLog`."""
         self.process: str | None = None
 

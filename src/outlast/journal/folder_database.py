@@ -8,6 +8,7 @@ import secrets
 import shutil
 import sqlite3
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,6 +40,12 @@ class Database(Protocol):
 
     def discard(self) -> None:
         """Start again with empty tables."""
+
+    def announce(self) -> None:
+        """Change the `version` for all processes. Call it after the commit that they must see."""
+
+    def version(self) -> object:
+        """Much cheaper than a transaction. It also changes when the tables are replaced."""
 
 
 def _in_transaction(connection: sqlite3.Connection, work: Work[T], write: bool) -> T:
@@ -72,6 +79,13 @@ class MemoryDatabase:
     def discard(self) -> None:
         self.connection = _connect(":memory:")
         _make_tables(self.connection)
+        self.announce()
+
+    def announce(self) -> None:
+        self._version = object()
+
+    def version(self) -> object:
+        return self._version
 
 
 class _Busy(Exception):
@@ -149,6 +163,18 @@ class FileDatabase:
             with suppress(FileNotFoundError):
                 os.rename(self._home, old := f"{self._home}-{secrets.token_hex(8)}")
                 shutil.rmtree(old, ignore_errors=True)
+
+    def announce(self) -> None:
+        # A random time, since a file system may round the present one to the same second as the last.
+        with suppress(FileNotFoundError):
+            os.utime(self._home, ns=(then := time.time_ns() - secrets.randbelow(10**15), then))
+
+    def version(self) -> object:
+        try:
+            stat = os.stat(self._home)
+        except FileNotFoundError:
+            return object()
+        return stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
 
     def _failure(self, why: object) -> StoreError:
         return StoreError(f"Cannot use the index {self._path}: {why}.")

@@ -49,18 +49,20 @@ class FolderIndex:
         """Lock a root's journal or its inbox, and note the journal. None if another has the lock."""
         descriptor = None
 
-        def work(db: Connection) -> None:
+        def work(db: Connection) -> int:
             nonlocal descriptor
-            self._check_stamp(db)
+            unexplained = self._check_stamp(db)
             if descriptor is None:
                 descriptor = open_locked(self._disk, path)
             if descriptor is not None:
                 self._note(db, root_id)
                 if path.endswith(".jsonl"):
                     db.execute("delete from claimants where root_id = ?", (root_id,))
+            return unexplained
 
         try:
-            await self.database.transact(work)
+            if await self.database.transact(work):
+                self.database.announce()
         except BaseException:
             if descriptor is not None:
                 close_locked(self._disk, descriptor)
@@ -82,6 +84,7 @@ class FolderIndex:
         """Have claims read these journals until they have this size. The caller holds their lock, and writes next."""
         query = _URGE.format("excluded.urgent_until")
         await self.database.transact(lambda db: db.executemany(query, [(id, size) for id in session_ids]).close())
+        self.database.announce()
 
     async def note_replacement(self, session_id: str) -> None:
         """Follows `urge` with `REPLACED`, so that the journal does not stay urgent under its next writer."""
@@ -183,10 +186,12 @@ class FolderIndex:
     async def compare(self, token: int) -> None:
         """Note the journals that have changed with no note."""
         if unexplained := await self.database.transact(self._check_stamp):
+            self.database.announce()
             found = await self._disk.offload(self._signatures)
             await self.database.transact(partial(self._note_differences, found=found, since=(token, unexplained)))
         elif self._folder not in _old_formats_compared:
             await self.database.transact(self._note_old_formats)
+            self.database.announce()
         _old_formats_compared.add(self._folder)
 
     def urge_calls(self, db: Connection) -> None:

@@ -1,20 +1,18 @@
 """The ledger's tables in the file store's database."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple
 
-from outlast.core.ledger.claims import Claim
 from outlast.journal.disk import FileSignature
 from outlast.journal.folder_database import Work
 from outlast.journal.folder_index import FolderIndex
-from outlast.journal.ledger.rows import STILL_OPEN, Change, Row, as_text, likeness
-from outlast.journal.ledger.tables import Answer, Probe, Replaced, Tables, Unread, Window, doubted_since
-from outlast.journal.store import ProcessState
+from outlast.journal.ledger.rows import STILL_OPEN, Change, Row, as_text
+from outlast.journal.ledger.tables import Answer, Probe, Replaced, Tables, Unread, Window
 
 T = TypeVar("T")
 _INSERT = (
@@ -29,17 +27,10 @@ _SUM = """
     select coalesce(sum(amount / 1000000000), 0), coalesce(sum(amount % 1000000000), 0) from charges
     where counter = ? and tool = ? and at > ? and at <= ?
 """
-_LOOK = """
-    select token, stamp, unexplained, (select group_concat(id) from processes),
-        exists (select 1 from unread where urgent_until is not null and session_id <> ?1),
-        exists (select 1 from effects where given in (?2, ?3) and doubted > ?4)
-        or exists (select 1 from effects where validated in (?2, ?3) and doubted > ?4)
-    from folder
-"""
 
 
 @cache
-def _for_sqlite(query: str) -> str:
+def for_sqlite(query: str) -> str:
     return re.sub(r"\$(?=\d)", "?", query).replace("outlast.", "")
 
 
@@ -49,18 +40,18 @@ class FolderTables(Tables):
     EACH = "select value from json_each($1)"
 
     def __init__(self, index: FolderIndex, token: int, has_urgent: bool = True) -> None:
-        self._index, self.token, self._has_urgent = index, token, has_urgent
+        self._index, self._token, self._has_urgent = index, token, has_urgent
 
     async def _transact(self, work: Work[T], write: bool = True) -> T:
         def checked(db: Connection) -> tuple[T] | None:
-            return (work(db),) if db.execute("select token from folder").fetchone()[0] == self.token else None
+            return (work(db),) if db.execute("select token from folder").fetchone()[0] == self._token else None
 
         if not (result := await self._index.database.transact(checked, write=write)):
             raise Replaced
         return result[0]
 
     async def rows(self, query: str, *parameters: object) -> list[Any]:
-        return await self._transact(lambda db: db.execute(_for_sqlite(query), parameters).fetchall(), write=False)
+        return await self._transact(lambda db: db.execute(for_sqlite(query), parameters).fetchall(), write=False)
 
     def _marked(self, rows: list[tuple[str]]) -> list[Unread]:
         return [Unread(id, self._index.signature(id)) for (id,) in rows]
@@ -127,39 +118,6 @@ class FolderTables(Tables):
         if not self._index.has_writer(root_id):
             return False
         return not writer or (writer,) in await self.rows("select writer from claimants where root_id = $1", root_id)
-
-
-async def look(
-    index: FolderIndex, state_of: Callable[[str], Awaitable[ProcessState]], own: str | None, plain: Claim | None = None
-) -> tuple[FolderTables, bool]:
-    """The tables, once every journal that claims must read is marked so. Also whether the `plain` claim is clear.
-
-    One who claims gives its `own` process, which is noted so that its death will be noticed.
-    """
-    parameters: tuple[object, ...] = ("", "", "", 0)
-    if plain:
-        alike = likeness(plain.context, plain.arguments)
-        parameters = plain.root_id, alike[0], alike[-1], doubted_since(plain.at)
-    has_compared = False
-    while True:
-        found = await index.database.transact(lambda db: db.execute(_LOOK, parameters).fetchone(), write=False)
-        token, stamp, unexplained, known, has_urgent, has_alike = found
-        tables, processes = FolderTables(index, token, has_urgent), known.split(",") if known else []
-        if unexplained or (not has_compared and index.needs_comparing(None if own else stamp)):
-            await index.compare(token)
-            has_compared = True
-        elif own and own not in processes:
-            await index.database.transact(lambda db: db.execute("replace into processes values (?)", (own,)).close())
-        elif dead := [id for id in processes if id != own and await state_of(id) != "alive"]:
-            await index.read_noted()
-            await index.database.transact(partial(_bury, index=index, dead=dead))
-        else:
-            return tables, not (has_urgent or has_alike)
-
-
-def _bury(db: Connection, index: FolderIndex, dead: list[str]) -> None:
-    index.urge_calls(db)
-    db.executemany("delete from processes where id = ?", zip(dead, strict=True))
 
 
 def _value(db: Connection, query: str, *parameters: object) -> Any:

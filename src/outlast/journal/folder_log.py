@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from outlast.errors import StoreError
 from outlast.journal.folder_index import FolderIndex
+from outlast.journal.folder_looks import FolderLook
 from outlast.journal.ledger.tables import is_urgent
 from outlast.journal.linefile import LineFile
 from outlast.journal.summary import last_line, read_closing
@@ -14,10 +15,10 @@ T = TypeVar("T")
 
 
 class FolderLog:
-    """`claims` has, for each call that has claimed and not yet started, the token of the database with its claim."""
+    """`claims` has, for each call that has claimed and not yet started, a look at the database that has its claim."""
 
     def __init__(
-        self, claims: dict[bytes, int], index: FolderIndex, session_id: str, file: LineFile, size: int
+        self, claims: dict[bytes, FolderLook], index: FolderIndex, session_id: str, file: LineFile, size: int
     ) -> None:
         self._claims, self._index, self._session_id, self._file, self._size = claims, index, session_id, file, size
         self._last_lines: bytes | None = None
@@ -29,7 +30,11 @@ class FolderLog:
         await self._file.append(lines)
         self._last_lines = lines
         if (claims := self._claims) and b'"call_started"' in lines:
-            tokens = {claims.pop(call) for call in list(claims) if call in lines}
+            looks, version = (
+                [claims.pop(call) for call in list(claims) if call in lines],
+                self._index.database.version(),
+            )
+            tokens = {look.token for look in looks if look.version != version}
             if tokens and tokens != {await self._or_fail(self._index.token())}:
                 raise self._file.fail("the ledger was rebuilt between a call's claim and its start")
 

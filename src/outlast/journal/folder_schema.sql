@@ -103,6 +103,7 @@ create index by_identity on effects (identity, ended) where identity is not null
 create index by_given on effects (given, doubted) where given is not null;
 create index by_validated on effects (validated, doubted) where validated is not null;
 create index reserved on effects (root_id) where reserved;
+create index by_doubt on effects (doubted) where doubted is not null;
 create index by_tombstone on effects (retained_in) where retained_in is not null;
 create index by_expiry on effects (expires) where expires is not null;
 

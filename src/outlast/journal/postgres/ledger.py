@@ -15,18 +15,18 @@ import msgspec
 
 from outlast.core.ledger.claims import Claim
 from outlast.errors import WriterDisplaced
-from outlast.journal.ledger.rows import Change, as_text, likeness
+from outlast.journal.ledger.looks import DOUBTS, Doubts
+from outlast.journal.ledger.rows import Change, as_text
 from outlast.journal.ledger.tables import Answer, Probe, Tables, Unread, doubted_since
 from outlast.journal.postgres import processes
 from outlast.journal.postgres.pool import Cursor
 
 Run = Callable[[Callable[[Cursor], Awaitable[Any]]], Awaitable[Any]]
 _TRUSTED_SECONDS = 0.03
-_MOST_DOUBTS = 200
 _MARK = "session_id, outlast.size_of(session_id), urgency"
 _LOOK = f"""
     select exists (select from outlast.urgent),
-        array(select array[given, validated] from outlast.effects where doubted > $1 limit {_MOST_DOUBTS + 1}),
+        array(select array[given, validated] from ({DOUBTS}) as doubts),
         array(select pid from outlast.processes where machine = $2 and not dead)
 """
 _answers = msgspec.json.Decoder(Answer)
@@ -36,40 +36,36 @@ async def let_looks_expire() -> None:
     await asyncio.sleep(_TRUSTED_SECONDS)
 
 
-class Look(NamedTuple):
+class PostgresLook(NamedTuple):
     trusted_until: float
-    since: int
     has_urgent: bool
-    alike: frozenset[str] | None
-    """Of the effects that are in doubt or may be. None if there are too many."""
+    doubts: Doubts
 
     def clears(self, claim: Claim) -> bool:
-        if self.has_urgent or self.alike is None:
-            return False
-        return not self.alike or self.alike.isdisjoint(likeness(claim.context, claim.arguments))
+        return not (self.has_urgent or self.doubts.may_hold(claim))
 
 
-class Looks:
+class PostgresLooks:
     def __init__(self) -> None:
-        self._last = Look(0, 0, True, None)
+        self._last = PostgresLook(0, True, Doubts(0, None))
 
-    async def take(self, run: Run, claim: Claim) -> Look:
+    async def take(self, run: Run, claim: Claim) -> PostgresLook:
         since = doubted_since(claim.at)
         return self._trusted(since) or await run(partial(self._look, since=since))
 
-    def _trusted(self, since: int) -> Look | None:
+    def _trusted(self, since: int) -> PostgresLook | None:
         last = self._last
-        return last if time.monotonic() < last.trusted_until and since >= last.since else None
+        return last if time.monotonic() < last.trusted_until and since >= last.doubts.since else None
 
-    async def _look(self, cursor: Cursor, since: int) -> Look:
+    async def _look(self, cursor: Cursor, since: int) -> PostgresLook:
         """Its moment begins only now, since in a busy process the wait for a connection would outlast it."""
         if look := self._trusted(since):
             return look
         began = time.monotonic()
         await cursor.execute(_LOOK, (since, processes.machine()))
         [(has_urgent, doubts, pids)] = await cursor.fetchall()
-        alike = None if len(doubts) > _MOST_DOUBTS else frozenset(each for pair in doubts for each in pair)
-        look = Look(began + _TRUSTED_SECONDS, since, has_urgent or any(map(processes.has_ended, pids)), alike)
+        has_urgent = has_urgent or any(map(processes.has_ended, pids))
+        look = PostgresLook(began + _TRUSTED_SECONDS, has_urgent, Doubts.of(since, doubts))
         if not look.has_urgent:
             self._last = look
         return look

@@ -25,7 +25,7 @@ from outlast.journal.ledger.store import LedgerStore
 from outlast.journal.ledger.tables import Tables, is_urgent
 from outlast.journal.postgres import lists, processes, writer
 from outlast.journal.postgres.data import TreeData
-from outlast.journal.postgres.ledger import Looks, PostgresTables, let_looks_expire
+from outlast.journal.postgres.ledger import PostgresLooks, PostgresTables, let_looks_expire
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import POLL_SECONDS, RELEASE, Lease, Presence
 from outlast.journal.query import ListsById, Page, SessionQuery
@@ -107,7 +107,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
         # `create` keeps its connection while its lines are read, perhaps from this very store.
         self._create_pool = Pool(self._arguments, self._name, 2)
         self._presence = Presence(self._arguments, self._grace)
-        self._looks = Looks()
+        self._looks = PostgresLooks()
         self._writers: dict[str, UUID] = {}
         self._cleanup = weakref.finalize(self, _close, self._pool, self._create_pool, self._presence)
 
