@@ -5,7 +5,8 @@ journals are planted whole, and `building` is the CPU that the ledger takes to r
 model reply and one call, in turns of 300. Its time is the median of nine turns, and the three kinds take turns.
 `plain` has no options, `no ledger` is the same on a store that grants every claim unseen, and `identity and cap` claims
 against the cap that all the planted effects count for. CPU is this process's, without a server's. `one order` is the
-median time on the clock of `outlast.effects` for 20 different orders.
+median time on the clock of `outlast.effects` for 20 different orders. For the page's Effects view, it prints the time
+on the clock of the first request for each address, and the median of five more.
 """
 
 import asyncio
@@ -20,12 +21,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
+import httpx2
 from msgspec.structs import replace
 
 import outlast
 from outlast import Agent, Cap, Limits, ToolCall, tool
 from outlast import events as ev
 from outlast.journal import codec
+from outlast.server import create_app
 from outlast.testing import ScriptedModel
 from tests.support.postgres import Cluster, sql
 from tests.support.stores import open_store, pieces
@@ -71,6 +74,28 @@ def journal(number, charges):
     return id, b"".join(codec.encode(replace(event, seq=seq, ts=now)) for seq, event in enumerate(events, 1))
 
 
+async def time_views(where):
+    transport = httpx2.ASGITransport(create_app(store=where, token="t"))
+    async with httpx2.AsyncClient(transport=transport, headers={"Authorization": "Bearer t"}) as client:
+        for query in (
+            "",
+            "q=ORD-10000123",
+            "q=shop+3",
+            "q=nowhere",
+            "tool=refund&state=done",
+            "state=unknown",
+            "q=shop+3&state=failed",
+        ):
+            times = []
+            for _ in range(6):
+                began = time.perf_counter()
+                (await client.get(f"http://127.0.0.1/view/effects?{query}")).raise_for_status()
+                times.append((time.perf_counter() - began) * 1e3)
+            print(
+                f"#/effects?{query:24} {times[0]:4.0f} ms, then {statistics.median(times[1:]):4.0f} ms", file=sys.stderr
+            )
+
+
 async def measure(where, effects):
     store = open_store(where)
     id, _ = await turn(store, CAPPED, 1)
@@ -93,6 +118,7 @@ async def measure(where, effects):
         began = time.perf_counter()
         [_] = await outlast.effects(f"ORD-{10**7 + order}", store=store)
         searches.append(time.perf_counter() - began)
+    await time_views(where)
     steps = " | ".join(f"{statistics.median(times) * 1e6:.0f}" for times in zip(*rounds, strict=True))
     return f"{steps} | {statistics.median(searches) * 1e3:.1f} | {building * 1e6:.0f}"
 

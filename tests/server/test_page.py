@@ -289,7 +289,7 @@ def test_sessions_come_recent_first_and_can_be_searched(page, bank):
         bank.run(id, "hello")
     waiting(bank, "find-c")
     visit(page, bank, "sessions")
-    page.get_by_label("Search by id or agent").fill("Bank IND-")
+    page.get_by_label("Search by id, order or customer").fill("Bank IND-")
     expect(page.locator(".row .id")).to_have_text(["find-c", "find-a", "find-b"])
     bank.run("find-d", "hello")
     bank.run("find-b", "again")

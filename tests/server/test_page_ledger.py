@@ -1,5 +1,7 @@
 """Repeats, caps, second approvers and the Effects view, in a browser. Each is judged by the bank's ledger."""
 
+import csv
+
 import pytest
 from playwright.sync_api import expect
 
@@ -15,7 +17,7 @@ def test_a_repeat_stands_beside_the_earlier_call_and_says_what_approving_does(pa
     bank.run("again-mail", "credit again", "waiting")
     visit(page, bank, "?q=again-")
     expect(page.get_by_label("The earlier call")).to_contain_text("credited again")
-    expect(page.get_by_label("This call")).to_contain_text("not run")
+    expect(page.get_by_label("This call")).to_contain_text('"again"')
     button(page, "Approve: do it a second time").click()
     expect(page.locator("#confirm")).to_contain_text("This has been done already.")
     assert ledger(bank, "again") == ["credit again"]
@@ -62,3 +64,32 @@ def test_two_approvers_each_need_a_name_of_their_own(page, bank, id, through):
     expect(card(page, id)).to_contain_text("Approved by Bob: 2 of 2")
     expect(card(page, id)).to_contain_text("Result: paid out")
     assert ledger(bank, id) == [f"payout {id}"]
+
+
+def test_effects_are_searched_filtered_exported_and_lead_to_the_timeline(page, bank):
+    bank.run("sought", "credit sought-a\ntrip sought-b", "waiting")
+    page.set_viewport_size({"width": 320, "height": 700})
+    visit(page, bank, "effects")
+    page.get_by_label("Search by order, customer or approver").fill("SOUGHT")
+    expect(page.locator(".effect", has_text="Undo of reserve")).to_contain_text("unknown")
+    expect(page.get_by_text("1 card with these words")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+    # Pages of one row show that the export joins them.
+    page.route("**/effects?*format=csv*", lambda r: r.continue_(url=r.request.url.replace("limit=1000", "limit=1")))
+    with page.expect_download() as download:
+        button(page, "Export as CSV").click()
+    with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
+        assert [row["id"] for row in csv.DictReader(file)] == [
+            effect["id"] for effect in bank.get("effects", words="sought")["effects"]
+        ]
+
+    page.get_by_label("Before").fill("2001-02-03T04:05")
+    expect(page.locator("main")).to_contain_text("No effect matches")
+    page.reload()
+    expect(page.get_by_label("Before")).to_have_value("2001-02-03T04:05")
+    page.get_by_label("Before").fill("")
+    page.get_by_label("Tool", exact=True).fill("credit")
+    expect(page.locator(".effect")).to_have_count(1)
+    page.locator(".effect").get_by_role("link", name="sought").click()
+    expect(page.locator(".entry:has(.target)")).to_contain_text("credited sought-a")

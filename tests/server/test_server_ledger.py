@@ -114,3 +114,45 @@ async def test_null_resolves_a_step_that_may_return_none(tmp_path):
         assert (await client("maria").post(path, json={"happened": True, "output": None})).status_code == 202
     await agent.session("s", store=tmp_path).resume()
     assert got == [None]
+
+
+async def listed(client, view):
+    """The sessions that a view's rows link to, and the address of its next page."""
+    html = (await client("maria").get(f"/view/{view}")).raise_for_status().json()["view"]
+    following = re.search(r'href="#/([^"]+)" data-key="next"', html)
+    return re.findall(r'href="#/sessions/([\w-]+)', html), following and Markup(following[1]).unescape()
+
+
+async def test_effects_are_found_by_order_customer_and_approver_and_filtered(tmp_path):
+    shop = Shop(tmp_path, approval=lambda arguments: arguments["order"] == "big")
+    await shop.ask("paid", context={"customer": "Zoë <b>"}, order="ORD-4711")
+    await shop.doubt("lost", order="47110")
+    await shop.session("asked").approve((await shop.held("asked", order="big")).id, by="Ann Lee")
+    await shop.session("asked").resume()
+    await shop.held("open", order="big")
+    wanted = {
+        "": ["asked", "lost", "paid"], "q=4711": ["paid"], "q=ZOË+ord": ["paid"], "q=lee": ["asked"],
+        "state=unknown": ["lost"], "tool=settle": [], "tool=refund&state=done": ["asked", "paid"],
+        "until=2001-01-01T00:00:00Z": [], "since=2001-01-01T00:00:00Z&q=4711": ["paid"],
+    }  # fmt: skip
+    async with serving(tmp_path, None) as client:
+        assert {query: (await listed(client, f"effects?{query}"))[0] for query in wanted} == wanted
+        assert "Zoë <b>" in await shown(client, "effects?q=4711")
+        page = await shown(client, "effects?q=big")
+        assert re.search("Approved by ?Ann Lee", page) and "1 card with these words" in page
+        assert "each with a letter or a digit" in await shown(client, "effects?q=-")
+        assert (await listed(client, "sessions?q=zoë"))[0] == ["paid"]
+        assert (await listed(client, "sessions?q=BIG"))[0] == ["open", "asked"]
+        assert (await listed(client, "sessions?q=BIG&state=waiting"))[0] == ["open"]
+        assert (await listed(client, "sessions?q=BIG&agent=other"))[0] == []
+
+
+async def test_sessions_found_by_id_and_by_effect_are_paged_as_one_list(tmp_path):
+    shop, ids = Shop(tmp_path), [f"lamp-{number}" if number % 3 else f"chat-{number}" for number in range(54)]
+    for id in ids:
+        await shop.ask(id, order="lamp")
+    async with serving(tmp_path, None) as client:
+        for view in "sessions?q=lamp", "effects?q=lamp":
+            first, following = await listed(client, view)
+            assert (first, await listed(client, following)) == (ids[:3:-1], (ids[3::-1], None))
+        assert "completed 54" in await shown(client, "sessions?q=lamp")

@@ -70,7 +70,7 @@ async def _effects(store: Store, query: EffectQuery, as_json: bool, csv: bool) -
 
 
 def _draw(effect: Effect) -> None:
-    call = f"{one_line(effect.tool)} {clip(json_text(effect.arguments), 200)}"
+    call = f"{'undo of ' if effect.is_undo else ''}{one_line(effect.tool)} {clip(json_text(effect.arguments), 200)}"
     out.line((f"{effect.at:%Y-%m-%d %H:%M:%S}  ", DIM), (f"{effect.state:<7}", BOLD), f"  {call}")
     notes = [f"session {effect.session_id}"]
     if effect.approved_by:

@@ -141,6 +141,7 @@ class _Texts:
             idempotency_key=subject.key,
             approved_by=tuple({each.by: None for each in decisions if isinstance(each, ev.Decided) and each.by}),
             resolved_by=resolution.person or resolution.by if isinstance(resolution, ev.Resolved) else None,
+            is_undo=subject.is_undo,
         )
 
     async def _withholding(self, session_id: str, call: str | None, child_id: str | None = None) -> Withholding:

@@ -4,20 +4,25 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 from urllib.parse import urlencode
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
+from pydantic import AwareDatetime
 
 from outlast.core.ids import is_session_id
+from outlast.core.ledger.effects import ShownState
 from outlast.core.text import digest
+from outlast.errors import UsageError
 from outlast.journal import SessionState, attachments
+from outlast.journal.effect_query import EffectQuery
 from outlast.journal.query import NOT_DELETED, SessionQuery
+from outlast.reports import effects
 from outlast.reports.pending import recounted
 from outlast.server.callers import Admitted
-from outlast.server.page import cards, fields, search, subagents
+from outlast.server.page import cards, fields, search, sessions, subagents
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
 from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged
@@ -85,6 +90,42 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             parts.append(now.get(each.key) or await cards.outcome(transcripts, summary, each, now))
         return {"cards": "".join(parts)}
 
+    async def cards_with(words: str) -> list[cards.Card]:
+        """For a view that is about something else, and so must not wait for every session to be read."""
+        every, _ = await attention.everything(seconds=0.05)
+        return [card for card in every if search.finds(words, card.words)]
+
+    @get("/view/effects")
+    async def effects_view(
+        request: Request,
+        access: Admitted,
+        q: TextQuery = "",
+        tool: TextQuery = "",
+        state: ShownState | None = None,
+        since: AwareDatetime | None = None,
+        until: AwareDatetime | None = None,
+        after: TextQuery = "",
+    ) -> Response:
+        filters: dict[str, Any] = {"tool": tool.strip() or None, "state": state, "since": since, "until": until}
+        found, problem = effects.EffectPage([], None), ""
+        try:
+            found = await effects.page(runner.store, EffectQuery(words=q, after=after, limit=50, **filters))
+        except UsageError as error:  # The search box must stay, for the person who is typing in it.
+            problem = str(error)
+        html = render(
+            "effects",
+            page=found,
+            problem=problem,
+            link=_linker("#/effects", q=q, **filters),
+            export=_linker("effects", words=q, **filters)(format="csv", limit=1000),
+            cards=len(await cards_with(q)) if q.strip() else 0,
+            states=get_args(ShownState),
+            q=q,
+            after=after,
+            **filters | {"tool": tool},
+        )
+        return _respond(request, view=html, title="Effects", you=access.by())
+
     @get("/view/sessions")
     async def sessions_view(
         request: Request,
@@ -102,10 +143,22 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             limit=50,
             counts=True,
         )
-        found, link = await runner.store.sessions(query), _linker("#/sessions", q=q, agent=agent, state=state)
+        also, is_partial = set[str](), False
+        if q.strip():
+            also, is_partial = await sessions.with_effects(runner.store, q)
+            also |= {card.root_id for card in await cards_with(q)}
+        found = await sessions.listed(runner.store, query, also)
         found = replace(found, sessions=[await recounted(runner.store, summary) for summary in found.sessions])
         html = render(
-            "sessions", page=found, link=link, q=q, agent=agent, state=state, after=query.after, agents=runner.agents
+            "sessions",
+            page=found,
+            link=_linker("#/sessions", q=q, agent=agent, state=state),
+            q=q,
+            agent=agent,
+            state=state,
+            after=query.after,
+            agents=runner.agents,
+            is_partial=is_partial,
         )
         return _respond(request, view=html, title="Sessions", you=access.by())
 

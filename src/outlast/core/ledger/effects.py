@@ -37,3 +37,5 @@ class Effect:
     approved_by: tuple[str, ...]
     resolved_by: str | None
     """The person who said what became of it, or else `verify`, `retry` or `late_result`."""
+    is_undo: bool = False
+    """Whether it takes back a step. It then has that step's `tool` and `arguments`."""

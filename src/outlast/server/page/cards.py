@@ -44,6 +44,10 @@ class Card:
     """The session whose call waits, which may be a sub-agent's."""
 
     @property
+    def root_id(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
     def place(self) -> str:
         """Sorts as the list does: by kind, and then the oldest first."""
         return f"{list(KINDS).index(self.kind)}.{self.since.timestamp():018.6f}.{self.key}"

@@ -24,7 +24,9 @@ _HIDDEN_OR_BLANK = re.compile(
 """Prose needs joiners and soft hyphens, but in an argument they would let one order number pass for another."""
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]")
 _COLOURS_AND_CR = re.compile(r"\x1b\[[0-9;]*[mK]|\r(?=\n)")
-_SCRIPTS = ("server", "direction", "merge", "notices", "lists", "fields", "actions", "selection", "navigation")
+_SCRIPTS = (
+    "server", "direction", "merge", "notices", "lists", "fields", "actions", "selection", "effects", "navigation",
+)  # fmt: skip
 """They are joined into one module, in this order. A browser that has not signed in can load no second file."""
 
 

@@ -22,7 +22,9 @@ class Window(NamedTuple):
         """Rows are only ever added at the end, so a `start` names the same row for good."""
         target = None
         if at is not None and rows:
-            places = {line.entry.seq: place for place, row in enumerate(rows) for line in row.lines}
+            # A call's start has no entry, and the next one may be about a call that runs beside it.
+            own = [place for place, row in enumerate(rows) if row.call and any(s.seq == at for s in row.call.attempts)]
+            places = {line.entry.seq: place for place in own or range(len(rows)) for line in rows[place].lines}
             target = min((seq for seq in places if seq >= at), default=max(places))
             if start is None:
                 start, count = max(places[target] - ROWS // 5, 0), ROWS

@@ -1,6 +1,6 @@
 // The address says what is shown. The page asks for that view about once a second, and merges in what has changed.
 const POLL_MS = 1000, HIDDEN_POLL_MS = 10000;
-const ROUTE = /^#(\/(?:schedules|sessions(?:\/\w[\w.@-]*)?)?)(?:\?(.*))?$/;
+const ROUTE = /^#(\/(?:effects|schedules|sessions(?:\/\w[\w.@-]*)?)?)(?:\?(.*))?$/;
 let view = {};
 let polling = new AbortController();
 let pollTimer, searchTimer, placeTimer;
@@ -63,6 +63,8 @@ function display({ view: html, title, you, start }, tag) {
   showSignIn(false);
   mergeChildren($("main"), parse(html));
   for (const input of $$("[type=search]")) if (input !== document.activeElement) input.value = input.defaultValue;
+  // One that is half filled in has no value yet, and is left for its owner to finish.
+  for (const input of $$("[data-instant]")) if (input !== document.activeElement && !input.validity.badInput) showInstant(input);
   document.title = `${title} · Outlast`;
   announceArrivals();
   showSelection();
@@ -141,10 +143,13 @@ function rememberPlace() {
   if (!view.arrive) history.replaceState({ top: scrollY, start: view.start }, "");
 }
 
-function search(form) {
+function search() {
   const { path, query } = address();
   for (const name of ["after", "start", "count", "at"]) query.delete(name);
-  for (const { name, value } of $$("input", form)) value ? query.set(name, value) : query.delete(name);
+  for (const input of $$("[role=search] input")) {
+    const value = input.matches("[data-instant]") ? instantOf(input) : input.value;
+    value ? query.set(input.name, value) : query.delete(input.name);
+  }
   replaceAddress(`#${path}${query.size ? `?${query}` : ""}`, toTop);
 }
 
@@ -180,7 +185,7 @@ function signedOut() {
 }
 
 addEventListener("submit", async ({ target: form }) => {
-  if (form.matches("[role=search]")) clearTimeout(searchTimer), search(form);
+  if (form.matches("[role=search]")) clearTimeout(searchTimer), search();
   if (form.id !== "sign-in") return;
   const { token, person } = form.elements;
   if (await whileBusy($("button", form), signIn(token.value.trim()))) localStorage.setItem(NAME, person.value.trim());
@@ -188,9 +193,9 @@ addEventListener("submit", async ({ target: form }) => {
   navigate();
 });
 addEventListener("input", ({ target }) => {
-  if (target.type !== "search") return;
+  if (!target.closest("[role=search]")) return;
   clearTimeout(searchTimer);
-  searchTimer = setTimeout(search, 250, target.form);
+  searchTimer = setTimeout(search, 250);
 });
 addEventListener("scroll", () => (clearTimeout(placeTimer), (placeTimer = setTimeout(rememberPlace, 200))));
 addEventListener("storage", ({ key, newValue }) => {
