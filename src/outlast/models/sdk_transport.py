@@ -32,13 +32,15 @@ class SDKTransport(Transport):
         super().__init__(model, client)
 
     def open(self, pools: Pools) -> SdkClient:
-        sdk = importlib.import_module(self.sdk)
+        sdk, path = importlib.import_module(self.sdk), self.path
         if (client := self.client) is None:
             client = self._from_environment(sdk, pools)
+            # Joining these is a tenth of the SDK's work for a request. A user's client may route by the path.
+            path = str(client.base_url.copy_with(raw_path=client.base_url.raw_path + path.lstrip("/").encode()))
         elif type(getattr(client, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
             # The pool that an SDK makes for itself would tie the client to one loop. A user's own is left alone.
             client = client.copy(http_client=pools.http_client(self.sdk, sdk.DefaultAsyncHttpxClient))
-        return _SDKConnection(sdk, client, self.path, {"max_retries": 0, **self.options})
+        return _SDKConnection(sdk, client, path, {"max_retries": 0, **self.options})
 
     def _from_environment(self, sdk: Any, pools: Pools) -> Any:
         variable = self.sdk.upper()
