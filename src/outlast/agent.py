@@ -15,7 +15,7 @@ from outlast.toolsets.hooks import Hooks
 
 
 class Agent(AgentDefinition, Generic[OutputT]):
-    """A definition. It holds no state, so one object serves any number of sessions at once.
+    """A definition. One object serves any number of sessions at once.
 
     Args:
         model: `anthropic:NAME`, `openai:NAME`, `openai-chat:NAME` or a `Model`. In a list, each takes over a request

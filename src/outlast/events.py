@@ -490,7 +490,7 @@ class ChildConfirmed(Event, frozen=True, tag="child_confirmed"):
     agent_id: str
 
 
-class Success(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Success(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Where to find a call that is known to have worked."""
 
     call: str

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Self, cast
 
 from msgspec.structs import replace
@@ -85,8 +85,7 @@ class Runner:
         self._woken: set[str] = set()
         self._paused: dict[str, _Backoff] = {}
         self._stopping: asyncio.Task[None] | None = None
-        # A `Session` keeps its folded state, so that its next run reads only what is new.
-        self._session = lru_cache(256)(lambda id, name: self._agents[name].session(id, store=self.store, deps=deps))
+        self._deps = deps
 
     @property
     def active(self) -> Collection[str]:
@@ -217,7 +216,7 @@ class Runner:
             self._notifier.notice(id, agent, event)
             self._publish(id, event)
 
-        self._running[id] = self._session(id, agent)
+        self._running[id] = self._agents[agent].session(id, store=self.store, deps=self._deps)
         try:
             result = await take_over(self._running[id], None, listen)
         finally:

@@ -30,6 +30,7 @@ from outlast.runtime.event_loops import blocking, blocking_iterator
 from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
+from outlast.runtime.sessions.recent import RecentJournals
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns import commands
@@ -76,7 +77,7 @@ class Session(Generic[OutputT]):
         self.id = check_session_id(id)
         self.store = open_store(store)
         self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
-        self._idle_journals: list[Journal] = []
+        self._journals = agent.recent_journals if agent else RecentJournals()
         self._answered_in: TreeReader | None = None
 
     def __repr__(self) -> str:
@@ -330,7 +331,8 @@ class Session(Generic[OutputT]):
         """
         check = partial(locking.check_root, agent=self._name, tenant=self._tenant)
         await deletion.delete(self.store, self.id, bool(force), check)
-        self._idle_journals, self._answered_in = [], None
+        self._journals.take(self.store, self.id)  # So that its text does not stay in memory.
+        self._answered_in = None
 
     async def compact(self, summarize: bool = True) -> bool:
         """Replace the older history by the model's summary, or by excerpts. Returns whether there was any to cut."""
@@ -472,16 +474,13 @@ class Session(Generic[OutputT]):
     @contextmanager
     def _journal(self, above: tuple[Listener, ...] = ()) -> Iterator[Journal]:
         """Each use has a folded journal to itself, so a call from another task or thread shares no state."""
-        try:
-            journal = self._idle_journals.pop()
-        except IndexError:
-            journal = Journal(self.store, self.id)
+        journal = self._journals.take(self.store, self.id)
         journal.listeners = self._agent.listeners(above) if self._agent else above
         try:
             yield journal
         finally:
             journal.listeners = ()
-            self._idle_journals = [journal]
+            self._journals.give_back(journal)
 
     async def _view(self, journal: Journal, may_create: bool = False) -> TreeReader:
         view = TreeReader(journal)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from outlast.errors import SessionNotFound, UsageError
 from outlast.journal.files import FileStore
@@ -30,6 +30,8 @@ StoreLike = Store | str | os.PathLike[str] | None
 """What `store=` takes: a folder, a `postgresql://` URL, a `Store`, or None for the default."""
 
 _METHODS = [name for name in vars(Store) if not name.startswith("_")]
+_folder = lru_cache(16)(FileStore)
+"""An object remembers which files it has made durable, so a program that names its folder at each turn keeps one."""
 
 
 def open_store(store: StoreLike = None) -> Store:
@@ -43,7 +45,7 @@ def open_store(store: StoreLike = None) -> Store:
     if isinstance(store, str) and re.search(r"(^|\s)(host|dbname|password|user)=", store):
         raise UsageError("Give a database as a postgresql:// URL, not as key=value pairs.")
     if isinstance(store, str | os.PathLike):
-        return FileStore(store)
+        return _folder(os.path.abspath(os.path.expanduser(store)))
     if missing := [name for name in _METHODS if not hasattr(store, name)]:
         lacks = f", which lacks {', '.join(missing)}" if "acquire" not in missing else ""
         raise UsageError(f"A store is a folder, a postgresql:// URL or a Store, not a {type(store).__name__}{lacks}.")

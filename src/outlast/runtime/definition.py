@@ -17,6 +17,7 @@ from outlast.runtime import builtin_tools
 from outlast.runtime.jobs import in_background
 from outlast.runtime.schedules import Schedule, checked_schedules
 from outlast.runtime.sessions.journal import Listener
+from outlast.runtime.sessions.recent import RecentJournals
 from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hooks
 from outlast.toolsets.tool import AnyTool, Tool, Toolset, tool
@@ -67,6 +68,7 @@ class AgentDefinition:
         self.limits, self.on_event = limits or Limits(), on_event
         self.background = bool(background)
         self.talk_while_waiting = None if talk_while_waiting is None else bool(talk_while_waiting)
+        self.recent_journals = RecentJournals()
         self.output: Shape | None = None
         if output_type not in (None, str):
             from outlast.toolsets import hints

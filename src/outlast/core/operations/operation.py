@@ -7,7 +7,6 @@ root has the doubts and the answers, so that one fold sees every doubt in the tr
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -170,6 +169,8 @@ class Operation:
     stands_for: str | None = None
     """For a step of a reversal: the id under which it ran."""
 
+    _own_key = _fingerprint = ""  # Caches. They have no annotation, so no snapshot keeps them.
+
     def __init__(
         self, asked: Call | ev.Proposed, nonce: str, seq: int, as_of: int = 0, parent: "Operation | None" = None
     ) -> None:
@@ -193,16 +194,14 @@ class Operation:
 
     @property
     def key(self) -> str:
+        self._own_key = self._own_key or ids.call_key(self.nonce, self.id)
         return self.borrowed_key or self._own_key
 
-    @cached_property
-    def _own_key(self) -> str:
-        return ids.call_key(self.nonce, self.id)
-
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """Of its arguments as they were given."""
-        return fingerprint(self.arguments)
+        self._fingerprint = self._fingerprint or fingerprint(self.arguments)
+        return self._fingerprint
 
     @property
     def attempt(self) -> int:
@@ -281,7 +280,7 @@ class Operation:
     def _edited(self, event: ev.CallEdited) -> None:
         self._move(Trigger.EDIT, IDLE)
         review, self.arguments = self.review, event.arguments
-        vars(self).pop("fingerprint", None)
+        self._fingerprint = ""
         review.edit, review.edited_at, review.checked = event, event.decision or review.edited_at, not event.decision
 
     def _checked(self, _: ev.CallChecked) -> None:

@@ -18,8 +18,10 @@ from outlast.messages import AssistantMessage, Call, Message, ToolMessage
 
 def match_keys(names: Iterable[str], given: str, match: str | None) -> tuple[str, ...]:
     """Two calls match if they share a key. That of the arguments as `given` survives a change to the tool's code."""
-    prints = (given,) if match in (None, given) else (given, match)
-    return tuple([f"{name} {each}" for name in names for each in prints])
+    keys: tuple[str, ...] = ()
+    for name in names:
+        keys += (f"{name} {given}",) if match in (None, given) else (f"{name} {given}", f"{name} {match}")
+    return keys
 
 
 def recorded_match(event: ev.CallStarted | ev.Doubted, arguments: dict[str, Any]) -> str | None:

@@ -29,6 +29,7 @@ from outlast.core.calls.facts import (
 )
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.outcome import AttemptOutcome, Succeeded
+from outlast.core.operations.phases import Closed, Idle, Running
 from outlast.core.state.history import to_show
 from outlast.core.state.session import State
 from outlast.core.steps import waits
@@ -115,9 +116,9 @@ class Driver(CallEngine):
 
     def _movable(self) -> bool:
         operation, run = self.operation, self.run
-        if operation.result or not self.may_move():
+        if (phase := type(operation.phase)) is Closed or not self.may_move():
             return False
-        if operation.wait is None and operation.child is None:  # Nothing can block it, so the time is not needed.
+        if phase is Idle or phase is Running:  # Nothing can block it, so the time is not needed.
             return True
         closes_anyway = self.facts.ending and operation.parent and operation.wait and not operation.unresolved
         return bool(closes_anyway) or not run.tree.state.blocked(run.state, operation, clock.now())

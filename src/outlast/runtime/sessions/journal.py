@@ -244,11 +244,10 @@ class Journal:
             for future in waiting:
                 if not future.done():
                     future.set_result(None)
-        instruments = metrics.instruments()
         for event, line in batch:
             if type(event) in logs.NOTABLE:
                 logs.observe(event, self.state)
-                if instruments:
+                if instruments := metrics.instruments():
                     instruments.observe(event, self.state)
             self.index.note(event, self.size, self.size + len(line), self._lines)
             self.size, self._lines = self.size + len(line), self._lines + 1
