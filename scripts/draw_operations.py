@@ -4,7 +4,7 @@ from pathlib import Path
 
 from outlast.core.operations.phases import TRANSITIONS
 
-PAGE = Path(__file__).parent.parent / "docs" / "concepts" / "operations.md"
+PAGE = Path(__file__).parent.parent / "docs" / "concepts" / "interrupted-calls.md"
 OPENING, CLOSING = "<!-- drawn by scripts/draw_operations.py -->", "<!-- end of drawing -->"
 
 

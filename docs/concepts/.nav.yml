@@ -1,1 +1,1 @@
-nav: [interrupted-calls.md, guarantees.md, operations.md, annotated-journal.md, "*", glossary.md]
+nav: [guarantees.md, interrupted-calls.md, annotated-journal.md, glossary.md]

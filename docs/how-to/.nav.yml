@@ -3,49 +3,28 @@ nav:
   - index.md
   - Build an agent:
       - agents.md
-      - payments.md
+      - tools.md
       - ledger.md
       - sql.md
       - workspace.md
       - mcp.md
-      - sub-agents.md
-      - hooks.md
-      - long-sessions.md
   - Wait for people, services and time:
-      - approvals-and-steering.md
-      - notifications.md
+      - approvals.md
       - steps-and-waits.md
-      - webhooks-and-timers.md
-      - background-work.md
-      - schedules.md
-  - Guard an agent that you already have:
-      - langgraph.md
-      - pydantic-ai.md
-      - openai-agents.md
-      - mcp-proxy.md
+      - runner.md
+  - Use what you already have:
       - guard.md
-  - Choose a model:
       - models.md
-      - gemini.md
-      - doctor.md
-      - fallback-and-cost.md
-      - wrapping-a-model.md
   - Serve users:
       - server.md
       - sync-apps.md
       - chat-front-end.md
-      - tenants.md
       - operator-page.md
   - Run in production:
-      - production.md
       - deployment.md
-      - runner.md
       - batches.md
-      - changing-tools.md
-      - upgrading.md
-      - tracing.md
+      - monitoring.md
       - deleting-data.md
   - Test and repair:
       - crash-testing.md
-      - check-and-repair.md
-      - salvage.md
+      - repair.md

@@ -18,7 +18,7 @@ REFUND = [call("refund", order="7", cents=500)]
 @pytest.fixture
 def recipe():
     """The tool of the payments guide, as it is printed there."""
-    page, names = Path(__file__).parents[2] / "docs/how-to/payments.md", {}
+    page, names = Path(__file__).parents[2] / "docs/how-to/tools.md", {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[:2]:
         exec(block, names)
     return names["refund"]
