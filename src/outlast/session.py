@@ -87,7 +87,8 @@ class Session(Generic[OutputT]):
     def sync(self) -> "SyncSession[OutputT]":
         """Each method as a blocking one, for code with no event loop: `session.sync.run("Hi")`.
 
-        If an exception such as a time limit or Ctrl-C ends the wait, the turn is suspended before that goes on.
+        If an exception such as a time limit ends the wait, the turn is suspended before that goes on. Ctrl-C cancels
+        the turn, unless a workspace's command is running: then it suspends the turn, and the command goes on.
         """
         return SyncSession(self)
 
@@ -462,6 +463,13 @@ class Session(Generic[OutputT]):
             found = await with_earlier(self.store, (await self._view(journal)).state, result.pending)
         return dataclasses.replace(result, pending=found)
 
+    async def _interrupt(self) -> bool:
+        """What Ctrl-C does. Work that can go on without this process, such as a long build, is not thrown away."""
+        with self._journal() as journal:
+            calls = (await self._view(journal)).state.open_operations()
+            goes_on_alone = any(call.started and call.started.scratch for _, call in calls)
+        return await (self.suspend(grace=0) if goes_on_alone else self.cancel())
+
     async def _is_running(self) -> bool:
         summary = await self.store.summary(self.id)
         return summary is not None and summary.state == "running"
@@ -519,9 +527,9 @@ class SyncSession(Generic[OutputT]):
     """`Session.sync`. The methods are assigned one by one so that a type checker infers their signatures."""
 
     def __init__(self, session: Session[OutputT]) -> None:
-        self.run = blocking(session.run)
-        self.resume = blocking(session.resume)
-        self.stream = blocking_iterator(session.stream)
+        self.run = blocking(session.run, session._interrupt)
+        self.resume = blocking(session.resume, session._interrupt)
+        self.stream = blocking_iterator(session.stream, session._interrupt)
         self.events = blocking_iterator(session.events)
         self.result = blocking(session.result)
         self.context = blocking(session.context)

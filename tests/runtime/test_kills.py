@@ -187,13 +187,13 @@ def run_until_ctrl_c(folder, ledger, is_async):
 
 
 @pytest.mark.parametrize("is_async", [True, False], ids=["async tool", "sync tool"])
-async def test_ctrl_c_in_run_sync_suspends_the_turn(nursery, is_async, tmp_path, ledger):
+async def test_ctrl_c_in_run_sync_cancels_the_turn_for_good(nursery, is_async, tmp_path, ledger):
     victim = nursery.start(run_until_ctrl_c, tmp_path, ledger, is_async)
     wait_until(ledger.orders)
     victim.signal(signal.SIGINT)
     assert victim.result() == "KeyboardInterrupt"
     assert [each.tool for each in (await Session("s", store=tmp_path).result()).unknown] == ["pay"]
-    assert (await work(ONE_CALL, tmp_path, ledger)).status == "completed"
+    assert (await work(ONE_CALL, tmp_path, ledger)).status == "cancelled"
     assert ledger.orders() == ["a"]
 
 

@@ -81,7 +81,7 @@ async def assert_tree_at_rest(folder):
         prompts[records[0]["agent"]] = [record["prompt"] for record in of_type(records, "turn_start")]
         for event in await events_of(Session(path.stem, store=folder)):
             state.apply(event)
-        assert all(handle.phase == "parked" for handle in state.handles)
+        assert all(handle.phase == "parked" for handle in state.children)
     return prompts
 
 

@@ -13,11 +13,11 @@ from outlast import events as ev
 from outlast.cli import exits
 from outlast.cli.advice import Advice
 from outlast.cli.live import Live
+from outlast.cli.signals import with_signals
 from outlast.cli.terminal import DIM, YELLOW, Screen, complain, dump_json, err, out, plain_data, prints_aside
 from outlast.core.values import Result
 from outlast.errors import ModelError, OutlastError
 from outlast.reports.wording import instant
-from outlast.runtime.signals import with_signals
 from outlast.service.notifications import deliver
 from outlast.service.retry_rules import reason_of
 from outlast.service.webhooks import Webhook
@@ -84,7 +84,7 @@ class TurnReporter:
 
         try:
             with prints_aside():
-                stoppers: Any = {signal.SIGINT: session.cancel, signal.SIGTERM: session.suspend}
+                stoppers: Any = {signal.SIGINT: session._interrupt, signal.SIGTERM: session.suspend}
                 result, self.signal = await with_signals(watch(), stoppers)
         finally:
             live.end_line()

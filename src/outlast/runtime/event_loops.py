@@ -13,16 +13,18 @@ import os
 import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from outlast.errors import UsageError
+from outlast.errors import OutlastError, UsageError
 from outlast.runtime import greenlets
 from outlast.runtime.jobs import background_tasks
 
 T = TypeVar("T")
 P = ParamSpec("P")
+Interrupt = Callable[[], Coroutine[Any, Any, bool]]
+"""Asks the work to stop, after Ctrl-C. It returns whether the work will now end by itself."""
 _WAKE_SECONDS = 0.2
 """An exception that another thread sets, as Dramatiq's time limit does, is raised only when the waiter wakes."""
 
@@ -78,11 +80,17 @@ class _LoopThread:
                         self.call.exit = error
                         self.call.cancel()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Coroutine[Any, Any, T], interrupt: Interrupt | None = None) -> T:
         call = self.call = _BlockingCall(work)
         try:
             self.loop.call_soon_threadsafe(call.start, context=contextvars.copy_context())
-            call.wait()
+            try:
+                call.wait()
+            except KeyboardInterrupt:
+                with suppress(OutlastError):
+                    if interrupt and asyncio.run_coroutine_threadsafe(interrupt(), self.loop).result():
+                        call.wait()
+                raise
         except BaseException:
             self.loop.call_soon_threadsafe(call.cancel)
             call.wait()  # After a second exception, the loop finishes this alone.
@@ -122,28 +130,30 @@ def is_running() -> bool:
     return asyncio._get_running_loop() is not None
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
+def run(work: Coroutine[Any, Any, T], interrupt: Interrupt | None = None) -> T:
     """Wait for async work. If an exception ends the wait, the work is cancelled, and has ended before that goes on."""
     try:
         with _borrowed() as thread:
-            return thread.run(_then_clean_up(work))
+            return thread.run(_then_clean_up(work), interrupt)
     except UsageError:
         work.close()  # It may have been refused before it began.
         raise
 
 
-def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+def blocking(function: Callable[P, Coroutine[Any, Any, T]], interrupt: Interrupt | None = None) -> Callable[P, T]:
     """The form of an async function that sync code calls."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         _check_no_loop(function)
-        return run(function(*args, **kwargs))
+        return run(function(*args, **kwargs), interrupt)
 
     return call
 
 
-def blocking_iterator(function: Callable[P, AsyncGenerator[T, None]]) -> Callable[P, Generator[T, None, None]]:
+def blocking_iterator(
+    function: Callable[P, AsyncGenerator[T, None]], interrupt: Interrupt | None = None
+) -> Callable[P, Generator[T, None, None]]:
     """The same for an async generator. Its tasks go on between items, until the iterator is closed or dropped."""
 
     @wraps(function)
@@ -153,7 +163,7 @@ def blocking_iterator(function: Callable[P, AsyncGenerator[T, None]]) -> Callabl
         with _borrowed() as thread:
             try:
                 while True:
-                    yield thread.run(_awaited(anext(items)))
+                    yield thread.run(_awaited(anext(items)), interrupt)
             except StopAsyncIteration:
                 pass
             finally:

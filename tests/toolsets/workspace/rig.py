@@ -32,7 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 reply, store, setup = json.loads(sys.argv[1])
 exec(setup)
 script = [[ToolCall(str(number), *call) for number, call in enumerate(reply)], "Done."]
-asyncio.run(Agent(ScriptedModel(script), tools=[Workspace(".", approval=False)]).run("Go.", session="s", store=store))
+Agent(ScriptedModel(script), tools=[Workspace(".", approval=False)]).run_sync("Go.", session="s", store=store)
 """
 
 

@@ -10,12 +10,14 @@ import pytest
 from tests.support import forks
 from tests.support.command import ROOT, Outlast, wait_for
 from tests.support.strict_server import MODELS, Call, StrictServer
-from tests.toolsets.workspace.rig import BUILD, BUILT, living, runs, shell, write
+from tests.toolsets.workspace.rig import BUILD, BUILT, runs, shell, write
 
 CHAT = "chat", "--workspace", ".", "--model", MODELS["openai-chat"], "-s", "s"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_chat_takes_its_build_up_again_and_its_files_can_be_rewound(folder, number):
     with StrictServer([[Call(*write("f", "x")), Call(*shell(BUILD))], "It failed."]) as server:
         outlast = Outlast(folder, preload=[forks.PROVIDERS], **server.env())
@@ -32,17 +34,6 @@ def test_chat_takes_its_build_up_again_and_its_files_can_be_rewound(folder, numb
     assert server.requests[-1].last.text == BUILT and len(runs()) == 1 and server.refusals == []
     rewound = outlast("rewind", "s", "2", "--files").stdout
     assert f"Restored {folder}/f\nNot taken back: {BUILD}\n" in rewound and not Path("f").exists()
-
-
-def test_ctrl_c_in_chat_cancels_the_turn_and_so_ends_the_command(folder):
-    with StrictServer([Call(*shell(BUILD))]) as server:
-        outlast = Outlast(folder, preload=[forks.PROVIDERS], **server.env())
-        with outlast.started(*CHAT) as process:
-            print("Build it.\ny", file=process.stdin, flush=True)
-            wait_for(runs, process)
-            process.send_signal(signal.SIGINT)
-            wait_for(lambda: not living(group=runs()[0]), process)
-            assert "The turn was cancelled" in process.communicate()[1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Ctrl-C cancels and SIGTERM suspends, for a turn that has the main thread to itself."""
+"""Stopping on Ctrl-C and SIGTERM, for a turn that has the main thread to itself."""
 
 import asyncio
 import signal
