@@ -5,9 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from outlast import CallRefused, Cap, Held, NotPending, ToolError, UsageError
+from outlast import Agent, CallRefused, Cap, Happened, Held, NotPending, ToolError, UsageError
 from outlast.testing import Clock
 from tests.ledger.shop import Shop
+from tests.support.agents import Watched, call
 
 DAY = timedelta(days=1)
 DAILY = Cap(250, sum="cents", per=DAY)
@@ -26,6 +27,17 @@ async def test_the_calls_of_one_reply_and_of_many_sessions_pass_no_cap(any_store
     await shop.session(pending[0].session_id).approve(pending[0].id)
     await shop.session(pending[0].session_id).resume()
     assert len(shop.paid) == 3
+
+
+async def test_a_sub_agents_call_counts_once_its_doubt_is_resolved(any_store):
+    shop = Shop(any_store, caps=[Cap(1)])
+    shop.faults.append(TimeoutError())
+    helper = Agent(Watched([call("refund", order="7")], "Done."), name="helper", tools=[shop.refund])
+    lead = Agent(Watched([call("helper", message="Refund it.")], "Done."), subagents=[helper])
+    session = lead.session("first", store=any_store)
+    [doubt] = (await session.run("Go")).unknown
+    await session.resolve(doubt.id, Happened("Refunded."))
+    assert (await shop.held("second", order="8")).over_cap and shop.paid == ["7"]
 
 
 async def test_each_customer_has_a_sliding_window(tmp_path):

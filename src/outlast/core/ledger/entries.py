@@ -219,6 +219,8 @@ class Entry(Struct, omit_defaults=True):
             return (), None
         if own is None and self.retained:
             return self.retained[1].charges, self.retained[1].charged
+        if own is None and self.reservation:  # A sub-agent's doubt is in the root's journal, which may be read first.
+            return self.reservation.claim.charges, self.reservation.claim.at
         if own is None:
             return max(((doubt.charges, doubt.at) for doubt in self.doubts.values()), key=lambda each: len(each[0]))
         if finding and finding.by == "retry" and own.failed:
