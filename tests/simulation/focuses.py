@@ -42,6 +42,7 @@ FOCUSES = {
     "retrying namesakes": Focus(Kind("put", "retry", honours_keys=True), _LOST, actions=("cancel",), two_services=True),
     "lost reads": Focus(Kind("look", read_only=True, timeout=0.5), {"tool: slow": 0.5}, actions=("cancel", "run")),
     "readers": Focus(Kind("refund", approved_above=0), {}, actions=("read",), punctual=False),
+    "lists and power cuts": Focus(_PAY, {}, actions=("read", "read", "run"), mortality=0.5),
     "retries": Focus(Kind("put", "retry", honours_keys=True), {"tool: unknown after its effect": 0.5}),
     "mail and crashes": Focus(_PAY, {"disk: sync failed": 0.1}, actions=("send", "send", "resume"), mortality=0.9),
     "slow siblings": Focus(_PAY, {"tool: slow": 0.4}, calls_per_reply=(3,)),

@@ -206,7 +206,7 @@ def overlook_queued_messages(real, self, state, *now):
     return bool(state.turn) and real(self, state, *now)
 
 
-@mutant(rules.RUNS_END, folder_index.FolderIndex, "_note_differences")
+@mutant(rules.RUNS_END, folder_index.FolderIndex, "_note_differences", suits=focused_on("lists and power cuts"))
 def trust_the_index_after_a_power_cut(real, self, db, found, since):
     known = db.execute("select id, size, modified, inode, mail from journals").fetchall()
     real(self, db, found | {id: tuple(signature) for id, *signature in known}, since)

@@ -43,7 +43,7 @@ def take_freeing_for_approval(real, operation, *rest):
 
 @mutant(APPROVED_AS_SHOWN, starting, "approval", suits=focused_on("new defaults"))
 def run_a_new_default_unasked(real, operation, *rest):
-    asked = starting.last_approval(operation)
+    asked = operation.review.last_approval
     return None if asked and asked.question in operation.review.answers else real(operation, *rest)
 
 

@@ -33,7 +33,9 @@ class ForgetfulModel(Model):
     def __init__(self, shop):
         self._shop, self._random = shop, shop.random
         self._asked = {}
-        """By the label of a call with no result yet: what its request held."""
+        """By the label of a call with no result yet: its action, and what its request held."""
+        self._withheld = {}
+        """By label: the payments that a notice may be about, if it does not quote the result."""
 
     async def reply(self, request, on_text):
         shop, messages = self._shop, request.messages
@@ -61,8 +63,13 @@ class ForgetfulModel(Model):
         oracle, knowing = self._shop.oracle, set()
         for message, text in texts:
             is_result = isinstance(message, ToolMessage) and message.name not in SUBAGENTS
-            if is_result and (asked := self._asked.pop(message.label, None)) and text.startswith(NOTICE):
-                oracle.refused_as_repeat(text, asked & knowing)  # A compaction may have come in between.
+            if is_result and text.startswith(NOTICE):
+                if asked := self._asked.pop(message.label, None):
+                    action, held = asked
+                    oracle.refused_as_repeat(text, held & knowing)  # A compaction may have come in between.
+                    if not oracle.quoted_in(text):
+                        self._withheld[message.label] = {each for each in oracle.payments() if each.action == action}
+                knowing |= self._withheld.get(message.label, set())
             if is_result or text.startswith(_NOTICES):
                 knowing |= oracle.quoted_in(text)
         return knowing
@@ -82,6 +89,7 @@ class ForgetfulModel(Model):
         shop.calls_left -= 1
         name, arguments, label = self._random.choice(shop.scenario.tools), some_arguments(shop), shop.unique("id")[:-1]
         cents = min(arguments["cents"], MOST_CENTS) if shop.scenario.hooked else arguments["cents"]
-        shop.oracle.asked(conversation, action_of(name, arguments | {"cents": cents}), knowing)
-        self._asked[label] = knowing
+        action = action_of(name, arguments | {"cents": cents})
+        shop.oracle.asked(conversation, action, knowing)
+        self._asked[label] = action, knowing
         return ToolCall(label, name, arguments)
