@@ -107,8 +107,10 @@ class Host:
                 raise
             shop.count("host: is told of a misspelt name")
             text = None
-        except _TOOL_ERRORS:
+        except _TOOL_ERRORS as error:
             text = None
+            if isinstance(error, TimeoutError) and not entry.has_run:
+                shop.oracle.given_up.add(call.tool)
         finally:
             if not entry.process.dead:
                 self._under_way.remove(entry)
@@ -141,7 +143,7 @@ class Host:
             if not entry.has_run:
                 action = action_of(entry.call.tool, entry.call.arguments)
                 self._noticed |= {
-                    each for each in self._shop.oracle.requests if each.action == action and each.is_confirmed
+                    each for each in self._shop.oracle.requests if each.action == action and each.confirmed_at
                 }
         for entry in self._under_way:
             entry.knowing |= self._noticed

@@ -83,8 +83,8 @@ class Request:
     """When its function raised, or its process died."""
     on_its_way: bool = False
     ended: bool = False
-    is_confirmed: bool = False
-    """Whether its receipt has come back from its function, from `verify` or from a person."""
+    confirmed_at: object = None
+    """When its receipt last came back from its function, from `verify` or from a person."""
 
     @property
     def may_land(self):
@@ -99,6 +99,8 @@ class RepeatOracle:
     def __init__(self, fail, count):
         self._fail, self._count = fail, count
         self.requests, self._by_receipt = [], {}
+        self.given_up = set()
+        """The tools of the guarded calls that were cancelled before they ran. Such a call may stay open for good."""
         self._approved_keys, self._shipments = set(), {}
 
     def under(self, key):
@@ -195,6 +197,8 @@ class RepeatOracle:
     @staticmethod
     def _is_freed(payment, earlier):
         """A call in doubt may also be tried again after the repeat that a person has let run in spite of it."""
+        if earlier in payment.freed:
+            return True
         pairs = (payment, earlier), (earlier, payment)
         return payment.key != earlier.key and any(each.key == b.key for a, b in pairs for each in a.freed)
 
@@ -215,19 +219,21 @@ class RepeatOracle:
         return False
 
     def _is_confirmed(self, request):
-        return any(each.is_confirmed for each in self.under(request.key))
+        return any(each.confirmed_at for each in self.under(request.key))
 
     def _judge_across_sessions(self, payment, earlier):
         """Here it is not enough that a model knows. Only a person can let the repeat run."""
         if rivals := [each for each in earlier if self._holds(each, payment)]:
-            if not self._is_freed(payment, rivals[-1]):
+            # A person is shown the success that was confirmed last, which may be of a doubt that began earlier.
+            newest = [each for each in rivals[:-1] if each.confirmed_at and each.confirmed_at > rivals[-1].began]
+            if not any(self._is_freed(payment, each) for each in (*newest, rivals[-1])):
                 self._fail(ONCE, f"{payment} repeats {rivals[-1]}, and no person was asked about that")
             self._count("paid again: a person freed it from another session's call")
 
     def _holds(self, earlier, payment):
         one, other = earlier.conversation, payment.conversation
         if payment.action.tool == ONCE_TOOL:
-            return one is not other or earlier.is_confirmed
+            return one is not other or earlier.confirmed_at
         if one is other or (one.due and other.due):
             return False
         if payment.action.cents is None:
@@ -239,6 +245,8 @@ class RepeatOracle:
 
     def was_held_at_rest(self, action, cents):
         """A new session's call did not run, when no call was running and every doubt had been resolved."""
+        if action.tool in self.given_up:
+            return
         if action.tool == CAPPED_TOOL and sum(each.cents for each in self.payments(CAPPED_TOOL)) + cents > CAP:
             return
         if action.cents is not None or all(each.action != action for each in self.payments()):

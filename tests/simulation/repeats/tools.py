@@ -27,7 +27,7 @@ def look_up(shop, key):
     """What the bank shows now. It cannot show a request that is still on its way."""
     paid = next((request for request in shop.oracle.under(key) if request.receipt), None)
     if paid:
-        paid.is_confirmed = True
+        paid.confirmed_at = shop.time()
     return Happened(paid.receipt) if paid else NotHappened()
 
 
@@ -62,7 +62,7 @@ async def _pay(name, ctx, order, cents):
         await asyncio.sleep(shop.pause())
         if shop.fault("tool: raises after acting"):
             raise shop.random.choice((KeyError, SessionTerminated))(CARD)
-        request.is_confirmed = True
+        request.confirmed_at = shop.time()
         if host:
             host.returned(request)
         return f"Paid to {CARD}, with {request.receipt}"
