@@ -18,7 +18,7 @@ PUBLIC = {
         WriterDisplaced build_synthetic_result detect_unresolved_tool_calls events handles tool
         Callback JournalTooNew Prices Runner Schedule StepFailed WaitExpired complete
         CallRefused Guard Held current_key
-        HookFailed Hooks Notification Refuse Replace ToolError Wait Webhook sessions""",
+        Cap Effect effects HookFailed Hooks Notification Refuse Replace ToolError Wait Webhook sessions""",
     "outlast.fleet": "Fleet GivenUp",
     "outlast.history": "Change Format Problem Repaired check repair",
     "outlast.integrations.langchain": "GuardMiddleware",
@@ -32,7 +32,7 @@ PUBLIC = {
     "outlast.otel": "configure",
     "outlast.server": "App Caller create_app",
     "outlast.testing": "Clock CrashTestFailed ScriptedModel ToolCall Trial crash_test crash_test_async replay",
-    "outlast.tools": "ask_user sleep",
+    "outlast.tools": "Restored Workspace ask_user sleep",
 }
 
 

@@ -231,6 +231,12 @@ def test_nothing_runs_while_the_policy_names_a_tool_that_the_server_lacks(rig):
     assert "policy names pay_back" in listed["error"]["message"] and rig.calls("refund") == []
 
 
+def test_nothing_runs_while_an_identity_names_an_argument_that_the_tool_lacks(rig):
+    with rig.raw(policy={"refund": {"identity": ["ordre"]}}):
+        assert "name the argument 'ordre'" in text_of(rig.ask(request("refund", order="7")))
+    assert rig.calls("refund") == []
+
+
 async def test_a_policy_can_name_a_verify_and_keep_approvals_from_the_client(rig):
     (rig.folder / "checks.py").write_text(
         "import outlast\ndef found(*_):\n print('noise')\n return outlast.Happened('found')"

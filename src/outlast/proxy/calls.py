@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.errors import OutcomeUnknown, OutlastError
+from outlast.errors import OutcomeUnknown, OutlastError, UsageError
 from outlast.guard import Guard, Held
 from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.journal import FileStore
@@ -79,23 +79,30 @@ class Calls:
             response = await self._upstream.list_tools(params if isinstance(params, dict) else {})
         except (NotSent, OutcomeUnknown) as error:
             return {"error": {"code": INTERNAL_ERROR, "message": str(self._upstream.unreachable(error))}}
-        if "result" in response and (missing := self._unknown_names()):
-            message = f"The proxy's policy names {', '.join(sorted(missing))}, but the MCP server has no such tool."
+        if "result" in response and (message := self._policy_problem()):
             log.error("%s", message)
             return {"error": {"code": INTERNAL_ERROR, "message": message}}
         return response
 
-    def _unknown_names(self) -> set[str]:
+    def _policy_problem(self) -> str | None:
         """A misspelt name in the policy would leave its tool without its options, such as an approval."""
         self._host.known_names.update(self._upstream.tools)
-        return self._settings.policy.keys() - self._host.known_names - {"*"}
+        if missing := self._settings.policy.keys() - self._host.known_names - {"*"}:
+            return f"The proxy's policy names {', '.join(sorted(missing))}, but the MCP server has no such tool."
+        try:
+            for name in self._settings.policy:
+                if isinstance(schema := field(self._upstream.tools.get(name), "inputSchema"), dict):
+                    self._host.check_arguments(name, schema.copy)
+        except UsageError as error:
+            return str(error)
+        return None
 
     async def call_tool(self, params: Any) -> Message:
         """The response, without its id."""
         name, arguments = field(params, "name"), field(params, "arguments")
         if not (isinstance(name, str) and name and isinstance(arguments, dict | None)):
             return {"error": {"code": INVALID_PARAMS, "message": "A call needs a name, and an object of arguments."}}
-        if self._unknown_names() and "error" in (listed := await self.list_tools({})):
+        if self._policy_problem() and "error" in (listed := await self.list_tools({})):
             return _text(params, f"This call was not run. {field(listed, 'error', 'message')}", is_error=True)
         call = self._describe(name, arguments or {}, params.get("_meta"))
         try:
