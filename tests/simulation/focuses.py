@@ -36,6 +36,7 @@ FOCUSES = {
     "slow tools": Focus(Kind("mail", "ask", verified=True, timeout=0.5), {"tool: slow": 0.6}),
     "hasty people": Focus(Kind("wire", "ask", timeout=0.5), {"tool: slow": 0.6, "person: answers early": 1}),
     "held calls": Focus(_PAY, _LOST, freeing=1, calls_per_reply=(2,)),
+    "doubts between turns": Focus(_PAY, _LOST, actions=("run",), calls_per_reply=(1,)),
     "held approvals": Focus(Kind("refund", identity=("order",), approved_above=1), _LOST, freeing=1),
     "identities": Focus(Kind("gift", identity=("order", "cents")), _LOST),
     "namesakes": Focus(_PAY, _LOST, two_services=True),

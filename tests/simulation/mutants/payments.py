@@ -58,12 +58,13 @@ def hold_nothing(real, *args):
     return iter(())
 
 
-@mutant(PAID_ONCE, snapshots, "load", suits=focused_on("held calls"))
+@mutant(ACCOUNTED_FOR, snapshots, "load", suits=focused_on("doubts between turns"))
 async def leave_doubts_out_of_a_snapshot(real, *args):
     if found := await real(*args):
         state = found[1]
         if not state.turn:
             state.shared.doubts.clear()
+            state.shared.unresolved.clear()
     return found
 
 
