@@ -1,1 +1,1 @@
-nav: [guarantees.md, interrupted-calls.md, annotated-journal.md, glossary.md]
+nav: [guarantees.md, interrupted-calls.md, glossary.md]

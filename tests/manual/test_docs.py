@@ -62,7 +62,7 @@ def respond(seen):
     return Call("refund", {"order": "7", "cents": 500}) if "refund" in seen.tools and not seen.replies else "Done."
 
 
-async def test_the_tutorial_prints_what_it_shows_and_leaves_the_annotated_journal(tmp_path):
+async def test_the_tutorial_prints_what_it_shows(tmp_path):
     """Each `$` line runs, and its output must match the page. There, `...` stands for any lines."""
     page, environment = (DOCS / "tutorial.md").read_text(), clean_environment()
     (tmp_path / "support.py").write_text("\n".join(code for _, code in BLOCK.findall(page)))
@@ -73,8 +73,6 @@ async def test_the_tutorial_prints_what_it_shows_and_leaves_the_annotated_journa
         match words:
             case ["export", assignment]:
                 environment.update([assignment.split("=")])
-            case ["rm", name]:
-                (tmp_path / name).unlink()
             case ["cat", name]:
                 printed = (tmp_path / name).read_text()
             case ["CRASH=1", "outlast", *arguments]:
@@ -88,9 +86,6 @@ async def test_the_tutorial_prints_what_it_shows_and_leaves_the_annotated_journa
                 pytest.fail(f"This test cannot run: {command}")
         pattern = "(.*\n)*".join(map(re.escape, RANDOM_ID.sub("ID", shown).split("...\n")))
         assert re.fullmatch(pattern, RANDOM_ID.sub("ID", printed)), f"$ {command}\n{printed}"
-
-    annotated = re.findall(r'^{"type": "(.*?)"', (DOCS / "concepts" / "annotated-journal.md").read_text(), re.MULTILINE)
-    assert annotated == [event.type async for event in Session("ticket-2", store=tmp_path / ".outlast").events()]
 
 
 def outlast(arguments, folder, environment):
