@@ -4,7 +4,7 @@ from pathlib import Path
 
 from outlast.core.operations.phases import TRANSITIONS
 
-PAGE = Path(__file__).parent.parent / "docs" / "concepts" / "interrupted-calls.md"
+PAGE = Path(__file__).parent.parent / "docs" / "internals" / "architecture.md"
 OPENING, CLOSING = "<!-- drawn by scripts/draw_operations.py -->", "<!-- end of drawing -->"
 
 
@@ -18,14 +18,12 @@ def moves() -> dict[tuple[str, str], list[str]]:
 
 
 def drawing() -> str:
-    """A diagram of the moves between phases, and a table that also has those that stay in one phase."""
+    """A diagram of the moves between phases."""
     lines = ["```mermaid", "stateDiagram-v2", "    [*] --> idle"]
     for (source, target), triggers in moves().items():
         if source != target:
             lines.append(f"    {source} --> {target}: {' / '.join(triggers)}")
-    lines += ["```", "", "| From | When | To |", "|---|---|---|"]
-    lines += [f"| {source} | {' / '.join(why)} | {target} |" for (source, target), why in moves().items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, "```"])
 
 
 def redrawn(page: str) -> str:

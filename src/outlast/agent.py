@@ -25,7 +25,8 @@ class Agent(AgentDefinition, Generic[OutputT]):
         instructions: A string, or `instructions(ctx)`, which is asked once a turn and whose answer is recorded.
         tools: Functions, with or without `@tool`, MCP servers, and a `Workspace`.
         output_type: The type of `Result.output`, if not text.
-        on_event: Called with each event of its sessions and their children.
+        on_event: Called with each event of its sessions and their children, on the event loop, so keep it quick. An
+            async function is not awaited, and an exception is only logged.
         background: As a sub-agent, it works in the background: its parent's model gets a receipt and goes on.
         talk_while_waiting: A new message gets a reply while the turn waits, and withdraws no approval or timer.
             By default that is so while a resumable call has begun, in this agent or a sub-agent.

@@ -204,7 +204,12 @@ class Reply(Struct, frozen=True):
 
 
 class SizeLimits(Struct, frozen=True, kw_only=True):
-    """What a provider accepts in one request, apart from tokens. `None` means no known limit."""
+    """What a provider accepts in one request, apart from tokens. `None` means no known limit.
+
+    To make a request fit, Outlast first drops attachments that are too large by themselves. Then it drops the oldest
+    until half of the limit is free, since each change costs the provider's prompt cache. It compacts a history that is
+    mostly text, and drops the newest attachments last. The store keeps the originals.
+    """
 
     request_bytes: int | None = None
     """The whole body, in which attachments are base64."""

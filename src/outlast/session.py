@@ -378,7 +378,10 @@ class Session(Generic[OutputT]):
         return fork
 
     async def import_history(self, messages: Sequence[Any], *, format: "Format") -> "list[Change]":
-        """Make this new session from a provider's message list, and return what had to be repaired."""
+        """Make this new session from a provider's message list, and return what had to be repaired.
+
+        A call with no result is in doubt. It has no idempotency key, so `verify`'s `NotHappened` does not count for it.
+        """
         from outlast.history import convert, repair
 
         agent, repaired = self._needs_agent(), repair(messages, format=format)

@@ -18,17 +18,17 @@ class Limits:
     """Bounds for each turn. `None` means no bound."""
 
     steps: int | None = None
-    """Replies from the model."""
+    """Replies from the model. The calls of the last one still run."""
     tokens: int | None = None
     """Input and output tokens, those of children included."""
     seconds: float | None = None
-    """Time spent running. Waiting is free."""
+    """Time spent running. Waiting is free. At the limit, running tools are interrupted."""
     depth: int = 3
-    """Levels of sub-agents below this one."""
+    """Levels of sub-agents below this one. A deeper delegation gets an error result."""
     children: int = 8
-    """Sub-agents that run at once."""
+    """Sub-agents that run at once. Further ones queue."""
     calls: int = 16
-    """Tools that run at once."""
+    """Tools that run at once. Further calls queue."""
     context_tokens: int | None = 150_000
     """The size of the history at which it is compacted."""
     result_chars: int | None = 40_000
@@ -121,7 +121,12 @@ class Result(Generic[OutputT]):
     """The answer. `None` unless the turn completed."""
     session_id: str
     reason: str | None = None
-    """Why it was cancelled or stopped."""
+    """Why it was cancelled or stopped.
+
+    A cancelled turn has `cancelled`, `superseded`, `rewound` or `ended`. A stopped one has the name of a limit, or
+    `circuit_breaker`, `malformed-stop-reason`, `truncated`, `refused (...)`, `paused`, `invalid_output` or `ruled_out`.
+    It is `no_turn` if `resume` finds that no prompt was ever recorded.
+    """
     pending: list[Pending] = field(default_factory=list)
     """What a waiting turn needs from a person."""
     usage: Usage = NO_USAGE

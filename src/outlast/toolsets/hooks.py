@@ -29,7 +29,11 @@ Hook = Callable[[ToolContext, Any], Replace | Refuse | Awaitable[Replace | Refus
 class Hooks:
     """Each takes `(ctx, value)`, may be async, and returns `None`, `Replace(value)` or `Refuse(reason)`.
 
-    A hook that raises, returns anything else or takes over a minute refuses.
+    A hook that raises, returns anything else or takes over a minute refuses. Only its error's type is recorded.
+
+    A step whose call or result is refused raises `StepFailed`, and after a refused result it still counts as done for
+    `undo`. `call` also sees a person's edit, but not a retry, an undo, invalid arguments or Outlast's own tools. A
+    sub-agent's own hooks run before its parent's. A replaced input is matched with a retry by its `request_id` alone.
     """
 
     input: Hook | None = None

@@ -253,6 +253,13 @@ def tool(
 ) -> Any:
     """Make a tool of a function, sync or async. Its hints and docstring give the schema.
 
+    A parameter is described by its entry in the docstring, or by `Annotated[int, "text"]`. Each key of an unpacked
+    `TypedDict` is a parameter. The model does not see a `ToolContext`, an argument that `functools.partial` has bound,
+    or a parameter with a default whose type JSON cannot express.
+
+    The model gets a string as it is, an `Attachment` as an attachment, and any other result as JSON, with binary data
+    in base64 and secrets masked.
+
     Args:
         if_interrupted: For a call that started and has no result: `report` that to the model, `retry` it under the
             same key, or `ask` a person.

@@ -18,8 +18,10 @@ class Cap:
     """Bounds the sum of an argument, or the number of calls. Running, doubtful and successful calls count.
 
     Args:
-        limit: The most that they may add up to. A call that would pass it needs approval.
-        sum: The argument to add up. Without it, each call counts as 1.
+        limit: The most that they may add up to. A call that would pass it needs approval. It can be at most
+            10**12, and amounts are exact to a millionth.
+        sum: The argument to add up. Without it, each call counts as 1. A negative amount counts as 0. One that is no
+            number, or is above the limit by itself, always needs approval.
         by: Arguments, or `context.KEY`. Each of their values has a total of its own.
         per: The length of a sliding window, in seconds or as a `timedelta`. Without it, calls count for ever.
         wait: Whether a call that would pass the limit waits its turn instead, as under a rate limit.

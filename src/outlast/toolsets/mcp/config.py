@@ -39,6 +39,9 @@ class _ConfiguredServer(msgspec.Struct):
 def load_servers(path: str | os.PathLike[str], options: Mapping[str, ServerOptions] | None = None) -> list[MCPServer]:
     """The servers of an `mcpServers` file, in order of name. Each prefixes its tools with its name.
 
+    `${NAME}` and `${NAME:-default}` come from the environment. A server with `"disabled": true` is left out. Other
+    clients' fields, such as `timeout`, are ignored, but an option such as `approval` outside "outlast" is an error.
+
     Args:
         options: For a server's name, the options of its `MCPServer`. They override those that the file gives under
             the server's "outlast" key.

@@ -52,6 +52,10 @@ class MCPServer(Toolset):
     Each running turn has a connection of its own. Inside `async with server:`, or with `keep_alive`, the sessions on
     one event loop share one instead.
 
+    In a tool's name, a character that providers refuse becomes `_`. Arguments are checked against the tool's schema
+    before approval, though a remote `$ref` is never fetched. The model gets a result's text and structured content,
+    and its images and PDFs as attachments.
+
     Args:
         env: Added to the few variables, such as PATH and HOME, that the command inherits.
         name: What messages call the server.
