@@ -50,6 +50,9 @@ class Runner:
     It resumes a session that has crashed, has a new message or answer, or has reached the end of a sleep, and it fires
     the agent's schedules. Any number of runners may share a store. Leaving the block suspends the running turns.
 
+    Each turn starts with a copy of the context variables that were set when the block was entered. A notification that
+    fails is tried again after pauses that double up to 5 minutes. `on_event` must be quick, and not async.
+
     Args:
         agent: One agent, or several with different names. Sessions of other agents are left alone.
         deps: What tools get as `ctx.deps`.

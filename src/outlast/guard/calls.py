@@ -21,6 +21,12 @@ from outlast.toolsets.tool import tool as make_tool
 class Guard:
     """Runs tool calls so that a crash repeats none of them blindly. Any threads and processes may share a store.
 
+    An approval is used up when its call starts. With `if_interrupted="retry"` a call gets three attempts, and with
+    `"ask"` one that ends in doubt raises `Held` in place of its exception. A `timeout` raises `OutcomeUnknown`. If more
+    than 5 seconds of a `settle` time are left, the call raises `Held` and does not wait. A framework's own tool is
+    compared before its validation, so in its `identity` 7 matches "7", case is ignored, and a missing value matches
+    any.
+
     Args:
         store: A folder, a `postgresql://` URL or a `Store`. The default is `$OUTLAST_STORE`, else `./.outlast`.
         tools: `@tool` options by tool name. Each takes the place of the same option on the tool itself.
@@ -46,7 +52,11 @@ class Guard:
         self._tool_of = lru_cache(KEPT_TOOLS)(make_tool)
 
     def session(self, scope: str) -> Session[str]:
-        """The session that holds this scope's journal. Use it to read the scope and to answer what is pending."""
+        """The session that holds this scope's journal. Use it to read the scope and to answer what is pending.
+
+        Commands take its `id`, and not the scope. It refuses `send` and `signal`, and runners leave it alone. While a
+        call is running, ending, deleting or copying it raises `SessionBusy`.
+        """
         return Session(session_id(scope), store=self.store)
 
     async def call(

@@ -59,6 +59,10 @@ class GuardCapability(AbstractCapability[Any]):
 
     A hold is a deferred approval. If the run cannot end with `DeferredToolRequests`, the model is told instead.
 
+    An approval answers only the question that its pause showed, whose id is in the metadata of the history's last
+    response. If a front end drops that, pass the question back as the approval's metadata. A recorded result comes back
+    as a saved history would hold it, so a model object becomes a dict.
+
     Args:
         guard: The default is a `Guard` on the default store.
         tools: `@tool` options by tool name.

@@ -220,7 +220,12 @@ class _MessagesTransport(SDKTransport):
 
 
 class AnthropicModel(Adapter):
-    """A model behind Anthropic's Messages API, or a server that speaks it."""
+    """A model behind Anthropic's Messages API, or a server that speaks it.
+
+    `max_tokens` is 16,384 by default, plus any thinking budget. Signatures cover all that comes before them, so
+    thinking from before a compaction, or a change of tools or instructions, is left out. The Bedrock and Vertex clients
+    encode the whole history again for each request.
+    """
 
     size_limits = SizeLimits(request_bytes=32_000_000, images=100, image_bytes=5 * 2**20)
 

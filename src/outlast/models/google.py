@@ -133,6 +133,11 @@ class GoogleModel(Adapter):
     """A Gemini model, on the Gemini API or on Vertex AI. It needs the `google` extra.
 
     `client` is a `google.genai.Client`. `settings` are fields of the REST request, such as `generationConfig`.
+
+    The client's `retry_options` and `extra_body` are not used. `streamFunctionCallArguments` is refused, and
+    `cachedContent` cannot be combined with instructions or tools. A very long reply is continued, with up to 8 requests
+    in all. An image that the model makes stays in the history, but is not part of the answer. The SDK encodes the whole
+    history for each request.
     """
 
     size_limits = SizeLimits(request_bytes=100_000_000, images=3000)

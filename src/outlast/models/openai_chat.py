@@ -149,7 +149,11 @@ class _ChatTransport(OpenAITransport):
 
 
 class OpenAIChatModel(Adapter):
-    """A model behind any Chat Completions server: OpenAI, vLLM, Ollama, llama.cpp and others."""
+    """A model behind any Chat Completions server: OpenAI, vLLM, Ollama, llama.cpp and others.
+
+    If the host or the name says Mistral, DeepSeek or Gemini, requests follow that provider's rules for call ids and
+    reasoning. A stream must end with a finish reason or `[DONE]`. A stop reason that is not known counts as a refusal.
+    """
 
     size_limits = wire.OPENAI_LIMITS
 

@@ -108,7 +108,7 @@ _BY_LOOP: dict[asyncio.AbstractEventLoop, Pools] = {}
 async def server_sent_events(response: Any, decoder: Decoder) -> AsyncGenerator[list[Json], None]:
     """The events of a streamed `httpx2.Response`, as one list for each chunk that arrives. It closes the response.
 
-    The SDKs' own decoders cost more CPU, and hide both pings and `[DONE]`: see "How replies are read" in the manual.
+    The SDKs' own decoders cost more CPU, and hide both pings and `[DONE]`, which show a stalled or cut stream.
     """
     splitter = _EventSplitter()
     async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:

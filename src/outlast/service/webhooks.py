@@ -15,6 +15,9 @@ _REQUEST_SECONDS = 10
 class Webhook:
     """An `on_waiting` that posts each notification as JSON, signed as Standard Webhooks specifies.
 
+    The body has `type` (`outlast.pending` or `outlast.given_up`), `timestamp`, and the `Notification` as `data`. The
+    header `webhook-id` is its id. Deliveries are recorded for each URL, so a new one gets all that is still pending.
+
     Args:
         url: Where to post. Only an answer with a 2xx status counts as a delivery, and no redirect is followed.
         secret: The key that the receiver verifies with: `whsec_` and then base64.

@@ -81,6 +81,10 @@ def crash_test(agent: AgentSource, prompt: Prompt, **options: Unpack[Options]) -
 
     The tools really run. Raises `CrashTestFailed`, or returns the trials that crashed.
 
+    `setup`, `check` and `answer` may be async. In `supply`, `"poll#2"` serves the second wait of that name, and an
+    exception stands for a callback's error. An undo that raises is abandoned, unless `answer` says otherwise. A tool
+    that is still running 30 seconds after the crash fails the trial.
+
     Args:
         agent: An agent, or a function that builds one for each simulated process.
         setup: Resets the outside world before each trial. What it returns is the tools' `ctx.deps`.

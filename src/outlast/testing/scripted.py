@@ -102,6 +102,8 @@ class RecordedModel(ScriptedModel):
 def replay(agent: A, journal: str | os.PathLike[str], *, store: StoreLike = None) -> A:
     """A copy of the agent in which it and each sub-agent give the replies of a recorded session.
 
+    Sub-agents are matched by name and first message, so two that share both get the same replies.
+
     Args:
         journal: The path of a `.jsonl` journal, or the id of a session in `store`.
     """

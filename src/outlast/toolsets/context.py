@@ -34,7 +34,11 @@ class Steps(Protocol):
 
 @dataclass(frozen=True)
 class Callback:
-    """An address for one answer from outside, such as a webhook's. `ctx.callback` makes it."""
+    """An address for one answer from outside, such as a webhook's. `ctx.callback` makes it.
+
+    The token reveals only the root session's id. It is masked for the model, in spans and in `outlast show`, but the
+    journal holds it in full. A fork and a salvage need new tokens.
+    """
 
     token: str
     """Whoever has this can answer, with `outlast.complete` or `POST /callbacks/{token}`."""
@@ -79,6 +83,11 @@ class ToolContext(Generic[DepsT]):
 
         The tool's options apply, as they do to a model's call. Raises `StepFailed` if it fails or is denied, and
         `UsageError` if an argument would not arrive as it is given.
+
+        A `datetime` keeps its offset, but not the name of its zone. Bytes that are not UTF-8 need pydantic's
+        `Base64Bytes`. If the result is refused, the step's `undo` gets `None` as the output. If a recorded result no
+        longer fits its type, the call waits for a person. A step cannot be resumable: to share code, call the other
+        function with this `ctx`.
         """
         steps = self._resumable(name)
         if not callable(tool):
@@ -86,7 +95,10 @@ class ToolContext(Generic[DepsT]):
         return await steps.reach("step", name, arguments, tool=tool)
 
     async def sleep(self, name: str, until: Duration | datetime, /) -> None:
-        """Wait for a number of seconds or a `timedelta`, or until a `datetime` with a time zone."""
+        """Wait for a number of seconds or a `timedelta`, or until a `datetime` with a time zone.
+
+        A negative duration is a deadline that has passed. Once the deadline is recorded, later runs keep it.
+        """
         await self._resumable(name).reach("timer", name, {}, until=until)
 
     async def wait(self, name: str, timeout: Duration | None = None) -> Any:

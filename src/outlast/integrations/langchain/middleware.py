@@ -36,6 +36,11 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
     List it last, so that the retries of other middleware pass through it.
 
+    An interrupt also takes `Happened(output)`, `NotHappened()`, True or False, and asks again with a `problem` for any
+    other value. LangGraph offers an answer with no interrupt id again on every resume, so a repeat of it is ignored:
+    give the id to use one answer twice in a step. Sub-agents share their parent's thread, so a tool that several call
+    at once needs an `identity`.
+
     Args:
         guard: The default is a `Guard` on the default store.
         tools: `@tool` options by tool name.

@@ -25,6 +25,11 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     This changes the agent, and returns it. It covers the function tools and MCP servers of the agent, of its clones,
     and of the agents that it hands off to or uses as tools. A hold is an interruption.
 
+    An approval answers only the question that was open when the run paused. The SDK pauses once for each call, so at a
+    second question the model is told that the call is held. An SDK session drops a call that has no output, so the
+    model learns of it only by asking again. Results that only the provider keeps, as with `previous_response_id`, count
+    as left out of the request.
+
     Args:
         guard: The default is a `Guard` on the default store.
         tools: `@tool` options by tool name.
