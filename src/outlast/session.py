@@ -195,6 +195,10 @@ class Session(Generic[OutputT]):
         """Let a waiting call run. `resume` acts on it. Here and on the other decisions, `by` records who decided.
 
         `arguments` replace all those of the call. If they do not fit `Pending.schema`, this raises `UsageError`.
+
+        An argument that is left out gets its default. One that is left as it was shown keeps its value, even a masked
+        secret, but an edit cannot carry a new secret. If the tool's own validator refuses an edit, the call is pending
+        again under a new id. The model is not told `by`, which has at most 200 characters.
         """
         by, edit = checked_person(by), None if arguments is None else verbs.typed_value(arguments, "The arguments")
         if arguments is not None and not isinstance(edit, dict):
@@ -223,6 +227,8 @@ class Session(Generic[OutputT]):
 
         Steps that have no `undo` still stand, and stay pending as a partly done call. The undos are run by the writer
         that is running a turn, or else by this call. A session without an agent leaves them to the next `resume`.
+
+        It raises `UsageError` while a step has an unknown outcome, or while a repeat is going on from the steps.
         """
         by = checked_person(by)
         with self._journal() as journal:
