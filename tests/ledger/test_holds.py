@@ -238,3 +238,17 @@ async def test_an_hourly_job_is_meant_to_repeat_unless_its_tool_has_once(tmp_pat
 def test_a_bad_option_is_refused_where_the_tool_is_defined(options, cause):
     with pytest.raises(UsageError, match=cause):
         Shop(None, **options)
+
+
+async def test_a_second_refund_that_a_person_approves_has_a_key_of_its_own(any_store):
+    shop = Shop(any_store, **ORDER)
+    shop.faults.append(TimeoutError())
+    unknown = await shop.held("first", {"order": "7"}, {"order": "7"})
+    await shop.session("first").resolve(unknown.id, NotHappened())
+    await shop.ask("second")
+    for _ in range(2):
+        for pending in (await shop.session("first").resume()).pending:
+            await shop.session("first").approve(pending.id)
+    await shop.session("first").resume()
+    assert shop.keys[:2] == [unknown.idempotency_key] * 2 and len(shop.keys) == 3
+    assert shop.keys[2] != unknown.idempotency_key

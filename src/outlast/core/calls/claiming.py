@@ -51,6 +51,9 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
     granted: Run | Enter | Record = planned
     start = planned.events[-1] if isinstance(planned, Run) else None
     if isinstance(planned, Run) and isinstance(start, ev.CallStarted):
+        if start.key and not operation.started and any(r.key == start.key and r.state == "done" for r in answer.rivals):
+            # Another session has used the key that it would take over, so a service would ignore this second action.
+            start = replace(start, key=None, attempt=1)
         start = _in_place_of(replaced, start, operation) if replaced else start
         granted = (Enter if tool.resumable else Run)([*planned.events[:-1], start])
     claimant, is_attempt = facts.claimant, isinstance(start, ev.CallStarted)
