@@ -155,7 +155,7 @@ def test_show_follows_a_crash_down_the_tree(outlast):
 
 def test_resume_all_passes_over_trouble(outlast):
     for session in ("a-damaged", "b-crashed"):
-        crash(outlast, session, calls("again"))
+        crash(outlast, session, calls("again", to=session))
     journal = outlast.folder / ".outlast/a-damaged.jsonl"
     journal.write_text(journal.read_text().replace('"type":"call_started"', "oops"))
     for session, agent in (("c-mail", "agent"), ("d-other", "limited"), ("e-done", "agent")):

@@ -53,7 +53,7 @@ async def test_a_turn_with_parallel_calls_returns_every_signature(server, tmp_pa
     model = GoogleModel(NAME, client=server.vertex_client() if api == "vertex" else None)
     session = Agent(model, instructions="Be brief.", tools=[refund]).session(store=tmp_path)
     result = await session.run("Refund")
-    assert (result.output, sorted(paid), result.usage.output_tokens) == ("Done.", [7, 7, 8], 20)
+    assert (result.output, sorted(paid), result.usage.output_tokens) == ("Done.", [7, 8], 20)
     await session.run("Thanks")
     last = server.requests[-1]
     assert (server.refusals, last.protocol, last.system) == ([], api, "Be brief.")

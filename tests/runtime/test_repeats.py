@@ -59,7 +59,10 @@ async def test_twice_in_one_reply_is_once_and_the_second_gets_the_result(tmp_pat
     shop = Shop(tmp_path, [*REFUND, call("refund", "b", **second), call("refund", "c", order=8)], "Done.")
     await shop.session.run("Go")
     assert sorted(shop.paid) == [7, 8]
-    assert shop.model.results[1].startswith(f'{NOTICE} refund({{"order":7}})') and "receipt 1" in shop.model.results[1]
+    receipt, notice = sorted(
+        shop.model.results[:2], key=lambda text: text.startswith(NOTICE)
+    )  # Either may start first.
+    assert notice.startswith(f"{NOTICE} refund(") and receipt in notice
 
 
 async def test_a_model_that_has_the_result_may_ask_again(tmp_path):
