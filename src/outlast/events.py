@@ -614,6 +614,8 @@ class Doubted(Event, frozen=True, tag="doubt"):
     """Whether it was copied from another session, which may itself go on with the call or undo it."""
     arose: Instant | None = None
     """In a fork: when its source recorded it."""
+    charges: tuple[Charge, ...] = ()
+    """As for its `call_started`."""
 
 
 class UndoRequested(Mail, frozen=True, tag="undo_requested"):

@@ -20,6 +20,7 @@ class Shop:
 
     def __init__(self, store, agent=None, **options):
         self.store, self.paid, self.contexts, self.faults = store, [], [], []
+        self.body_faults = []
         self.entered, self.may_finish = asyncio.Event(), asyncio.Event()
         self.may_finish.set()
 
@@ -36,6 +37,8 @@ class Shop:
         @tool(resumable=True)
         async def settle(order: str, ctx: ToolContext, fail: bool = False) -> str:
             await ctx.step("refund", refund, order=order)
+            if self.body_faults:
+                raise self.body_faults.pop(0)
             if fail:
                 raise ValueError("No stock.")
             return "Settled."

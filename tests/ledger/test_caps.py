@@ -80,6 +80,19 @@ async def test_an_approval_that_knew_nothing_of_the_cap_does_not_lift_it(tmp_pat
     assert both.over_cap and (await shop.session("later").resume()).output == "Done."
 
 
+@pytest.mark.parametrize("wait", [False, True])
+async def test_an_approval_lifts_only_the_caps_that_it_was_asked_about(tmp_path, wait):
+    shop = Shop(tmp_path, caps=[DAILY, Cap(1, per=3600, wait=wait)])
+    with Clock() as clock:
+        session, large = shop.session("s"), await shop.held("s", cents=300)
+        await shop.ask("other", order="8")
+        await session.approve(large.id)
+        result = await session.resume()
+        assert shop.paid == ["8"] and bool(result.wake_at) == wait
+        await session.approve(result.pending[0].id) if result.pending else clock.advance(timedelta(hours=2))
+        assert (await session.resume()).output == "Done." and shop.paid == ["8", "7"]
+
+
 async def test_an_edit_is_judged_again_by_the_caps(tmp_path):
     shop = Shop(tmp_path, caps=[DAILY])
     session, pending = shop.session("s"), await shop.held("s", cents=300)

@@ -135,6 +135,67 @@ async def test_after_not_happened_one_held_call_runs_in_its_place_and_it_never_r
     assert sorted(result.status for result in results) == ["completed", "waiting"]
 
 
+async def test_a_second_attempt_and_the_call_that_it_held_do_not_both_run(any_store, monkeypatch):
+    shop = Shop(any_store, if_interrupted="ask")
+    unknown, first = await shop.doubt(), shop.session("first")
+    await shop.held("second")
+    await first.resolve(unknown.id, NotHappened())
+    claim = first.store.claim
+
+    async def overtaken(wanted):
+        refusal = await claim(wanted)
+        if wanted.root_id == "first":  # It may start, and has not yet written that down.
+            await shop.session("second").resume()
+        return refusal
+
+    monkeypatch.setattr(first.store, "claim", overtaken)
+    monkeypatch.setattr(claiming, "RUNNING_SECONDS", 0)
+    assert (await first.resume()).output == "Done." and len(shop.paid) == 2
+
+
+async def test_a_fork_is_held_by_an_attempt_that_came_after_the_one_that_it_ruled_out(tmp_path):
+    shop = Shop(tmp_path, if_interrupted="ask", **ORDER)
+    unknown, first = await shop.doubt(), shop.session("first")
+    fork = await first.fork((await first.checkpoints())[0], "fork")
+    for session in first, fork:
+        await session.resolve(unknown.id, NotHappened())
+    shop.faults.append(TimeoutError())
+    await first.resume()
+    assert (await shop.held("fork")).earlier.state == "unknown" and len(shop.paid) == 2
+
+
+async def test_a_success_does_not_expire_while_its_match_waits_for_approval(tmp_path):
+    shop = Shop(tmp_path, approval=True, **ORDER)
+    with Clock() as clock:
+        for id, pending in [(id, await shop.held(id)) for id in ("friday", "monday")]:
+            await shop.session(id).approve(pending.id)
+            result = await shop.session(id).resume()
+            clock.advance(timedelta(days=3))
+    assert shop.paid == ["7"] and result.pending[0].earlier.session_id == "friday"
+
+
+async def test_a_success_does_not_expire_while_its_match_is_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(claiming, "RUNNING_SECONDS", 0)
+    shop = Shop(tmp_path, **ORDER)
+    with Clock() as clock:
+        first = await shop.running()
+        await shop.held("second")
+        shop.may_finish.set()
+        await first
+        clock.advance(timedelta(days=3))
+        assert (await shop.session("second").resume()).pending and shop.paid == ["7"]
+
+
+async def test_a_body_whose_process_died_holds_equal_arguments_with_no_identity(any_store):
+    shop = Shop(any_store)
+    shop.body_faults.append(Crash())
+    with pytest.raises(Crash):
+        await shop.ask("first", tool="settle")
+    assert (await shop.held("second", tool="settle")).earlier.session_id == "first"
+    assert (await shop.session("first").resume()).output == "Done."
+    assert (await shop.session("second").resume()).pending and shop.paid == ["7"]
+
+
 async def test_with_no_identity_only_a_recent_doubt_with_equal_arguments_and_context_holds(tmp_path):
     shop = Shop(tmp_path)
     with Clock() as clock:

@@ -55,11 +55,17 @@ def request_approval(
     return ev.CallWaiting(operation.id, operation.tool, None, detail, "approval", question, shown, until)
 
 
-def approved_over_cap(operation: Operation, facts: Facts) -> bool:
-    """Only those who were told of the cap can lift it, and only for the arguments that they were shown."""
-    asked = operation.review.last_approval
-    answer = operation.review.answers.get(asked.question) if asked and asked.over_cap else None
-    return bool(asked and answer and not _is_edit(answer) and amendments.approves(operation, asked, facts.shown))
+def caps_in_force(operation: Operation, facts: Facts) -> list[CapUse]:
+    """An approval lifts only the caps that its request told of, and only for the arguments that it showed."""
+    told = [
+        asked.detail or ""
+        for asked in operation.review.questions.values()
+        if asked.over_cap
+        and (answer := operation.review.answers.get(asked.question))
+        and not _is_edit(answer)
+        and amendments.approves(operation, asked, facts.shown)
+    ]
+    return [use for use in facts.caps if not any(_describe(use) in detail for detail in told)]
 
 
 def over_cap_request(

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.calls.approval import approved_over_cap, over_cap_request
+from outlast.core.calls.approval import caps_in_force, over_cap_request
 from outlast.core.calls.facts import Action, AskLedger, Facts, LoadDoubt, Pause, Record, ResolveElsewhere, Run
 from outlast.core.calls.interruptions import LONGEST_PAUSE, by_verify
 from outlast.core.calls.repeats import EarlierCall, Standing, Verdict, judge
@@ -33,7 +33,7 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
     answer, holds = facts.refusal or _NO_ANSWER, _holds(operation)
     if answer.replaced:
         return [refusal(operation, _REPLACED)]
-    done_since, replaced = _done_since(tool, now), []
+    done_since, replaced = _done_since(operation, tool, now), []
     for rival in answer.rivals:
         match judge(operation.kind, _as_earlier(rival, operation, facts, holds, done_since)):
             case Verdict.TAKE_OVER:
@@ -79,19 +79,20 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
         passed={rival.id: rival.state for rival in answer.rivals},
         replaces=start.replaces if isinstance(start, ev.CallStarted) else (),
         charges=charges_of(facts.caps) if facts.caps else (),
-        bounds=()
-        if not facts.caps or approved_over_cap(operation, facts)
-        else tuple(_bound(use, now) for use in facts.caps),
+        bounds=tuple(_bound(use, now) for use in caps_in_force(operation, facts)) if facts.caps else (),
         only_check=not is_attempt,
     )
     return AskLedger(wanted, granted, facts.refusal)
 
 
-def _done_since(tool: Rules, now: datetime) -> datetime | None:
+def _done_since(operation: Operation, tool: Rules, now: datetime) -> datetime | None:
+    """No success expires while a call waits for a person. A host that comes back to a held call asks anew, though."""
     if tool.identity is None or tool.once is False:
         return None
     seconds = HOLD_SECONDS if tool.once is None else tool.once
-    return _EVER if seconds is True or seconds >= now.timestamp() else now - timedelta(seconds=seconds)
+    waits = operation.review.questions.values()
+    asked = next((wait.ts for wait in waits if wait.kind == "approval" or operation.kind != "guarded"), now)
+    return _EVER if seconds is True or seconds >= asked.timestamp() else asked - timedelta(seconds=seconds)
 
 
 def _holds(operation: Operation) -> dict[str, list[ev.CallWaiting]]:
@@ -109,7 +110,9 @@ def _as_earlier(
     own = holds.get(rival.id, [])
     freed = any(isinstance(asker.review.answers.get(wait.question), ev.Decided) for wait in own)
     encloses = rival.key in facts.claimant.enclosing or bool(asker.parent and asker.parent.key == rival.key)
-    is_inherited = rival.state == "unknown" and rival.call in facts.shared.doubts  # Its own gate has judged that.
+    # The asker's own gate has judged a doubt that it inherited, but no attempt after one that was resolved there.
+    copy = facts.shared.doubts.get(rival.call) if rival.state == "unknown" else None
+    is_inherited = copy is not None and not (copy.resolution and rival.attempt > copy.event.attempt)
     was_held = rival.id in facts.foreign_doubts or any(wait.effect_state != "done" for wait in own)
     has_happened = rival.state == "done" and rival.was_resolved and was_held
     is_recent = done_since is not None and (rival.ended is None or rival.ended > done_since)
@@ -160,13 +163,13 @@ def _bound(use: CapUse, now: datetime) -> Bound:
 def _over_cap(
     operation: Operation, facts: Facts, tool: Rules, planned: Run | Record, answer: Refusal, now: datetime
 ) -> Action:
-    turns, passed = [], []
+    turns, passed, caps = [], [], caps_in_force(operation, facts)
     for index, oldest in answer.overdrawn.items():
-        cap = facts.caps[index].cap
+        cap = caps[index].cap
         if cap.wait and cap.seconds and oldest:
             turns.append(oldest + timedelta(seconds=cap.seconds))
         else:
-            passed.append(facts.caps[index])
+            passed.append(caps[index])
     asks_anyway = (
         isinstance(planned, list) and isinstance(wait := planned[-1], ev.CallWaiting) and wait.kind == "approval"
     )

@@ -72,8 +72,11 @@ class Claim(Struct, frozen=True, kw_only=True):
 
     @property
     def is_recorded(self) -> bool:
-        """Other claims need not wait for one that has no identity, no charge and nothing to take over."""
-        return not self.only_check and bool(self.identity or self.charges or self.replaces)
+        """Other claims need not wait for a first attempt that has no identity, no charge and nothing to take over.
+
+        A later attempt competes with the calls that its doubt has held.
+        """
+        return not self.only_check and bool(self.identity or self.charges or self.replaces or self.attempt > 1)
 
 
 class Rival(Struct, frozen=True, kw_only=True):
@@ -82,7 +85,8 @@ class Rival(Struct, frozen=True, kw_only=True):
     - In another tree, with the claim's identity: running, parked, unknown, or ruled out and not yet replaced.
     - With the claim's identity: the newest success that `done_since` and `series` admit, in another tree.
     - The same two in its own tree, if `own_tree` is set, but neither unknown nor ruled out.
-    - In another tree, with equal arguments and context: unknown since less than `HOLD_SECONDS` ago.
+    - In another tree, with equal arguments and context: unknown since less than `HOLD_SECONDS` ago, or a resumable call
+      that began in that time and whose process ended in its body.
     - Named by `held_by`.
 
     A call is unknown also if its process has ended and nobody has yet recorded the doubt.
@@ -92,6 +96,8 @@ class Rival(Struct, frozen=True, kw_only=True):
     state: ev.EffectState
     ended: datetime | None = None
     """When it was found to be done."""
+    attempt: int = 1
+    """Its latest."""
     by_identity: bool = False
     """Whether it has the claim's identity."""
     same_arguments: bool = False

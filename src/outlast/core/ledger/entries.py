@@ -94,7 +94,7 @@ class Standing(Struct, frozen=True):
     state: ev.EffectState | None
     """None if it is no effect."""
     since: datetime | None = None
-    """When it was found to be done, or fell into doubt."""
+    """When it was found to be done, or fell into doubt. For a body that was cut off, when its call started."""
     finding: Finding | None = None
     """The resolution that decided the state."""
     found_in: str = ""
@@ -192,7 +192,7 @@ class Entry(Struct, omit_defaults=True):
         ):
             return found
         if own.waits or (abandoned and own.resumable):
-            return Standing("parked")
+            return Standing("parked", None if own.waits else own.at)
         return found if abandoned else Standing("running")
 
     def _by_doubts(self, attempt: int) -> Standing:
@@ -221,10 +221,10 @@ class Entry(Struct, omit_defaults=True):
             return self.retained[1].charges, self.retained[1].charged
         if own is None and self.reservation:  # A sub-agent's doubt is in the root's journal, which may be read first.
             return self.reservation.claim.charges, self.reservation.claim.at
+        if finding and finding.by == "retry" and (own is None or own.failed):
+            return (), None  # The call that repeated it under its key counts for both.
         if own is None:
             return max(((doubt.charges, doubt.at) for doubt in self.doubts.values()), key=lambda each: len(each[0]))
-        if finding and finding.by == "retry" and own.failed:
-            return (), None  # The call that repeated it under its key counts for both.
         return own.charges, finding.at if finding and finding.by != "salvage" else own.at
 
     def as_rival(self, claim: Claim, standing: Standing) -> Rival | None:
@@ -234,6 +234,7 @@ class Entry(Struct, omit_defaults=True):
             id=self.id,
             state=standing.state,
             ended=standing.since if standing.state == "done" else None,
+            attempt=max([self.progress.attempt if self.progress else 1, *(d.attempt for d in self.doubts.values())]),
             by_identity=claim.identity is not None and subject.identity == claim.identity,
             same_arguments=not set(subject.arguments).isdisjoint(claim.arguments),
             was_resolved=standing.finding is not None,

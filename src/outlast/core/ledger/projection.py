@@ -249,7 +249,7 @@ class Projection:
             return
         id = effect_id(event.session_id, event.call)
         subject = self._subject(event, event.session_id, event.arguments, offset, event.kind == "undo")
-        self._doubts[id] = DoubtRecord(subject, event.attempt, event.ts)
+        self._doubts[id] = DoubtRecord(subject, event.attempt, event.ts, None, event.charges)
         self.bookmark.doubts[event.call] = id, self._doubts[id]
         for step in event.steps:
             if step.undoable:  # The first doubt that lists a step is about the call that ran it.

@@ -35,6 +35,7 @@ def doubt_about(
         operation.parent.tool if operation.parent and proposal and proposal.private else None,
         match=started.match if started else None,
         scratch=started.scratch if started else None,
+        charges=started.charges if started else (),
     )
 
 

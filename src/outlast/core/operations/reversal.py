@@ -47,9 +47,10 @@ def begin(request: ev.UndoRequested, doubt: ev.Doubted, doubts: Mapping[str, Dou
     """The reversal, with each step as its body would find it in the journal."""
     id = reversal_id(doubt.call)
     call = Operation(ev.Proposed(id, "undo", doubt.tool, doubt.arguments), nonce, request.seq)
-    call.started = ev.CallStarted(
-        id, doubt.tool, policy=doubt.policy, identity=doubt.identity, resumable=True, continues=doubt.call
-    )
+    call.started = ev.CallStarted(  # What it leaves standing is still that action, to the ledger too.
+        id, doubt.tool, policy=doubt.policy, identity=doubt.identity, match=doubt.match, charges=doubt.charges,
+        resumable=True, continues=doubt.call,
+    )  # fmt: skip
     call.phase = Waiting(ev.CallWaiting(id, doubt.tool, kind="undo"))
     call.body.failure = "A person has had this call undone."
     standing: list[ev.FinishedStep] = []
