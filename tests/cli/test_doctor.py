@@ -6,7 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from outlast.cli import app
+from outlast.cli.commands import app
 from outlast.errors import UsageError
 from tests.models.test_provider_moves import PROVIDERS
 from tests.support.strict_gemini import StrictGemini

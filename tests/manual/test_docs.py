@@ -14,7 +14,8 @@ import griffe
 import pytest
 import typer.main
 
-from outlast import Session, cli, events
+from outlast import Session, events
+from outlast.cli.commands import app
 from scripts import draw_operations
 from tests.support import forks
 from tests.support.strict_server import Call, StrictServer
@@ -120,7 +121,7 @@ def first_cells(page):
 
 def test_the_reference_has_every_command_and_flag():
     page = (DOCS / "reference" / "cli.md").read_text()
-    commands = typer.main.get_command(cli.app).commands
+    commands = typer.main.get_command(app).commands
     assert set(commands) - first_cells("cli.md") == {"demo"}  # It has a section in place of a row.
     # Of a pair such as --elicit and --no-elicit, the page shows the one that changes the default.
     names = {

@@ -12,12 +12,30 @@ from outlast.testing import Clock
 from tests.support.agents import Crash, events_of
 from tests.support.depot import Depot
 
+LEFT_OUT = {
+    "session_start",
+    "claimed",
+    "seen",
+    "format",
+    "configured",
+    "steered",
+    "child_confirmed",
+    "body_entered",
+    "abandoned",
+    "token_issued",
+    "repeated",
+    "call_checked",
+    "turn_prepared",
+    "notified",
+    "retained",
+}
+
 
 @pytest.mark.parametrize("kind", get_args(ev.Stored), ids=lambda kind: kind.__name__)
 def test_each_type_of_event_is_worded_or_deliberately_left_out(kind):
     worded = re.findall(r"case ev\.(\w+)\(", inspect.getsource(wording))
     is_worded = kind.__name__ in worded or kind is ev.Replied
-    assert is_worded != (kind.__struct_config__.tag in wording.LEFT_OUT), "Add it to reports/wording.py."
+    assert is_worded != (kind.__struct_config__.tag in LEFT_OUT), "Add it to reports/wording.py."
 
 
 async def entries_of(session, **options):

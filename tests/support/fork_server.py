@@ -13,10 +13,12 @@ import sys
 import tempfile
 import threading
 import types
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 
-import outlast
-from outlast.cli import app  # noqa: F401  (This loads every command, in any version.)
+import outlast.cli
+
+with suppress(ModuleNotFoundError):  # In the first release, `outlast.cli` itself loads every command.
+    import outlast.cli.commands
 
 
 def serve(connection):

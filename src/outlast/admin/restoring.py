@@ -12,7 +12,7 @@ from outlast.runtime.sessions import scratch
 from outlast.runtime.sessions.journal import Journal
 from outlast.toolsets.scratch import sync_folder
 from outlast.toolsets.workspace import changes
-from outlast.toolsets.workspace.changes import Change
+from outlast.toolsets.workspace.changes import FileChange
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Restoration:
     """If `carry_out` is cut short, the next plan finds some files already as they should be, and does the rest."""
 
     journal: Journal
-    by_file: dict[str, list[Change]] = field(default_factory=dict)
+    by_file: dict[str, list[FileChange]] = field(default_factory=dict)
     """The oldest first."""
     calls: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Restoration:
                 ) from error
         return Restored(sorted(self.by_file), self.commands)
 
-    async def first_content(self, change: Change) -> bytes | None:
+    async def first_content(self, change: FileChange) -> bytes | None:
         if change.before is None:
             return None
         if (content := await self.journal.store.get_blob(self.journal.id, change.before)) is None:
@@ -71,7 +71,7 @@ async def plan(journal: Journal, checkpoint: int) -> Restoration:
     return found
 
 
-def _is_intact(made: list[Change]) -> bool:
+def _is_intact(made: list[FileChange]) -> bool:
     """Whether these changes, some of which may never have landed, account for all that has happened to the file."""
     content = changes.hash_of(Path(made[0].file))
     for change in reversed(made) if content != made[0].before else ():
@@ -80,7 +80,7 @@ def _is_intact(made: list[Change]) -> bool:
     return content == made[0].before
 
 
-def _put_back(file: Path, content: bytes | None, made: list[Change]) -> None:
+def _put_back(file: Path, content: bytes | None, made: list[FileChange]) -> None:
     if content is None:
         file.unlink(missing_ok=True)
     elif changes.hash_of(file) != made[0].before:

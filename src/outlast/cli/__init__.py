@@ -1,7 +1,6 @@
 """The `outlast` command. `commands.py` has all of it, and is loaded only when it is needed."""
 
 import sys
-from typing import Any
 
 
 def print_version() -> None:
@@ -16,11 +15,3 @@ def main() -> None:
     from outlast.cli.commands import run
 
     run()
-
-
-def __getattr__(name: str) -> Any:
-    if name != "app":
-        raise AttributeError(f"module 'outlast.cli' has no attribute {name!r}")
-    from outlast.cli.commands import app
-
-    return app

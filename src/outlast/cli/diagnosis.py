@@ -12,7 +12,7 @@ from outlast.runtime import clock
 from outlast.runtime.sessions.tree import TreeReader
 
 
-class Finding(Struct, frozen=True):
+class Interruption(Struct, frozen=True):
     session_id: str
     tool: str | None
     """None if it is about the turn, and not about a call."""
@@ -21,10 +21,10 @@ class Finding(Struct, frozen=True):
     on_resume: str
 
 
-def diagnose(view: TreeReader, state: State) -> list[Finding]:
+def diagnose(view: TreeReader, state: State) -> list[Interruption]:
     turn = state.turn
     if not turn or not turn.open:
-        return [Finding(state.id, None, None, *_between_calls(view, state))]
+        return [Interruption(state.id, None, None, *_between_calls(view, state))]
     found = []
     for call in dict.fromkeys([*turn.batch, *state.open.values()]):
         if call.kind in WAIT_KINDS and view.state.blocked(state, call, clock.now()):
@@ -35,7 +35,7 @@ def diagnose(view: TreeReader, state: State) -> list[Finding]:
         elif _stopping(view, state) and call.kind != "undo":
             undoes = view.state.owes_undo(view.root.state)
             plan = f"{'undoes the finished steps' if undoes else 'runs nothing'}, and finishes stopping the turn."
-        found.append(Finding(state.id, call.tool, call.arguments, known, plan))
+        found.append(Interruption(state.id, call.tool, call.arguments, known, plan))
         if not call.result and (delivered := view.state.delivery(call)) and delivered[0].turn:
             found += diagnose(view, delivered[0])
     return found

@@ -11,7 +11,7 @@ from msgspec import Struct
 from outlast import events as ev
 from outlast.cli import exits
 from outlast.cli.advice import Advice
-from outlast.cli.diagnosis import Finding, diagnose
+from outlast.cli.diagnosis import Interruption, diagnose
 from outlast.cli.live import MARKS
 from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_of
 from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
@@ -221,7 +221,7 @@ def _draw_waits(summary: Summary, waits: list[Wait], tokens: bool) -> None:
             out.line(f"    Its token: {wait.token}" if tokens else "    --tokens prints its token.")
 
 
-def _draw_findings(summary: Summary, findings: list[Finding], mail: int) -> None:
+def _draw_findings(summary: Summary, findings: list[Interruption], mail: int) -> None:
     title = "Its process died. In flight:" if summary.state == "crashed" else "Work is left:"
     out.line("\n", (title, BOLD))
     for finding in findings:

@@ -1,8 +1,12 @@
 """Callback tokens. Whoever holds one can answer its callback, so it is masked wherever it is only shown."""
 
 import re
+from typing import Any
+
+import msgspec
 
 from outlast.core.ids import is_session_id
+from outlast.core.text import as_json
 
 _MARK = "~cb"
 _SECRET = re.compile(r"~cb[0-9a-f]{32}")
@@ -26,6 +30,11 @@ def root_of(token: object) -> str | None:
 
 def mask(text: str) -> str:
     return _SHOWN.sub("~[masked]", text)
+
+
+def mask_data(data: Any) -> Any:
+    """A copy of JSON data, with its tokens masked."""
+    return msgspec.json.decode(mask(as_json(data)))
 
 
 def split_unfinished(text: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from outlast.core.text import clip
 from outlast.errors import CallRefused, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.runtime import event_loops
-from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller
+from outlast.runtime.guarded.caller import KEPT_TOOLS, GuardedCaller, with_context
 from outlast.runtime.guarded.requests import HostCall, RecordedResult, checked_options
 from outlast.runtime.guarded.scopes import Scopes, session_id
 from outlast.runtime.sessions.tenancy import Tenant, checked_context
@@ -114,7 +114,7 @@ class Guard:
 
 
 def _call_function(tool: AnyTool, arguments: dict[str, Any]) -> Any:
-    return tool.function(**arguments, **dict.fromkeys(tool.parameters.context_parameters, GuardedCaller.context()))
+    return tool.function(**with_context(tool, arguments))
 
 
 def _value(tool: AnyTool, answer: Any) -> Any:

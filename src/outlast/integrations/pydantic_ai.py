@@ -13,6 +13,7 @@ from outlast.guard.host import Host, HostCall, RecordedResult, blocking
 from outlast.integrations import shared
 from outlast.integrations.history import CallRef, Delivered, HostMessage, Results, dangling, reply_id, visible
 from outlast.integrations.versions import cannot_import, require
+from outlast.runtime.guarded.caller import with_context
 from outlast.toolsets.json_forms import shown
 from outlast.toolsets.outcomes import HostErrors
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
@@ -191,7 +192,7 @@ class _GuardedToolset(WrapperToolset[Any]):
 
         async def run(arguments: dict[str, Any]) -> Any:
             if definition:
-                arguments = shared.with_context(definition, arguments)
+                arguments = with_context(definition, arguments)
             elif arguments == call.arguments:
                 arguments = tool_args
             else:  # A person has edited them.

@@ -2,7 +2,6 @@
 
 import hashlib
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 from outlast.core.values import Happened, NotHappened, Pending
@@ -11,7 +10,6 @@ from outlast.guard import Held
 from outlast.guard.host import Host, RecordedResult
 from outlast.integrations.history import CallRef
 from outlast.toolsets.outcomes import ExceptionTypes
-from outlast.toolsets.tool import AnyTool
 
 Answer = bool | Happened | NotHappened
 ANSWERS = (
@@ -88,8 +86,3 @@ def not_run(error: Held | OutcomeUnknown | ToolError) -> RecordedResult:
     if isinstance(error, Held | ToolError):
         return RecordedResult(str(error), is_error=True)
     return RecordedResult(f"The outcome of this call is unknown: it may have taken effect. {error}", is_error=True)
-
-
-def with_context(tool: AnyTool, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A `@tool` function's keyword arguments, for the guarded call that is running."""
-    return {**arguments, **dict.fromkeys(tool.parameters.context_parameters, Host.context())}

@@ -12,7 +12,7 @@ from time import perf_counter, time_ns
 from typing import Any, NamedTuple, TypeVar
 
 from outlast.journal import locks
-from outlast.journal.folder_database import Database, FileDatabase
+from outlast.journal.folder_database import FileDatabase, IndexDatabase
 from outlast.journal.threads import Threads
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ class Disk:
             except PermissionError:  # Only its owner may choose the time.
                 os.utime(folder)
 
-    def database(self, home: str) -> Database:
+    def database(self, home: str) -> IndexDatabase:
         return FileDatabase(home)
 
     def link(self, source: str, target: str) -> None:

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple, get_args
 
 from outlast.core.ledger.effects import SHOWN_AS, ShownState
-from outlast.core.ledger.entries import Entry, Standing
+from outlast.core.ledger.entries import LedgerEntry, Standing
 from outlast.core.ledger.words import checksums, signed_by, words_in
 from outlast.core.text import clip
 from outlast.errors import UsageError
@@ -74,7 +74,7 @@ class EffectQuery:
 class Listed(NamedTuple):
     """An effect as a store lists it. `reports/effects.py` fetches its text from the journals."""
 
-    entry: Entry
+    entry: LedgerEntry
     standing: Standing
     place: str
     """The `after` for those that follow it."""

@@ -29,7 +29,7 @@ _BUSY = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL
 _DAMAGED = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 
 
-class Database(Protocol):
+class IndexDatabase(Protocol):
     """Tables that are derived from the journals. A power cut may take the last commits, and damage all of them."""
 
     async def transact(self, work: Work[T], *, write: bool = True) -> T:

@@ -18,7 +18,7 @@ from outlast.errors import StoreError
 from outlast.events import FORMAT
 from outlast.journal import folder_lists
 from outlast.journal.disk import Disk, FileSignature
-from outlast.journal.folder_database import Database, Work
+from outlast.journal.folder_database import IndexDatabase, Work
 from outlast.journal.folder_summaries import read_ends
 from outlast.journal.linefile import close_locked, is_held, open_locked
 from outlast.journal.summary import Summary
@@ -37,7 +37,7 @@ _URGE_AT_LEAST = _URGE.format("max(coalesce(urgent_until, 0), excluded.urgent_un
 
 
 class FolderIndex:
-    def __init__(self, disk: Disk, folder: str, database: Database) -> None:
+    def __init__(self, disk: Disk, folder: str, database: IndexDatabase) -> None:
         self._disk, self._folder, self.database = disk, folder, database
         self._stamp: str | None = None
         """The last that this object knows to be on record."""

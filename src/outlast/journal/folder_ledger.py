@@ -11,13 +11,12 @@ from msgspec.structs import astuple
 from outlast.journal.disk import FileSignature
 from outlast.journal.folder_database import Work
 from outlast.journal.folder_index import FolderIndex
-from outlast.journal.ledger.rows import STILL_OPEN, Change, Row, as_text
-from outlast.journal.ledger.tables import Answer, Probe, Replaced, Tables, Unread, Window
+from outlast.journal.ledger.rows import STILL_OPEN, EffectRow, LedgerChange, as_text
+from outlast.journal.ledger.tables import Answer, CapWindow, Probe, Replaced, Tables, Unread
 
 T = TypeVar("T")
-_INSERT = (
-    f"insert into effects ({', '.join(Row.__struct_fields__)}) values ({', '.join('?' * len(Row.__struct_fields__))})"
-)
+_COLUMNS = EffectRow.__struct_fields__
+_INSERT = f"insert into effects ({', '.join(_COLUMNS)}) values ({', '.join('?' * len(_COLUMNS))})"
 _ALIKE = """
     select id from effects where given = ?1 and doubted > ?2 and root_id <> ?3
     union all select id from effects where validated = ?1 and doubted > ?2 and root_id <> ?3
@@ -83,7 +82,7 @@ class FolderTables(Tables):
             # The lines that came meanwhile would have raised `urgent_until`, if they were urgent.
             db.execute("update unread set urgent_until = null where session_id = ?", (id,))
 
-    async def save(self, change: Change) -> bool:
+    async def save(self, change: LedgerChange) -> bool:
         def work(db: Connection) -> bool:
             for id, seen in change.seen_bookmarks.items():
                 if _value(db, "select bookmark from bookmarks where session_id = ?", id) != seen:
@@ -95,7 +94,7 @@ class FolderTables(Tables):
 
         return await self._transact(work)
 
-    async def claim(self, probe: Probe, change: Change, writer: str | None) -> Answer:
+    async def claim(self, probe: Probe, change: LedgerChange, writer: str | None) -> Answer:
         def work(db: Connection) -> Answer:
             if unseen := [*_changed(db, change), *(id for id in _found(db, probe) if id not in change.seen_entries)]:
                 return Answer(unseen, {})
@@ -125,7 +124,7 @@ def _value(db: Connection, query: str, *parameters: object) -> Any:
     return row[0] if row else None
 
 
-def _changed(db: Connection, change: Change) -> Iterator[str]:
+def _changed(db: Connection, change: LedgerChange) -> Iterator[str]:
     query = "select entry from effects where id = ?"
     return (id for id, seen in change.seen_entries.items() if _value(db, query, id) != seen)
 
@@ -149,7 +148,7 @@ def _found(db: Connection, probe: Probe) -> Iterator[str]:
                 return
 
 
-def _total(db: Connection, window: Window, tool: str) -> int:
+def _total(db: Connection, window: CapWindow, tool: str) -> int:
     """Moving a window costs only the charges that enter or leave it."""
     key, since = (window.counter, tool, window.span), window.since
     query = "select since, high, low from totals where counter = ? and tool = ? and span = ?"
@@ -162,7 +161,7 @@ def _total(db: Connection, window: Window, tool: str) -> int:
     return int(high * 10**9 + low)
 
 
-def _apply(db: Connection, change: Change) -> None:
+def _apply(db: Connection, change: LedgerChange) -> None:
     for table in ("effects", "charges") if change.removed else ():
         db.executemany(f"delete from {table} where id = ?", zip(change.removed, strict=True))
     db.executemany(_INSERT, map(astuple, change.rows))

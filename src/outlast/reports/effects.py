@@ -16,7 +16,7 @@ from outlast.core.ledger.effects import SHOWN_AS, Effect, ShownState
 from outlast.core.ledger.projection import arguments_in
 from outlast.core.ledger.words import words_in
 from outlast.core.text import as_json
-from outlast.core.tokens import mask
+from outlast.core.tokens import mask_data
 from outlast.errors import JournalDamaged
 from outlast.journal import Store, StoreLike, codec, open_store
 from outlast.journal.effect_query import EffectQuery, Listed
@@ -92,10 +92,6 @@ def _fits(found: Effect, query: EffectQuery) -> bool:
     return all(f" {' '.join(words)} " in text for words in map(words_in, query.words.split()) if words)
 
 
-def _masked(data: Any) -> Any:
-    return data if (text := as_json(data)) == (shown := mask(text)) else msgspec.json.decode(shown)
-
-
 class _Texts:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -130,14 +126,14 @@ class _Texts:
         return Effect(
             id=entry.id,
             tool=subject.tool,
-            arguments={} if hidden.arguments else _masked(arguments or {}),
-            output=None if any(hidden) else _masked(_output(outcome, subject.call)),
+            arguments={} if hidden.arguments else mask_data(arguments or {}),
+            output=None if any(hidden) else mask_data(_output(outcome, subject.call)),
             state=SHOWN_AS[standing.state],
             at=at,
             session_id=subject.session_id,
             root_id=subject.root_id,
             seq=subject.seq,
-            context=_masked(context.context or {}) if isinstance(context, ev.SessionStart | ev.ContextSet) else {},
+            context=mask_data(context.context or {}) if isinstance(context, ev.SessionStart | ev.ContextSet) else {},
             idempotency_key=subject.key,
             approved_by=tuple({each.by: None for each in decisions if isinstance(each, ev.Decided) and each.by}),
             resolved_by=resolution.person or resolution.by if isinstance(resolution, ev.Resolved) else None,
@@ -177,11 +173,11 @@ def _output(event: ev.Event | None, call: str) -> Any:
     return msgspec.json.decode(text_of(event.content)) if event.form == "json" else text_of(event.content)
 
 
-def as_csv(rows: Iterable[Effect], heading: bool = True) -> str:
+def as_csv(rows: Iterable[Effect]) -> str:
     """An apostrophe goes before whatever a spreadsheet could take for a formula."""
     names, text = [field.name for field in fields(Effect)], io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerows([names] if heading else [])
+    writer.writerow(names)
     writer.writerows([_cell(getattr(row, name)) for name in names] for row in rows)
     return text.getvalue()
 

@@ -1,4 +1,4 @@
-"""How a timeline words each type of event. A test checks that every type has a case here, or is in `LEFT_OUT`."""
+"""How a timeline words each type of event. Bookkeeping, and what a neighbouring event tells better, is left out."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -16,27 +16,6 @@ Kind = Literal[
 """`waiting` needs a person. `wait` is a timer, a signal, a callback or a background task, and needs nobody."""
 Row = tuple[Kind, str, str]
 """A kind, a title and a body."""
-
-LEFT_OUT = frozenset(
-    (
-        "session_start",
-        "claimed",
-        "seen",
-        "format",
-        "configured",
-        "steered",
-        "child_confirmed",
-        "body_entered",
-        "abandoned",
-        "token_issued",
-        "repeated",
-        "call_checked",
-        "turn_prepared",
-        "notified",
-        "retained",
-    )
-)
-"""The types that are only bookkeeping, or that a neighbouring event tells better."""
 
 _BY = {
     "person": "a person",

@@ -6,7 +6,7 @@ from outlast import events as ev
 
 
 @dataclass(slots=True)
-class Draft:
+class ReplyDraft:
     after: int
     """The `seq` that its first live event followed."""
     pieces: list[str] = field(default_factory=list)
@@ -24,7 +24,7 @@ class Drafts:
     def __init__(self) -> None:
         self.seqs: dict[str, int] = {}
         """The newest `seq` of each session."""
-        self._drafts: dict[str, Draft] = {}
+        self._drafts: dict[str, ReplyDraft] = {}
 
     def add(self, session_id: str, event: ev.Event) -> None:
         if event.seq:
@@ -40,12 +40,12 @@ class Drafts:
             case ev.Replied() | ev.InFlightStart() | ev.InFlightEnd() | ev.TurnEnd():
                 self._drafts.pop(session_id, None)
 
-    def _draft(self, session_id: str) -> Draft:
+    def _draft(self, session_id: str) -> ReplyDraft:
         if session_id not in self._drafts:
-            self._drafts[session_id] = Draft(self.seqs.get(session_id, 0))
+            self._drafts[session_id] = ReplyDraft(self.seqs.get(session_id, 0))
         return self._drafts[session_id]
 
-    def of(self, session_id: str, since: int) -> Draft | None:
+    def of(self, session_id: str, since: int) -> ReplyDraft | None:
         """`since` is the newest reply that the reader has. A draft from before it is of a request that is over."""
         draft = self._drafts.get(session_id)
         return draft if draft and draft.after >= since else None

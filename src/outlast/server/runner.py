@@ -12,7 +12,7 @@ from outlast.agent import Agent
 from outlast.errors import SessionNotFound, UsageError
 from outlast.journal import Store, Summary
 from outlast.runner import Runner, by_name
-from outlast.server.drafts import Draft, Drafts
+from outlast.server.drafts import Drafts, ReplyDraft
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.service.notifications import Receiver
@@ -128,7 +128,7 @@ class ServerRunner:
         elif not event.seq:
             self.feed.publish(source, drafts.seqs.get(source, 0), event)
 
-    def draft(self, root_id: str, session_id: str, since: int) -> Draft | None:
+    def draft(self, root_id: str, session_id: str, since: int) -> ReplyDraft | None:
         """The reply that a session's model is writing, if this process runs it and it began after the event `since`."""
         return self._drafts[root_id].of(session_id, since) if root_id in self._drafts else None
 

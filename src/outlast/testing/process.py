@@ -31,7 +31,7 @@ from outlast.runtime.operations.driver import watcher
 from outlast.runtime.sessions import processes
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
-from outlast.toolsets.context import Steps, ToolContext
+from outlast.toolsets.context import StepRunner, ToolContext
 from outlast.toolsets.tool import AnyTool, Toolset
 
 PATIENCE_SECONDS = 30
@@ -163,7 +163,7 @@ class Process:
 class _CountedSteps:
     """Counts the steps and waits that one run of a body reaches."""
 
-    steps: Steps
+    steps: StepRunner
     reached: Counter[str]
 
     async def reach(self, kind: ev.OperationKind, name: str, arguments: dict[str, Any], **options: Any) -> Any:

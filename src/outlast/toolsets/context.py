@@ -17,7 +17,7 @@ T = TypeVar("T")
 DepsT = TypeVar("DepsT", default=Any)
 
 
-class Steps(Protocol):
+class StepRunner(Protocol):
     """The runtime's side of a resumable call."""
 
     async def reach(
@@ -43,7 +43,7 @@ class Callback:
     token: str
     """Whoever has this can answer, with `outlast.complete` or `POST /callbacks/{token}`."""
     _name: str = field(repr=False)
-    _steps: Steps = field(repr=False, compare=False)
+    _steps: StepRunner = field(repr=False, compare=False)
 
     async def wait(self, timeout: Duration | None = None) -> Any:
         """The answer's value, even if it came earlier. Raises `WaitExpired`, or `StepFailed` if it is an error."""
@@ -68,7 +68,7 @@ class ToolContext(Generic[DepsT]):
     """The session that the user ran. It differs from `session_id` inside a sub-agent."""
     call_id: str = ""
     """The id of this call in the journal."""
-    steps: Steps | None = field(default=None, repr=False, compare=False)
+    steps: StepRunner | None = field(default=None, repr=False, compare=False)
     context: dict[str, Any] = field(default_factory=dict, hash=False)
     """The session's context, which a sub-agent shares. Changing this copy changes nothing."""
     tool: str = ""
@@ -132,7 +132,7 @@ class ToolContext(Generic[DepsT]):
             except ValueError as error:  # The type has a validator that its schema could not express.
                 text = f"{question}\nThe last answer was not accepted: {error}"
 
-    def _resumable(self, name: str) -> Steps:
+    def _resumable(self, name: str) -> StepRunner:
         if self.steps is None:
             raise UsageError(
                 "Steps and waits work only in the body of a tool that is declared with @tool(resumable=True), "

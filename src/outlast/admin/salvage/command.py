@@ -24,7 +24,7 @@ _SUFFIX = "-salvaged"
 
 
 @dataclass(frozen=True)
-class Report:
+class SalvageReport:
     source: str
     session_id: str
     events_read: int
@@ -37,7 +37,7 @@ class Report:
     """For a scope: the name of its blob that holds the damaged journal, gzipped."""
 
 
-async def salvage(store: Store, session_id: str, new_id: str | None = None, agent: str | None = None) -> Report:
+async def salvage(store: Store, session_id: str, new_id: str | None = None, agent: str | None = None) -> SalvageReport:
     """Raises `SessionBusy` while a writer is live. `agent` stands in for a name that was lost with the first line."""
     ids.check_session_id(session_id)
     if new_id:
@@ -58,7 +58,7 @@ async def salvage(store: Store, session_id: str, new_id: str | None = None, agen
     return await _repair_scope(store, root, lines, size)
 
 
-async def _copy(store: Store, root: ReadableEvents, new_id: str, agent: str | None) -> Report:
+async def _copy(store: Store, root: ReadableEvents, new_id: str, agent: str | None) -> SalvageReport:
     check_not_a_firing(new_id)
     if root.start and root.start.root:
         raise UsageError(f"Session {root.id} belongs to a sub-agent. Salvage its root, {root.start.root}.")
@@ -70,10 +70,10 @@ async def _copy(store: Store, root: ReadableEvents, new_id: str, agent: str | No
     await edits.create(store, new_id, _stamped(events), salvaged_from=root.id)
     losses = [loss for readable in journals for loss in readable.losses]
     runnable = isinstance(events[-1], ev.InFlightEnd) and events[-1].runnable
-    return Report(root.id, new_id, len(root.events), losses, plan.doubts, runnable, dict(plan.left_out))
+    return SalvageReport(root.id, new_id, len(root.events), losses, plan.doubts, runnable, dict(plan.left_out))
 
 
-async def _repair_scope(store: Store, root: ReadableEvents, lines: list[bytes], size: int) -> Report:
+async def _repair_scope(store: Store, root: ReadableEvents, lines: list[bytes], size: int) -> SalvageReport:
     """A guard looks for a scope under one id only. If a process has appended since `size`, this changes nothing."""
     with suppress(JournalDamaged):
         await Journal(store, root.id).reload()
@@ -82,7 +82,9 @@ async def _repair_scope(store: Store, root: ReadableEvents, lines: list[bytes], 
     events = plan.events()
     original = await store.put_blob(root.id, gzip.compress(b"\n".join(lines) + b"\n"))
     await edits.create(store, root.id, _stamped(events), salvaged_from=root.id, replacing=size)
-    return Report(root.id, root.id, len(root.events), root.losses, plan.doubts, False, dict(plan.left_out), original)
+    return SalvageReport(
+        root.id, root.id, len(root.events), root.losses, plan.doubts, False, dict(plan.left_out), original
+    )
 
 
 def _new_start(root: ReadableEvents, id: str, agent: str) -> ev.SessionStart:

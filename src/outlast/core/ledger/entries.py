@@ -100,7 +100,7 @@ class Standing(Struct, frozen=True):
     found_in: str = ""
 
 
-class Entry(Struct, omit_defaults=True):
+class LedgerEntry(Struct, omit_defaults=True):
     id: str
     progress: Progress | None = None
     doubts: dict[str, DoubtRecord] = {}
@@ -149,7 +149,7 @@ class Entry(Struct, omit_defaults=True):
         undone = self.progress and self.progress.undoes
         return [*self.predecessors, undone] if undone else list(self.predecessors)
 
-    def link(self, other: "Entry") -> None:
+    def link(self, other: "LedgerEntry") -> None:
         """Bring the other's note of this one up to date."""
         other.successors.pop(self.id, None)
         other.undone_by.discard(self.id)

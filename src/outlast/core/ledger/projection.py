@@ -14,7 +14,7 @@ from outlast import events as ev
 from outlast.core import ids
 from outlast.core.equality import fingerprint
 from outlast.core.ledger.claims import effect_id
-from outlast.core.ledger.entries import DoubtRecord, Entry, Finding, Progress, Subject
+from outlast.core.ledger.entries import DoubtRecord, Finding, LedgerEntry, Progress, Subject
 from outlast.core.ledger.words import checksums, signed_by, words_in
 from outlast.core.operations.doubts import ANY_TOOL
 from outlast.core.operations.reversal import reversal_id
@@ -143,7 +143,7 @@ class Projection:
         """Of the entries that change."""
         return {*self._progress, *self._doubts, *self._results, *self._retained}
 
-    def apply(self, entry: Entry) -> None:
+    def apply(self, entry: LedgerEntry) -> None:
         entry.progress = self._progress.get(entry.id, entry.progress)
         if doubt := self._doubts.get(entry.id):
             entry.doubts[self.bookmark.id] = doubt
@@ -276,7 +276,7 @@ def _names(person: str) -> str:
     return checksums([signed_by(person), *words_in(person)])
 
 
-def forget(entry: Entry, session_id: str) -> None:
+def forget(entry: LedgerEntry, session_id: str) -> None:
     """Take out what this journal has contributed."""
     entry.doubts.pop(session_id, None)
     if entry.progress and entry.progress.subject.session_id == session_id:

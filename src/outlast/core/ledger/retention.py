@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.ledger.claims import HOLD_SECONDS
-from outlast.core.ledger.entries import OPEN, Entry, Standing
+from outlast.core.ledger.entries import OPEN, LedgerEntry, Standing
 
 _LONGEST_SECONDS = 10**10
 
@@ -15,7 +15,7 @@ def _after(time: datetime, seconds: float | None) -> datetime | None:
     return None if seconds is None or seconds > _LONGEST_SECONDS else time + timedelta(seconds=seconds)
 
 
-def retained(entry: Entry, standing: Standing, now: datetime) -> ev.Retained | None:
+def retained(entry: LedgerEntry, standing: Standing, now: datetime) -> ev.Retained | None:
     """An open effect stays unknown, since deleting a doubt does not resolve it."""
     subject, is_done = entry.subject, standing.state == "done"
     if subject is None or subject.is_undo or not (is_done or standing.state in OPEN):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
 from outlast.core.ledger.claims import HOLD_SECONDS, Claim, Refusal
-from outlast.core.ledger.entries import Entry, Standing
+from outlast.core.ledger.entries import LedgerEntry, Standing
 
-Known = Mapping[str, tuple[Entry, Standing]]
+Known = Mapping[str, tuple[LedgerEntry, Standing]]
 
 
 def refusal(claim: Claim, known: Known) -> Refusal | None:

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import msgspec
-
 from outlast.core.state.session import State
-from outlast.core.text import as_json, digest
-from outlast.core.tokens import mask
+from outlast.core.text import digest
+from outlast.core.tokens import mask, mask_data
 from outlast.core.tree import pending
 from outlast.core.tree.state import TreeState
 from outlast.core.values import Pending
@@ -47,7 +45,7 @@ def current(tree: TreeState) -> Iterator[Notification]:
 
     def made(kind: Literal["pending", "given_up"], *name: object) -> Notification:
         id = f"msg_{digest(root.start.nonce, kind, *name)}"
-        return Notification(id, kind, root.id, root.start.agent, _masked(root.context))
+        return Notification(id, kind, root.id, root.start.agent, mask_data(root.context))
 
     # Before a run has ended, a doubt that holds nothing up may yet be settled by `verify` or by a retry.
     for question in pending.undecided(tree) if root.runs.last_stop else pending.holding_up(tree):
@@ -58,10 +56,6 @@ def current(tree: TreeState) -> Iterator[Notification]:
 
 
 def _without_tokens(found: Pending) -> Pending:
-    held = found.held and ToolCall(found.held.id, found.held.name, _masked(found.held.arguments))
-    arguments, schema = _masked(found.arguments), _masked(found.schema)
+    held = found.held and ToolCall(found.held.id, found.held.name, mask_data(found.held.arguments))
+    arguments, schema = mask_data(found.arguments), mask_data(found.schema)
     return replace(found, arguments=arguments, held=held, message=mask(found.message), schema=schema)
-
-
-def _masked(value: Any) -> Any:
-    return msgspec.json.decode(mask(as_json(value)))

@@ -24,7 +24,8 @@ from outlast.integrations.history import CallRef, Delivered, HostMessage, Result
 from outlast.integrations.langchain import internals, results
 from outlast.integrations.langchain.errors import HOST_ERRORS, ErrorWatcher
 from outlast.integrations.langchain.pause import NodePause
-from outlast.integrations.shared import missing_scope, not_run, with_context
+from outlast.integrations.shared import missing_scope, not_run
+from outlast.runtime.guarded.caller import with_context
 from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
 
 _SENT = "outlast_results_sent"
@@ -49,7 +50,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, guard: Guard | None = None, tools: Mapping[str, ToolOptions] | None = None) -> None:
         internals.check()
         self._host = Host(
-            guard, tools, passes=[GraphBubbleUp], encode=_Attempt.encode, error_of=_Attempt.failure, errors=HOST_ERRORS
+            guard,
+            tools,
+            passes=[GraphBubbleUp],
+            encode=_HandlerResult.encode,
+            error_of=_HandlerResult.failure,
+            errors=HOST_ERRORS,
         )
         self.guard = self._host.guard
         self._running: dict[tuple[str, str], set[asyncio.Future[None]]] = {}
@@ -100,21 +106,21 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             seen = _successes(history) + _delivered(config).trimmed(map(_entry, history))
             await self._host.mark_seen(_scope(config), seen)
 
-    def _guarded(self, request: ToolCallRequest) -> "_GuardedCall":
+    def _guarded(self, request: ToolCallRequest) -> "_ToolRequest":
         """The names are checked here, since other middleware may hide tools from a model request."""
         self._host.check_names(tool.name for tool in (*request.runtime.tools, request.tool) if tool)
         if tool := request.tool:
             self._host.check_arguments(tool.name, partial(_schema, tool))
-        return _GuardedCall(request, self._host)
+        return _ToolRequest(request, self._host)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         guarded = self._guarded(request)
         if (place := guarded.pause.checkpoint) and (checkpointer := guarded.pause.checkpointer):
             blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
 
-        def run(arguments: dict[str, Any]) -> _Attempt:
+        def run(arguments: dict[str, Any]) -> _HandlerResult:
             with guarded.attempting(arguments) as (edited, errors):
-                return _Attempt(handler(edited), guarded.call.id, errors)
+                return _HandlerResult(handler(edited), guarded.call.id, errors)
 
         try:
             return guarded.result(self._host.run_sync(guarded.host_call, run))
@@ -126,9 +132,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> Any:
         guarded = self._guarded(request)
 
-        async def run(arguments: dict[str, Any]) -> _Attempt:
+        async def run(arguments: dict[str, Any]) -> _HandlerResult:
             with guarded.attempting(arguments) as (edited, errors):
-                return _Attempt(await handler(edited), guarded.call.id, errors)
+                return _HandlerResult(await handler(edited), guarded.call.id, errors)
 
         try:
             with self._side_by_side(guarded.node) as siblings:
@@ -157,7 +163,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 self._running.pop(node, None)
 
 
-class _Attempt(NamedTuple):
+class _HandlerResult(NamedTuple):
     result: Any
     call_id: str
     errors: ErrorWatcher
@@ -169,7 +175,7 @@ class _Attempt(NamedTuple):
         return self.errors.failure(self.result)
 
 
-class _GuardedCall:
+class _ToolRequest:
     """A `ToolCallRequest`, in the guard's terms."""
 
     def __init__(self, request: ToolCallRequest, host: Host) -> None:
@@ -206,7 +212,7 @@ class _GuardedCall:
         with errors.watching():
             yield request, errors
 
-    def result(self, answer: _Attempt | RecordedResult) -> Any:
+    def result(self, answer: _HandlerResult | RecordedResult) -> Any:
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
             self._delivered.since.add((self._step, self.call.id))
         return results.decode(answer, self.call) if isinstance(answer, RecordedResult) else answer.result

@@ -66,9 +66,9 @@ def _guard(agent: Agent[Any], host: Host, root: Agent[Any]) -> None:
 def _prepare(agent: Any, host: Host, root: Agent[Any]) -> None:
     if any(isinstance(tool, Tool) for tool in agent.tools):
         agent.tools = [OutlastTool.of(tool) if isinstance(tool, Tool) else tool for tool in agent.tools]
-    if not (isinstance(agent.hooks, _Hooks) and agent.hooks.host is host):
-        agent.hooks = _Hooks(
-            host, root, agent.hooks.own if isinstance(agent.hooks, _Hooks) else agent.hooks or AgentHooks()
+    if not (isinstance(agent.hooks, _HistoryHooks) and agent.hooks.host is host):
+        agent.hooks = _HistoryHooks(
+            host, root, agent.hooks.own if isinstance(agent.hooks, _HistoryHooks) else agent.hooks or AgentHooks()
         )
     for other in internals.neighbours(agent):
         if not hasattr(other, "outlast_base"):
@@ -86,7 +86,7 @@ def _reachable(agent: Agent[Any]) -> list[Agent[Any]]:
     return found
 
 
-class _Hooks(AgentHooks[Any]):
+class _HistoryHooks(AgentHooks[Any]):
     """Follows the run's history, and passes each event on to the agent's own hooks."""
 
     def __init__(self, host: Host, root: Agent[Any], own: Any) -> None:

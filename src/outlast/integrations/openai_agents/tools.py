@@ -20,7 +20,8 @@ from outlast.guard.host import Host, HostCall, RecordedResult
 from outlast.integrations.history import CallRef, parsed, visible
 from outlast.integrations.openai_agents import attempts, internals, runs
 from outlast.integrations.openai_agents.attempts import TAG, HandlerOutcome, SubAgentPaused
-from outlast.integrations.shared import not_run, pass_on, with_context
+from outlast.integrations.shared import not_run, pass_on
+from outlast.runtime.guarded.caller import with_context
 from outlast.toolsets.tool import AnyTool
 
 NO_RESULT = "[Outlast] "

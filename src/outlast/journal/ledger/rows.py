@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from outlast.core.ledger.entries import OPEN, Entry
+from outlast.core.ledger.entries import OPEN, LedgerEntry
 from outlast.core.ledger.projection import Bookmark
 from outlast.core.ledger.retention import next_expiry
 from outlast.journal.query import microseconds, storable
 
 STILL_OPEN = 2**62
 """As the time of its end, this sorts an open effect after every success."""
-entries, bookmarks = msgspec.json.Decoder(Entry), msgspec.json.Decoder(Bookmark)
+entries, bookmarks = msgspec.json.Decoder(LedgerEntry), msgspec.json.Decoder(Bookmark)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -20,7 +20,7 @@ def as_text(value: object) -> str:
     return _encode(value).decode()
 
 
-class Row(msgspec.Struct):
+class EffectRow(msgspec.Struct):
     """The columns of the table `effects`. All but `entry` are there to be searched. Times are in microseconds."""
 
     id: str
@@ -74,14 +74,14 @@ class BookmarkRow(NamedTuple):
     """Its root, if it has withheld anything."""
 
 
-class Change(msgspec.Struct):
+class LedgerChange(msgspec.Struct):
     """It is made only if the entries and bookmarks are still as `seen_*` has them, with None for a missing one."""
 
     seen_entries: dict[str, str | None] = {}
     seen_bookmarks: dict[str, str | None] = {}
     removed: list[str] = []
     """Entries, with their charges. Those that have changed are in `rows` too."""
-    rows: list[Row] = []
+    rows: list[EffectRow] = []
     charges: list[ChargeRow] = []
     bookmark: BookmarkRow | None = None
     ended_holds: list[str] = []
@@ -97,9 +97,9 @@ def likeness(context: str, arguments: Iterable[str]) -> list[str]:
     return [context + each for each in arguments]
 
 
-def _put(change: Change, entry: Entry, text: str) -> None:
+def _put(change: LedgerChange, entry: LedgerEntry, text: str) -> None:
     standing, subject, own = entry.standing(), entry.subject, entry.progress
-    state, row = standing.state, Row(entry.id, text)
+    state, row = standing.state, EffectRow(entry.id, text)
     change.rows.append(row)
     if subject is None:
         return
@@ -139,32 +139,32 @@ class Draft:
     def __init__(self, fetch: Callable[[Collection[str]], Awaitable[dict[str, str]]]) -> None:
         self._fetch = fetch
         self.seen: dict[str, str | None] = {}
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, LedgerEntry] = {}
         self._linked: dict[str, list[str]] = {}
 
     def take(self, found: dict[str, str | None]) -> None:
         for id, text in found.items():
-            self.seen[id], self.entries[id] = text, entries.decode(text) if text else Entry(id)
+            self.seen[id], self.entries[id] = text, entries.decode(text) if text else LedgerEntry(id)
 
     async def load(self, ids: Iterable[str]) -> None:
         if missing := {id for id in ids if id not in self.seen}:
             self.take({**dict.fromkeys(missing), **await self._fetch(missing)})
 
-    def edit(self, id: str) -> Entry:
+    def edit(self, id: str) -> LedgerEntry:
         """A loaded entry, which will be saved."""
         if id not in self._linked:
             self._linked[id] = self.entries[id].linked
         return self.entries[id]
 
-    async def change(self) -> Change:
+    async def change(self) -> LedgerChange:
         links = [(id, other) for id, before in self._linked.items() for other in (*before, *self.entries[id].linked)]
         await self.load(other for _, other in links)
         for id, other in links:
             self.entries[id].link(self.edit(other))
-        change = Change(self.seen)
+        change = LedgerChange(self.seen)
         for id in self._linked:
             entry = self.entries[id]
-            if (text := None if entry == Entry(id) else as_text(entry)) != self.seen[id]:
+            if (text := None if entry == LedgerEntry(id) else as_text(entry)) != self.seen[id]:
                 if self.seen[id]:
                     change.removed.append(id)
                 if text:

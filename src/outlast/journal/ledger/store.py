@@ -9,13 +9,13 @@ from typing import TypeVar
 from outlast import events as ev
 from outlast.core.ledger import retention, rivals
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
-from outlast.core.ledger.entries import Entry, Reservation, Standing
+from outlast.core.ledger.entries import LedgerEntry, Reservation, Standing
 from outlast.errors import SessionExists, WriterDisplaced
 from outlast.journal import codec, data
 from outlast.journal.effect_query import EffectQuery, Listed
 from outlast.journal.ledger.reading import JournalReader
-from outlast.journal.ledger.rows import Change, Draft, bookmarks, entries
-from outlast.journal.ledger.tables import Probe, Replaced, Tables, Window
+from outlast.journal.ledger.rows import Draft, LedgerChange, bookmarks, entries
+from outlast.journal.ledger.tables import CapWindow, Probe, Replaced, Tables
 from outlast.journal.query import microseconds
 from outlast.journal.store import ProcessState
 
@@ -122,7 +122,7 @@ class Ledger:
     async def catch_up(self, among: Collection[str] | None = None) -> None:
         await self.reader.read_all(await self.tables.unread(among))
 
-    async def current(self, ids: Collection[str]) -> tuple[Draft, dict[str, tuple[Entry, Standing]]]:
+    async def current(self, ids: Collection[str]) -> tuple[Draft, dict[str, tuple[LedgerEntry, Standing]]]:
         """These entries and their successors, as they stand now. Claims that have become void are removed."""
         while True:
             draft, wanted = Draft(self.tables.entries), set(ids)
@@ -141,7 +141,7 @@ class Ledger:
                 draft.edit(id).reservation = None
             await self.tables.save(await draft.change())
 
-    async def _left_behind(self, found: Iterable[Entry]) -> tuple[set[str], set[str]]:
+    async def _left_behind(self, found: Iterable[LedgerEntry]) -> tuple[set[str], set[str]]:
         """The claims whose writer has stopped, and the attempts that nobody will finish."""
         void, abandoned, asked = set[str](), set[str](), dict[object, bool]()
 
@@ -165,7 +165,7 @@ class Ledger:
 
     async def claim(self, claim: Claim, writer: str | None) -> Refusal | None:
         probe, ids, has_read_all = Probe.of(claim), {claim.id, *claim.held_by, *claim.replaces}, False
-        draft, known = Draft(self.tables.entries), dict[str, tuple[Entry, Standing]]()
+        draft, known = Draft(self.tables.entries), dict[str, tuple[LedgerEntry, Standing]]()
         draft.take(dict.fromkeys(ids))  # Nearly always there is nothing, so try that first.
         if claim.held_by:
             await self._find(claim.held_by)
@@ -237,7 +237,9 @@ class Ledger:
         quiet = {hold.effect for hold in holds if _is_quiet(known[hold.effect][0])} - {hold.effect for hold in ended}
         if quiet:
             seen = {id: draft.seen[id] for id in quiet}
-            await self.tables.save(Change(seen, quiet=[(h.question, h.root_id) for h in holds if h.effect in quiet]))
+            await self.tables.save(
+                LedgerChange(seen, quiet=[(h.question, h.root_id) for h in holds if h.effect in quiet])
+            )
         if not ended:
             return []
         await self.catch_up({id for hold in ended for id in (hold.root_id, hold.session_id)})
@@ -245,13 +247,13 @@ class Ledger:
         return [EndedHold(hold.root_id, hold.call, hold.question) for hold in sorted(still_open)]
 
 
-def _is_quiet(entry: Entry) -> bool:
+def _is_quiet(entry: LedgerEntry) -> bool:
     """Whether only an urgent line, a claim or a deletion can change its state."""
     state, own = entry.standing().state, entry.progress
     return state not in ("running", "parked") and not (state == "done" and own and own.undoable)
 
 
-def _windows(claim: Claim, own: tuple[Entry, Standing] | None) -> list[Window]:
+def _windows(claim: Claim, own: tuple[LedgerEntry, Standing] | None) -> list[CapWindow]:
     """An earlier attempt's charges are in the totals, and give way to the claim's."""
     earlier, at = own[0].charged(own[0].standing()) if own else ((), None)
     windows = []
@@ -260,8 +262,8 @@ def _windows(claim: Claim, own: tuple[Entry, Standing] | None) -> list[Window]:
         if at and (bound.since is None or at > bound.since):
             room += sum(charge.amount for charge in earlier if charge.counter == bound.counter)
         if bound.since is None:
-            windows.append(Window(bound.counter, -1, _EVER, room))
+            windows.append(CapWindow(bound.counter, -1, _EVER, room))
         else:
             span = max(0, round((claim.at - bound.since).total_seconds()))
-            windows.append(Window(bound.counter, span, microseconds(bound.since), room))
+            windows.append(CapWindow(bound.counter, span, microseconds(bound.since), room))
     return windows

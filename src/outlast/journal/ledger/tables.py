@@ -9,7 +9,7 @@ import msgspec
 
 from outlast.core.ledger.claims import HOLD_SECONDS, Claim
 from outlast.journal.effect_query import EffectQuery
-from outlast.journal.ledger.rows import Change, HoldRow, as_text, likeness
+from outlast.journal.ledger.rows import HoldRow, LedgerChange, as_text, likeness
 from outlast.journal.query import from_microseconds, microseconds, storable
 
 _HOLD = timedelta(seconds=HOLD_SECONDS)
@@ -31,7 +31,7 @@ class Replaced(Exception):
     """The database has been made anew, so what was learned from it is void."""
 
 
-class Window(NamedTuple):
+class CapWindow(NamedTuple):
     counter: str
     span: int
     """Its length in seconds, or -1. A running total is kept for each."""
@@ -52,7 +52,7 @@ class Probe(msgspec.Struct):
     series: str | None
     alike: list[str]
     doubted_since: int
-    windows: list[Window] = []
+    windows: list[CapWindow] = []
 
     @classmethod
     def of(cls, claim: Claim) -> "Probe":
@@ -114,11 +114,11 @@ class Tables(ABC):
         """It has been read to its end since it was listed."""
 
     @abstractmethod
-    async def save(self, change: Change) -> bool:
+    async def save(self, change: LedgerChange) -> bool:
         """False if anything is no longer as it was seen."""
 
     @abstractmethod
-    async def claim(self, probe: Probe, change: Change, writer: str | None) -> Answer:
+    async def claim(self, probe: Probe, change: LedgerChange, writer: str | None) -> Answer:
         """Search, add up and save, as one step. `writer` is given if the change reserves anything."""
 
     @abstractmethod
@@ -192,7 +192,7 @@ class Tables(ABC):
         """
         return [HoldRow(*row) for row in await self.rows(query)]
 
-    async def time_to_free(self, probe: Probe, window: Window, amount: int) -> datetime | None:
+    async def time_to_free(self, probe: Probe, window: CapWindow, amount: int) -> datetime | None:
         """When the charge was made with which the oldest ones in the window add up to this amount."""
         query = f"""
             select at, id, amount from outlast.charges where tool in ({self.EACH}) and counter = $2

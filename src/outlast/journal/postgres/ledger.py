@@ -16,7 +16,7 @@ import msgspec
 from outlast.core.ledger.claims import Claim
 from outlast.errors import WriterDisplaced
 from outlast.journal.ledger.looks import DOUBTS, Doubts
-from outlast.journal.ledger.rows import Change, as_text
+from outlast.journal.ledger.rows import LedgerChange, as_text
 from outlast.journal.ledger.tables import Answer, Probe, Tables, Unread, doubted_since
 from outlast.journal.postgres import processes
 from outlast.journal.postgres.pool import Cursor
@@ -100,10 +100,10 @@ class PostgresTables(Tables):
     async def note_read(self, journal: Unread) -> None:
         await self.rows("select outlast.note_read($1, $2, $3)", journal.session_id, *journal.mark)
 
-    async def save(self, change: Change) -> bool:
+    async def save(self, change: LedgerChange) -> bool:
         return bool((await self.rows("select outlast.save_change($1::jsonb)", as_text(change)))[0][0])
 
-    async def claim(self, probe: Probe, change: Change, writer: str | None) -> Answer:
+    async def claim(self, probe: Probe, change: LedgerChange, writer: str | None) -> Answer:
         query = "select outlast.claim($1::jsonb, $2::jsonb, $3::uuid)"
         [(answer,)] = await self.rows(query, as_text(probe), as_text(change), writer)
         if answer is None:

@@ -83,6 +83,11 @@ class GuardedCaller:
         return calls[-1]
 
 
+def with_context(tool: AnyTool, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A `@tool` function's keyword arguments, for the guarded call that is running."""
+    return {**arguments, **dict.fromkeys(tool.parameters.context_parameters, GuardedCaller.context())}
+
+
 async def _run(invocation: Invocation, handler: Handler, is_async: bool) -> Any:
     try:
         while await invocation.advance():

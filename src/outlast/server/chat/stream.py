@@ -16,7 +16,7 @@ from outlast.runtime.sessions.journal import Journal
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation
-from outlast.server.drafts import Draft
+from outlast.server.drafts import ReplyDraft
 from outlast.server.runner import ServerRunner
 
 Until = Literal["wait", "person", "end"]
@@ -108,7 +108,7 @@ class _ChatFollower:
                 self.conversation.add(event)
                 self._session_ended = isinstance(event, ev.SessionEnd)
 
-    def update(self, draft: Draft | None = None) -> Iterator[Chunk]:
+    def update(self, draft: ReplyDraft | None = None) -> Iterator[Chunk]:
         if self._copy:
             yield from self._copy.update()
         for message in self._next_messages():

@@ -17,7 +17,7 @@ from outlast.toolsets.scratch import Scratch, sync_folder
 from outlast.toolsets.workspace import files
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """It is durable in the attempt's scratch folder before anything in the workspace is touched."""
 
     file: str
@@ -38,7 +38,7 @@ def change(scratch: Scratch, folder: Path, path: str, new_content: Callable[[byt
         if len(new) > files.LARGEST_BYTES:
             raise ToolError(f"{path} would have {len(new):,} bytes, and the limit is {files.LARGEST_BYTES:,}.")
         missing = [str(parent) for parent in takewhile(lambda parent: not parent.exists(), file.parents)]
-        record = Change(str(file), None if old is None else _keep(scratch, old), _hash(new), missing)
+        record = FileChange(str(file), None if old is None else _keep(scratch, old), _hash(new), missing)
         _write_durably(scratch.folder / "change.draft", json.dumps(record).encode())
         os.replace(scratch.folder / "change.draft", scratch.folder / "change")
         sync_folder(scratch.folder)
@@ -58,10 +58,10 @@ def _keep(scratch: Scratch, content: bytes) -> str:
         raise ToolError(f"The file was not changed, because its old content could not be stored. {error}") from error
 
 
-def recorded(scratch_folder: Path) -> Change | None:
+def recorded(scratch_folder: Path) -> FileChange | None:
     """None if the attempt stopped before it touched anything."""
     try:
-        return Change(*json.loads((scratch_folder / "change").read_bytes()))
+        return FileChange(*json.loads((scratch_folder / "change").read_bytes()))
     except FileNotFoundError:
         return None
 
