@@ -1,6 +1,6 @@
 """A journal in words, for people. Titles and bodies hold text from users, models and tools: escape both."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import datetime
 
 from msgspec import Struct
@@ -41,10 +41,11 @@ class Timeline:
     """Feed it one journal's events in order. It also works from the middle, knowing less.
 
     Callback tokens are masked, unless `tokens` is true. It adds the events to `history`, if one is given.
+    `crashes` are those of the journal's `Tally`: from the middle, it may miss one otherwise.
     """
 
-    def __init__(self, tokens: bool = False, history: CallHistory | None = None) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: bool = False, history: CallHistory | None = None, crashes: Container[int] = ()) -> None:
+        self._tokens, self._crashes = tokens, crashes
         self._in_flight = False
         self._previous: datetime | None = None
         self._history = history or CallHistory(keep_final=False)
@@ -57,7 +58,7 @@ class Timeline:
 
     def _entries(self, event: ev.Event, calls: list[CallRecord]) -> Iterator[Entry]:
         if isinstance(event, ev.InFlightStart | ev.InFlightEnd):
-            died = self._in_flight and isinstance(event, ev.InFlightStart)
+            died = event.seq in self._crashes or (self._in_flight and isinstance(event, ev.InFlightStart))
             self._in_flight = isinstance(event, ev.InFlightStart)
             if died:  # Nothing records a death, so it bears the time of the process's last line.
                 title = "The process died, and another took over"

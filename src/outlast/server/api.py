@@ -13,6 +13,7 @@ from pydantic import AwareDatetime
 from outlast import events as ev
 from outlast.core.ledger.effects import ShownState
 from outlast.core.prompt.answers import answer_text
+from outlast.core.state.tally import Tally
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, UsageError
 from outlast.journal import SessionState, Summary, codec
 from outlast.journal.codec import FIRST_LINE, Place
@@ -27,7 +28,6 @@ from outlast.server.runner import ServerRunner
 from outlast.server.schemas import After as After
 from outlast.server.schemas import Id as Id
 from outlast.server.schemas import PageLimit, PendingPage, PendingRow, SessionPage, SessionPending, SessionRow
-from outlast.server.tally import Tally
 from outlast.service.firings import list_schedules
 
 KEEP_ALIVE_SECONDS = 15
@@ -45,13 +45,15 @@ async def pending_rows(runner: ServerRunner, summary: Summary, operator: bool = 
 
 
 async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> schemas.SessionDetail:
-    tally, pending, reply, context = Tally(), [], "", None
+    tally, pending, reply, output, context = Tally(), [], "", None, None
     waits: list[schemas.WaitRow] = []
     try:
         async for event in codec.scan(runner.store, summary.id, attachments=False):
             tally.add(event)
             if isinstance(event, ev.Replied | ev.TurnStart):
-                reply = answer_text(event.parts) if isinstance(event, ev.Replied) else ""
+                reply, output = answer_text(event.parts) if isinstance(event, ev.Replied) else "", None
+            elif isinstance(event, ev.TurnEnd) and event.status == "completed":
+                output = reply
             elif isinstance(event, ev.SessionStart | ev.ContextSet):
                 context = event.context
             if event.seq % 1000 == 0:
@@ -66,7 +68,7 @@ async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> sch
     return schemas.SessionDetail(
         **msgspec.structs.asdict(summary),
         seq=tally.seq,
-        output=tally.output if settled else None,
+        output=output if settled else None,
         reply=reply if reply and summary.state in ("waiting", "suspended") else None,
         usage=schemas.TokenUsage.model_validate(tally.usage),
         pending=pending,

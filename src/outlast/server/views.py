@@ -25,7 +25,7 @@ from outlast.server.callers import Admitted
 from outlast.server.page import cards, fields, search, sessions, subagents
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
-from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged
+from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged, only_whole
 from outlast.server.page.window import ROWS, Window
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
@@ -178,10 +178,11 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         count: Number = None,
         open: Annotated[str, Query(max_length=2000)] = "",
     ) -> Response:
-        summary = await runner.find(id)
-        transcript = await transcripts.of(summary)
+        summary, q = await runner.find(id), q.strip()
+        enough = only_whole if q else lambda read: Window.of(read.rows, at, start, count).is_exact(read)
+        transcript = await transcripts.of(summary, enough)
         summary = damaged(summary, transcript.damage) if transcript.damage else summary
-        if q := q.strip():
+        if q:
             window = Window.of(await subagents.found_rows(transcripts, id, q), None, start or 0, count)
         else:
             window = Window.of(transcript.rows, at, start, count)
@@ -189,7 +190,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         delegations = [row.call for row in window.rows if row.call and row.call.id in opened]
         at_work = [each async for each in subagents.descendants(transcripts, [id], at_work=True)]
         asked = await attention.of(await runner.find(transcript.root_id) if summary.parent else summary)
-        owners = {each.id for each in at_work}
+        owners, replied_at = {each.id for each in at_work}, transcript.tally.replied_at
         html = render(
             "session",
             link=_linker(f"#/sessions/{id}", q=q, at=at, start=start, count=count, open=open),
@@ -204,25 +205,27 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             q=q,
             opened=opened,
             steps={call.id: await subagents.steps(transcripts, call) for call in delegations},
-            draft=runner.draft(transcript.root_id, id, transcript.replied_at) if summary.state == "running" else None,
+            draft=runner.draft(transcript.root_id, id, replied_at) if summary.state == "running" else None,
         )
         return _respond(request, view=html, title=id, you=access.by(), start=window.start)
 
-    async def transcript_of(id: str) -> Transcript:
-        return await transcripts.of(await runner.find(id))
+    async def transcript_from(id: str, seq: int) -> Transcript:
+        return await transcripts.of(await runner.find(id), lambda read: read.first <= seq)
 
     @get("/view/sessions/{id}/entries")
     async def entries(id: Id, before: int | None = None) -> dict[str, str]:
-        rows = [row for row in (await transcript_of(id)).rows if before is None or row.lines[0].entry.seq < before]
+        transcript = await transcripts.of(await runner.find(id), only_whole)
+        rows = [row for row in transcript.rows if before is None or row.lines[0].entry.seq < before]
         return {"entries": render("entries", id=id, rows=await subagents.completed(transcripts, rows[-ROWS:]))}
 
     @get("/view/sessions/{id}/entries/{seq}")
     async def whole_text(id: Id, seq: int) -> Response:
-        return PlainTextResponse(visible("\n\n".join(line.entry.body for line in _lines(await transcript_of(id), seq))))
+        lines = _lines(await transcript_from(id, seq), seq)
+        return PlainTextResponse(visible("\n\n".join(line.entry.body for line in lines)))
 
     @get("/view/sessions/{id}/entries/{seq}/{index}")
     async def attachment(id: Id, seq: int, index: Annotated[int, Path(ge=0)]) -> Response:
-        transcript = await transcript_of(id)
+        transcript = await transcript_from(id, seq)
         found = _lines(transcript, seq)[0].attachments[index : index + 1]
         if not found:
             raise HTTPException(404, f"Event {seq} has no attachment {index}.")

@@ -6,6 +6,7 @@ from bisect import bisect_right
 import msgspec
 
 from outlast import events as ev
+from outlast.core.state.tally import Tally
 from outlast.core.state.turn_index import TurnIndex
 from outlast.journal.codec import FIRST_LINE, Place
 
@@ -16,13 +17,14 @@ class LineIndex:
     """Each long line and each cut result has an entry. Any other line ends within a few kilobytes of one."""
 
     def __init__(self, saved: bytes = b"") -> None:
-        numbers, self.turns = (
-            msgspec.msgpack.decode(saved, type=tuple[bytes, TurnIndex]) if saved else (b"", TurnIndex())
+        numbers, self.turns, self.tally = (
+            msgspec.msgpack.decode(saved, type=tuple[bytes, TurnIndex, Tally]) if saved else (b"", TurnIndex(), Tally())
         )
         self._numbers = array("q", numbers or FIRST_LINE)
 
     def note(self, event: ev.Event, start: int, end: int, lines_before: int) -> None:
         self.turns.note(event)
+        self.tally.add(event)
         if end - self._numbers[-2] > _SPACING or getattr(event, "shown", None) is not None:
             self._numbers.extend((event.seq, start, lines_before))
 
@@ -33,4 +35,4 @@ class LineIndex:
         return Place(*self._numbers[at : at + 3])
 
     def saved(self) -> bytes:
-        return msgspec.msgpack.encode((self._numbers.tobytes(), self.turns))
+        return msgspec.msgpack.encode((self._numbers.tobytes(), self.turns, self.tally))

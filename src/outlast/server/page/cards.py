@@ -20,7 +20,7 @@ from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import may_ask
 from outlast.server.page import choices, subagents
 from outlast.server.page.render import call_text, literal, render
-from outlast.server.page.transcript import Line, Transcripts, damaged, echoes
+from outlast.server.page.transcript import Line, Transcripts, damaged, echoes, only_whole
 
 Kind = Literal["failure", "unknown_outcome", "question", "approval", "repeat"]
 KINDS: dict[Kind, str] = {
@@ -117,9 +117,10 @@ async def _question_card(
     freed = [other.pending.held for other in others if other.pending.held and doubt and other.doubt is doubt]
     # The user's own words are in the root. A sub-agent's prompt was written by a model.
     delegation = next((each for each in root.history.open.values() if each.child), None)
-    request = root.prompt_of(delegation) if delegation and owner_id != root.id else None
+    request = await _prompt(transcripts, root.id, delegation) if owner_id != root.id else None
     prompt, held_prompt = await _prompt(transcripts, asked.session_id, call), await _prompt(transcripts, owner_id, held)
     shown = (held_prompt if held else prompt) if owner_id == root.id else request
+    root = await transcripts.of(summary, lambda read: not shown or read.first <= shown.entry.seq)
     said_since = [line for line in root.messages if shown and line.entry.seq > shown.entry.seq]
     case = choices.Situation(
         pending=asked,
@@ -162,18 +163,20 @@ async def _question_card(
 
 
 async def _call(transcripts: Transcripts, session_id: str, id: str) -> CallRecord | None:
-    transcript = await transcripts.named(session_id)
+    transcript = await transcripts.named(session_id, lambda read: read.knows(id))
     return transcript.history.calls.get(id) if transcript else None
 
 
 async def _prompt(transcripts: Transcripts, session_id: str, call: CallRecord | None) -> Line | None:
-    transcript = await transcripts.named(session_id)
-    return transcript.prompt_of(call) if transcript and call else None
+    if not call:
+        return None
+    transcript = await transcripts.named(session_id, lambda read: read.prompt_of(call) or not read.tally.turns)
+    return transcript.prompt_of(call) if transcript else None
 
 
 async def _late_call(transcripts: Transcripts, session_id: str, id: str) -> CallRecord | None:
     """The call behind a conflict, whose id is made from that call's and from the attempt that returned late."""
-    transcript = await transcripts.named(session_id)
+    transcript = await transcripts.named(session_id, only_whole)
     for call in reversed(transcript.history.calls.values()) if transcript else ():
         if any(step_id(call.id, "conflict", str(attempt + 1)) == id for attempt in range(len(call.attempts))):
             return call
@@ -192,8 +195,10 @@ async def outcome(
     """What takes the place of a card's buttons once it is no longer open."""
     entries, final, stopping, deadline, call = [], True, None, None, None
     if summary and summary.state != "deleted" and watch.calls:
-        root, owner, ids = await transcripts.of(summary), await transcripts.named(watch.owner), watch.calls.split(",")
+        ids = watch.calls.split(",")
+        owner = await transcripts.named(watch.owner, lambda read: all(map(read.knows, ids)))
         waited = owner.history.calls.get(ids[-1]) if owner else None
+        root = await transcripts.of(summary, lambda read: waited and read.reaches(waited.asked.ts))
         lines = [line for id in ids[:-1] for line in root.about.get(id, ())]
         lines += subagents.in_context(root, waited) if waited else root.about.get(ids[-1], ())
         entries = [line.entry for line in lines if line.entry.seq > watch.seq]

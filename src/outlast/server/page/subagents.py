@@ -12,7 +12,7 @@ import msgspec
 from outlast.events import Decided
 from outlast.reports import wording
 from outlast.reports.calls import CallRecord
-from outlast.server.page.transcript import Line, Row, Transcript, Transcripts
+from outlast.server.page.transcript import Line, Row, Transcript, Transcripts, only_whole
 
 MOST_STEPS = 50
 
@@ -28,7 +28,7 @@ class Steps(NamedTuple):
 async def descendants(transcripts: Transcripts, ids: Iterable[str], at_work: bool = False) -> AsyncIterator[Transcript]:
     """These sessions and all below them. With `at_work`, only the sub-agents that have not answered yet."""
     for id in dict.fromkeys(ids):
-        if transcript := await transcripts.named(id):
+        if transcript := await transcripts.named(id, None if at_work else only_whole):
             yield transcript
             calls = transcript.history.open if at_work else transcript.history.calls
             children = [call.child.agent_id for call in calls.values() if call.child]
@@ -37,32 +37,41 @@ async def descendants(transcripts: Transcripts, ids: Iterable[str], at_work: boo
 
 
 async def found_rows(transcripts: Transcripts, id: str, words: str) -> list[Row]:
-    """In a session and all its sub-agents, oldest first."""
+    """In a session and all its sub-agents, oldest first. Their positions count them."""
     rows = [row async for each in descendants(transcripts, [id]) for row in each.rows if row.is_found_by(words)]
-    return sorted(rows, key=lambda row: row.lines[0].entry.ts)
+    rows.sort(key=lambda row: row.lines[0].entry.ts)
+    return [replace(row, position=number) for number, row in enumerate(rows)]
 
 
 async def steps(transcripts: Transcripts, delegation: CallRecord) -> Steps:
-    child = await transcripts.named(delegation.child.agent_id) if delegation.child else None
+    child = await transcripts.named(delegation.child.agent_id, only_whole) if delegation.child else None
     rows = child.rows_for(delegation.key) if child else []
     return Steps(await completed(transcripts, rows[-MOST_STEPS:]), rows[:-MOST_STEPS])
 
 
 async def completed(transcripts: Transcripts, rows: list[Row]) -> list[Row]:
     """The rows, with each decision about a sub-agent's call put together with that call."""
-    owners = {id: await transcripts.named(id) for id in {row.first.session_id for row in rows}}
-    roots = {
-        each.id: await transcripts.named(each.root_id) for each in owners.values() if each and each.root_id != each.id
-    }
+    owners, roots = dict[str, Transcript | None](), dict[str, Transcript | None]()
+    for oldest in sorted((row.first for row in rows), key=lambda line: line.entry.seq):
+        if (id := oldest.session_id) not in owners:
+            owners[id], roots[id] = await _owner_and_root(transcripts, oldest)
     shown = []
     for row in rows:
-        owner, root = owners[row.first.session_id], roots.get(row.first.session_id)
+        owner, root = owners[row.first.session_id], roots[row.first.session_id]
         if row.subagents and owner:
             row = await _with_call(transcripts, row, owner)
         elif row.call and owner and root:
             row = _with_decisions(row, owner.about[row.call.id], in_context(root, row.call))
         shown.append(row)
     return shown
+
+
+async def _owner_and_root(transcripts: Transcripts, line: Line) -> tuple[Transcript | None, Transcript | None]:
+    """The transcripts from this line on: of its session and, if that is a sub-agent, of the root."""
+    owner = await transcripts.named(line.session_id, lambda read: read.first <= line.entry.seq)
+    if not owner or owner.root_id == owner.id:
+        return owner, None
+    return owner, await transcripts.named(owner.root_id, lambda read: read.reaches(line.entry.ts))
 
 
 def in_context(root: Transcript, call: CallRecord) -> list[Line]:

@@ -2,22 +2,30 @@
 
 import asyncio
 from bisect import bisect_left
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import astuple, replace
 
 from outlast import events as ev
+from outlast.core.state.tally import Tally
 from outlast.errors import JournalDamaged, JournalTooNew
 from outlast.journal import Store, Summary, attachments, codec
 from outlast.messages import NO_USAGE, Attachment, Usage
 from outlast.reports.calls import CallHistory, CallRecord
 from outlast.reports.timeline import Entry, Timeline
+from outlast.runtime.sessions.journal import Journal
 from outlast.server.page import search
 from outlast.server.page.render import call_text
-from outlast.server.tally import Tally
+
+NEWEST_EVENTS = 1000
+"""How many are read at first."""
+_POSITIONS_PER_EVENT = 100_000
 
 
 @dataclass(slots=True)
@@ -36,7 +44,8 @@ class Line:
 
 @dataclass(slots=True)
 class Row:
-    number: int
+    position: int
+    """It comes from the `seq`, so it does not depend on where the reading began. One reply may make many rows."""
     lines: list[Line]
     call: CallRecord | None
     first: Line
@@ -46,7 +55,7 @@ class Row:
 
     @property
     def key(self) -> str:
-        return f"{self.lines[0].session_id} {self.number}"
+        return f"{self.lines[0].session_id} {self.position}"
 
     def is_found_by(self, words: str) -> bool:
         """A result is also found by its call's arguments."""
@@ -55,10 +64,14 @@ class Row:
 
 
 class Transcript:
-    """It reads only what is new, so that a long session costs little to watch."""
+    """The rows from the event `first` on. It then reads only what is new, so a long session costs little to watch.
 
-    def __init__(self, store: Store, id: str) -> None:
-        self.id, self.tally = id, Tally()
+    Its `tally`, `context` and `turn_seq` are those of the whole journal.
+    """
+
+    def __init__(self, store: Store, id: str, first: int, tally: Tally, start: ev.SessionStart | None) -> None:
+        self.id, self.first, self.tally, self.start = id, first, tally, start
+        self.first_at: datetime | None = None
         self.rows: list[Row] = []
         self.history = CallHistory()
         self.about: dict[str, list[Line]] = {}
@@ -67,42 +80,56 @@ class Transcript:
         """What the user has said, in order."""
         self.requests: dict[str, int] = {}
         """The number of the row at which each request begins. A sub-agent's request id is its delegation's key."""
-        self.start: ev.SessionStart | None = None
         self.context: dict[str, Any] = {}
-        self.turn: ev.TurnStart | None = None
-        self.turn_began: tuple[datetime, Usage] | None = None
-        """When the newest turn began, and what had been used by then."""
+        self.turn_seq: int | None = None
+        """Where the open turn began."""
         self.stopping: ev.TurnStopping | None = None
         """The newest request to end a turn early."""
-        self.crashes = 0
-        self.replied_at = 0
-        """Live events that follow an earlier `seq` than this belong to a request that is over."""
         self.damage: JournalDamaged | None = None
-        self._store, self._timeline, self._lock = store, Timeline(history=self.history), asyncio.Lock()
+        self._store, self._timeline = store, Timeline(history=self.history, crashes=frozenset(tally.crashes))
+        self._seq = first - 1
         self._read_at: Summary | None = None
-        self._last_event_at: datetime | None = None
-        self._working_since: datetime | None = None
-        self._worked = timedelta()
         self._growing: dict[str, Row] = {}
         """The rows of the calls since which nothing else has been said."""
+        if start:
+            self.history.add(start)
+
+    def begun_at(self, first: int) -> "Transcript":
+        """A new one that is yet to be read. Other requests may be using this one."""
+        other = Transcript(self._store, self.id, first, deepcopy(self.tally), self.start)
+        other.context, other.turn_seq = self.context, self.turn_seq
+        return other
 
     @property
     def root_id(self) -> str:
         return (self.start and self.start.root) or self.id
 
     async def read(self, summary: Summary) -> None:
-        async with self._lock:
-            if summary == self._read_at and summary.state != "running":
-                return
-            self.damage = None
-            try:
-                async for event in codec.scan(self._store, self.id, self.tally.seq, attachments=False):
-                    self._add(event)
-                    if event.seq % 500 == 0:
-                        await asyncio.sleep(0)
-            except JournalDamaged as error:
-                self.damage = error
-            self._read_at = summary
+        if summary.state == "deleted" or (summary == self._read_at and summary.state != "running"):
+            return
+        self.damage = None
+        try:
+            async for event in codec.scan(self._store, self.id, self._seq, attachments=False):
+                self._add(event)
+                if event.seq % 500 == 0:
+                    await asyncio.sleep(0)
+        except JournalDamaged as error:
+            self.damage = error
+        self._read_at = summary
+
+    def reaches(self, time: datetime) -> bool:
+        """Whether it has every event from then on."""
+        return self.first_at is not None and self.first_at < time
+
+    def knows(self, call_id: str) -> bool:
+        """Whether it has this call from its beginning, with those that it is part of."""
+        call = self.history.calls.get(call_id)
+        return call is not None and not getattr(call.outermost.asked, "parent", None)
+
+    def explains(self, row: Row) -> bool:
+        """Whether earlier events would add nothing to the row."""
+        operation = row.first.entry.operation
+        return not operation or bool(row.subagents) or self.knows(operation)
 
     def prompt_of(self, call: CallRecord) -> Line | None:
         """What the user had said last when the call was asked for."""
@@ -118,13 +145,11 @@ class Transcript:
         return tuple(call.child.agent_id for call in self.history.open.values() if call.child)
 
     def total_seconds(self, now: datetime) -> float:
-        end = now if self.turn or self.history.open else self._last_event_at
+        end = now if self.turn_seq or self.history.open else self.tally.last_at
         return max((end - self.start.ts).total_seconds(), 0) if self.start and end else 0
 
     def working_seconds(self, now: datetime) -> float:
-        """The time in which a process was running it."""
-        since = self._working_since if self._read_at and self._read_at.state == "running" else None
-        return (self._worked + max(now - (since or now), timedelta())).total_seconds()
+        return self.tally.working_seconds(now if self._read_at and self._read_at.state == "running" else None)
 
     def deadline(self, operation: str) -> datetime | None:
         """When its newest wait stops taking an answer."""
@@ -132,7 +157,9 @@ class Transcript:
         return waits[-1].until if waits else None
 
     def _add(self, event: ev.Event) -> None:
-        self.tally.add(event)
+        self._seq, self.first_at = event.seq, self.first_at or event.ts
+        if event.seq > self.tally.seq:
+            self.tally.add(event)
         self._note_session(event)
         if isinstance(event, ev.Proposed):
             self._growing.pop(event.parent or "", None)  # Its result belongs after its steps.
@@ -146,11 +173,6 @@ class Transcript:
             self._place(Line(self.id, entry, attached, shown, is_prose, decision))
 
     def _note_session(self, event: ev.Event) -> None:
-        self._last_event_at = event.ts
-        # The time between a death and the next process's first lines was no work.
-        if self._working_since and not isinstance(event, ev.InFlightStart | ev.Checkpoint):
-            self._worked += max(event.ts - self._working_since, timedelta())
-            self._working_since = None if isinstance(event, ev.InFlightEnd) else event.ts
         if isinstance(event, ev.TurnStart | ev.MessageQueued) and event.request_id:
             self.requests.setdefault(event.request_id, len(self.rows))
         match event:
@@ -158,23 +180,18 @@ class Transcript:
                 self.start, self.context = event, event.context or {}
             case ev.ContextSet():
                 self.context = event.context
-            case ev.InFlightStart():
-                self._working_since, self.replied_at = event.ts, event.seq
-            case ev.Replied():
-                self.replied_at = event.seq
             case ev.TurnStart():
-                self.turn, self.turn_began = event, (event.ts, self.tally.usage)
+                self.turn_seq = event.seq
             case ev.TurnStopping():
                 self.stopping = event
             case ev.TurnEnd():
-                self.turn = None
+                self.turn_seq = None
 
     def _place(self, line: Line) -> None:
         entry = line.entry
         call = self.history.calls.get(entry.operation or "")
         if call and call.kind == "question" and call.id in self.about and echoes(entry, self.about[call.id][-1].entry):
             return
-        self.crashes += entry.kind == "crash"
         if entry.kind == "user":
             self.messages.append(line)
         if entry.operation:
@@ -185,9 +202,24 @@ class Transcript:
             row.lines.append(line)
             return
         subagents = self.subagents_at_work() if entry.operation and not call else ()
-        self.rows.append(Row(len(self.rows), [line], call, self.about[call.id][0] if call else line, subagents))
+        position = max(entry.seq * _POSITIONS_PER_EVENT, self.rows[-1].position + 1 if self.rows else 0)
+        self.rows.append(Row(position, [line], call, self.about[call.id][0] if call else line, subagents))
         if call:
             self._growing[call.id] = self.rows[-1]
+
+
+Enough = Callable[[Transcript], object]
+"""Whether a transcript goes back far enough for its reader."""
+
+
+def only_whole(_: Transcript) -> bool:
+    return False
+
+
+@dataclass
+class _Cached:
+    transcript: Transcript | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Transcripts:
@@ -195,25 +227,45 @@ class Transcripts:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._transcript = lru_cache(128)(lambda id, deleted: Transcript(store, id))
+        self._cached = lru_cache(128)(lambda id, deleted: _Cached())
 
-    async def of(self, summary: Summary) -> Transcript:
-        transcript = self._transcript(summary.id, summary.state == "deleted")
-        if summary.state != "deleted":
+    async def of(self, summary: Summary, enough: Enough | None = None) -> Transcript:
+        """The newest events, those of every open call, and as many earlier ones as it takes to be `enough`."""
+        cached = self._cached(summary.id, summary.state == "deleted")
+        async with cached.lock:
+            transcript = cached.transcript = cached.transcript or await self._newest(summary)
             await transcript.read(summary)
-        return transcript
+            while transcript.first > 1 and enough and not enough(transcript):
+                # Each try reads it all again, so the tries before the last must be few and small.
+                span = 4 * max(transcript.tally.seq - transcript.first, 1)
+                is_most = enough is only_whole or 3 * span > transcript.tally.seq
+                transcript = transcript.begun_at(1 if is_most else transcript.tally.seq - span)
+                await transcript.read(summary)
+                cached.transcript = transcript
+            return transcript
 
-    async def named(self, id: str) -> Transcript | None:
+    async def named(self, id: str, enough: Enough | None = None) -> Transcript | None:
         summary = await self.store.summary(id)
-        return await self.of(summary) if summary else None
+        return await self.of(summary, enough) if summary else None
+
+    async def _newest(self, summary: Summary) -> Transcript:
+        journal = Journal(self.store, summary.id)
+        if summary.state != "deleted":
+            with suppress(JournalDamaged):  # Its state is then empty, so it is shown from its start up to the damage.
+                await journal.refresh()
+        state = journal.state
+        first = min([max(state.seq - NEWEST_EVENTS, 1), *(operation.seq for operation in state.open.values())])
+        transcript = Transcript(self.store, summary.id, first, journal.index.tally, state.start if state.seq else None)
+        transcript.context, transcript.turn_seq = state.context, state.turn.seq if state.turn else None
+        return transcript
 
     async def usage(self, transcript: Transcript, since: Usage = NO_USAGE) -> Usage:
         """What a session has used, with its sub-agents that have not answered yet."""
         total = transcript.tally.usage + _negated(since)
         for prepared in [call.child for call in transcript.history.open.values() if call.child]:
             child = await self.named(prepared.agent_id)
-            if child and child.turn_began and child.turn_began[0] >= prepared.ts:
-                total += await self.usage(child, child.turn_began[1])
+            if child and (began := child.tally.turn_began) and began[0] >= prepared.ts:
+                total += await self.usage(child, began[1])
         return total
 
 
