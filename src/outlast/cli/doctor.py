@@ -41,7 +41,7 @@ class _NoAnswer(Exception):
 
 
 @dataclass
-class _Trial:
+class _CheckRun:
     """Runs one check's turn in a session of its own, and notes what the model did."""
 
     model: Model
@@ -74,7 +74,7 @@ class _Trial:
             self.usage += event.usage
 
 
-async def _text(trial: _Trial) -> Verdict:
+async def _text(trial: _CheckRun) -> Verdict:
     answer = await trial.run("Say hello in one word.")
     if not answer.strip():
         return "failed", "The answer is empty."
@@ -85,7 +85,7 @@ async def _text(trial: _Trial) -> Verdict:
     return "ok", f"The model said {_quoted(answer)}."
 
 
-async def _parallel_calls(trial: _Trial) -> Verdict:
+async def _parallel_calls(trial: _CheckRun) -> Verdict:
     codes: dict[str, str] = {}
 
     def door_code(door: Literal["front", "back"]) -> str:
@@ -105,7 +105,7 @@ async def _parallel_calls(trial: _Trial) -> Verdict:
     return "ok", "Two calls came in one reply, and the answer has both results."
 
 
-async def _interrupted_call(trial: _Trial) -> Verdict:
+async def _interrupted_call(trial: _CheckRun) -> Verdict:
     """The history is one that a crash leaves: a call, a result that says it may have run, and then the user."""
 
     def refund(order: int) -> str:
@@ -124,7 +124,7 @@ async def _interrupted_call(trial: _Trial) -> Verdict:
     return "ok", f"The provider took the history. The model said {_quoted(answer)}."
 
 
-async def _image(trial: _Trial) -> Verdict:
+async def _image(trial: _CheckRun) -> Verdict:
     answer = await trial.run(["What colour is this image? Answer in one word.", Attachment(_green_png(), "image/png")])
     if "green" not in answer.lower():
         return "failed", f"The image is green, but the model said {_quoted(answer)}. It may not see images."
@@ -137,7 +137,7 @@ class Capital:
     in_europe: bool
 
 
-async def _typed_output(trial: _Trial) -> Verdict:
+async def _typed_output(trial: _CheckRun) -> Verdict:
     def clock() -> str:
         """Get the time."""
         return "12:00"
@@ -149,7 +149,7 @@ async def _typed_output(trial: _Trial) -> Verdict:
     return "ok", f"The answer parsed as {clip(repr(answer), 100)}."
 
 
-CHECKS: dict[str, Callable[[_Trial], Awaitable[Verdict]]] = {
+CHECKS: dict[str, Callable[[_CheckRun], Awaitable[Verdict]]] = {
     "text": _text,
     "parallel calls": _parallel_calls,
     "interrupted call": _interrupted_call,
@@ -213,12 +213,12 @@ async def _examine(model: Model, timeout: float, report: Callable[[_CheckResult]
             if findings and findings[0].status == "failed":
                 findings.append(_CheckResult(name, "skipped", "Plain text must work first."))
             else:
-                findings.append(await _run_check(name, check, _Trial(model, timeout, store)))
+                findings.append(await _run_check(name, check, _CheckRun(model, timeout, store)))
             report(findings[-1])
     return findings
 
 
-async def _run_check(name: str, check: Callable[[_Trial], Awaitable[Verdict]], trial: _Trial) -> _CheckResult:
+async def _run_check(name: str, check: Callable[[_CheckRun], Awaitable[Verdict]], trial: _CheckRun) -> _CheckResult:
     started = time.monotonic()
     try:
         status, detail = await check(trial)

@@ -20,8 +20,8 @@ from outlast.sql import keys, pruning
 from outlast.sql.calls import DatabaseFunction
 from outlast.sql.transactions import Transactions, is_contention
 from outlast.toolsets.context import ToolContext
-from outlast.toolsets.hints import Signature, name_of
-from outlast.toolsets.tool import AnyTool, Tool, ToolOptions
+from outlast.toolsets.hints import Signature
+from outlast.toolsets.tool import AnyTool, Tool, ToolOptions, function_name
 from outlast.toolsets.values import Duration, seconds_of
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Database:
         """
 
         def make(function: Callable[..., Any]) -> AnyTool:
-            called = name or name_of(function)
+            called = name or function_name(function)
             signature = Signature(function, called, ToolContext, *_SYNC, *_ASYNC)
             if problem := self._problem(function, set(signature.hidden.values()) - {ToolContext}, options):
                 raise UsageError(f"The tool {called!r} is badly defined: {problem}.")

@@ -196,10 +196,6 @@ class Signature:
         return encoders[0](arguments)
 
 
-def name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
-
-
 def layers_of(function: Any) -> Iterator[Any]:
     """The callable, then what it wraps, and so on down to the function that declares the parameters."""
     while True:

@@ -291,13 +291,13 @@ def tool(
     """
 
     def make(function: Callable[..., Any]) -> AnyTool:
-        from outlast.toolsets.hints import Signature, layers_of, name_of
+        from outlast.toolsets.hints import Signature, layers_of
 
         if isinstance(function, Tool):
             function = function.function
         if not callable(function):
             raise UsageError(f"A tool must be a function, not {function!r}.")
-        called = name or name_of(function)
+        called = name or function_name(function)
         if inner := next((layer for layer in layers_of(function) if isinstance(layer, Tool)), None):
             raise UsageError(f"{called} wraps {inner!r}, whose options would be lost; wrap the plain function instead.")
         made = Tool(function, called, Signature(function, called, ToolContext), options)
@@ -306,3 +306,7 @@ def tool(
         return made
 
     return make if function is None else make(function)
+
+
+def function_name(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))

@@ -11,15 +11,14 @@ from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.toolsets import results
 from outlast.toolsets.context import ToolContext
-from outlast.toolsets.tool import AnyTool, Tool, tool
+from outlast.toolsets.tool import AnyTool, Tool, function_name, tool
 from outlast.toolsets.values import arguments_for, is_flat
 
 
 def name_of(function: Callable[..., Any]) -> str:
     if isinstance(function, Tool):
         return function.name
-    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    return re.sub(r"[^A-Za-z0-9_-]", "", name)[:64] or "step"
+    return re.sub(r"[^A-Za-z0-9_-]", "", function_name(function))[:64] or "step"
 
 
 class StepTools:
