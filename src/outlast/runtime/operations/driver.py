@@ -259,26 +259,21 @@ class Driver(CallEngine):
         if isinstance(ask.granted, Run) and not await self._may_run_now():
             return None
         moment = tree.moment
-        if ask.claim.is_recorded or ask.claim.own_tree:
-            # One at a time, or a call that is about to give way to its twin would count against a cap meanwhile.
-            async with tree.claiming:
-                if ask.claim.own_tree or ask.claim.bounds or ask.claim.held_by:
-                    await tree.sync()  # The ledger must know how this tree's own calls have ended.
-                return await self._claim_now(ask, moment)
-        return await self._claim_now(ask, moment)
-
-    async def _claim_now(self, ask: AskLedger, moment: int) -> Action | None:
-        tree = self.run.tree
-        if tree.moment != moment and not self._still_asks(ask):
+        # One at a time, so that the calls of a reply start in their order, and so that a call which is about to give
+        # way to its twin never counts against a cap.
+        async with tree.claiming:
+            if ask.claim.own_tree or ask.claim.bounds or ask.claim.held_by:
+                await tree.sync()  # The ledger must know how this tree's own calls have ended.
+            if tree.moment != moment and not self._still_asks(ask):
+                return None
+            moment = tree.moment
+            if (granted := await self.ask_ledger(ask.claim, self.run.state)) is None:
+                return self.decide() if self._movable() else None
+            if self._movable() and (tree.moment == moment or self._still_asks(ask)):
+                return ask.granted
+            if granted.is_recorded:
+                await self._store.void_claim(granted)
             return None
-        moment = tree.moment
-        if (granted := await self.ask_ledger(ask.claim, self.run.state)) is None:
-            return self.decide() if self._movable() else None
-        if self._movable() and (tree.moment == moment or self._still_asks(ask)):
-            return ask.granted
-        if granted.is_recorded:
-            await self._store.void_claim(granted)
-        return None
 
     def _still_asks(self, ask: AskLedger) -> bool:
         """Whether what has been recorded meanwhile leaves the decision as it was."""
