@@ -128,7 +128,9 @@ class Running:
 async def test_of_racing_decisions_one_wins_and_a_running_turn_acts_on_it(any_store):
     agent, paid = desk()
     turn = await Running(any_store, [*payments(500), call("slow")], "Done.", tools=agent.tools).start()
-    [pending] = await turn.outside.pending()
+    while not (asked := await turn.outside.pending()):  # The approval function runs in a thread.
+        await asyncio.sleep(0.005)
+    [pending] = asked
     racers = [Session("s", store=any_store).approve(pending.id) for _ in range(4)]
     outcomes = await asyncio.gather(*racers, return_exceptions=True)
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["NoneType"] + ["NotPending"] * 3

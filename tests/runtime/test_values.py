@@ -190,7 +190,7 @@ async def test_a_resolution_gives_a_step_and_a_guarded_call_their_return_type(tm
     async def body(ctx: ToolContext):
         got.append(await ctx.step("refund", refund))
 
-    session, guard = session_of(resumable(body), tmp_path), Guard(tmp_path)
+    session, guard = session_of(resumable(body), tmp_path), Guard(tmp_path / "other")
     await session.run("Go.")
     with pytest.raises(OutcomeUnknown):
         await guard.call(refund, scope="job")
