@@ -14,7 +14,7 @@ from billiard.exceptions import SoftTimeLimitExceeded
 from outlast import Agent, Guard, Happened, Held, NotHappened, Session, sync, tool
 from tests.support.agents import Watched, call
 
-LIMITS = [SoftTimeLimitExceeded, TimeoutError, SystemExit, KeyboardInterrupt]
+LIMITS = [SoftTimeLimitExceeded, TimeoutError, SystemExit]
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_limit_at_any_instant_leaves_the_session_free_and_pays_nothing_twice(a
         assert len(paid) == len(set(paid)) >= 3
 
 
-@pytest.mark.parametrize("error", LIMITS)
+@pytest.mark.parametrize("error", [*LIMITS, KeyboardInterrupt])
 @pytest.mark.parametrize("kind", ["in the caller's thread", "in another thread", "async"])
 @pytest.mark.parametrize("options", [{"unknown_on": [KeyError]}, {"if_interrupted": "retry"}], ids=str)
 def test_a_guarded_call_is_left_in_doubt_and_not_retried(tmp_path, time_limit, error, kind, options):
