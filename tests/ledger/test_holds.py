@@ -313,3 +313,11 @@ async def test_a_second_refund_that_a_person_approves_has_a_key_of_its_own(any_s
     await shop.session("first").resume()
     assert shop.keys[:2] == [unknown.idempotency_key] * 2 and len(shop.keys) == 3
     assert shop.keys[2] != unknown.idempotency_key
+
+
+async def test_once_asks_nobody_again_about_a_call_that_was_held_until_the_first_was_resolved(any_store):
+    shop = Shop(any_store, once=True, **ORDER)
+    await shop.doubt()
+    await shop.session("first").resolve((await shop.held("first")).id, Happened("Refunded."))
+    assert (await shop.session("first").resume()).output == "Done." and "Refunded." in shop.model.results[-1]
+    assert (await shop.held("first")).kind == "repeat" and shop.paid == ["7"]

@@ -143,7 +143,7 @@ def numbers():
     ("define", "told"),
     [
         (lambda: tool(pay, if_interrupted="again"), "if_interrupted must be one of"),
-        (lambda: tool(pay, identity=["order"]), "identity names 'order'"),
+        (lambda: tool(pay, identity=["order"]), "identity or a cap names 'order'"),
         (lambda: tool(pay, timeout=0), "timeout"),
         (lambda: tool(pay, aproval=True), "no option 'aproval'"),
         (lambda: tool(pay, unknown_on=["slow"]), "exception types"),

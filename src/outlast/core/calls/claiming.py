@@ -34,7 +34,10 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
     if answer.replaced:
         return [refusal(operation, _REPLACED)]
     done_since, replaced = _done_since(operation, tool, now), []
+    told_of = planned[-1].repeats if isinstance(planned, list) and isinstance(planned[-1], ev.CallResult) else None
     for rival in answer.rivals:
+        if rival.was_resolved and told_of and rival.call == told_of:
+            continue  # It is about to be told how that call was resolved, and nobody need be asked a second time.
         match judge(operation.kind, _as_earlier(rival, operation, facts, holds, done_since)):
             case Verdict.TAKE_OVER:
                 replaced.append(rival)

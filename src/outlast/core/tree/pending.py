@@ -16,10 +16,7 @@ from outlast.errors import NotPending
 from outlast.messages import ToolCall
 
 _FOR_A_PERSON = ("approval", "repeat", "effect", "question", "doubt")
-_HELD = (
-    "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call. "
-    'A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
-)
+_HELD = "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call."
 _REPEAT = (
     "This call may repeat an action that has already been done, or begun. Approve it only if it is a separate one."
 )
