@@ -7,7 +7,8 @@ from outlast.core.ledger.claims import Claim
 from outlast.journal.ledger.rows import likeness
 
 MOST_DOUBTS = 200
-DOUBTS = f"select given, validated from outlast.effects where doubted > $1 limit {MOST_DOUBTS + 1}"
+DOUBTS = f"select given, validated from outlast.effects where doubted > $1 order by doubted limit {MOST_DOUBTS + 1}"
+"""Without the order, PostgreSQL hopes to reach the limit early in the table, and reads all of it."""
 
 
 class Doubts(NamedTuple):

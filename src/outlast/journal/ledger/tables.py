@@ -178,7 +178,7 @@ class Tables(ABC):
         ]
 
     async def outdated_tombstones(self, now: datetime) -> set[str]:
-        query = "select retained_in from outlast.effects where expires <= $1"
+        query = "select retained_in from outlast.effects where expires is not null and expires <= $1"
         return {id for (id,) in await self.rows(query, microseconds(now))}
 
     async def bookmark(self, session_id: str) -> str | None:
