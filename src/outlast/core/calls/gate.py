@@ -14,9 +14,9 @@ from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.steps import endings
 from outlast.core.text import clip
 
+# A small model repeated the call about twice as often after wordings that spoke of asking or calling "again".
 _IS_DONE = (
-    "There is nothing left to do: treat it as done, and go on. Asking for it again would do it a second time, so ask "
-    "again only if a second one is really wanted."
+    "It is already done. Tell the user so, and go on. Do not repeat the call, unless the user wants it done twice."
 )
 _DIFFERS = "The two calls differ. If you meant this one as a separate action, ask for it again."
 
