@@ -221,7 +221,7 @@ class Desk:
             return "paid"
 
         @tool(if_interrupted="ask")
-        def mail() -> str:
+        def mail(to: str) -> str:
             raise OutcomeUnknown("No reply.")
 
         @tool(resumable=True)
@@ -234,13 +234,16 @@ class Desk:
             self.tokens.append(pickup.token)
             return await pickup.wait()
 
-        waits = [call(name, name) for name in ("pay", "mail", "ask", "ship")]
+        def waits(request):  # Each desk mails another address, or one's unknown outcome would hold the next one's call.
+            return [call("pay", "pay"), call("mail", "mail", to=self.id), call("ask", "ask"), call("ship", "ship")]
+
         self.agent = Agent(ScriptedModel([[call("refund")], "Done.", waits]), tools=[refund, pay, mail, ask, ship])
 
     async def begin(self, store, id):
+        self.id = id
         await self.agent.run(["Refund.", PICTURE], session=id, request_id="first", store=store)
         result = await self.agent.run("Do it all.", session=id, store=store)
-        self.id, self.pending = id, {each.kind: each.id for each in result.pending}
+        self.pending = {each.kind: each.id for each in result.pending}
 
     def verbs(self, store):
         """Each under the type of the event that it leaves."""
