@@ -114,7 +114,8 @@ def _as_earlier(
     freed = any(isinstance(asker.review.answers.get(wait.question), ev.Decided) for wait in own)
     encloses = rival.key in facts.claimant.enclosing or bool(asker.parent and asker.parent.key == rival.key)
     # The asker's own gate has judged a doubt that it inherited, but no attempt after one that was resolved there.
-    copy = facts.shared.doubts.get(rival.call) if rival.state == "unknown" else None
+    is_in_doubt = rival.state == "unknown" or (rival.state == "parked" and not rival.by_identity)  # It was cut off.
+    copy = facts.shared.doubts.get(rival.call) if is_in_doubt else None
     is_inherited = copy is not None and not (copy.resolution and rival.attempt > copy.event.attempt)
     was_held = rival.id in facts.foreign_doubts or any(wait.effect_state != "done" for wait in own)
     has_happened = rival.state == "done" and rival.was_resolved and was_held
