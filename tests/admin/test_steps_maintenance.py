@@ -56,6 +56,8 @@ async def finish(session, depot):
             await (session.deny if asked.tool in depot.ledger else session.approve)(asked.id)
             if asked.tool in depot.ledger:
                 return None  # The person was asked about a step that had run, and has stopped it.
+        elif asked.kind == "repeat":  # The source, or another salvage of it, is in the same store.
+            await session.approve(asked.id)
         else:
             await session.resolve(
                 asked.id, Happened({"did": asked.tool}) if asked.tool in depot.ledger else NotHappened()

@@ -103,9 +103,12 @@ def test_the_desk_survives_kills(tmp_path):
             # Bob's plan has a lower limit, and not even an approval gets him Ann's order.
             assert "tool-approval-request" in say("bob", "own", "Refund order 1003.").text
             say("bob", "other", "Refund order 1002.")
-            [pending] = call("bob", "GET", "/sessions/other/pending").json()["pending"]
-            call("maria", "POST", f"/sessions/other/pending/{pending['id']}/approve")
-            assert "There is no order 1002" in call("bob", "GET", "/chat/other/stream").text
+            for kind in "repeat", "approval":
+                [pending] = call("bob", "GET", "/sessions/other/pending").json()["pending"]
+                assert (pending["kind"], pending["earlier"]) == (kind, None)
+                call("maria", "POST", f"/sessions/other/pending/{pending['id']}/approve")
+                streamed = call("bob", "GET", "/chat/other/stream").text
+            assert "There is no order 1002" in streamed
 
     with closing(sqlite3.connect(tmp_path / "support.db")) as db:
         assert db.execute("select order_id, cents, paid_with from refunds").fetchall() == [(1002, 20000, "pay-key-ann")]

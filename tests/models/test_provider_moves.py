@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from outlast import Agent, Attachment, ModelError
+from outlast import Agent, Attachment, ModelError, ToolError
 from tests.support import strict_gemini
 from tests.support.strict_gemini import StrictGemini
 from tests.support.strict_server import MODELS, PDF, PNG, Call, Fail, StrictServer
@@ -28,7 +28,7 @@ async def test_a_turn_goes_on_with_another_provider(monkeypatch, tmp_path, first
 
     def refund(order: int) -> str:
         if order < 0:
-            raise ValueError("No such order.")
+            raise ToolError("No such order.")
         paid.append(order)
         return ""
 
