@@ -11,7 +11,8 @@ from functools import partial
 
 import pytest
 
-from outlast import Agent, JournalWriteError, NotHappened, Session, SessionBusy, ToolContext, tool
+from outlast import Agent, JournalWriteError, NotHappened, Session, SessionBusy, StoreError, ToolContext, tool
+from outlast.journal.folder_database import FileDatabase
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
 from tests.support.ledger import Ledger, assert_sound, insistent, of_type, read, settle
@@ -234,7 +235,7 @@ def test_a_session_that_overflows_many_times_survives_kills_during_compaction(nu
         assert sorted(map(int, ledger.orders())) == list(range(50))
 
 
-async def fill_the_disk(folder, ledger, room, frees):
+async def fill_the_disk(folder, ledger, room, frees, spares_index=True):
     """Files may not grow past `room` bytes. If the disk `frees`, that ends when the first write has failed."""
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
 
@@ -247,6 +248,16 @@ async def fill_the_disk(folder, ledger, room, frees):
         await asyncio.sleep(0.06)
         free()
 
+    def with_room(*arguments, real=FileDatabase._try):  # The limit is for each file, and the index is the largest.
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+        free()
+        try:
+            return real(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+
+    if spares_index:
+        FileDatabase._try = with_room
     freeing = asyncio.create_task(free_when_full() if frees else asyncio.Event().wait())
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, hard))
     try:
@@ -278,6 +289,13 @@ async def test_a_full_disk_starts_no_unrecorded_call_and_loses_nothing(nursery, 
             assert (await work(ONE_CALL, folder, own, "Pay.")).output == "Done."
         assert own.orders() == ["a"]
         assert outcomes(folder / "s.jsonl") == [None]  # A result that the journal had no room for waited in the inbox.
+
+
+async def test_no_call_starts_while_the_index_has_no_room(nursery, tmp_path, ledger):
+    with pytest.raises(StoreError, match="Cannot use the index"):
+        nursery.start(fill_the_disk, tmp_path, ledger, 10_000, False, False).result()
+    assert ledger.orders() == []
+    assert (await work(ONE_CALL, tmp_path, ledger, "Pay.")).output == "Done." and ledger.orders() == ["a"]
 
 
 class LastRoom(Ledger):
