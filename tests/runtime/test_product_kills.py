@@ -78,6 +78,7 @@ class Desk:
             deps_from=lambda context: context["user"],
             hooks=Hooks(self.redact("input"), self.cap, self.redact("result"), self.redact("output")),
             on_waiting=self.told.append,
+            talk_while_waiting=False,
         )
 
     async def live(self, store):

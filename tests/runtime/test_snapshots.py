@@ -81,7 +81,9 @@ def rare_events():
         ev.CallResult("w", "timer", "null"), ev.CallResult("c", "pay", "Not paid."),
         ev.GaveUp(10, "No model."), ev.Notified("n", "hook"), ev.AttachmentsDropped(((2, 1),)),
         ev.ReasoningDropped(), ev.Withheld(10), ev.Signalled("bell", 1, "ring"), ev.TurnEnd("completed"),
-        ev.Compacted("Paid.", 1), ev.Rewound(9), ev.FormatRaised(3), ev.SessionEnd("ended"),
+        ev.Compacted("Paid.", 1), ev.Rewound(9), ev.FormatRaised(3), ev.Released("c", "c.held"),
+        ev.Doubted("p", "s", "ship", {}, "key", "crash", steps=(ev.FinishedStep("b", "step", "book", {}),)),
+        ev.UndoRequested("p", "ann"), ev.SessionEnd("ended"),
     ]  # fmt: skip
     return [replace(event, seq=seq) for seq, event in enumerate(events, 1)]
 
@@ -129,7 +131,8 @@ def test_snapshots_at_any_events_leave_the_fold_as_it_was(tmp_path, monkeypatch)
             cuts = {end - 1, *random.sample(seqs, min(3, len(seqs)))}
             assert shape(folded(events[:end], cuts)) == shape(folded(events[:end]))
         types.update(map(type, events))
-    assert set(get_args(ev.Stored)) - types == set(), "Add each of these types to `rare_events`."
+    # `Retained` is only in tombstones, which have no snapshot.
+    assert set(get_args(ev.Stored)) - types == {ev.Retained}, "Add each of these types to `rare_events`."
 
 
 @pytest.mark.slow

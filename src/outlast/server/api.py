@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Header, HTTPException, Query, Response
-from pydantic import AwareDatetime
 
 from outlast import events as ev
 from outlast.core.ledger.effects import ShownState
@@ -135,9 +134,9 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         tool: str | None = None,
         by: Annotated[str | None, Query(description="Who approved or resolved it.")] = None,
         state: ShownState | None = None,
-        since: AwareDatetime | None = None,
-        until: AwareDatetime | None = None,
-        after: After = "",
+        since: schemas.Time | None = None,
+        until: schemas.Time | None = None,
+        after: schemas.AfterEffect = "",
         limit: PageLimit = 100,
         format: Annotated[Literal["json", "csv"], Query(description="CSV has `next` in Outlast-Next.")] = "json",
     ) -> Response:

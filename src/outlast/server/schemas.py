@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Header, Path, Query
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, model_validator
+from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, Field, StrictBool, model_validator
 
 from outlast.core.ids import check_session_id
 from outlast.core.ledger.effects import Effect
@@ -18,6 +18,9 @@ _NOT_BLANK = "[^\\s\x1c-\x1f\x85]"
 Id = Annotated[str, Path(json_schema_extra=ID_SCHEMA), AfterValidator(check_session_id)]
 PendingId = Annotated[str, Path(max_length=128)]
 After = Annotated[str, Query(pattern="^[A-Za-z0-9._@-]*$", description="The `next` of the page before.")]
+AfterEffect = Annotated[str, Query(pattern="^([0-9]{1,17}-[A-Za-z0-9]+)?$", description="The page before's `next`.")]
+Time = Annotated[AwareDatetime, BeforeValidator(datetime.fromisoformat)]
+"""Pydantic alone would also take a number."""
 PageLimit = Annotated[int, Query(ge=1, le=1000)]
 IdempotencyKey = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
 AgentName = Annotated[str | None, Field(description="Which agent a new session is for. Default: the first.")]

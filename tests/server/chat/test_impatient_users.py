@@ -31,12 +31,20 @@ def pending(server, id):
 # A message while the turn waits
 
 
-@pytest.mark.parametrize("request_", ["refund", "clerk refund", "ask", "clerk ask"])
+@pytest.mark.parametrize("request_", ["refund", "clerk refund"])
 def test_a_message_withdraws_what_is_asked_and_gets_a_reply(server, tab, id, request_):
     tab.say(f"{request_} {id}").say("never mind")
     assert (tab.error, tab.shown[2:]) == (None, [["never mind"], ["Heard: never mind"]])
     assert (pending(server, id), effects(server, id)) == ([], [])
     assert tab.do("resumeStream").shown[1][0][1] == "output-error"
+    tab.check_reload()
+
+
+@pytest.mark.parametrize("request_", ["ask", "clerk ask"])
+def test_a_message_gets_a_reply_and_leaves_the_question_of_a_resumable_call_open(server, tab, id, request_):
+    tab.say(f"{request_} {id}").say("any news?")
+    assert (tab.error, tab.shown[2:]) == (None, [["any news?"], ["Heard: any news?"]])
+    assert (pending(server, id), effects(server, id)) == (["question"], [])
     tab.check_reload()
 
 
