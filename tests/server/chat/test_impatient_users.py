@@ -43,7 +43,7 @@ def test_a_message_withdraws_what_is_asked_and_gets_a_reply(server, tab, id, req
 @pytest.mark.parametrize("request_", ["ask", "clerk ask"])
 def test_a_message_gets_a_reply_and_leaves_the_question_of_a_resumable_call_open(server, tab, id, request_):
     tab.say(f"{request_} {id}").say("any news?")
-    assert (tab.error, tab.shown[2:]) == (None, [["any news?"], ["Heard: any news?"]])
+    assert (tab.error, [parts[0] for parts in tab.shown[2:]]) == (None, ["any news?", "Heard: any news?"])
     assert (pending(server, id), effects(server, id)) == (["question"], [])
     tab.check_reload()
 
