@@ -45,7 +45,9 @@ def test_a_message_gets_a_reply_and_leaves_the_question_of_a_resumable_call_open
     tab.say(f"{request_} {id}").say("any news?")
     assert (tab.error, [parts[0] for parts in tab.shown[2:]]) == (None, ["any news?", "Heard: any news?"])
     assert (pending(server, id), effects(server, id)) == (["question"], [])
-    tab.check_reload()
+    reloaded = tab.reloaded().shown
+    assert [part[0] for parts in reloaded for part in parts].count("tool-question") == 1
+    assert reloaded[2:] == tab.shown[2:]
 
 
 @pytest.mark.parametrize("request_", ["refund", "clerk refund"])
