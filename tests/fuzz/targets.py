@@ -12,6 +12,7 @@ from outlast import Agent, OutcomeUnknown, OutlastError, Session, SessionRecover
 from outlast import events as ev
 from outlast.admin.salvage.readable import ReadableEvents
 from outlast.admin.salvage.rebuild import Salvage
+from outlast.core.state.rewinds import Rewinds
 from outlast.core.state.session import State
 from outlast.history import check, repair
 from outlast.history.convert import to_messages
@@ -119,7 +120,7 @@ def reader(folder):
             assert "upgrade" in str(error)
             return
         events = Salvage([remains], ev.SessionStart(1, "new", "agent", "nonce")).events()
-        state = State(event.to for event in events if isinstance(event, ev.Rewound))
+        state = State(rewinds=Rewinds.to(event.to for event in events if isinstance(event, ev.Rewound)))
         for event in events:
             state.apply(codec.decoder.decode(codec.encode(event)))
         assert_sendable(state.history.messages)
