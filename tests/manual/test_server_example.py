@@ -95,7 +95,8 @@ def test_the_desk_survives_kills(tmp_path):
             assert statuses == [403, 404, 202]
 
         with running(tmp_path, listener, environment):
-            assert '"status":"completed"' in call("ann", "GET", "/chat/ann/stream").text
+            # The kill may have left the approval in the inbox, where the runner has yet to find it.
+            eventually(lambda: '"status":"completed"' in call("ann", "GET", "/chat/ann/stream").text)
             asked, answer = call("ann", "GET", "/chat/ann").json()["messages"]
             assert asked["parts"] == [{"type": "text", "text": "Refund order 1002 to [card]."}]
             assert "Refunded 20000 cents" in answer["parts"][-1]["text"]
