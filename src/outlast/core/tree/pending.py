@@ -17,6 +17,7 @@ from outlast.messages import ToolCall
 
 _FOR_A_PERSON = ("approval", "repeat", "effect", "question", "doubt")
 _HELD = "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call."
+_ADVICE = ' A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
 _REPEAT = (
     "This call may repeat an action that has already been done, or begun. Approve it only if it is a separate one."
 )
@@ -133,7 +134,7 @@ def _request(state: State, operation: Operation, wait: ev.CallWaiting) -> Pendin
 
 
 def unknown(doubt: ev.Doubted, held: ToolCall | None = None, schema: dict[str, Any] | None = None) -> Pending:
-    id = doubt_id(doubt)
+    id, advice = doubt_id(doubt), _ADVICE if doubt.identity is None else ""
     return Pending(
         id=f"{id}-{held.id}" if held else id,
         kind="unknown_outcome",
@@ -141,7 +142,7 @@ def unknown(doubt: ev.Doubted, held: ToolCall | None = None, schema: dict[str, A
         arguments=doubt.arguments,
         session_id=doubt.session_id,
         held=held,
-        message=f"{_describe(doubt)} {_HELD}" if held else _describe(doubt),
+        message=f"{_describe(doubt)} {_HELD}{advice}" if held else _describe(doubt),
         idempotency_key=doubt.key or None,
         still_running=doubt.left_running,
         undoable=has_undo(doubt),
