@@ -24,6 +24,8 @@ from outlast.messages import Reply, Text
 from outlast.testing import ScriptedModel
 
 CHILD_STEPS = 10
+LOOKUP = tool(noop, read_only=True)
+"""Children make equal calls, which would run only once if they had an effect."""
 
 
 def expect(status, results):
@@ -44,7 +46,7 @@ async def _fan_out(store, count, start):
 
 async def children(store, count):
     """One parent that starts all its children in one reply."""
-    child = Agent(Fake(), name="worker", description="Works.", tools=[noop])
+    child = Agent(Fake(), name="worker", description="Works.", tools=[LOOKUP])
 
     async def start(store, count):
         calls = [ToolCall(f"d{n}", "worker", {"message": f"job {n}"}) for n in range(count)]
@@ -56,7 +58,7 @@ async def children(store, count):
 
 async def separate(store, count):
     """The same work as `children`, in sessions of their own."""
-    agent = Agent(Fake(), tools=[noop])
+    agent = Agent(Fake(), tools=[LOOKUP])
     return await _fan_out(
         store, count, lambda store, count: asyncio.gather(*(agent.run(f"job {n}", store=store) for n in range(count)))
     )
