@@ -22,7 +22,7 @@ import report
 from processes import GUARDED, HERE, NAMES, RESULTS, RIVALS, Failed, command, figures_from, mock_server, scratch
 
 FULL = {"step": 1000, "http": 500, "sessions": 200, "long": 10_000, "many": 10_000, "children": 100, "cancel": 20}
-FULL |= {"compaction": 20_000, "repeats": 5, "short": 50, "turns": 100}
+FULL |= {"compaction": 20_000, "repeats": 3, "short": 50, "turns": 100}
 QUICK = {"step": 100, "http": 20, "sessions": 5, "long": 1000, "many": 200, "children": 10, "cancel": 3}
 QUICK |= {"compaction": 2000, "repeats": 1, "short": 10, "turns": 5}
 STEPS_A_SESSION = 10
