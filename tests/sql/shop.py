@@ -64,10 +64,10 @@ async def ask(way, credit, store, session="s", cents=500):
         return answer
 
     @tool(resumable=True)
-    async def job(ctx: ToolContext) -> str:
+    async def job(run: str, ctx: ToolContext) -> str:  # With equal arguments, a killed job would hold the next one.
         return await ctx.step("credit", credit, **arguments)
 
-    model = Watched(call("credit", **arguments) if way == "call" else call("job"), "Done.")
+    model = Watched(call("credit", **arguments) if way == "call" else call("job", run=session), "Done.")
     result = await Agent(model, tools=[credit, job]).run("Go.", session=session, request_id="1", store=store)
     assert (result.status, list(result.pending)) == ("completed", [])
     return model.results[-1]

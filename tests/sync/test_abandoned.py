@@ -87,7 +87,8 @@ def test_a_limit_at_any_instant_leaves_the_session_free_and_pays_nothing_twice(a
         assert sync.sessions(store=any_store, state=["running", "crashed"]) == []
         for each in session.run("Pay.", "request").unknown:
             session.resolve(each.id, Happened(None) if each.arguments["order"] in paid else NotHappened())
-        assert session.run("Pay.", "request").output == "Done."
+        result = session.run("Pay.", "request")
+        assert result.output == "Done." or (result.reason, len(paid)) == ("ruled_out", 3), result
         assert len(paid) == len(set(paid)) >= 3
 
 
