@@ -32,7 +32,7 @@ from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.recent import RecentJournals
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
-from outlast.runtime.sessions.tree import TreeReader, TreeWriter
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter, is_running
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.service import notifications
@@ -157,7 +157,7 @@ class Session(Generic[OutputT]):
         with self._journal() as journal:
             view, seen = await self._view(journal), None
             while journal.state.turn and not journal.state.runs.last_stop and seen != (seen := journal.state.seq):
-                if await self._is_running():
+                if await is_running(self.store, self.id):
                     raise SessionBusy(f"Session {self.id} is running a turn, which has no result yet.")
                 view = await self._view(journal)  # The turn may have ended since it was read.
             result: Result[OutputT] = await commands.read_result(view, self._agent)
@@ -302,7 +302,7 @@ class Session(Generic[OutputT]):
         """Stop the running turn resumably, giving its tools `grace` seconds. Returns whether one was running."""
         if not isinstance(grace, int | float) or not 0 <= grace <= 1e9:
             raise UsageError(f"The grace must be a finite number of seconds, from 0, not {grace!r}.")
-        return await self._stop(lambda turn: ev.SuspendRequested(turn, grace), await self._is_running())
+        return await self._stop(lambda turn: ev.SuspendRequested(turn, grace), await is_running(self.store, self.id))
 
     # Changing the session, as its writer
 
@@ -478,10 +478,6 @@ class Session(Generic[OutputT]):
             calls = (await self._view(journal)).state.open_operations()
             goes_on_alone = any(call.started and call.started.scratch for _, call in calls)
         return await (self.suspend(grace=0) if goes_on_alone else self.cancel())
-
-    async def _is_running(self) -> bool:
-        summary = await self.store.summary(self.id)
-        return summary is not None and summary.state == "running"
 
     def _needs_agent(self) -> AgentDefinition:
         if self._agent is None:

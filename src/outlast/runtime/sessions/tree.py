@@ -15,7 +15,7 @@ from outlast.core.tokens import mask
 from outlast.core.tree import mail, pending
 from outlast.core.tree.state import RULED_OUT, TreeState
 from outlast.errors import JournalDamaged, JournalTooNew
-from outlast.journal import Writer, codec
+from outlast.journal import Store, Writer, codec
 from outlast.messages import Text
 from outlast.runtime import clock
 from outlast.runtime.jobs import Wakeup
@@ -23,6 +23,11 @@ from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
+
+
+async def is_running(store: Store, root_id: str) -> bool:
+    summary = await store.summary(root_id)
+    return summary is not None and summary.state == "running"
 
 
 class TreeReader:
@@ -45,8 +50,7 @@ class TreeReader:
             self.state.abandoned = {attempt[0]: found[attempt] for attempt in still if attempt in found}
 
     async def _writer_lives(self) -> bool:
-        summary = await self.root.store.summary(self.root.id)
-        return summary is not None and summary.state == "running"
+        return await is_running(self.root.store, self.root.id)
 
     async def catch_up(self) -> None:
         await self.root.refresh()
