@@ -9,6 +9,7 @@ from tests.support.command import Outlast, wait_for
 from tests.support.hook import Hook
 
 AGENTS = """
+import os
 from outlast import Agent, Schedule, ToolCall, ToolContext, tool
 from outlast.testing import ScriptedModel
 
@@ -19,6 +20,23 @@ async def work(ctx: ToolContext) -> str:
         return f"{await ctx.ask('sure', 'Go on?', answer=bool)} {await ctx.ask('count', 'How many?', answer=int)}"
     return f"Worked for {ctx.context.get('user')}."
 
+@tool(identity=["order"], settle=0)
+def refund(order: int) -> str:
+    if os.environ.get("BANK") == "down":
+        raise TimeoutError
+    return "Refunded."
+
+def pack(box: str) -> None: ...
+
+@tool(resumable=True)
+async def ship(ctx: ToolContext) -> str:
+    await ctx.step("pack", pack, box=os.environ["BOX"])
+    return str(await ctx.ask("sure", "Send it?", answer=bool))
+
+def calling(tool, **arguments):
+    return Agent(ScriptedModel([ToolCall("1", tool.name, arguments), lambda r: r.messages[-1].content]), tools=[tool])
+
+refunds, ships = calling(refund, order=7), calling(ship)
 model = ScriptedModel([[ToolCall("1", "work", {})], lambda request: request.messages[-1].content])
 agent = Agent(model, tools=[work])
 ticking = Agent(model, name="ticking", tools=[work], schedules=[Schedule("tick", "* * * * * *", "Go")])
@@ -50,6 +68,22 @@ def test_following_wakes_sleepers_and_fires_schedules_until_it_is_stopped(outlas
         process.terminate()
         assert process.wait(60) == 0
     assert completed == {"s", "cron"}
+
+
+def test_resuming_all_releases_a_call_whose_earlier_one_did_not_happen(outlast):
+    refunds = "-A", "desk:refunds"
+    [doubt] = outlast.json("run", "Go", "-s", "first", *refunds, BANK="down")["unknown"]
+    assert "The earlier call (unknown, in first" in outlast("run", "Go", "-s", "second", *refunds, code=3).stderr
+    outlast("resolve", "first", doubt["id"], "--not-happened")
+    assert outlast("resume", "--all", *refunds).stdout == "Refunded.\n"
+
+
+def test_chat_offers_to_give_up_a_call_that_cannot_go_on(outlast):
+    ships = "-s", "s", "-A", "desk:ships"
+    [question] = outlast.json("run", "Go", *ships, code=3, BOX="small")["pending"]
+    outlast("answer", "s", question["id"], "true")
+    done = outlast("chat", *ships, input="n\nNo such box.\n", BOX="large")
+    assert "[y] try again" in done.stderr and "A person gave this call up" in done.stdout
 
 
 def test_chat_stays_through_a_timer_and_asks_questions(outlast):
@@ -85,7 +119,7 @@ def test_one_server_runs_several_agents_and_tells_the_webhook(outlast):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (("run", "Go", "--context", "{user"), "takes a JSON object"),
+        (("run", "Go", "--context", "{user"), "--context is not JSON"),
         (("run", "Go", "--context", "[]"), "is a JSON object"),
         (("run", "Go", "--webhook", "http://127.0.0.1:9/"), "OUTLAST_WEBHOOK_SECRET"),
         (("resume", "s", "--follow"), "--follow with --all"),

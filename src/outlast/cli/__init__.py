@@ -3,15 +3,11 @@
 import sys
 
 
-def print_version() -> None:
-    from importlib.metadata import version
-
-    print(f"outlast {version('outlast')}")
-
-
 def main() -> None:
     if sys.argv[1:] == ["--version"]:
-        return print_version()
+        from importlib.metadata import version
+
+        return print(f"outlast {version('outlast')}")
     from outlast.cli.commands import run
 
     run()

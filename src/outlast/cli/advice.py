@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from outlast.cli.terminal import BOLD, CYAN, DIM, YELLOW, Screen
@@ -34,6 +35,34 @@ def without_password(store: str) -> str:
 
 def _offers_next_try(pending: Pending) -> bool:
     return pending.kind == "unknown_outcome" and not pending.held and _NEXT_TRY in pending.message[-60:]
+
+
+class Choice(NamedTuple):
+    """One way to decide a pending item."""
+
+    key: str
+    """What a person types for it in `outlast chat`."""
+    meaning: str
+    command: str
+    options: tuple[str, ...] = ()
+
+
+def choices(pending: Pending) -> list[Choice]:
+    """There are none for a tool's question, which takes a value."""
+    found = []
+    if _offers_next_try(pending):
+        found += [Choice("y", "try again", "approve"), Choice("n", "give it up", "deny")]
+    if pending.kind == "unknown_outcome":
+        found.append(Choice("h", "it happened", "resolve", ("--happened",)))
+        found.append(Choice("d", "it did not happen", "resolve", ("--not-happened",)))
+    if pending.undoable:
+        found.append(Choice("u", "undo its finished steps", "undo"))
+    if pending.held:
+        found += [Choice("y", "run the held call anyway", "approve"), Choice("n", "refuse the held call", "deny")]
+    if pending.kind in ("approval", "repeat"):
+        by = ("--by", "NAME") if pending.approvers > 1 else ()
+        found += [Choice("y", "approve", "approve", by), Choice("n", "deny", "deny")]
+    return found
 
 
 @dataclass(frozen=True)
@@ -95,18 +124,9 @@ class Advice:
         if pending.kind == "question":
             is_text = (pending.schema or {}).get("type") == "string"
             self.command("answer", pending.id, *(["--text", "TEXT"] if is_text else ["JSON"]))
-        if _offers_next_try(pending):
-            self.command("approve", pending.id, comment="try again")
-            self.command("deny", pending.id, comment="give it up")
-        if pending.kind == "unknown_outcome":
-            self.command("resolve", pending.id, "--happened")
-            self.command("resolve", pending.id, "--not-happened")
-        if pending.undoable:
-            self.command("undo", pending.id, comment="undo its finished steps")
-        if pending.kind in ("approval", "repeat") or pending.held:
-            by = ["--by", "NAME"] if pending.approvers > 1 else []
-            self.command("approve", pending.id, *by, comment="run the held call anyway" if pending.held else "")
-            self.command("deny", pending.id, comment="refuse the held call" if pending.held else "")
+        for _, meaning, command, options in choices(pending):
+            is_plain = options or meaning == command
+            self.command(command, pending.id, *options, comment="" if is_plain else meaning)
 
     def ask(self, questions: list[Pending]) -> None:
         for pending in questions:

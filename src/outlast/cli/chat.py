@@ -13,10 +13,10 @@ import typer
 
 from outlast.agent import Agent
 from outlast.cli import exits
-from outlast.cli.driver import TurnReporter, until
-from outlast.cli.options import StoreOption, load_agent
-from outlast.cli.run_options import ContextOption, SessionOption, context_of
+from outlast.cli.advice import choices
+from outlast.cli.options import ContextOption, SessionOption, StoreOption, context_of, load_agent
 from outlast.cli.terminal import DIM, complain, err
+from outlast.cli.turns import TurnReporter, until
 from outlast.core.values import Happened, NotHappened, Pending
 from outlast.errors import ModelError, NotPending, UsageError
 from outlast.session import Session
@@ -46,9 +46,9 @@ def chat(
     """Talk to an agent, and answer its approvals and questions in place. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     loaded = _agent_of(agent, workspace, model)
     opened, talks = loaded.session(session, store=store, context=context_of(context)), loaded.talk_while_waiting
-    driver, code, line = TurnReporter(opened, store, agent or "", wait=not talks), 0, ""
+    reporter, code, line = TurnReporter(opened, store, agent or "", wait=not talks), 0, ""
     if workspace and model:
-        driver.advice = replace(driver.advice, chat_options=("--workspace", workspace, "--model", model))
+        reporter.advice = replace(reporter.advice, chat_options=("--workspace", workspace, "--model", model))
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (It gives `input` line editing.)
@@ -58,19 +58,19 @@ def chat(
             summary = runner.run(opened.store.summary(opened.id))
             if line or (summary and (summary.runnable or summary.state == "waiting")):
                 try:
-                    result = runner.run(driver.advance(line or None))
-                    while result and result.pending and _settle(runner, driver, result.pending[0]):
-                        result = runner.run(driver.advance())
+                    result = runner.run(reporter.advance(line or None))
+                    while result and result.pending and _settle(runner, reporter, result.pending[0]):
+                        result = runner.run(reporter.advance())
                 except ModelError as error:
                     complain(f"{error} An empty line tries again.")
                     code = exits.ERROR
                 else:
-                    if talks and result and result.status == "waiting" and not driver.signal:
+                    if talks and result and result.status == "waiting" and not reporter.signal:
                         code = 0
                         err.line((f"Waiting{until(result.wake_at)}. Go on talking, or press Enter to look again.", DIM))
                     else:
-                        code = driver.report(result)
-                        if not result or result.status in ("waiting", "suspended") or driver.signal == signal.SIGTERM:
+                        code = reporter.report(result)
+                        if not result or result.status in ("waiting", "suspended") or reporter.signal == signal.SIGTERM:
                             raise typer.Exit(code)
             if (typed := _read("> ")) is None:
                 raise typer.Exit(code if code == exits.ERROR else 0)
@@ -102,21 +102,16 @@ def _read(prompt: str) -> str | None:
         raise UsageError("Standard input is not UTF-8 text.") from error
 
 
-def _settle(runner: asyncio.Runner, driver: TurnReporter, pending: Pending) -> bool:
+def _settle(runner: asyncio.Runner, reporter: TurnReporter, pending: Pending) -> bool:
     """Ask one question and record the answer. Return False if the person leaves it for later."""
-    session = driver.session
+    session = reporter.session
     if pending.kind == "question":
-        return _answer(runner, driver, pending)
-    choices = {"h": "it happened", "d": "it did not happen"} if pending.kind == "unknown_outcome" else {}
-    if pending.undoable:
-        choices["u"] = "undo its steps"
-    if pending.held:
-        choices |= {"y": "run the held call anyway", "n": "refuse it"}
-    choices = (choices or {"y": "approve", "n": "deny"}) | {"l": "later"}
-    driver.advice.question(pending)
+        return _answer(runner, reporter, pending)
+    menu = {each.key: each.meaning for each in choices(pending)} | {"l": "later"}
+    reporter.advice.question(pending)
     choice: str | None = ""
-    while choice not in choices:
-        err.line("  ".join(f"[{key}] {meaning}" for key, meaning in choices.items()))
+    while choice not in menu:
+        err.line("  ".join(f"[{key}] {meaning}" for key, meaning in menu.items()))
         if (choice := _read("? ")) is None:
             return False
         choice = {"yes": "y", "no": "n"}.get(choice.lower(), choice.lower())
@@ -136,9 +131,9 @@ def _settle(runner: asyncio.Runner, driver: TurnReporter, pending: Pending) -> b
     return True
 
 
-def _answer(runner: asyncio.Runner, driver: TurnReporter, question: Pending) -> bool:
+def _answer(runner: asyncio.Runner, reporter: TurnReporter, question: Pending) -> bool:
     """Ask a tool's question until the answer fits. Return False if the person leaves it for later."""
-    driver.advice.question(question)
+    reporter.advice.question(question)
     kind = (question.schema or {}).get("type")
     form = {"string": "Answer", "boolean": "Answer y or n"}.get(str(kind), "Answer in JSON")
     while True:
@@ -152,7 +147,7 @@ def _answer(runner: asyncio.Runner, driver: TurnReporter, question: Pending) -> 
             with suppress(ValueError):  # Plain text may still fit, as one of several choices.
                 value = json.loads(typed)
         try:
-            runner.run(driver.session.answer(question.id, value))
+            runner.run(reporter.session.answer(question.id, value))
         except UsageError as error:
             complain(error)
             continue

@@ -4,7 +4,6 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
 
 import typer
 
@@ -18,7 +17,6 @@ from outlast.cli import (
     exits,
     fleet,
     histories,
-    print_version,
     proxy,
     reading,
     running,
@@ -40,7 +38,7 @@ _GROUPS = {
 
 app = typer.Typer(
     help="Run LLM agents that outlive their process. To see how, try: outlast demo",
-    epilog=exits.HELP,
+    epilog=f"{exits.HELP} For the version: outlast --version",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,19 +48,6 @@ for title, modules in _GROUPS.items():
         for command in (*module.app.registered_commands, *module.app.registered_groups):
             command.rich_help_panel = title
         app.add_typer(module.app)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print_version()
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
 
 
 class _SafeFormatter(logging.Formatter):

@@ -1,7 +1,6 @@
 """Commands that reach a session from outside, whether or not a process is running it."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Collection
 from typing import Annotated, Any, get_args
 
@@ -9,7 +8,7 @@ import typer
 
 from outlast.cli import many
 from outlast.cli.advice import Advice
-from outlast.cli.options import RequestIdOption, SessionArgument, StoreOption, text_or_stdin
+from outlast.cli.options import RequestIdOption, SessionArgument, StoreOption, from_json, text_or_stdin
 from outlast.cli.terminal import out
 from outlast.core.tokens import root_of
 from outlast.core.values import Happened, NotHappened
@@ -26,20 +25,13 @@ ByOption = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who 
 TextOption = Annotated[str | None, typer.Option("--text", metavar="TEXT", help="A string, in place of JSON.")]
 
 
-def _parsed(given: str) -> Any:
-    try:
-        return json.loads(text_or_stdin(given))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"The value is not JSON: {error}.") from error
-
-
 def _value(given: str | None, text: str | None) -> Any:
     """Text has an option of its own, since nothing else could tell the number 7 from the string "7"."""
     if given is None:
         return text
     if text is not None:
         raise UsageError("Give either a JSON value or --text.")
-    return _parsed(given)
+    return from_json(text_or_stdin(given), "The value")
 
 
 def _record(session_id: str, store: str | None, done: str, act: Callable[[Session], Awaitable[None]]) -> None:
@@ -86,7 +78,7 @@ def approve(
 
     With no --kind, the filters find only approvals, and no call that is held as a possible repeat.
     """
-    edited = None if arguments is None else _parsed(arguments)
+    edited = None if arguments is None else from_json(text_or_stdin(arguments), "--arguments")
     if arguments is not None and not isinstance(edited, dict):
         raise UsageError("--arguments takes a JSON object.")
     if arguments is not None and id is None:
@@ -236,7 +228,5 @@ def suspend(
     store: StoreOption = None,
 ) -> None:
     """Pause the running turn. It can be resumed later."""
-    if not 0 <= grace < float("inf"):
-        raise UsageError(f"--grace is a number of seconds from 0 up, not {grace}.")
     found = asyncio.run(Session(session, store=store).suspend(grace))
     out.line("Asked to suspend." if found else "No turn is running, so nothing was suspended.")

@@ -9,7 +9,7 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -186,7 +186,9 @@ def doctor(
         subjects = (resolve_model(model or ""),)
         subjects[0].retries = 1  # A dead endpoint should be named in a second, not after half a minute of retries.
     # Each model is checked alone, since a broken fallback would otherwise show only on the day that it is needed.
-    checks = asyncio.run(_examine_each(subjects, timeout, quiet=as_json))
+    with asyncio.Runner() as runner:
+        found = [(subject.name, runner.run(_examine(subject, timeout, quiet=as_json))) for subject in subjects]
+    checks = [asdict(finding) | {"model": name} for name, findings in found for finding in findings]
     ok = all(check["status"] != "failed" for check in checks)
     if as_json:
         out.json({"model": ", ".join(subject.name for subject in subjects), "ok": ok, "checks": checks})
@@ -194,19 +196,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-async def _examine_each(models: Sequence[Model], timeout: float, quiet: bool) -> list[Json]:
-    checks: list[Json] = []
-    for model in models:
-        findings = await _examine(model, timeout, (lambda finding: None) if quiet else _show)
-        checks += [asdict(finding) | {"model": model.name} for finding in findings]
-        if not quiet:
-            failed = [finding.check for finding in findings if finding.status == "failed"]
-            verdict = f"failed: {', '.join(failed)}" if failed else "no check failed"
-            out.line(f"{model.name}: {verdict}. Used {count(sum(finding.tokens for finding in findings), 'token')}.")
-    return checks
-
-
-async def _examine(model: Model, timeout: float, report: Callable[[_CheckResult], None]) -> list[_CheckResult]:
+async def _examine(model: Model, timeout: float, quiet: bool) -> list[_CheckResult]:
     findings: list[_CheckResult] = []
     with tempfile.TemporaryDirectory(prefix="outlast-doctor-") as store:
         for name, check in CHECKS.items():
@@ -214,7 +204,12 @@ async def _examine(model: Model, timeout: float, report: Callable[[_CheckResult]
                 findings.append(_CheckResult(name, "skipped", "Plain text must work first."))
             else:
                 findings.append(await _run_check(name, check, _CheckRun(model, timeout, store)))
-            report(findings[-1])
+            if not quiet:
+                _show(findings[-1])
+    if not quiet:
+        failed = [finding.check for finding in findings if finding.status == "failed"]
+        verdict = f"failed: {', '.join(failed)}" if failed else "no check failed"
+        out.line(f"{model.name}: {verdict}. Used {count(sum(finding.tokens for finding in findings), 'token')}.")
     return findings
 
 
@@ -239,10 +234,11 @@ def _quoted(answer: str) -> str:
     return repr(clip(one_line(answer), 100))
 
 
-def _green_png(side: int = 64) -> bytes:
+def _green_png() -> bytes:
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+    side = 64
     header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)  # Eight bits for each of red, green and blue.
     rows = (b"\0" + b"\x00\xa0\x00" * side) * side
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

@@ -9,26 +9,24 @@ import typer
 
 from outlast.admin.moving import move
 from outlast.cli import exits
-from outlast.cli.driver import TurnReporter
 from outlast.cli.options import (
     AgentOption,
+    ContextOption,
+    DepsOption,
     JsonOption,
     RequestIdOption,
+    SessionOption,
     StoreOption,
+    WebhookOption,
+    context_of,
     load_agent,
     load_object,
     text_or_stdin,
-)
-from outlast.cli.run_options import (
-    ContextOption,
-    DepsOption,
-    SessionOption,
-    WebhookOption,
-    context_of,
-    stop_on_signal,
     webhook_of,
 )
+from outlast.cli.signals import stop_on_signal
 from outlast.cli.terminal import complain, count, dump_json, err, out
+from outlast.cli.turns import TurnReporter
 from outlast.errors import MissingExtra, OutlastError, UsageError
 from outlast.journal import SessionQuery, Store, open_store
 from outlast.session import GRACE_SECONDS
@@ -114,9 +112,8 @@ def submit(
         if wait:
             if session is None:
                 err.line(f"Session {id}")
-            return TurnReporter(opened, store, agent, as_json).report(
-                await fleet.result(id, request), advise_resume=False
-            )
+            result = await fleet.result(id, request)
+            return TurnReporter(opened, store, agent, as_json).report(result, advise_resume=False)
         out.line(dump_json({"status": "submitted", "session_id": id, "request_id": request}) if as_json else id)
         return 0
 

@@ -12,6 +12,7 @@ import msgspec
 import typer
 
 from outlast import history
+from outlast.cli.options import JsonOption
 from outlast.cli.terminal import count, dump_json, err, out
 from outlast.errors import UsageError
 from outlast.history.draft import place
@@ -36,18 +37,17 @@ FormatOption = Annotated[
         help="anthropic, openai-chat, openai-responses or gemini. By default, told from the content.",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, for programs.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the history here, not to standard output.")]
 
 
 @app.command()
-def check(file: File, format: FormatOption = None, as_json: AsJson = False) -> None:
+def check(file: File, format: FormatOption = None, as_json: JsonOption = False) -> None:
     """Say what a provider would refuse in a message history. Exits with 1 if there are errors."""
     source = _read(file, format)
     problems = history.check(source.messages, format=source.format)
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
-        out.line(dump_json({"format": source.format, "problems": msgspec.to_builtins(problems)}))
+        out.json({"format": source.format, "problems": problems})
     else:
         for problem in problems:
             out.line(f"{place(problem.index, problem.part)}: {problem.severity} {problem.rule}: {problem.message}")
@@ -58,7 +58,7 @@ def check(file: File, format: FormatOption = None, as_json: AsJson = False) -> N
 
 
 @app.command()
-def repair(file: File, format: FormatOption = None, output: Output = None, as_json: AsJson = False) -> None:
+def repair(file: File, format: FormatOption = None, output: Output = None, as_json: JsonOption = False) -> None:
     """Write a mended copy of a message history, and list the changes on standard error."""
     source = _read(file, format)
     _refuse_overwrite(source, output)

@@ -1,6 +1,7 @@
 """The options that commands share."""
 
 import importlib
+import json
 import os
 import sys
 import traceback
@@ -13,6 +14,8 @@ from outlast.cli.terminal import prints_aside
 from outlast.core.text import describe
 from outlast.errors import UsageError
 from outlast.journal import FileStore, Store
+from outlast.runtime.sessions.tenancy import checked_context
+from outlast.service.webhooks import Webhook
 
 AgentOption = Annotated[
     str, typer.Option("--agent", "-A", envvar="OUTLAST_AGENT", metavar="MODULE:NAME", help="The agent to run.")
@@ -28,6 +31,20 @@ SessionArgument = Annotated[str, typer.Argument(metavar="SESSION", help="The ses
 RequestIdOption = Annotated[
     str | None, typer.Option("--request-id", metavar="ID", help="Repeating the command with this id is safe.")
 ]
+SessionOption = Annotated[
+    str | None,
+    typer.Option("--session", "-s", metavar="ID", help="The session to create or continue. Default: a new one."),
+]
+ContextOption = Annotated[
+    str | None, typer.Option("--context", metavar="JSON", help="A JSON object to record with a new session.")
+]
+WebhookOption = Annotated[
+    str | None,
+    typer.Option(
+        "--webhook", metavar="URL", help="Post here when a person is needed, signed with $OUTLAST_WEBHOOK_SECRET."
+    ),
+]
+DepsOption = Annotated[str | None, typer.Option("--deps", metavar="MODULE:NAME", help="What tools get as ctx.deps.")]
 
 
 def place_of(store: Store) -> str:
@@ -73,3 +90,23 @@ def text_or_stdin(text: str | None) -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").strip("\n")
     except UnicodeDecodeError as error:
         raise UsageError(f"Standard input is not UTF-8 text, at byte {error.start}.") from error
+
+
+def from_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{what} is not JSON: {error}.") from error
+
+
+def context_of(text: str | None) -> dict[str, Any] | None:
+    return None if text is None else checked_context(from_json(text, "--context"))
+
+
+def webhook_of(url: str | None) -> Webhook | None:
+    """The secret is no option, since other users of the machine can read a command line."""
+    if url is None:
+        return None
+    if not (secret := os.environ.get("OUTLAST_WEBHOOK_SECRET", "").strip()):
+        raise UsageError("--webhook needs the secret that signs its requests, in OUTLAST_WEBHOOK_SECRET.")
+    return Webhook(url, secret)

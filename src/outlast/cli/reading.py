@@ -1,9 +1,8 @@
 """`ls`, `show` and `pending`. They take no lock, and need no agent's code."""
 
 import asyncio
-import json
 from collections.abc import Callable
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 from msgspec import Struct
@@ -17,9 +16,9 @@ from outlast.cli.options import JsonOption, SessionArgument, StoreOption, place_
 from outlast.cli.terminal import BOLD, CYAN, DIM, RED, YELLOW, complain, count, err, one_line, out, plain_data
 from outlast.core.text import as_json as json_text
 from outlast.core.text import clip
-from outlast.core.tokens import mask
+from outlast.core.tokens import mask, mask_data
 from outlast.core.tree.pending import holding_up
-from outlast.errors import JournalDamaged, OutlastError, SessionNotFound, UsageError
+from outlast.errors import JournalDamaged, OutlastError, SessionNotFound
 from outlast.journal import SessionQuery, SessionState, Store, Summary, codec, open_store
 from outlast.reports import pending as decidable
 from outlast.reports.timeline import Entry, Timeline
@@ -47,8 +46,6 @@ def ls(
 ) -> None:
     """List the sessions and their states, with the most recent last."""
     states: Any = state or ()
-    if strange := set(states) - set(get_args(SessionState)):
-        raise UsageError(f"{min(strange)!r} is not a state. They are: {', '.join(get_args(SessionState))}.")
     summaries = asyncio.run(_summaries(open_store(store), states))
     if as_json:
         out.json(summaries)
@@ -146,7 +143,7 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
 
 
 def _print_json(value: Any, tokens: bool) -> None:
-    out.json(value if tokens else json.loads(mask(json_text(plain_data(value)))))
+    out.json(value if tokens else mask_data(plain_data(value)))
 
 
 async def _older_events(journal: Journal) -> int:

@@ -4,9 +4,9 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
@@ -14,25 +14,29 @@ from outlast import events as ev
 from outlast.agent import Agent
 from outlast.cli import exits
 from outlast.cli.chat import chat
-from outlast.cli.driver import TurnReporter
 from outlast.cli.options import (
     AgentOption,
+    ContextOption,
     JsonOption,
     RequestIdOption,
+    SessionOption,
     StoreOption,
+    WebhookOption,
+    context_of,
     load_agent,
     place_of,
     text_or_stdin,
+    webhook_of,
 )
-from outlast.cli.run_options import ContextOption, SessionOption, WebhookOption, context_of, stop_on_signal, webhook_of
+from outlast.cli.signals import stop_on_signal
 from outlast.cli.terminal import BOLD, DIM, Screen, complain, err, prints_aside
+from outlast.cli.turns import TurnReporter
 from outlast.errors import OutlastError, UsageError
 from outlast.journal import SessionQuery, Store, open_store
-from outlast.journal.ready import watch_ready
 from outlast.messages import Attachment
 from outlast.runner import Runner
 from outlast.runtime import clock
-from outlast.service.retry_rules import is_due
+from outlast.runtime.sessions import holds
 from outlast.service.timetable import Timetable
 from outlast.service.webhooks import Webhook
 
@@ -73,10 +77,10 @@ def run(
         raise UsageError("A request id counts within one session, so --request-id needs --session.")
     text, attachments = text_or_stdin(prompt), [Attachment.from_path(path) for path in attach or ()]
     opened = load_agent(agent).session(session, store=store, context=context_of(context))
-    driver = TurnReporter(opened, store, agent, as_json, wait=wait, webhook=webhook_of(webhook))
+    reporter = TurnReporter(opened, store, agent, as_json, wait=wait, webhook=webhook_of(webhook))
     if session is None:
-        err.line((f"Session {driver.session.id}", DIM))
-    raise typer.Exit(asyncio.run(driver.turn([text, *attachments] if attachments else text, request_id)))
+        err.line((f"Session {reporter.session.id}", DIM))
+    raise typer.Exit(asyncio.run(reporter.turn([text, *attachments] if attachments else text, request_id)))
 
 
 @app.command(epilog=exits.HELP)
@@ -100,17 +104,17 @@ def resume(
         raise UsageError("--wait goes with one session, and --follow with --all.")
     loaded, receiver = load_agent(agent), webhook_of(webhook)
 
-    def driver(id: str | None) -> TurnReporter:
+    def reporter(id: str | None) -> TurnReporter:
         return TurnReporter(loaded.session(id, store=store), store, agent, as_json, wait=wait, webhook=receiver)
 
     if follow:
-        raise typer.Exit(asyncio.run(_follow(loaded, open_store(store), receiver, driver)))
+        raise typer.Exit(asyncio.run(_follow(loaded, open_store(store), receiver, reporter)))
     raise typer.Exit(
-        asyncio.run(_resume_all(loaded, open_store(store), driver) if everything else driver(session).turn())
+        asyncio.run(_resume_all(loaded, open_store(store), reporter) if everything else reporter(session).turn())
     )
 
 
-async def _resume_all(agent: Agent[Any], store: Store, driver_of: Callable[[str], TurnReporter]) -> int:
+async def _resume_all(agent: Agent[Any], store: Store, reporter_of: Callable[[str], TurnReporter]) -> int:
     """One pass over what a runner would run now, a session at a time."""
     for summary in (await store.sessions(SessionQuery(unsettled=True, order="id"))).sessions:
         # A damaged session's agent cannot be read, so it may be ours.
@@ -119,47 +123,36 @@ async def _resume_all(agent: Agent[Any], store: Store, driver_of: Callable[[str]
         elif not summary.agent:
             complain(f"Session {summary.id} has a message but no agent yet: resume it by name to make it this one's.")
     await Timetable(store, [agent]).fire_due()
-    async with aclosing(watch_ready(store, agent.name, clock.now)) as lists:
-        due = [summary for summary in await anext(lists) if is_due(summary, agent.name, clock.now())]
+    await holds.release_all(store)
+    due = await store.sessions(SessionQuery(agents=[agent.name], ready_at=clock.now(), order="id"))
     codes = []
-    for summary in sorted(due, key=lambda summary: summary.id):
+    for summary in due.sessions:
         err.line((f"Session {summary.id}", BOLD), (f" ({summary.state})", DIM))
-        driver = driver_of(summary.id)
+        reporter = reporter_of(summary.id)
         try:
-            codes.append(await driver.turn())
+            codes.append(await reporter.turn())
         except Exception as error:
-            codes.append(driver.failed(error))
-        if driver.signal:
-            return codes[-1] or 128 + driver.signal
+            codes.append(reporter.failed(error))
+        if reporter.signal:
+            return codes[-1] or 128 + reporter.signal
     if not codes:
         err.line(f"No session of the agent {agent.name} in {place_of(store)} has work to do.")
     return min(filter(None, codes), default=0)
 
 
-class _KeptOutput(Screen):
-    """The real standard output, while what the tools print is sent to standard error."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._kept = stream
-
-    @property
-    def _stream(self) -> TextIO:
-        return self._kept
-
-
 async def _follow(
-    agent: Agent[Any], store: Store, webhook: Webhook | None, driver_of: Callable[[str], TurnReporter]
+    agent: Agent[Any], store: Store, webhook: Webhook | None, reporter_of: Callable[[str], TurnReporter]
 ) -> int:
     """Turns run side by side here, so only their results are shown."""
 
     def report(id: str, event: ev.Event) -> None:
         if isinstance(event, ev.Finished):
             err.line((f"Session {id}", BOLD), (f" ({event.result.status})", DIM))
-            driver_of(id).report(event.result, advise_resume=False, answers=answers)
+            reporter_of(id).report(event.result, advise_resume=False, answers=answers)
 
     stop = stop_on_signal()
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors) as kept, prints_aside():
-        answers = _KeptOutput(kept)
+        answers = Screen(lambda: kept)  # The real standard output, while what tools print goes to standard error.
         async with Runner(agent, store=store, webhook=webhook, on_event=report):
             err.line((f"Running the sessions of the agent {agent.name} in {place_of(store)}. Ctrl-C stops.", DIM))
             await stop.wait()

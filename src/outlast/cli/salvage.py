@@ -1,18 +1,15 @@
 """`outlast salvage`."""
 
 import asyncio
-import json
 from typing import Annotated
 
-import msgspec
 import typer
 
 from outlast.admin.salvage import command as salvaging
 from outlast.cli.options import JsonOption, StoreOption
-from outlast.cli.terminal import out
+from outlast.cli.terminal import out, plain_data
 from outlast.core.operations.doubts import ANY_TOOL, signature
-from outlast.core.text import as_json as as_text
-from outlast.core.tokens import mask
+from outlast.core.tokens import mask_data
 from outlast.journal import open_store
 
 app = typer.Typer()
@@ -35,7 +32,7 @@ def salvage(
             {"tool": doubt.tool, "arguments": doubt.arguments, "session_id": doubt.session_id, "cause": doubt.cause}
             for doubt in report.doubts
         ]
-        out.json(json.loads(mask(as_text(msgspec.to_builtins(report) | {"doubts": unknown}))))
+        out.json(mask_data(plain_data(report) | {"doubts": unknown}))
         return
     lines = [f"Made session {report.session_id} from the {report.events_read} readable events of {id}."]
     if report.original:

@@ -1,5 +1,6 @@
 """`outlast serve` and `outlast ui`."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -8,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from outlast.cli.options import StoreOption, load_agent, load_object
-from outlast.cli.run_options import DepsOption, WebhookOption, webhook_of
+from outlast.cli.options import DepsOption, StoreOption, WebhookOption, load_agent, load_object, webhook_of
 from outlast.cli.terminal import out, prints_aside
 from outlast.errors import OutlastError
+from outlast.journal import SessionQuery, open_store
 
 app = typer.Typer()
 
@@ -38,32 +39,26 @@ def serve(
     fleet: Annotated[bool, typer.Option("--fleet", help="Leave the turns to a fleet's workers.")] = False,
 ) -> None:
     """Serve agents over HTTP, with the operator's page."""
-    loaded: dict[str, Any] = {"agent": [*map(load_agent, agents)], "deps": deps and load_object(deps)}
-    if webhook:
-        loaded["webhook"] = webhook_of(webhook)
-    _listen(host, port, **loaded, store=store, turns=turns, queue=queue, grace=grace, fleet=fleet)
+    loaded = {"agent": [*map(load_agent, agents)], "deps": deps and load_object(deps), "webhook": webhook_of(webhook)}
+    _listen(host, port, store, **loaded, turns=turns, queue=queue, grace=grace, fleet=fleet)
 
 
 @app.command()
 def ui(store: StoreOption = None, host: Host = "127.0.0.1", port: Port = 8000) -> None:
     """Serve the operator's page over a store, with no agent code."""
-    _listen(host, port, store=store)
+    _listen(host, port, store)
 
 
-def _listen(host: str, port: int, **options: Any) -> None:
+def _listen(host: str, port: int, location: str | None, **options: Any) -> None:
     from outlast.server.app import create_app, new_token  # Imported first, to report a missing extra.
 
     # isort: split
-    import asyncio
-
     import uvicorn
 
-    from outlast.journal import SessionQuery, open_store
-
-    options["store"] = store = open_store(options["store"])
+    store = open_store(location)
     asyncio.run(store.sessions(SessionQuery(limit=1)))
     made = None if os.environ.get("OUTLAST_TOKEN", "").strip() else new_token()
-    served = create_app(token=made, **options)
+    served = create_app(store=store, token=made, **options)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -1,8 +1,7 @@
-"""Stopping on Ctrl-C and SIGTERM, for a turn that has the main thread to itself."""
+"""Stopping on Ctrl-C and SIGTERM."""
 
 import asyncio
 import signal
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -52,5 +51,17 @@ async def with_signals(
 def _is_ours(number: signal.Signals) -> bool:
     handler = signal.getsignal(number)
     from_asyncio_run = getattr(getattr(handler, "func", None), "__module__", None) == "asyncio.runners"
-    default = from_asyncio_run or handler in (signal.SIG_DFL, signal.default_int_handler)
-    return default and threading.current_thread() is threading.main_thread()
+    return from_asyncio_run or handler in (signal.SIG_DFL, signal.default_int_handler)
+
+
+def stop_on_signal() -> asyncio.Event:
+    """An event that SIGTERM or Ctrl-C sets. The same signal again ends the process at once."""
+    stop = asyncio.Event()
+
+    def stop_gently(number: signal.Signals) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop_gently, number)
+    return stop

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO, cast
 
@@ -54,13 +54,8 @@ def plain_data(value: Any) -> Any:
 class Screen:
     """Standard output or standard error. Colour and wrapping apply only if it is a terminal."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    @property
-    def _stream(self) -> TextIO:
-        stream: TextIO = getattr(sys, self._name)
-        return stream
+    def __init__(self, stream: Callable[[], TextIO]) -> None:
+        self._stream = stream  # A function, since `sys.stdout` may be replaced.
 
     @property
     def width(self) -> int:
@@ -68,7 +63,7 @@ class Screen:
 
     def write(self, *parts: str | tuple[str, str]) -> None:
         """Each part is text, or text and its style."""
-        stream = self._stream
+        stream = self._stream()
         colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         styled = ((part, "") if isinstance(part, str) else part for part in parts)
         text = "".join(
@@ -88,7 +83,7 @@ class Screen:
     def prose(self, text: str, style: str = "", indent: int = 0) -> None:
         """Print text with every line indented, so that untrusted text cannot imitate the command's own output."""
         lines = safe(text).split("\n")
-        if self._stream.isatty():
+        if self._stream().isatty():
             wrapper = textwrap.TextWrapper(self.width - indent, break_on_hyphens=False, break_long_words=False)
             lines = [piece for line in lines for piece in wrapper.wrap(line) or [""]]
         self.line(("\n".join(" " * indent + line for line in lines), style))
@@ -97,7 +92,7 @@ class Screen:
         self.line(dump_json(plain_data(value)))
 
 
-out, err = Screen("stdout"), Screen("stderr")
+out, err = Screen(lambda: sys.stdout), Screen(lambda: sys.stderr)
 
 
 class _Aside:

@@ -1,6 +1,5 @@
 """Running one session's turns in a terminal."""
 
-import dataclasses
 import os
 import signal
 from contextlib import suppress
@@ -88,10 +87,7 @@ class TurnReporter:
                 result, self.signal = await with_signals(watch(), stoppers)
         finally:
             live.end_line()
-        if result and any(item.kind == "repeat" for item in result.pending):  # No event has their earlier calls.
-            now = {item.id: item for item in await session.pending()}
-            return dataclasses.replace(result, pending=[now.get(item.id, item) for item in result.pending])
-        return result
+        return result and await session._with_earlier(result)
 
     def report(self, result: Result[Any] | None, advise_resume: bool = True, answers: Screen = out) -> int:
         """Print a result, and return its exit code. A session that a runner looks after needs no `resume`."""
