@@ -1,8 +1,9 @@
 """What a call's neighbours cost it: python benchmarks/crowds.py [COUNT...]
 
 One reply asks for that many calls that need approval, or for that many sub-agents with one such call each. The figures
-are milliseconds of CPU: for each call while the turn runs up to its wait, for one approval through a `Session` that is
-kept and through a new one, and for each call while the turn is resumed with all of them approved.
+are milliseconds of CPU: for each call while the turn runs up to its wait, for one approval, and for each call while
+the turn is resumed with all of them approved. The approval goes through a `Session` that is kept, through a new one
+of the same agent, and through one that has nothing in memory, as in a new process.
 Journals are made with no syncs. Only the file store is measured.
 """
 
@@ -18,7 +19,7 @@ from outlast import Agent, Session, ToolCall, tool
 from outlast.journal import FileStore
 from outlast.testing import ScriptedModel
 
-SAMPLES = 4
+SAMPLES = 3
 
 
 @tool(approval=True)
@@ -48,16 +49,17 @@ async def cost(*works):
 
 async def measure(make, count, folder):
     store = FileStore(folder, UnsyncedDisk())
-    session = make(count).session("s", store=store)
+    agent = make(count)
+    session = agent.session("s", store=store)
     running = await cost(session.run("Pay all.")) / count
     ids = [each.id for each in await session.pending()]
     assert len(ids) == count
     await session.approve(ids.pop())
     kept = await cost(*[session.approve(ids.pop()) for _ in range(SAMPLES)])
-    new = await cost(*[Session("s", store=store).approve(ids.pop()) for _ in range(SAMPLES)])
-    print(
-        f"{make.__name__} {count:,}: run {running:.2f}, approve {kept:.1f} kept and {new:.1f} new", end="", flush=True
-    )
+    new = await cost(*[agent.session("s", store=store).approve(ids.pop()) for _ in range(SAMPLES)])
+    cold = await cost(*[Session("s", store=store).approve(ids.pop()) for _ in range(SAMPLES)])
+    approving = f"approve {kept:.1f} kept, {new:.1f} new and {cold:.1f} cold"
+    print(f"{make.__name__} {count:,}: run {running:.2f}, {approving}", end="", flush=True)
     for id in ids:
         await session.approve(id)
     print(f", resume {await cost(session.resume()) / count:.2f}", flush=True)

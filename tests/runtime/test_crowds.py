@@ -5,11 +5,12 @@ from collections import Counter
 
 import pytest
 
-from outlast import Agent, Session, ToolCall, tool
+from outlast import Agent, Limits, Session, ToolCall, tool
 from outlast import events as ev
+from outlast.core.tree.state import TreeState
 from outlast.errors import NotPending
 from outlast.journal import FileStore
-from outlast.runtime.sessions import inbox
+from outlast.runtime.sessions import inbox, snapshots
 from outlast.testing import ScriptedModel
 from tests.support.agents import events_of
 
@@ -25,30 +26,86 @@ class Counting(FileStore):
         return await super().read(session_id, offset)
 
 
-async def waiting(store, paid, count=5):
-    @tool(approval=True)
+def paying(paid, approval=True, **options):
+    @tool(approval=approval, **options)
     async def pay(order: int) -> str:
         paid.append(order)
         return "paid"
 
+    return pay
+
+
+def with_clerks(pay, count, **options):
     orders = itertools.count()
     script = [lambda _: ToolCall("1", "pay", {"order": next(orders)}), "Paid."]
     clerk = Agent(ScriptedModel(script), name="clerk", description="Pays.", tools=[pay])
     calls = [ToolCall(str(n), "clerk", {"message": f"Pay order {n}."}) for n in range(count)]
-    session = Agent(ScriptedModel([calls, "Done."]), subagents=[clerk]).session("s", store=store)
+    return Agent(ScriptedModel([calls, "Done."]), subagents=[clerk], **options)
+
+
+async def waiting(store, paid, count=5):
+    session = with_clerks(paying(paid), count).session("s", store=store)
     return session, (await session.run("Pay all.")).pending
 
 
-async def test_a_run_of_decisions_folds_each_sub_agent_once(tmp_path):
-    session, pending = await waiting(store := Counting(tmp_path), paid := [])
-    store.folds.clear()
-    for left, each in enumerate(pending[1:], 1):
-        await session.approve(each.id)
-        assert (await store.summary("s")).undecided == len(pending) - left
-    await session.deny(pending[0].id)
-    assert store.folds == {each.session_id: 1 for each in pending}
+@pytest.mark.parametrize("is_kept", [True, False])
+async def test_a_decision_reads_only_the_sub_agent_that_asks(tmp_path, is_kept):
+    session, pending = await waiting(store := Counting(tmp_path), paid := [], count=10)
+    for left, each in reversed(list(enumerate(pending))):
+        store.folds.clear()
+        deciding = session if is_kept else Session("s", store=store)
+        await (deciding.approve if left else deciding.deny)(each.id)
+        assert set(store.folds) == {each.session_id}
+        summary = await store.summary("s")
+        assert (summary.state, summary.runnable, summary.undecided) == ("waiting", True, left)
     assert (await session.resume()).output == "Done."
     assert sorted(paid) == sorted(each.arguments["order"] for each in pending[1:])
+
+
+async def test_a_decision_among_calls_looks_at_no_other_call(tmp_path, monkeypatch):
+    calls = [ToolCall(str(n), "pay", {"order": n}) for n in range(20)]
+    agent = Agent(ScriptedModel([calls, "Done."]), tools=[paying([])])
+    last = (await agent.run("Pay all.", session="s", store=tmp_path)).pending[-1]
+    asked, blocked = set(), TreeState.blocked
+    monkeypatch.setattr(TreeState, "blocked", lambda *given: asked.add(given[2].id) or blocked(*given))
+    await agent.session("s", store=tmp_path).approve(last.id)
+    assert asked == {last.id}
+
+
+async def test_a_decision_while_another_writer_has_the_session_reads_only_the_sub_agent_that_asks(tmp_path):
+    session, pending = await waiting(store := Counting(tmp_path), paid := [], count=10)
+    writer = await store.acquire("s")
+    store.folds.clear()
+    await Session("s", store=store).approve(pending[3].id)
+    assert set(store.folds) == {pending[3].session_id}
+    await writer.release()
+    assert len((await session.resume()).pending) == 9 and paid == [pending[3].arguments["order"]]
+
+
+async def test_the_first_of_two_approvals_deep_in_a_tree_leaves_the_turn_waiting(tmp_path):
+    store, paid = Counting(tmp_path), []
+    manager = with_clerks(paying(paid, approval=2, approval_timeout=3600), 9, name="manager", description="Manages.")
+    script = [ToolCall("1", "manager", {"message": "Pay all."}), "Done."]
+    session = Agent(ScriptedModel(script), subagents=[manager], limits=Limits(depth=2)).session("s", store=store)
+    result = await session.run("Go.")
+    asked, managing = result.pending[4], (await store.summary(result.pending[4].session_id)).parent
+    store.folds.clear()
+    for name, stands in ("Ann", (False, 9, result.wake_at)), ("Bo", (True, 8, None)):
+        await Session("s", store=store).approve(asked.id, by=name)
+        summary = await store.summary("s")
+        assert result.wake_at and (summary.runnable, summary.undecided, summary.wake_at) == stands
+    assert set(store.folds) == {managing, asked.session_id}
+    assert len((await session.resume()).pending) == 8 and paid == [asked.arguments["order"]]
+
+
+async def test_a_request_is_found_without_a_snapshot_and_then_saved_in_one(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots, "_VERSION", b"an earlier release")
+        _, (first, second, *_) = await waiting(store := Counting(tmp_path), [], count=10)
+    await Session("s", store=store).approve(first.id)
+    store.folds.clear()
+    await Session("s", store=store).approve(second.id)
+    assert set(store.folds) == {second.session_id} and (await store.summary("s")).undecided == 8
 
 
 async def test_a_kept_session_sees_what_another_has_decided_and_run(any_store):

@@ -91,10 +91,31 @@ def count(tree: TreeState) -> int:
     return len(behind) + len({doubt.call for doubt in tree.doubts()}.difference(behind))
 
 
+def request(tree: TreeState, operation_id: str) -> PendingItem | None:
+    """What this operation asks of a person, if the answer would let the turn move and would touch no doubt.
+
+    The tree need hold only the sub-agents above the operation.
+    """
+    for item in holding_up(tree, operation_id):
+        parent = item.operation and item.operation.parent
+        if not item.doubt and (not parent or (parent.wait and operation_id in parent.wait.on)):
+            return item
+    return None
+
+
+def branches(tree: TreeState) -> dict[str, list[str]]:
+    """For each operation of a sub-agent that waits for a person: the sub-agents from the root down to it."""
+    return {each.id: [*tree.path_to(each.id)][-2::-1] for state, each, _ in _waits(tree) if state is not tree.root}
+
+
+def operation_named(pending_id: str) -> str:
+    """Most pending ids name the operation that waits."""
+    return str(pending_id).rpartition("-")[2].partition(".")[0]
+
+
 def find(tree: TreeState, pending_id: str) -> PendingItem:
-    operation_id = str(pending_id).rpartition("-")[2].partition(".")[0]  # Most ids name the operation that waits.
     unknowns = (PendingItem(unknown(doubt), doubt=doubt) for doubt in tree.doubts())
-    for question in chain(holding_up(tree, operation_id), holding_up(tree), unknowns):
+    for question in chain(holding_up(tree, operation_named(pending_id)), holding_up(tree), unknowns):
         if question.pending.id == pending_id:
             is_step = (question.doubt and question.doubt.kind == "step") or (
                 question.operation and question.operation.parent

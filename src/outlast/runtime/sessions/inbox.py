@@ -13,6 +13,7 @@ from outlast.core.state.session import State
 from outlast.core.text import clip, digest
 from outlast.core.tree import mail, pending
 from outlast.core.tree.pending import PendingItem
+from outlast.core.tree.state import TreeState
 from outlast.errors import NotPending, RequestConflict, UsageError
 from outlast.journal import Store, codec
 from outlast.messages import Content
@@ -119,8 +120,7 @@ async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem
     root = view.root
     for _ in range(_ANSWER_TRIES):
         check_open(root.state)
-        await view.load()
-        question = pending.find(view.state, pending_id)
+        question = pending.find(await _tree_for(view, pending_id), pending_id)
         if (expiry := question.pending.expires_at) and expiry < clock.now():
             raise NotPending(f"{pending_id!r} expired at {expiry:%Y-%m-%d %H:%M:%S %Z}.")
         made = reply(question)
@@ -133,6 +133,17 @@ async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem
             break
         await asyncio.sleep(0.03)
     raise NotPending(f"{pending_id!r} was decided by someone else first, or withdrawn.")
+
+
+async def _tree_for(view: TreeReader, pending_id: str) -> TreeState:
+    """As much of the tree as it takes to judge an answer to this id."""
+    await view.root.refresh()
+    branch = TreeReader(view.root)
+    found = await branch.load_request(pending.operation_named(pending_id))
+    if found and found.pending.id == pending_id:
+        return branch.state
+    await view.load()
+    return view.state
 
 
 async def request_undo(view: TreeReader, pending_id: str, by: str | None) -> None:
@@ -149,9 +160,9 @@ async def _counts(view: TreeReader, item: ev.Posted, doubt: ev.Doubted | None = 
     """Whether an item that has been posted is in the journal, or will be admitted when it is read."""
     if item.item in view.root.state.items:
         return True
-    await view.load()
-    unrecorded = doubt is not None and (call := view.state.find(doubt.call)) and call.may_be_acting
-    if unrecorded or mail.admit(view.state, item):
+    tree = await _tree_for(view, item.question if isinstance(item, ev.Decided | ev.Answered) and not doubt else "")
+    unrecorded = doubt is not None and (call := tree.find(doubt.call)) and call.may_be_acting
+    if unrecorded or mail.admit(tree, item):
         return True
     await view.root.refresh()  # A child, read after the root, may already have acted on this very answer.
     return item.item in view.root.state.items

@@ -47,6 +47,9 @@ class Journal:
         self.index = LineIndex()
         self._blobs = JournalBlobs(self.store)
         self._snapshot_end = self._snapshot_size = 0
+        self.branches: dict[str, list[str]] = {}
+        """In a root: `pending.branches`, as last seen. It says only where to look first."""
+        self._has_new_branches = False
         self._unsynced: list[tuple[ev.Event, bytes]] = []
         self._waiting: list[asyncio.Future[None]] | None = None
         """Those who wait for the flush in progress. None if there is none."""
@@ -142,18 +145,24 @@ class Journal:
             self.size = self._snapshot_end = snapshot.size
             self._lines, self._last_line, self._synced = snapshot.lines, snapshot.last_line, self.state.seq
             self.index, self._blobs.has_references = LineIndex(snapshot.index), snapshot.has_references
+            self.branches = snapshot.branches
+
+    def note_branches(self, branches: dict[str, list[str]], save: bool) -> None:
+        self._has_new_branches |= save and not branches.keys() <= self.branches.keys()
+        self.branches = branches
 
     async def _save_if_due(self, running: bool) -> None:
         state, tail = self.state, self.size - self._snapshot_end
-        if not snapshots.is_due(tail, self._snapshot_size, running) or self._synced < state.seq:
+        if not snapshots.is_due(tail, self._snapshot_size, running, self._has_new_branches) or self._synced < state.seq:
             return
         if self.root and (state.open or (state.turn and state.turn.tasks)):
             return  # Its operations also hold events of the root, which the next reader would apply a second time.
-        self._snapshot_end = self.size
+        self._snapshot_end, self._has_new_branches = self.size, False
         try:
             rest, texts = long_texts.take_out(state, at_least=4 * snapshots.TAIL_BYTES)
             packed = pack(rest, self._blobs.for_snapshot)
-            snapshot = Snapshot(self._last_line, self.size, self._lines, self.index.saved(), self._blobs.used, packed)
+            index, used = self.index.saved(), self._blobs.used
+            snapshot = Snapshot(self._last_line, self.size, self._lines, index, used, packed, self.branches)
             self._snapshot_size = await snapshots.save(self.store, self._root_id, self.id, snapshot, texts, state.seq)
         except Exception as error:
             log.warning("No snapshot of session %s was saved, so opening it takes longer: %r", self.id, error)

@@ -9,6 +9,7 @@ from outlast.core.state.session import State
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
+from outlast.runtime.sessions.answers import take_answers
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
@@ -158,8 +159,9 @@ async def _nothing() -> None:
 async def deliver_mail(root: Journal, view: TreeReader | None = None) -> None:
     """Move the inbox into the journal, unless another writer is there to do it. A `view` of it saves reading again."""
     try:
-        while await root.store.inbox(root.id):
-            await _hold(MailWriter(view or TreeReader(root)), await root.store.acquire(root.id), _nothing)
+        while items := await root.store.inbox(root.id):
+            if not await take_answers(root, items):
+                await _hold(MailWriter(view or TreeReader(root)), await root.store.acquire(root.id), _nothing)
             if root.state.end:
                 return
     except (SessionBusy, JournalTooNew):

@@ -48,16 +48,17 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
     index: bytes
     has_references: bool
     state: PackedState
+    branches: dict[str, list[str]]
     first_line: bytes = b""
     """A digest. With `last_line`, which must end at `size`, it ties the snapshot to one journal."""
     places: long_texts.Places | None = None
     """If it has these, the state is without its long texts, and compressed."""
 
 
-def is_due(tail: int, last_size: int, running: bool) -> bool:
+def is_due(tail: int, last_size: int, running: bool, has_new_branches: bool) -> bool:
     """`tail` is how far the journal has grown beyond its snapshot, and `last_size` how large that was."""
     limit = max(TAIL_BYTES, last_size // _SHARE) * (_RUNNING_FACTOR if running else 1)
-    return tail > limit and bool(_VERSION)
+    return (tail > limit or (has_new_branches and not running)) and bool(_VERSION)
 
 
 async def first_line_digest(store: Store, session_id: str) -> bytes:

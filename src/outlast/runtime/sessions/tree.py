@@ -23,6 +23,8 @@ from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 
 MAIL_SECONDS = 0.2
+_FEW_CHILDREN = 8
+"""Reading this many costs less than saving a snapshot that says which of them to read."""
 
 
 async def is_running(store: Store, root_id: str) -> bool:
@@ -58,6 +60,18 @@ class TreeReader:
         if self.state.root is not self.root.state or self.rested_at != self.root.state.seq:
             await self._fold_children()
             self.note_rest()
+            self._note_branches()
+
+    def _note_branches(self) -> None:
+        if self.state.children or self.root.branches:
+            self.root.note_branches(pending.branches(self.state), save=len(self.state.children) > _FEW_CHILDREN)
+
+    async def load_request(self, operation_id: str) -> pending.PendingItem | None:
+        """Read only the sub-agents above an operation. None if it takes the whole tree to tell what that asks."""
+        for agent_id in self.root.branches.get(operation_id, ()):
+            if agent_id not in self.children:
+                await self.load_child(agent_id)
+        return pending.request(self.state, operation_id)
 
     def note_rest(self) -> None:
         root = self.root.state
@@ -254,7 +268,10 @@ class TreeWriter(TreeReader):
         elif waiting and not (reason == "failed" and tree_state.runnable(state, clock.now())):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
         runnable = runnable or reason == "failed"
-        undecided = len(running) + (pending.count(tree_state) if is_root else 0)
+        undecided = len(running)
+        if is_root:
+            undecided += pending.count(tree_state)
+            self._note_branches()
         # A closing line must stay short. Past this many, the death of another shows when a claim comes across its call.
         processes = tuple(sorted(set(filter(None, running))))[:32]
         detail = detail and clip(detail, 400)
