@@ -11,8 +11,6 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self, cast
 
-from msgspec.structs import replace
-
 from outlast import events as ev
 from outlast.admin.deletion import finish_deletions
 from outlast.agent import Agent
@@ -25,7 +23,7 @@ from outlast.runtime.sessions import holds
 from outlast.service.gauges import StoreGauges
 from outlast.service.notifications import Receiver
 from outlast.service.notifier import Notifier
-from outlast.service.retry_rules import Failures, is_due, reason_of
+from outlast.service.retry_rules import Failures, reason_of
 from outlast.service.timetable import Timetable
 from outlast.session import GRACE_SECONDS, Session, take_over
 
@@ -164,12 +162,8 @@ class Runner:
                 self.wake(summary.id)
 
     def _is_due(self, summary: Summary) -> bool:
-        return any(is_due(summary, name, clock.now()) for name in self._agents)
-
-    def _may_run(self, summary: Summary) -> bool:
-        """A user's own store may list no `wake_at`. Resuming a waiting session early records nothing."""
-        undated = summary.state == "waiting" and not summary.wake_at
-        return self._is_due(replace(summary, runnable=True) if undated else summary)
+        """A guard's scope belongs to no agent. A session that is deleted, damaged or too new is never ready."""
+        return summary.agent in self._agents and not summary.parent and summary.is_ready(clock.now())
 
     async def _is_pausing(self, summary: Summary) -> bool:
         """Mail ends a pause. Other writes do not, or two runners would answer each other's failures for ever."""
@@ -203,7 +197,7 @@ class Runner:
     async def _try(self, id: str) -> None:
         agent = ""
         try:
-            if (summary := await self.store.summary(id)) and self._may_run(summary):
+            if (summary := await self.store.summary(id)) and self._is_due(summary):
                 await self._run(id, agent := summary.agent)
         except SessionBusy:
             pass  # If that writer leaves work, the store will list it.

@@ -18,7 +18,7 @@ from outlast.core.prompt.compaction import plan_cut
 from outlast.core.text import scrub
 from outlast.core.tree.pending import PendingItem
 from outlast.core.values import Happened, NotHappened, Pending, Restored, Result
-from outlast.errors import JournalDamaged, SessionBusy, SessionEnded, SessionNotFound, UsageError
+from outlast.errors import SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import StoreLike, codec, open_store
 from outlast.messages import Attachment
 from outlast.reports.pending import pending, with_earlier
@@ -315,20 +315,8 @@ class Session(Generic[OutputT]):
     async def end(self) -> None:
         """Cancel the open turn, and end the session and its children. They can still be read and forked."""
 
-        async def work(tree: TreeWriter) -> None:
-            if tree.root.state.end and tree.root.state.end.reason == "moved":
-                locking.check_open(tree.root.state)
-            edits.check_nothing_to_undo(tree)
-            locking.check_nothing_runs(tree.state)
-            if tree.root.state.turn:
-                async with tree.editing(tree.root, "closing its turn"):
-                    await edits.cancel_open_turn(tree, "ended")
-            await edits.end(tree, tree.root)
-            if problems := " ".join(tree.unreadable.values()):
-                raise JournalDamaged(f"Session {self.id} has ended, but not all its sub-agents could be: {problems}")
-
         await self.cancel()
-        await self._write(work, patience=GRACE_SECONDS)
+        await self._write(edits.end, patience=GRACE_SECONDS)
 
     async def delete(self, *, force: bool = False) -> None:
         """Remove the session with its sub-agents, mail and attachments, for good. Its id takes nothing more.

@@ -29,7 +29,7 @@ async def test_a_record_has_what_was_asked_who_approved_it_and_what_ran(tmp_path
     await session.resume()
     history = await folded(session)
     [call] = history.calls.values()
-    assert [(call.key, call.arguments)] == ran and call.asked_arguments == {"amount": 90}
+    assert [(call.key, call.arguments)] == ran
     assert [(each.approved, each.by) for each in call.decisions] == [(True, "maria")]
     assert (len(call.attempts), call.result.content, history.open) == (1, "Paid.", {})
 

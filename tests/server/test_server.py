@@ -294,7 +294,7 @@ PUBLIC = ("/health", "/callbacks/s")
 def every_route(server):
     paths = server.get("openapi.json")["paths"]
     routes = [(method, re.sub("{.*?}", "s", path)) for path in paths for method in paths[path]]
-    pages = ["/", "/openapi.json", "/view/", "/view/sessions", "/view/sessions/s", "/view/sessions/s/entries"]
+    pages = ["/", "/openapi.json", "/view/", "/view/sessions", "/view/sessions/s", "/view/sessions/s/entries/1"]
     return [(method, path) for method, path in routes + [("get", page) for page in pages] if path not in PUBLIC]
 
 

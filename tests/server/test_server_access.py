@@ -153,7 +153,7 @@ async def test_the_page_and_its_views_are_for_operators(store):
             statuses = [(await client(caller).request(method, path)).status_code for caller in CALLERS[:3]]
             assert statuses == [401, 403, 403], path
         assert (await client(OPERATOR).get("/")).status_code == 200
-        assert (await client(OPERATOR).get("/view/sessions/ann-a/entries")).status_code == 200
+        assert (await client(OPERATOR).get("/view/sessions/ann-a")).status_code == 200
         sign_in = await client().get("/", headers={"Accept": "text/html"})
         assert (sign_in.status_code, sign_in.headers["content-type"][:9]) == (401, "text/html")
 

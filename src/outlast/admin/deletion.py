@@ -12,12 +12,11 @@ from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageErro
 from outlast.journal import Store, codec
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.journal.summary import Summary
+from outlast.reports.listing import each_session
 from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_nothing_runs, check_root
 from outlast.runtime.sessions.tree import TreeReader
-
-_PAGE = 500
 
 
 class Pruned(NamedTuple):
@@ -83,19 +82,15 @@ async def _still_runs(store: Store, doubt: Doubt) -> bool:
 
 async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[Pruned]:
     """Delete the roots that were last written before a time and have nothing open. Yields each one of that age."""
-    after: str | None = ""
     if not dry_run:
         await finish_deletions(store)
-    while after is not None:
-        page = await store.sessions(SessionQuery(states=NOT_DELETED, order="id", after=after, limit=_PAGE))
-        after = page.next
-        for summary in page.sessions:
-            if summary.updated < before:
-                try:
-                    reason = await _prune_one(store, summary, dry_run)
-                except (JournalDamaged, SessionBusy) as error:
-                    reason = str(error).removesuffix(".")
-                yield Pruned(summary.id, reason)
+    async for summary in each_session(store, SessionQuery(states=NOT_DELETED, order="id", limit=500)):
+        if summary.updated < before:
+            try:
+                reason = await _prune_one(store, summary, dry_run)
+            except (JournalDamaged, SessionBusy) as error:
+                reason = str(error).removesuffix(".")
+            yield Pruned(summary.id, reason)
 
 
 async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None:

@@ -22,7 +22,7 @@ from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.sessions.blobs import JournalBlobs
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.locking import check_nothing_runs, check_open
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tenancy import ANYONE, Tenant
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
@@ -32,7 +32,7 @@ _CONTENT = (
 )
 
 
-def check_nothing_to_undo(tree: TreeWriter) -> None:
+def _check_nothing_to_undo(tree: TreeWriter) -> None:
     if tree.state.owes_undo(tree.root.state):
         raise UsageError(
             f"Session {tree.root.id} was cancelled, and still has steps to undo. Resume it with its agent first, "
@@ -45,20 +45,31 @@ def check_nothing_to_undo(tree: TreeWriter) -> None:
         )
 
 
-async def cancel_open_turn(tree: TreeWriter, reason: str) -> None:
-    if turn := tree.root.state.turn:
-        recover(tree)
-        await close_turn(
-            tree, tree.root, turn.stopping or tree.root.record(ev.TurnStopping(turn.seq, "cancelled", reason))
-        )
+async def _cancel_open_turn(tree: TreeWriter, reason: str) -> None:
+    root = tree.root
+    if turn := root.state.turn:
+        async with tree.editing(root, "closing its turn"):
+            recover(tree)
+            await close_turn(tree, root, turn.stopping or root.record(ev.TurnStopping(turn.seq, "cancelled", reason)))
 
 
-async def end(tree: TreeWriter, journal: Journal) -> None:
-    """End a session whose turn is closed, its children first."""
+async def end(tree: TreeWriter) -> None:
+    root = tree.root
+    if root.state.end and root.state.end.reason == "moved":
+        check_open(root.state)
+    _check_nothing_to_undo(tree)
+    check_nothing_runs(tree.state)
+    await _cancel_open_turn(tree, "ended")
+    await _end_with_children(tree, root)
+    if problems := " ".join(tree.unreadable.values()):
+        raise JournalDamaged(f"Session {root.id} has ended, but not all its sub-agents could be: {problems}")
+
+
+async def _end_with_children(tree: TreeWriter, journal: Journal) -> None:
     for handle in journal.state.children:
         if child := await tree.load_child(handle.identity.id):
             await child.open(tree.writer)
-            await end(tree, child)
+            await _end_with_children(tree, child)
             await child.close()
     if not journal.state.end:
         journal.record(ev.SessionEnd("ended"))
@@ -84,12 +95,10 @@ async def check_checkpoint(journal: Journal, seq: int) -> None:
 async def rewind(tree: TreeWriter, to: int, files: bool) -> Restored | None:
     root = tree.root
     check_open(root.state)
-    check_nothing_to_undo(tree)
+    _check_nothing_to_undo(tree)
     await check_checkpoint(root, to)
     restoration = await restoring.plan(root, to) if files else None
-    if root.state.turn:
-        async with tree.editing(root, "closing its turn"):
-            await cancel_open_turn(tree, "rewound")
+    await _cancel_open_turn(tree, "rewound")
     await root.reload(to)
     await tree.load()
     restored, undone = (await restoration.carry_out(), tuple(restoration.calls)) if restoration else (None, ())

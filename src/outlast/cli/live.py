@@ -8,7 +8,8 @@ from outlast import events as ev
 from outlast.cli.terminal import BOLD, CYAN, DIM, GREEN, MAGENTA, RED, YELLOW, Screen, one_line
 from outlast.core.text import clip
 from outlast.messages import Call, text_of
-from outlast.reports.timeline import Entry, Kind, Timeline
+from outlast.reports.timeline import Entry, Timeline
+from outlast.reports.wording import Kind
 
 MARKS: dict[Kind, tuple[str, str]] = {
     "user": (">", BOLD),

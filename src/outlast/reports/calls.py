@@ -17,7 +17,6 @@ class CallRecord:
     id: str
     tool: str
     asked: ev.Replied | ev.Proposed
-    asked_arguments: dict[str, Any]
     arguments: dict[str, Any]
     """Those that it runs with, after any edit by a hook or a person."""
     nonce: str
@@ -143,7 +142,7 @@ class CallHistory:
     def _ask(self, id: str, tool: str, arguments: dict[str, Any], asked: ev.Replied | ev.Proposed) -> CallRecord:
         parent_id = getattr(asked, "parent", None) or ""
         parent = self.calls.get(self._reversed.get(parent_id, parent_id))
-        call = self.calls[id] = self.open[id] = CallRecord(id, tool, asked, arguments, arguments, self._nonce, parent)
+        call = self.calls[id] = self.open[id] = CallRecord(id, tool, asked, arguments, self._nonce, parent)
         return call
 
     def _update(self, call: CallRecord, event: ev.Event) -> None:

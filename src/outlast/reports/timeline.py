@@ -13,7 +13,7 @@ from outlast.core.tokens import mask
 from outlast.messages import AssistantMessage, Call, Opaque, Text, Usage
 from outlast.reports import wording
 from outlast.reports.calls import CallHistory, CallRecord
-from outlast.reports.wording import Kind as Kind
+from outlast.reports.wording import Kind
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):

@@ -19,14 +19,22 @@ from outlast.journal.codec import FIRST_LINE, Place
 from outlast.journal.data import is_deleted, was_deleted
 from outlast.journal.effect_query import EffectQuery
 from outlast.reports import effects
+from outlast.reports.listing import each_session
 from outlast.reports.pending import recounted
 from outlast.server import schemas
 from outlast.server.callers import Admitted
 from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
-from outlast.server.schemas import After as After
-from outlast.server.schemas import Id as Id
-from outlast.server.schemas import PageLimit, PendingPage, PendingRow, SessionPage, SessionPending, SessionRow
+from outlast.server.schemas import (
+    After,
+    Id,
+    PageLimit,
+    PendingPage,
+    PendingRow,
+    SessionPage,
+    SessionPending,
+    SessionRow,
+)
 from outlast.service.firings import list_schedules
 
 KEEP_ALIVE_SECONDS = 15
@@ -86,7 +94,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         limit: PageLimit = 100,
     ) -> SessionPage:
         """Root sessions, in order of id."""
-        page = await access.sessions(after, limit, state)
+        page = await runner.store.sessions(access.query(states=state, after=after, limit=limit))
         rows = [SessionRow.model_validate(await recounted(runner.store, summary)) for summary in page.sessions]
         return SessionPage(sessions=rows, next=page.next)
 
@@ -104,23 +112,19 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     ) -> Response:
         """Server-sent events. A stored event has its `seq` as its id, and a live one has none."""
         await access.find(id)
-        return FeedResponse(runner.feed, _sent_events(runner, id, last or after, follow), "text/event-stream")
+        return FeedResponse(runner.feed, _sent_events(runner, id, last or after, follow))
 
     @router.get("/pending")
     async def list_all_pending(access: Admitted, after: After = "", limit: PageLimit = 100) -> PendingPage:
         """The root sessions that have something for a person to decide, in order of id."""
         found: list[SessionPending] = []
-        while True:  # A session that is unsettled may need only a writer.
-            page = await access.sessions(after, limit + 1, unsettled=True)
-            for summary in page.sessions:
-                with suppress(JournalDamaged):
-                    if pending := await pending_rows(runner, summary, access.operator):
-                        if len(found) == limit:
-                            return PendingPage(sessions=found, next=found[-1].id)
-                        found.append(SessionPending(id=summary.id, pending=pending))
-            if page.next is None:
-                return PendingPage(sessions=found, next=None)
-            after = page.next
+        async for summary in each_session(runner.store, access.query(unsettled=True, after=after, limit=limit + 1)):
+            with suppress(JournalDamaged):
+                if pending := await pending_rows(runner, summary, access.operator):  # It may need only a writer.
+                    if len(found) == limit:
+                        return PendingPage(sessions=found, next=found[-1].id)
+                    found.append(SessionPending(id=summary.id, pending=pending))
+        return PendingPage(sessions=found, next=None)
 
     @router.get("/sessions/{id}/pending")
     async def list_pending(access: Admitted, id: Id) -> schemas.PendingList:

@@ -74,8 +74,6 @@ def create_app(
         identify: A function of the request, or any FastAPI dependency, that gives its `Caller`, or None to refuse
             it. It takes the place of the token. Each caller then reaches only the sessions that it made.
     """
-    if turns < 1 or queue < 0 or not grace >= 0:
-        raise UsageError("turns must be at least 1, and queue and grace at least 0.")
     if token and (check or identify):
         raise UsageError(f"Give a token or {'a check' if check else 'identify'}, not both.")
     opened = open_store(store)

@@ -1,7 +1,7 @@
 """Who makes a request, and which sessions they may reach."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 
 from outlast.errors import SessionNotFound, UsageError
-from outlast.journal import Page, SessionQuery, SessionState, Store, Summary
+from outlast.journal import SessionQuery, Store, Summary
 from outlast.runtime.sessions.tenancy import checked_context
 from outlast.toolsets.values import checked_name
 
@@ -73,14 +73,10 @@ class Access:
             self.require_operator()
         return summary
 
-    async def sessions(
-        self, after: str, limit: int, states: Collection[SessionState] = (), unsettled: bool = False
-    ) -> Page:
-        """The root sessions that the caller sees, in order of id."""
+    def query(self, **filters: Any) -> SessionQuery:
+        """For the root sessions that the caller sees, in order of id."""
         creator = self.caller.name if self.caller and not self.operator else None
-        return await self.store.sessions(
-            SessionQuery(states=states, created_by=creator, unsettled=unsettled, order="id", after=after, limit=limit)
-        )
+        return SessionQuery(created_by=creator, order="id", **filters)
 
     def by(self, claimed: str | None = None) -> str | None:
         """The name to record with a decision."""

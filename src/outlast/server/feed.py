@@ -116,8 +116,8 @@ class Feed:
 class FeedResponse(StreamingResponse):
     """A response that closes its generator as soon as the client has gone, or soon after the feed closes."""
 
-    def __init__(self, feed: Feed, content: AsyncGenerator[bytes], media_type: str) -> None:
-        super().__init__(content, media_type=media_type, headers={"X-Accel-Buffering": "no"})
+    def __init__(self, feed: Feed, content: AsyncGenerator[bytes]) -> None:
+        super().__init__(content, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
         self._feed, self._content = feed, content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -26,7 +26,7 @@ from outlast.server.page import cards, fields, search, sessions, subagents
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
 from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged, only_whole
-from outlast.server.page.window import ROWS, Window
+from outlast.server.page.window import Window
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
 from outlast.service.firings import list_schedules
@@ -139,7 +139,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
             states=[state] if state else NOT_DELETED,
             agents=[agent.strip()] if agent.strip() else (),
             words=q,
-            after=after if "~" in after else None,  # An old link's bare id is no place in this order.
+            after=after,
             limit=50,
             counts=True,
         )
@@ -211,12 +211,6 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
 
     async def transcript_from(id: str, seq: int) -> Transcript:
         return await transcripts.of(await runner.find(id), lambda read: read.first <= seq)
-
-    @get("/view/sessions/{id}/entries")
-    async def entries(id: Id, before: int | None = None) -> dict[str, str]:
-        transcript = await transcripts.of(await runner.find(id), only_whole)
-        rows = [row for row in transcript.rows if before is None or row.lines[0].entry.seq < before]
-        return {"entries": render("entries", id=id, rows=await subagents.completed(transcripts, rows[-ROWS:]))}
 
     @get("/view/sessions/{id}/entries/{seq}")
     async def whole_text(id: Id, seq: int) -> Response:

@@ -14,6 +14,7 @@ import msgspec
 
 from outlast import events as ev
 from outlast.journal import SessionQuery, Store, StoreLike, Summary, open_store
+from outlast.reports.listing import each_session
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
@@ -98,12 +99,12 @@ def instant_of(entry: Summary) -> datetime:
 async def newest(store: Store, prefix: str, count: int) -> list[Summary]:
     """A schedule's last `count` sessions, the oldest first."""
     entries: list[Summary] = []
-    after: str | None = ""
-    while after is not None and len(entries) < count:
-        page = await store.sessions(SessionQuery(id_prefix=prefix, order="id_descending", after=after, limit=count))
-        entries += [entry for entry in page.sessions if FIRING_ID.fullmatch(entry.id)]  # Not a salvaged copy of one.
-        after = page.next
-    return entries[:count][::-1]
+    async for entry in each_session(store, SessionQuery(id_prefix=prefix, order="id_descending", limit=count)):
+        if FIRING_ID.fullmatch(entry.id):  # Not a salvaged copy of one.
+            entries.append(entry)
+        if len(entries) == count:
+            break
+    return entries[::-1]
 
 
 def context_of(schedule: Schedule, instant: datetime) -> dict[str, Any]:

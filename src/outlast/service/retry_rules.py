@@ -1,7 +1,6 @@
-"""What is due, what is retried and what is given up. A runner, a server and a fleet's workers all go by these rules."""
+"""What is retried and what is given up. A runner, a server and a fleet's workers all go by these rules."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from outlast.core.text import describe
 from outlast.errors import (
@@ -15,19 +14,10 @@ from outlast.errors import (
     SessionBusy,
     UsageError,
 )
-from outlast.journal import Summary
 
 _LONGEST_PAUSE = 60
 _TRIES_AT_A_BUG = 4
 _FIRST_PAUSE_GIVEN_UP, _LONGEST_PAUSE_GIVEN_UP = 600, 3600
-
-
-def is_due(summary: Summary, agent: str, now: datetime) -> bool:
-    """Whether this agent should resume the session now.
-
-    A guard's scope belongs to no agent. A session that is deleted, damaged or too new is never listed as ready.
-    """
-    return summary.agent == agent and not summary.parent and summary.is_ready(now)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from outlast.core.operations.operation import Doubt
 from outlast.core.text import describe, digest, scrub
 from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy
-from outlast.journal import SessionQuery, SessionState, Store, Summary, codec
+from outlast.journal import SessionQuery, Store, Summary, codec
+from outlast.journal.query import NOT_DELETED
+from outlast.reports.listing import each_session
 from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
@@ -28,10 +30,7 @@ from outlast.service.retry_rules import Failures
 log = logging.getLogger("outlast")
 
 _LOOK_SECONDS = 0.25
-_NOT_ENDED: tuple[SessionState, ...] = (
-    "running", "crashed", "idle", "completed", "waiting", "suspended", "interrupted", "failed", "cancelled", "stopped",
-    "damaged", "too_new",
-)  # fmt: skip
+_NOT_ENDED = tuple(state for state in NOT_DELETED if state not in ("ended", "moved"))
 
 
 class Timetable:
@@ -129,7 +128,10 @@ class _Keeper:
     async def _earlier_firings(self) -> "_Earlier":
         """Read the previous firing, and the older ones that have been active since. End those that were given up."""
         earlier = _Earlier()
-        async for summary in self._by_activity():
+        query = SessionQuery(states=_NOT_ENDED, agents=[self._agent], id_prefix=self._prefix, limit=10)
+        async for summary in each_session(self._store, query):  # The most recently active first.
+            if not FIRING_ID.fullmatch(summary.id):
+                continue
             view = TreeReader(Journal(self._store, summary.id))
             try:
                 await view.load()
@@ -150,17 +152,6 @@ class _Keeper:
                 return _Earlier(unfinished=summary)
             earlier.views.append(view)
         return earlier
-
-    async def _by_activity(self) -> AsyncIterator[Summary]:
-        """The firings that have not ended, the most recently active first."""
-        after: str | None = ""
-        while after is not None:
-            query = SessionQuery(states=_NOT_ENDED, agents=[self._agent], id_prefix=self._prefix, after=after, limit=10)
-            page = await self._store.sessions(query)
-            for summary in page.sessions:
-                if FIRING_ID.fullmatch(summary.id):
-                    yield summary
-            after = page.next
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Comparing what a resumable tool's body asks for with what its journal holds."""
 
 from collections.abc import Container, Hashable
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -58,7 +59,6 @@ class RecordedSteps:
         self._call = call
         self._inherited = {step.name: step for step in call.started.steps} if call.started else {}
         self._count = len(call.body.steps)
-        self._effects: dict[Hashable, list[str]] | None = None
 
     def complete(self, proposal: ev.Proposed, reached: Container[str], shared: SharedState) -> ev.Proposed:
         """A new step's proposal, with whatever suggests that it has run before."""
@@ -74,23 +74,21 @@ class RecordedSteps:
             return proposal
         if LOST_STEPS.name in self._inherited or proposal.tool in shared.lost_steps:
             return replace(proposal, caution="A call whose journal was damaged may already have run this step.")
-        for name in self._same_effect(proposal):
+        known = self._names_by_call
+        for name in known.get(frozen([proposal.tool, proposal.arguments]), ()) if known else ():
             if name not in reached:
                 return replace(proposal, caution=f"This call already ran the same step under the name {name!r}.")
         return proposal
 
-    def _same_effect(self, proposal: ev.Proposed) -> list[str]:
-        if self._effects is None:
-            own = [
-                step.proposal or step for step in list(self._call.body.steps.values())[: self._count] if step.started
-            ]
-            inherited = [step for step in self._inherited.values() if step.effect or step.doubt]
-            self._effects = {}
-            for name, tool, arguments in [(s.name, s.tool, s.arguments) for s in own] + [
-                (s.name, s.tool, s.arguments) for s in inherited
-            ]:
-                self._effects.setdefault(frozen([tool, arguments]), []).append(name)
-        return self._effects.get(frozen([proposal.tool, proposal.arguments]), []) if self._effects else []
+    @cached_property
+    def _names_by_call(self) -> dict[Hashable, list[str]]:
+        """The names of the steps that may have had an effect, by their tool and arguments."""
+        own = [step.proposal or step for step in list(self._call.body.steps.values())[: self._count] if step.started]
+        inherited = [step for step in self._inherited.values() if step.effect or step.doubt]
+        names: dict[Hashable, list[str]] = {}
+        for step in own + inherited:
+            names.setdefault(frozen([step.tool, step.arguments]), []).append(step.name)
+        return names
 
     def inherits(self, step: Operation, shared: SharedState) -> list[ev.Event]:
         """The events that answer a step from the call that this one continues. Empty if the step has to run."""

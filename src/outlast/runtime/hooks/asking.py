@@ -11,14 +11,15 @@ from outlast.toolsets.context import ToolContext
 from outlast.toolsets.hooks import Hook, Refuse, Replace
 
 HOOK_SECONDS = 60
+HookInvoker = Callable[..., Awaitable[Any]]
 
 
 class Asker(NamedTuple):
-    """With `Scope.called` as its `call`, a stop of the turn interrupts the hook, and `Interrupted` is raised."""
+    """With `AgentRun.called` as its `call`, a stop of the turn interrupts the hook, and `Interrupted` is raised."""
 
     kind: str
     context: ToolContext
-    call: Callable[..., Awaitable[Any]] = called
+    call: HookInvoker = called
 
     async def ask(self, hook: Hook, value: Any, convert: Callable[[Any], Any]) -> Replace | Refuse | None:
         """`convert` checks a replacement, and gives it the form in which it is recorded."""

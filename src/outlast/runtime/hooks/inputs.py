@@ -1,22 +1,17 @@
 """The `input` hook. It sees a prompt before it is stored, and a message that came without agent code afterwards."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
-
 from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.errors import UsageError
 from outlast.messages import Content
 from outlast.runtime.agent_run import AgentRun
-from outlast.runtime.hooks.asking import Asker, plain
+from outlast.runtime.hooks.asking import Asker, HookInvoker, plain
 from outlast.runtime.jobs import called
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.locking import check_open
 from outlast.toolsets.hooks import Refuse
 from outlast.toolsets.outcomes import prompt_of
-
-HookInvoker = Callable[..., Awaitable[Any]]
 
 
 async def checked(

@@ -82,7 +82,7 @@ class ChatHistory(BaseModel):
 
 def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
     def respond(summary: Summary, wanted: StreamRequest) -> Response:
-        response = FeedResponse(runner.feed, frames(runner, summary, wanted), "text/event-stream")
+        response = FeedResponse(runner.feed, frames(runner, summary, wanted))
         response.headers["x-vercel-ai-ui-message-stream"] = "v1"
         return response
 
