@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from outlast import messages as m
 from outlast.errors import ModelError, UsageError
 from outlast.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel, Request, ToolSpec, resolve_model
-from tests.support.strict_server import KEY, MODELS, PDF, PNG, Answer, Call, Hang, StrictServer, Think
+from tests.support.strict_server import KEY, MODELS, PDF, PNG, Answer, Call, Fail, Hang, StrictServer, Think
 
 TOOLS = (ToolSpec("look", "Look it up.", {"type": "object", "properties": {"q": {"type": "string"}}}),)
 IMAGE, DOCUMENT = m.Attachment(PNG, "image/png"), m.Attachment(PDF, "application/pdf", "a.pdf")
@@ -302,6 +302,21 @@ async def test_your_own_http_client_is_used(server):
     ) as client:
         await Talk(server, OpenAIResponsesModel("strict", client=client)).step("Hi")
     assert paths == ["/v1/responses"]
+
+
+async def test_a_request_has_the_headers_and_cookies_that_the_sdk_would_send(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Team: refunds\nauthorization: {KEY}")
+    prepared = Talk(server, "openai:strict")
+    for route in "ab":
+        server.inject(Fail(503, headers={"set-cookie": f"route={route}"}))
+        with pytest.raises(ModelError):
+            await prepared.model.reply(prepared.request, len)
+    await prepared.step("Hi")
+    await Talk(server, OpenAIResponsesModel("strict", client=openai.AsyncOpenAI())).step("Hi")
+    ours, sdks = (seen.headers for seen in server.requests[-2:])
+    assert ours == {name: values for name, values in sdks.items() if not name.startswith("x-stainless-")}
+    assert [ours[name] for name in ("openai-organization", "x-team", "cookie")] == [["org-1"], ["refunds"], ["route=b"]]
 
 
 @pytest.mark.slow

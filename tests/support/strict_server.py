@@ -88,6 +88,7 @@ class Seen:
     items: list[Item] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
     refusal: str | None = None
+    headers: dict = field(default_factory=dict)
 
     @property
     def body(self):
@@ -239,6 +240,7 @@ class _Handler(BaseHTTPRequestHandler):
         if key != KEY:
             return self._fail(Fail(401, f"Incorrect API key provided: {key}", "authentication_error"))
         seen, body = Seen(_PATHS[self.path], raw, self.client_address[1]), json.loads(raw)
+        seen.headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
         outcome = strict._judge(seen, body)
         if isinstance(outcome, Fail):
             return self._fail(outcome)

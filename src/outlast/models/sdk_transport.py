@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import inspect
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, ClassVar
 
 import msgspec
@@ -32,28 +32,34 @@ class SDKTransport(Transport):
         super().__init__(model, client)
 
     def open(self, pools: Pools) -> SdkClient:
-        sdk, path = importlib.import_module(self.sdk), self.path
-        if (client := self.client) is None:
-            client = self._from_environment(sdk, pools)
-            # Joining these is a tenth of the SDK's work for a request. A user's client may route by the path.
-            path = str(client.base_url.copy_with(raw_path=client.base_url.raw_path + path.lstrip("/").encode()))
-        elif type(getattr(client, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
+        sdk, client = importlib.import_module(self.sdk), self.client
+        if client is None:
+            return self._from_environment(sdk, pools)
+        if type(getattr(client, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
             # The pool that an SDK makes for itself would tie the client to one loop. A user's own is left alone.
             client = client.copy(http_client=pools.http_client(self.sdk, sdk.DefaultAsyncHttpxClient))
-        return _SDKConnection(sdk, client, path, {"max_retries": 0, **self.options})
+        return _SDKConnection(sdk, client, self.path, self.options)
 
-    def _from_environment(self, sdk: Any, pools: Pools) -> Any:
+    def _from_environment(self, sdk: Any, pools: Pools) -> SdkClient:
         variable = self.sdk.upper()
         try:
             http_client = pools.http_client(self.sdk, sdk.DefaultAsyncHttpxClient)
             client = getattr(sdk, self.client_class)(http_client=http_client)
             if any(getattr(client, name, None) for name in ("api_key", "auth_token", "credentials")):
-                return client
+                # Joining these is a tenth of the SDK's work for a request. A user's client may route by the path.
+                url = client.base_url.copy_with(raw_path=client.base_url.raw_path + self.path.lstrip("/").encode())
+                return self._connection(sdk, client, str(url), http_client)
         except Exception as error:
             if "api_key" not in str(error):
                 cause = type(error).__name__
-                raise ModelError(f"cannot start its client ({cause}): check {variable}_BASE_URL.") from None
+                raise ModelError(
+                    f"cannot start its client ({cause}): check {variable}_API_KEY and {variable}_BASE_URL."
+                ) from None
         raise ModelError(f"needs an API key: set {variable}_API_KEY.")
+
+    def _connection(self, sdk: Any, client: Any, url: str, http_client: Any) -> SdkClient:
+        """For a client that was made from the environment. Its SDK may renew tokens and trace each request."""
+        return _SDKConnection(sdk, client, url, self.options)
 
 
 class OpenAITransport(SDKTransport):
@@ -61,10 +67,13 @@ class OpenAITransport(SDKTransport):
     client_class = "AsyncOpenAI"
     options: ClassVar = {"security": {"bearer_auth": True}}
 
+    def _connection(self, sdk: Any, client: Any, url: str, http_client: Any) -> SdkClient:
+        return _PreparedConnection(sdk, client, url, http_client)
+
 
 class _SDKConnection(SdkClient):
     def __init__(self, sdk: Any, client: Any, path: str, options: Json) -> None:
-        self._sdk, self._client, self._path, self._options = sdk, client, path, options
+        self._sdk, self._client, self._path, self._options = sdk, client, path, {"max_retries": 0, **options}
         self._httpx = importlib.import_module("httpx2")
         self.host = client.base_url.host
         self.cloud = next((_CLOUDS[kind.__name__] for kind in type(client).__mro__ if kind.__name__ in _CLOUDS), "")
@@ -74,7 +83,10 @@ class _SDKConnection(SdkClient):
         return [getattr(self._client, name, None) for name in _SECRETS]
 
     async def stream(self, body: bytes, decoder: Decoder) -> AsyncGenerator[list[Json], None]:
-        response = await self._post(body)
+        try:
+            response = await self._post(body)
+        except Exception as error:
+            raise self._failure(error) from None
         if self.cloud == "bedrock" and "text/event-stream" not in response.headers.get("content-type", ""):
             source = self._aws_events(response)
         else:
@@ -85,12 +97,9 @@ class _SDKConnection(SdkClient):
 
     async def _post(self, body: bytes) -> Any:
         payload = {"body": msgspec.json.decode(body)} if self.cloud else {"content": body}
-        try:
-            return await self._client.post(
-                self._path, cast_to=self._httpx.Response, stream=True, options=self._options, **payload
-            )
-        except Exception as error:
-            raise self._failure(error) from None
+        return await self._client.post(
+            self._path, cast_to=self._httpx.Response, stream=True, options=self._options, **payload
+        )
 
     def _failure(self, error: Exception) -> ModelError:
         httpx = self._httpx
@@ -103,8 +112,8 @@ class _SDKConnection(SdkClient):
         if isinstance(error, ImportError):
             return _missing_package(error)
         # Only the type is named, since the text of a bad header's error holds the key.
-        cause = error.__cause__ or error
-        is_network = isinstance(cause, OSError | httpx.TransportError) or (
+        cause = error if isinstance(error, httpx.RequestError) else error.__cause__ or error
+        is_network = isinstance(cause, OSError | httpx.RequestError) or (
             cause is not error and "Connection" in type(error).__name__
         )
         if is_network and not isinstance(cause, httpx.LocalProtocolError | httpx.UnsupportedProtocol):
@@ -129,6 +138,40 @@ class _SDKConnection(SdkClient):
                 raise _missing_package(error) from None
             except Exception as error:
                 raise broken_stream(error) from None
+
+
+class _PreparedConnection(_SDKConnection):
+    """For a client whose requests differ only in their body. The SDK's address and headers are worked out once."""
+
+    def __init__(self, sdk: Any, client: Any, url: str, http_client: Any) -> None:
+        super().__init__(sdk, client, url, {})
+        headers = self._httpx.Headers(client.auth_headers)
+        for name, value in client.default_headers.items():
+            if isinstance(value, str) and not name.startswith("X-Stainless-"):  # Those only describe this machine.
+                headers[name] = value
+        self._http, self._blank = http_client, http_client.build_request("POST", url, headers=headers)
+        self._blank.headers.pop("cookie", None)  # Each request takes the newest.
+
+    async def _post(self, body: bytes) -> Any:
+        blank, stream = self._blank, self._httpx.ByteStream(body)
+        request = self._httpx.Request(
+            "POST",
+            blank.url,
+            headers=blank.headers,
+            cookies=self._http.cookies,
+            stream=stream,
+            extensions=blank.extensions,
+        )
+        request.headers["Content-Length"] = str(len(body))
+        response = await self._http.send(request, stream=True)
+        if response.is_success:
+            return response
+        async with aclosing(response):
+            await response.aread()
+        said = response.text
+        with suppress(ValueError, RecursionError):
+            said = response.json()
+        raise self._sdk.APIStatusError("", response=response, body=said)
 
 
 def _missing_package(error: ImportError) -> ModelError:
