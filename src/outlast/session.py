@@ -406,9 +406,9 @@ class Session(Generic[OutputT]):
             return command(run) if content is None else commands.start(run, content, request_id)
 
         listeners, may_create = (listener,) if listener else (), content is not None
-        if agent.on_waiting is None:
+        if agent.on_waiting is None or in_runner:  # A runner's `Notifier` delivers, and pauses after a failure.
             return await self._write(work, listeners, may_create=may_create, takeover=takeover)
-        async with notifications.around_run(self.store, self.id, agent.on_waiting, wait=not in_runner) as listen:
+        async with notifications.around_run(self.store, self.id, agent.on_waiting) as listen:
             return await self._write(work, (*listeners, listen), may_create=may_create, takeover=takeover)
 
     async def _advance_or_join(

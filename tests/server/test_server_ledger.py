@@ -33,6 +33,18 @@ async def test_only_an_operator_gets_the_call_that_holds_a_repeat(tmp_path):
                 assert "refund" in text and not any(secret in text for secret in secrets), (name, path)
 
 
+async def test_a_chat_offers_no_approval_for_a_sub_agents_repeat_since_it_takes_none(tmp_path):
+    refund = tool(lambda order: "Refunded.", name="refund", identity=["order"])
+    model = ScriptedModel([ToolCall("1", "refund", {"order": 7}), "Done."])
+    clerk = Agent(model, name="clerk", description="Refunds.", tools=[refund])
+    await clerk.run("Go.", store=tmp_path)
+    root = Agent(ScriptedModel([ToolCall("1", "clerk", {"message": "Go."})]), subagents=[clerk])
+    [held] = (await root.run("Go.", session="s", store=tmp_path)).pending
+    async with serving(tmp_path, None) as client:
+        chat = (await client("maria").get("/chat/s")).raise_for_status().text
+    assert held.kind == "repeat" and "tool-clerk" in chat and "approval-requested" not in chat
+
+
 async def test_a_repeats_card_follows_the_earlier_call_and_forgets_a_deleted_one(tmp_path):
     shop = Shop(tmp_path, identity=["order"])
     await shop.doubt("chat", note="private note")

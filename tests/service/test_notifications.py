@@ -119,6 +119,19 @@ async def test_an_approval_is_reported_while_another_call_still_runs(tmp_path):
     assert (await session.resume()).output == "Done."
 
 
+async def test_a_hold_by_another_session_is_reported_while_another_call_still_runs(tmp_path):
+    got, release = [], asyncio.Event()
+    tools = [tool(lambda order: "refunded", name="refund", identity=["order"]), tool(release.wait, name="slow")]
+    await Agent(Watched([call("refund", order=7)], "Done."), tools=tools).run("Go", store=tmp_path)
+    model = Watched([call("refund", id="a", order=7), call("slow", id="b")])
+    running = asyncio.create_task(Agent(model, tools=tools, on_waiting=got.append).run("Go", store=tmp_path))
+    try:
+        await until(lambda: got)
+    finally:
+        release.set()
+    assert (await running).status == "waiting" and [each.pending.kind for each in got] == ["repeat"]
+
+
 async def test_a_turn_given_up_is_reported_once_and_stays_resumable(tmp_path):
     got, session = [], Agent(Watched()).session("s", store=tmp_path)
     with pytest.raises(ModelError):

@@ -95,8 +95,8 @@ def create_app(
     )
     callbacks.add_routes(public, runner)
     api.add_routes(admitted, runner)
-    verbs.add_routes(admitted, runner, deps)
-    chat.add_routes(admitted, runner, deps)
+    verbs.add_routes(admitted, runner)
+    chat.add_routes(admitted, runner)
     views.add_routes(operators, runner)
 
     @admitted.get("/openapi.json", include_in_schema=False)

@@ -41,7 +41,7 @@ class ServerRunner:
             raise UsageError("A fleet's workers deliver its notifications: give the webhook to them.")
         self.agents = by_name(() if agent is None else agent)
         self.store, self.feed = store, Feed(store)
-        self._deps, self._fleet, self._places = deps, fleet, turns + queue
+        self.deps, self._fleet, self._places = deps, fleet, turns + queue
         self._own = {} if fleet else self.agents
         # Half of the queue is kept for new messages.
         self._runner = Runner(
@@ -62,7 +62,7 @@ class ServerRunner:
         self._session = lru_cache(256)(self._open)
 
     def _open(self, id: str, agent: str) -> Session[Any]:
-        return Session(id, store=self.store, agent=self.agents.get(agent), deps=self._deps)
+        return Session(id, store=self.store, agent=self.agents.get(agent), deps=self.deps)
 
     def session(self, summary: Summary) -> Session[Any]:
         """To read and to decide, whichever agent it belongs to."""
@@ -72,9 +72,6 @@ class ServerRunner:
         if summary := await self.store.summary(id):
             return summary
         raise SessionNotFound(f"There is no session {id}.")
-
-    def runs(self, summary: Summary) -> bool:
-        return summary.agent in self._own and not summary.parent
 
     # Taking work
 

@@ -19,7 +19,7 @@ from outlast.toolsets.values import MAX_NAME_LENGTH
 
 
 async def session_for_message(
-    runner: ServerRunner, deps: Any, access: Access, id: str, agent: str | None, claimed: dict[str, Any] | None
+    runner: ServerRunner, access: Access, id: str, agent: str | None, claimed: dict[str, Any] | None
 ) -> Session[Any]:
     """The session that a caller's message goes to, which may be a new one. `claimed` is the context in the request."""
     context, summary = access.context(claimed), await runner.store.summary(id)
@@ -28,7 +28,7 @@ async def session_for_message(
     if summary is None or not summary.agent:
         # Two callers may race to create one id. The session itself settles that, under its lock.
         chosen = runner.agents.get(agent or next(iter(runner.agents), ""))
-        return Session(id, store=runner.store, agent=chosen, deps=deps, context=context, created_by=access.by())
+        return Session(id, store=runner.store, agent=chosen, deps=runner.deps, context=context, created_by=access.by())
     if not access.sees(summary):
         raise SessionExists(f"The session id {id} is taken.")
     if not summary.parent and summary.agent not in ([agent] if agent else runner.agents or [summary.agent]):
@@ -51,7 +51,7 @@ async def _check_context(session: Session[Any], context: Mapping[str, Any]) -> N
         )
 
 
-def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     def woken(id: str) -> Accepted:
         runner.wake(id)
         return Accepted(session_id=id)
@@ -64,7 +64,7 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
         access: Admitted, id: Id, message: schemas.MessageBody, key: IdempotencyKey = None
     ) -> Accepted:
         """Start a turn or steer the running one. The answer comes once the message is durable."""
-        session = await session_for_message(runner, deps, access, id, message.agent, message.context)
+        session = await session_for_message(runner, access, id, message.agent, message.context)
         with runner.place_for(id):
             await session.send(message.text, key)
         return Accepted(session_id=id)

@@ -10,6 +10,7 @@ from outlast import events as ev
 from outlast.core.text import clip, describe, digest
 from outlast.core.tree import notifications
 from outlast.core.tree.notifications import Notification
+from outlast.core.tree.pending import FOR_A_PERSON
 from outlast.errors import OutlastError
 from outlast.journal import Store, codec
 from outlast.runtime.jobs import called, in_background
@@ -89,12 +90,12 @@ async def give_up(store: Store, session_id: str, reason: str) -> None:
 
 def asks_a_person(event: ev.Event) -> bool:
     if isinstance(event, ev.CallWaiting):
-        return event.kind in ("approval", "doubt", "repeat")
+        return event.kind in FOR_A_PERSON
     return isinstance(event, ev.Proposed) and event.kind == "question"
 
 
 @asynccontextmanager
-async def around_run(store: Store, session_id: str, receiver: Receiver, wait: bool) -> AsyncIterator[Listener]:
+async def around_run(store: Store, session_id: str, receiver: Receiver) -> AsyncIterator[Listener]:
     """Deliver what a run leaves pending. The listener also reports a wait that begins while other calls go on."""
     loop, timer = asyncio.get_running_loop(), None
 
@@ -111,7 +112,7 @@ async def around_run(store: Store, session_id: str, receiver: Receiver, wait: bo
     async def finish() -> None:
         with suppress(OutlastError):
             if (summary := await store.summary(session_id)) and summary.undecided:
-                await asyncio.wait([start()], timeout=PATIENCE_SECONDS if wait else 0)
+                await asyncio.wait([start()], timeout=PATIENCE_SECONDS)
 
     try:
         try:

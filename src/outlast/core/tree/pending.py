@@ -15,7 +15,8 @@ from outlast.core.values import Pending
 from outlast.errors import NotPending
 from outlast.messages import ToolCall
 
-_FOR_A_PERSON = ("approval", "repeat", "effect", "question", "doubt")
+FOR_A_PERSON = ("approval", "repeat", "effect", "question", "doubt")
+"""The kinds of wait that a person can end."""
 _HELD = "A new call is held because it may repeat this one. Resolve this one, or approve or deny the new call."
 _ADVICE = ' A tool is asked about less if it has an `identity`, or `if_interrupted="retry"`.'
 _REPEAT = (
@@ -57,7 +58,7 @@ def _waits(
     """Those that a person can end."""
     undoing = tree.reversals()
     for state, operation in _asking(tree, tree.root, path):
-        if (wait := operation.wait) and wait.kind in _FOR_A_PERSON and wait.doubt not in undoing:
+        if (wait := operation.wait) and wait.kind in FOR_A_PERSON and wait.doubt not in undoing:
             yield state, operation, wait
 
 

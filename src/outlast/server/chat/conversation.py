@@ -239,7 +239,7 @@ class Conversation:
 
     def relay(self, pending: Iterable[Pending]) -> None:
         """Show what the sub-agents ask now. It is in their journals, and only its answer comes to this one."""
-        asked = {each.id: each for each in pending if each.kind != "unknown_outcome"}
+        asked = {each.id: each for each in pending if each.kind in ("approval", "question")}
         for id, each in asked.items():
             if each.kind == "question":
                 self.keep_relayed(_question_part(RELAYED + id, each.message, each.schema))

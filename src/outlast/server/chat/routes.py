@@ -80,7 +80,7 @@ class ChatHistory(BaseModel):
     before: int | None = Field(default=None, description="If there are earlier messages, what asks for them.")
 
 
-def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
+def add_routes(router: APIRouter, runner: ServerRunner) -> None:
     def respond(summary: Summary, wanted: StreamRequest) -> Response:
         response = FeedResponse(runner.feed, frames(runner, summary, wanted))
         response.headers["x-vercel-ai-ui-message-stream"] = "v1"
@@ -97,12 +97,12 @@ def add_routes(router: APIRouter, runner: ServerRunner, deps: Any) -> None:
             if regenerates:
                 raise RequestConflict(_NOT_NEWEST)
             if request.agent is not None or request.context is not None:  # They must agree with the session's.
-                await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
+                await verbs.session_for_message(runner, access, request.id, request.agent, request.context)
             sent = await _decide(runner, access, summary, [*_questions_in(request.messages, message), *message.parts])
             has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
             return respond(summary, StreamRequest(until, access.operator, message.id, has, sent))
         prompt, id = _prompt(message), scrub(message.id)
-        session = await verbs.session_for_message(runner, deps, access, request.id, request.agent, request.context)
+        session = await verbs.session_for_message(runner, access, request.id, request.agent, request.context)
         may_be_old = regenerates or request.messageId is not None
         if may_be_old and (found := await access.look_up(request.id)):
             conversation = await _read(Journal(runner.store, found.id))
