@@ -8,9 +8,9 @@ from pathlib import Path
 from outlast.admin.rewind_notice import all_calls_since
 from outlast.core.values import Restored
 from outlast.errors import UsageError
+from outlast.journal.disk import Disk
 from outlast.runtime.sessions import scratch
 from outlast.runtime.sessions.journal import Journal
-from outlast.toolsets.scratch import sync_folder
 from outlast.toolsets.workspace import changes
 from outlast.toolsets.workspace.changes import FileChange
 
@@ -88,4 +88,4 @@ def _put_back(file: Path, content: bytes | None, made: list[FileChange]) -> None
     for folder in (Path(folder) for change in made for folder in change.new_folders):
         with suppress(OSError):  # It holds other files.
             folder.rmdir()
-    sync_folder(next(filter(Path.is_dir, file.parents)))
+    Disk().sync_folder(str(next(filter(Path.is_dir, file.parents))))

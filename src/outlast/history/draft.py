@@ -13,8 +13,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
+from outlast.core.text import scrub
 from outlast.errors import UsageError
-from outlast.history.values import MAX_DEPTH, Json, shown, too_deep, without, without_surrogates
+from outlast.history.values import MAX_DEPTH, Json, shown, too_deep, without
 
 MAX_MESSAGES = 1_000_000
 
@@ -164,7 +165,7 @@ class RepairDraft(ABC):
             try:
                 encoded = msgspec.json.encode(message)
             except UnicodeEncodeError:
-                message = without_surrogates(message)
+                message = scrub(message)
                 encoded = msgspec.json.encode(message)
                 at = Piece(index, None, index, "user", message)
                 self.error(f"{self.prefix}-surrogate", at, "A string has a lone surrogate.", "Replaced it by U+FFFD.")

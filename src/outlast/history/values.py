@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from outlast.core.text import as_json, clip
+
 Json = dict[str, Any]
 
 MAX_DEPTH = 100
@@ -23,8 +25,7 @@ def legal(name: str, length: int) -> str:
 
 def shown(value: object) -> str:
     """A value for a sentence: quoted, short, and without control characters."""
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+    return clip(repr(value), 80)
 
 
 def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
@@ -33,20 +34,12 @@ def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
     return room == 0 or any(too_deep(item, room - 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
-def without_surrogates(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if isinstance(value, dict):
-        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
-    return [without_surrogates(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def without(data: Json, key: str) -> Json:
     return {name: value for name, value in data.items() if name != key}
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return value if isinstance(value, str) else as_json(value)
 
 
 def parsed_object(text: Any) -> Json | None:

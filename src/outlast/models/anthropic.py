@@ -44,7 +44,7 @@ class _MessagesEncoder(Encoder):
     def __init__(self, endpoint: Endpoint, request: Request) -> None:
         super().__init__(endpoint, request)
         tools = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in self.tools]
-        self._fixed: Json = {
+        self.fixed = {
             "model": endpoint.model,
             "stream": True,
             "max_tokens": _MAX_TOKENS + ((self.settings.get("thinking") or {}).get("budget_tokens") or 0),
@@ -65,8 +65,8 @@ class _MessagesEncoder(Encoder):
     def dialect(self) -> Dialect:
         return CLAUDE
 
-    def fields(self, request: Request) -> Json:
-        fields = dict(self._fixed)
+    def fields(self) -> Json:
+        fields = dict(self.fixed)
         if self.has_calls and not self.tools and not self.settings.get("tools"):
             fields |= _NO_TOOLS
         if self._container and (self._open_server_calls or not _has_expired(self._container)):

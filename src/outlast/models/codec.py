@@ -60,10 +60,14 @@ class Encoder(ABC):
     """Fields that a request can do without, each with a pattern for a server's refusal of it."""
     format_field: ClassVar[str] = ""
     """The optional field that holds the output schema. A refusal of it counts against that schema alone."""
+    demands: ClassVar[dict[str, str]] = {}
+    """Other quirks that a server may turn out to need, each with a pattern for the refusal that shows it."""
     tool_settings: ClassVar[frozenset[str]] = frozenset()
     """Settings that servers refuse in a request with no tools."""
     turn_settings: ClassVar[frozenset[str]] = frozenset({"tools"})
     """Further settings that a summary request leaves out. `a.b` is the key `b` of the setting `a`."""
+    fixed: Json
+    """The `fields` that are the same for every request. A subclass sets them."""
 
     def __init__(self, endpoint: Endpoint, request: Request) -> None:
         self.endpoint = endpoint
@@ -85,9 +89,9 @@ class Encoder(ABC):
     def dialect(self) -> Dialect:
         return Dialect()
 
-    @abstractmethod
-    def fields(self, request: Request) -> Json:
+    def fields(self) -> Json:
         """The body, without its history and the user's settings. Fields that are `None` are left out."""
+        return self.fixed
 
     def adjust(self, fields: Json, request: Request) -> Json:
         """Change the fields after the user's settings were merged into them."""
@@ -117,7 +121,7 @@ class Encoder(ABC):
     def encode(self, request: Request) -> bytes:
         """The request's JSON body."""
         self._add_new_messages(request)
-        self._sent = self.fields(request)
+        self._sent = self.fields()
         if quirks := self.endpoint.quirks:
             self._sent = {key: value for key, value in self._sent.items() if self._without(key) not in quirks}
         fields = self.adjust(_merged(self._sent, self.settings), request)
@@ -126,10 +130,11 @@ class Encoder(ABC):
 
     def quirks_in(self, refusal: str) -> set[str]:
         """What to do differently after the server refused the last body with this text. Empty if nothing would help."""
+        demanded = {quirk for quirk, pattern in self.demands.items() if re.search(pattern, refusal)}
         if self.tools and failures.is_about_tools(refusal):
-            return {self._plain_schemas}
+            return demanded | {self._plain_schemas}
         sent = [key for key in self.optional_fields if self._sent.get(key) is not None]
-        return {self._without(key) for key in sent if re.search(self.optional_fields[key], refusal)}
+        return demanded | {self._without(key) for key in sent if re.search(self.optional_fields[key], refusal)}
 
     def restore(self, reply: Reply) -> Reply:
         """The reply, with each argument under the name that its tool's own schema gives it."""

@@ -8,17 +8,27 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
-from outlast.models.wire import HOLD_SCHEMA, HOLD_SCHEMA_LIST, HOLD_SCHEMA_MAP, Json, dumps, subschemas
+from outlast.core.schemas import (
+    HOLD_SCHEMA,
+    HOLD_SCHEMA_LIST,
+    HOLD_SCHEMA_MAP,
+    alternatives,
+    listed,
+    named,
+    subschemas,
+    target,
+    unescaped,
+)
+from outlast.core.text import as_json
+from outlast.models.wire import Json
 
 _UNIONS = ("anyOf", "oneOf")
-_COMBINERS = ("allOf", *_UNIONS)
 _DEFINITIONS = ("$defs", "definitions")
-_NOT_AT_ROOT = (*_COMBINERS, "not", "enum", "const", "if", "then", "else")
+_NOT_AT_ROOT = ("allOf", *_UNIONS, "not", "enum", "const", "if", "then", "else")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _PLAIN_KEYWORDS = {"type", "description", "properties", "required", "items", "anyOf", "allOf", "$ref", *_DEFINITIONS}
 _MAX_KEY_LENGTH = 64
@@ -66,21 +76,21 @@ class Translation:
         """Only declared properties are renamed, so that the keys of a free-form dict stay as they are."""
         if not isinstance(value, dict | list):
             return value
-        nodes = [node for schema in schemas for node in _alternatives(schema, self._original, set())]
+        nodes = [node for schema in schemas for node in alternatives(schema, self._original, set())]
         if isinstance(value, list):
-            inner = [child for node in nodes for key in ("items", "prefixItems") for child in _listed(node.get(key))]
+            inner = [child for node in nodes for key in ("items", "prefixItems") for child in listed(node.get(key))]
             return [self._renamed(item, inner, names) for item in value]
         renamed = {}
         for key, item in value.items():
             other = names.get(key, key)
             inner = [
-                _map(node, "properties")[k] for node in nodes for k in {key, other} & _map(node, "properties").keys()
+                named(node, "properties")[k] for node in nodes for k in {key, other} & named(node, "properties").keys()
             ]
             required = any({key, other} & set(_required(node)) for node in nodes)
             name = other if (inner or required) and other not in value else key
             if not inner:
                 inner = [node.get("additionalProperties") for node in nodes]
-                inner += [child for node in nodes for child in _map(node, "patternProperties").values()]
+                inner += [child for node in nodes for child in named(node, "patternProperties").values()]
             renamed[name] = self._renamed(item, inner, names)
         return renamed
 
@@ -93,9 +103,9 @@ class Translation:
         if schema.get("additionalProperties") is True:
             node["additionalProperties"] = True
         for key in node.keys() & HOLD_SCHEMA_LIST:
-            node[key] = [self._translated(child) for child in _listed(node[key])]
+            node[key] = [self._translated(child) for child in listed(node[key])]
         for key in node.keys() & HOLD_SCHEMA_MAP:
-            node[key] = {name: self._translated(child) for name, child in _map(node, key).items()}
+            node[key] = {name: self._translated(child) for name, child in named(node, key).items()}
         if self.aliases:
             self._rename_properties(node)
         _give_items(node)
@@ -105,7 +115,7 @@ class Translation:
             refused |= node.keys() - _PLAIN_KEYWORDS - ({"enum"} if node.get("type") == "string" else set())
         if _UNPORTABLE_PATTERN.search(str(node.get("pattern", ""))):
             refused.add("pattern")
-        return _described(node, [key for key in node if key in refused])
+        return described(node, [key for key in node if key in refused])
 
     def _rename_properties(self, node: Json) -> None:
         if "properties" in node:
@@ -114,13 +124,13 @@ class Translation:
             node["required"] = [self.aliases.get(name, name) for name in node["required"]]
         if isinstance(node.get("$ref"), str):
             node["$ref"] = re.sub(
-                r"(?<=/properties/)[^/]+", lambda step: self.aliases.get(_unescaped(step[0]), step[0]), node["$ref"]
+                r"(?<=/properties/)[^/]+", lambda step: self.aliases.get(unescaped(step[0]), step[0]), node["$ref"]
             )
 
 
 def translated(schema: Json, dialect: Dialect) -> Translation:
     """A shared translation, which must not be changed. Every session of an agent has the same tools."""
-    return _cached(dumps(schema), dialect)
+    return _cached(as_json(schema), dialect)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,47 +138,12 @@ def _cached(schema: str, dialect: Dialect) -> Translation:
     return Translation(json.loads(schema), dialect)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _map(node: Json, key: str) -> Json:
-    return value if isinstance(value := node.get(key), dict) else {}
-
-
 def _required(node: Json) -> list[str]:
-    return [name for name in _listed(node.get("required")) if isinstance(name, str)]
-
-
-def _unescaped(step: str) -> str:
-    return unquote(step).replace("~1", "/").replace("~0", "~")
-
-
-def _target(node: Json, root: Json) -> Any:
-    """What a node's `$ref` points to within the schema, or None."""
-    if not str(node.get("$ref")).startswith("#"):
-        return None
-    target: Any = root
-    try:
-        for step in node["$ref"].split("/")[1:]:
-            target = target[int(step) if isinstance(target, list) else _unescaped(step)]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return target
-
-
-def _alternatives(schema: Any, root: Json, seen: set[int]) -> Iterator[Json]:
-    """The schema, and every other that may describe the same value."""
-    if isinstance(schema, dict) and id(schema) not in seen:
-        seen.add(id(schema))
-        yield schema
-        branches = [branch for key in (*_COMBINERS, "then", "else") for branch in _listed(schema.get(key))]
-        for other in (_target(schema, root), *branches, *_map(schema, "dependentSchemas").values()):
-            yield from _alternatives(other, root, seen)
+    return [name for name in listed(node.get("required")) if isinstance(name, str)]
 
 
 def _aliases(schema: Json, pattern: str) -> dict[str, str]:
-    taken = {name for node in subschemas(schema) for name in (*_map(node, "properties"), *_required(node))}
+    taken = {name for node in subschemas(schema) for name in (*named(node, "properties"), *_required(node))}
     aliases = {}
     for name in sorted(name for name in taken if not re.fullmatch(pattern, name)):
         alias = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")
@@ -189,13 +164,13 @@ def _modernised(schema: Json) -> Json:
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)
     required = _required(node)
-    required += [name for name, child in _map(node, "properties").items() if _is_marked_required(child)]
+    required += [name for name, child in named(node, "properties").items() if _is_marked_required(child)]
     if required or isinstance(node.get("required"), list):
         node["required"] = list(dict.fromkeys(required))
     else:
         node.pop("required", None)
-    if any(kind not in _TYPES for kind in _listed(node.get("type"))):
-        return _described(node, ["type"])
+    if any(kind not in _TYPES for kind in listed(node.get("type"))):
+        return described(node, ["type"])
     return node
 
 
@@ -205,12 +180,12 @@ def _is_marked_required(schema: Any) -> bool:
 
 def _give_items(node: Json) -> None:
     """OpenAI and Gemini refuse an array with no `items`, even a tuple."""
-    if "array" not in _listed(node.get("type")) or node.get("items"):
+    if "array" not in listed(node.get("type")) or node.get("items"):
         return
     members = node.get("prefixItems", [])
     if node.get("items") is False:
         node["maxItems"] = len(members)
-    distinct = list({dumps(member): member for member in members}.values())
+    distinct = list({as_json(member): member for member in members}.values())
     if distinct and node.get("maxItems") == len(members):
         node["items"] = distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
     else:
@@ -224,16 +199,16 @@ def _plain(node: Json) -> Json:
         plain["anyOf"] = plain.pop("oneOf")
     if "required" in plain:
         plain["required"] = [name for name in plain["required"] if name in plain.get("properties", ())]
-    if "object" in _listed(plain.get("type")):
+    if "object" in listed(plain.get("type")):
         plain.setdefault("properties", {})
     return {"$ref": plain["$ref"]} if plain.keys() - {"description", "default"} == {"$ref"} else plain
 
 
-def _described(node: Json, keywords: list[str]) -> Json:
+def described(node: Json, keywords: list[str]) -> Json:
     """The node with these keywords moved into its description, where the model can still read them."""
     if not keywords:
         return node
-    rules = f"It must also satisfy: {dumps({key: node[key] for key in keywords})}"
+    rules = f"It must also satisfy: {as_json({key: node[key] for key in keywords})}"
     description = f"{node['description']}\n{rules}" if node.get("description") else rules
     return {key: value for key, value in node.items() if key not in keywords} | {"description": description}
 
@@ -241,15 +216,15 @@ def _described(node: Json, keywords: list[str]) -> Json:
 def _object_root(root: Json) -> Json:
     """Providers want an object with properties at the root, so the properties of its branches are gathered there."""
     choices: dict[str, dict[str, Json]] = {}
-    for node in _alternatives(root, root, set()):
-        for name, child in _map(node, "properties").items():
-            if node is root or name not in _map(root, "properties"):
-                choices.setdefault(name, {})[dumps(child)] = child
+    for node in alternatives(root, root, set()):
+        for name, child in named(node, "properties").items():
+            if node is root or name not in named(root, "properties"):
+                choices.setdefault(name, {})[as_json(child)] = child
     properties = {
         name: next(iter(found.values())) if len(found) == 1 else {"anyOf": list(found.values())}
         for name, found in choices.items()
     }
-    plain = _described(root, [key for key in root if key in _NOT_AT_ROOT]) | {
+    plain = described(root, [key for key in root if key in _NOT_AT_ROOT]) | {
         "type": "object",
         "properties": properties,
     }
@@ -258,7 +233,7 @@ def _object_root(root: Json) -> Json:
     plain.pop("$ref", None)
     for node in subschemas(plain):
         # A reference into one of the root's branches has lost its target. An outside one never had any.
-        if "$ref" in node and _target(node, plain) is None:
+        if "$ref" in node and target(node, plain) is None:
             del node["$ref"]
     return plain
 
@@ -269,7 +244,7 @@ def _always_required(schema: Any, root: Json, path: frozenset[int]) -> list[str]
         return []
     path |= {id(schema)}
     names = _required(schema)
-    for part in (_target(schema, root), *schema.get("allOf", ())):
+    for part in (target(schema, root), *schema.get("allOf", ())):
         names += _always_required(part, root, path)
     for key in _UNIONS:
         if branches := [_always_required(branch, root, path) for branch in schema.get(key, ())]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from outlast.core.text import as_json
 from outlast.errors import UsageError
 from outlast.messages import AssistantMessage, Attachment, Call, SizeLimits, Text, ToolMessage, UserMessage
 from outlast.models import google_schemas, wire
@@ -21,10 +22,6 @@ _UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
 # These models take neither a file inside a tool's result, nor an output schema together with tools.
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b|gemma")
 _FILES_APART, _WITHOUT_GIFS = "with files after the results", "without GIFs"
-_REFUSALS = {
-    _FILES_APART: r"(?i)multimodal function response|function_?response\W+parts",
-    _WITHOUT_GIFS: r"(?i)mime.?type.{0,40}image/gif",
-}
 
 
 class _GeminiEncoder(Encoder):
@@ -35,6 +32,10 @@ class _GeminiEncoder(Encoder):
         r"|too many states|schema is too complex"
     }
     format_field = "generationConfig"
+    demands: ClassVar = {
+        _FILES_APART: r"(?i)multimodal function response|function_?response\W+parts",
+        _WITHOUT_GIFS: r"(?i)mime.?type.{0,40}image/gif",
+    }
     tool_settings = frozenset({"toolConfig"})
     turn_settings = frozenset(
         {"tools", "cachedContent"}
@@ -57,7 +58,7 @@ class _GeminiEncoder(Encoder):
         has_tools = functions or self.settings.get("tools")
         schema = None if is_old and has_tools else google_schemas.for_output(request.output_schema)
         system = wire.system_text(request)
-        self._fixed: Json = {
+        self.fixed = {
             "systemInstruction": {"parts": [{"text": system}]} if system else None,
             "tools": [{"functionDeclarations": functions}] if functions else None,
             "generationConfig": schema and {"responseMimeType": "application/json", "responseJsonSchema": schema},
@@ -65,13 +66,6 @@ class _GeminiEncoder(Encoder):
 
     def dialect(self) -> Dialect:
         return google_schemas.TOOLS
-
-    def fields(self, request: Request) -> Json:
-        return self._fixed
-
-    def quirks_in(self, refusal: str) -> set[str]:
-        quirks = {quirk for quirk, pattern in _REFUSALS.items() if re.search(pattern, refusal)}
-        return quirks | super().quirks_in(refusal)
 
     def user(self, message: UserMessage, request: Request) -> list[Json]:
         return [{"role": "user", "parts": [self._part(piece) for piece in wire.pieces(message.content)]}]
@@ -153,7 +147,7 @@ class GoogleModel(Adapter):
         checked = _camel_cased(super()._checked(settings))
         if misplaced := sorted(checked.keys() & {"temperature", "topP", "topK", "maxOutputTokens", "thinkingConfig"}):
             raise UsageError(f"Gemini takes {misplaced[0]!r} inside the setting 'generationConfig', not beside it.")
-        if re.search(r'"stream_?function_?call_?arguments":true', wire.dumps(checked.get("toolConfig")), re.IGNORECASE):
+        if re.search(r'"stream_?function_?call_?arguments":true', as_json(checked.get("toolConfig")), re.IGNORECASE):
             raise UsageError("Outlast needs each call's arguments in one piece: leave out streamFunctionCallArguments.")
         if isinstance(config := checked.get("generationConfig"), dict):
             checked["generationConfig"] = _camel_cased(config)

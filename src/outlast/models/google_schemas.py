@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 
-from outlast.models.dialects import Dialect, Translation
-from outlast.models.wire import Json, dumps, subschemas
+from outlast.core.schemas import subschemas
+from outlast.core.text import as_json
+from outlast.models.dialects import Dialect, Translation, described
+from outlast.models.wire import Json
 
 TOOLS = Dialect(
     key_pattern=r"[A-Za-z_][A-Za-z0-9_]{0,63}",
@@ -29,7 +31,7 @@ def for_output(schema: Json | None) -> Json | None:
 
 def narrowed(translated: Json) -> Json:
     """A copy of a translated schema, with the forms that Gemini lacks rewritten as ones that it has."""
-    schema: Json = msgspec.json.decode(dumps(translated))
+    schema: Json = msgspec.json.decode(as_json(translated))
     moves_definitions = "definitions" in schema and "$defs" not in schema
     if moves_definitions:
         schema["$defs"] = schema.pop("definitions")
@@ -39,7 +41,8 @@ def narrowed(translated: Json) -> Json:
         if "const" in node:
             node["enum"] = [node.pop("const")]
         if isinstance(values := node.get("enum"), list) and not all(map(_is_text_or_number, values)):
-            _describe(node, "enum")
+            node["description"] = described(node, ["enum"])["description"]
+            del node["enum"]
         if len(node.get("allOf", ())) == 1 and "anyOf" not in node:
             node["anyOf"] = node.pop("allOf")
         if "required" in node:  # Gemini refuses a required name that is not among the node's own properties.
@@ -55,9 +58,3 @@ def narrowed(translated: Json) -> Json:
 
 def _is_text_or_number(value: Any) -> bool:
     return type(value) in (str, int, float)
-
-
-def _describe(node: Json, keyword: str) -> None:
-    """Move a keyword into the description, where the model can still read it."""
-    rule = f"It must also satisfy: {dumps({keyword: node.pop(keyword)})}"
-    node["description"] = f"{node.get('description', '')}\n{rule}".strip()

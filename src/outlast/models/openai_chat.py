@@ -5,6 +5,7 @@ import hashlib
 import re
 from typing import Any, ClassVar
 
+from outlast.core.text import as_json
 from outlast.messages import AssistantMessage, Attachment, Call, Opaque, ToolMessage, UserMessage, text_of
 from outlast.models import wire
 from outlast.models.adapter import Adapter
@@ -24,11 +25,6 @@ _UNKNOWN_FIELD = re.compile(
     re.IGNORECASE,
 )
 _WITH_REASONING, _WITH_SIGNATURES = "with reasoning_content", "with thought signatures"
-# What a server may turn out to need, behind a name that does not give its provider away.
-_DEMANDS = {
-    _WITH_REASONING: r"reasoning_content.{0,60}(must be passed|missing|required)|[Mm]issing.{0,10}reasoning_content",
-    _WITH_SIGNATURES: r"missing a .?thought.signature",
-}
 
 
 class _ChatEncoder(Encoder):
@@ -38,6 +34,11 @@ class _ChatEncoder(Encoder):
         "response_format": "response_format|json_schema",
     }
     format_field = "response_format"
+    demands: ClassVar = {  # For a server behind a name that does not give its provider away.
+        _WITH_REASONING: r"reasoning_content.{0,60}(must be passed|missing|required)"
+        r"|[Mm]issing.{0,10}reasoning_content",
+        _WITH_SIGNATURES: r"missing a .?thought.signature",
+    }
     tool_settings = frozenset({"tool_choice", "parallel_tool_calls"})
     turn_settings = frozenset({"tools", "web_search_options", "response_format", "prediction", "stop"})
 
@@ -51,7 +52,7 @@ class _ChatEncoder(Encoder):
         """The fields beyond OpenAI's own that the history holds."""
         native = openai_format(request, endpoint)
         functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in self.tools]
-        self._fixed: Json = {
+        self.fixed = {
             "model": endpoint.model,
             "stream": True,
             "stream_options": None if endpoint.host.endswith("mistral.ai") else {"include_usage": True},
@@ -64,14 +65,12 @@ class _ChatEncoder(Encoder):
     def dialect(self) -> Dialect:
         return CLAUDE if "claude" in self.endpoint.model.lower() else Dialect()
 
-    def fields(self, request: Request) -> Json:
-        return self._fixed
-
     def quirks_in(self, refusal: str) -> set[str]:
-        quirks = {quirk for quirk, pattern in _DEMANDS.items() if re.search(pattern, refusal)}
-        if not quirks and _UNKNOWN_FIELD.search(refusal):  # Some servers refuse the very fields that they send.
-            quirks = {f"without {name}" for name in self._echoed if re.search(rf"\b{name}\b", refusal)}
-        return quirks | super().quirks_in(refusal)
+        quirks = super().quirks_in(refusal)
+        # Some servers refuse the very fields that they send.
+        if quirks.isdisjoint(self.demands) and _UNKNOWN_FIELD.search(refusal):
+            quirks |= {f"without {name}" for name in self._echoed if re.search(rf"\b{name}\b", refusal)}
+        return quirks
 
     def opening(self, request: Request) -> list[Json]:
         text = wire.system_text(request)
@@ -105,7 +104,7 @@ class _ChatEncoder(Encoder):
         return [item]
 
     def _call(self, call: Call, extra: Json) -> Json:
-        function = {"name": call.name, "arguments": wire.dumps(call.arguments)}
+        function = {"name": call.name, "arguments": as_json(call.arguments)}
         return {"id": self._label(call.label), "type": "function", "function": function, **self._accepted(extra)}
 
     def _accepted(self, fields: Json) -> Json:

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from outlast.core.text import as_json
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Opaque, Reply, Stop, Text, ToolCall, Usage
-from outlast.models import wire
 from outlast.models.codec import Decoder, finish
 from outlast.models.transport import DONE
 from outlast.models.wire import Json
@@ -121,7 +121,7 @@ class ChatDecoder(Decoder):
         function = fragment.get("function") or {}
         index, id, name = fragment.get("index"), fragment.get("id") or "", function.get("name") or ""
         arguments = function.get("arguments") or ""
-        arguments = arguments if isinstance(arguments, str) else wire.dumps(arguments)
+        arguments = arguments if isinstance(arguments, str) else as_json(arguments)
         previous = self._by_index.get(index or 0)
         if (call := self._call_continued(index, id, name, arguments)) is None:
             # Under the same id, a call that the server merely repeats runs once.

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from outlast.core.text import as_json
 from outlast.messages import (
     AssistantMessage,
     Attachment,
@@ -166,7 +167,7 @@ class _ResponsesEncoder(Encoder):
         self._item_ids: set[str] = set()
         native = openai_format(request, endpoint)
         functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in self.tools]
-        self._fixed: Json = {
+        self.fixed = {
             "model": endpoint.model,
             "stream": True,
             "store": False,
@@ -176,9 +177,6 @@ class _ResponsesEncoder(Encoder):
             "tools": [{"type": "function", **function, "strict": False} for function in functions] or None,
             "text": native and {"format": {"type": "json_schema", **native}},
         }
-
-    def fields(self, request: Request) -> Json:
-        return self._fixed
 
     def user(self, message: UserMessage, request: Request) -> list[Json]:
         return [{"role": "user", "content": [_part(piece) for piece in wire.pieces(message.content)]}]
@@ -198,7 +196,7 @@ class _ResponsesEncoder(Encoder):
                 continue
             extra = {key: value for key, value in (part.extra or {}).items() if key in kept}
             if isinstance(part, Call):
-                call = {"call_id": part.label, "name": part.name, "arguments": wire.dumps(part.arguments)}
+                call = {"call_id": part.label, "name": part.name, "arguments": as_json(part.arguments)}
                 items.append({"type": "function_call", **call, **extra})
             elif "id" in extra:
                 annotations = (part.extra or {}).get("annotations", [])

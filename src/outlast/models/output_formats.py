@@ -4,10 +4,12 @@ import re
 
 import msgspec
 
+from outlast.core.schemas import subschemas
+from outlast.core.text import as_json
 from outlast.models.base import Request
 from outlast.models.codec import Endpoint
 from outlast.models.dialects import Dialect, Translation
-from outlast.models.wire import Json, dumps, is_openai, subschemas
+from outlast.models.wire import Json, is_openai
 
 # With any of these, OpenAI takes a schema only if it need not enforce it.
 _NOT_IN_STRICT = frozenset(
@@ -45,7 +47,7 @@ def openai_format(request: Request, endpoint: Endpoint) -> Json | None:
     is_own = is_openai(endpoint.host) or endpoint.cloud == "azure" or re.match(r"(openai/)?(gpt-|o)\d", endpoint.model)
     if request.tools and not is_own:
         return None
-    schema = msgspec.json.decode(dumps(Translation(request.output_schema, Dialect()).schema))
+    schema = msgspec.json.decode(as_json(Translation(request.output_schema, Dialect()).schema))
     nodes = list(subschemas(schema))
     strict = can_constrain(request.output_schema) and all(map(_allows_strict, subschemas(request.output_schema)))
     for node in nodes if strict else ():

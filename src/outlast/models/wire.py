@@ -2,12 +2,12 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from outlast.core.media import media_type_of
+from outlast.core.text import as_json
 from outlast.messages import Attachment, Content, SizeLimits, Text, ToolMessage, text_of
 from outlast.models.base import Request
 
@@ -17,15 +17,6 @@ EMPTY = "(empty)"
 """Stands in for blank text, which providers refuse."""
 
 OPENAI_LIMITS = SizeLimits(request_bytes=50_000_000, images=500)
-
-# The keywords of JSON Schema under which other schemas stand.
-HOLD_SCHEMA = ("items", "additionalProperties", "contains", "not", "if", "then", "else")
-HOLD_SCHEMA_LIST = ("allOf", "anyOf", "oneOf", "prefixItems")
-HOLD_SCHEMA_MAP = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-
-
-def dumps(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def pieces(content: Content) -> list[str | Attachment]:
@@ -75,28 +66,15 @@ def system_text(request: Request) -> str:
     """The schema is stated beside any native format too, since a compatible server may ignore that silently."""
     texts = [request.instructions] if request.instructions.strip() else []
     if request.output_schema is not None:
-        texts.append(f"Give your final answer as JSON alone, valid under this schema:\n{dumps(request.output_schema)}")
+        texts.append(
+            f"Give your final answer as JSON alone, valid under this schema:\n{as_json(request.output_schema)}"
+        )
     return "\n\n".join(texts)
 
 
 def cache_key(request: Request) -> str | None:
     """A digest, since OpenAI takes at most 64 characters."""
     return hashlib.sha256(request.cache_key.encode()).hexdigest()[:32] if request.cache_key else None
-
-
-def subschemas(schema: Any) -> Iterator[Json]:
-    """The schema, and every schema written inside it."""
-    if isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in HOLD_SCHEMA_MAP and isinstance(value, dict):
-                children = list(value.values())
-            elif key in HOLD_SCHEMA or key in HOLD_SCHEMA_LIST:
-                children = value if isinstance(value, list) else [value]
-            else:
-                continue
-            for child in children:
-                yield from subschemas(child)
 
 
 def is_openai(host: str) -> bool:

@@ -1,6 +1,5 @@
 """What a tool that acts on a folder of this machine gets for each attempt, so that it can be taken up after a crash."""
 
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,11 +25,3 @@ def mark_cancelled(folder: Path) -> None:
     """Tell whatever an attempt has left running that nobody will come back for it."""
     with suppress(OSError):  # It ran on another machine.
         (folder / "cancelled").touch()
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outlast.errors import OutlastError, ToolError
-from outlast.toolsets.scratch import Scratch, sync_folder
+from outlast.journal.disk import Disk
+from outlast.toolsets.scratch import Scratch
 from outlast.toolsets.workspace import files
 
 
@@ -41,11 +42,11 @@ def change(scratch: Scratch, folder: Path, path: str, new_content: Callable[[byt
         record = FileChange(str(file), None if old is None else _keep(scratch, old), _hash(new), missing)
         _write_durably(scratch.folder / "change.draft", json.dumps(record).encode())
         os.replace(scratch.folder / "change.draft", scratch.folder / "change")
-        sync_folder(scratch.folder)
+        Disk().sync_folder(str(scratch.folder))
         file.parent.mkdir(parents=True, exist_ok=True)
         replace(file, new)
     for changed in (file, *map(Path, missing)):  # A failure here is no proof that nothing has changed.
-        sync_folder(changed.parent)
+        Disk().sync_folder(str(changed.parent))
 
 
 def _keep(scratch: Scratch, content: bytes) -> str:
