@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from outlast import messages as m
 from outlast.errors import ModelError, UsageError
 from outlast.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel, Request, ToolSpec, resolve_model
+from outlast.models.base import Kept
 from tests.support.strict_server import KEY, MODELS, PDF, PNG, Answer, Call, Fail, Hang, StrictServer, Think
 
 TOOLS = (ToolSpec("look", "Look it up.", {"type": "object", "properties": {"q": {"type": "string"}}}),)
@@ -39,7 +40,7 @@ class Talk:
 
     def change(self, model=None, **fields):
         self.model = resolve_model(model or self.model)
-        self.request = msgspec.structs.replace(self.request, memo={}, **fields)
+        self.request = msgspec.structs.replace(self.request, kept=Kept(), **fields)
 
     def say(self, content):
         self.request.messages.append(m.UserMessage(content))
@@ -142,7 +143,7 @@ def test_any_history_is_legal_everywhere(server):
             for content in prompts:
                 talk.say(content)
         for name in MODELS.values():
-            await resolve_model(name).reply(msgspec.structs.replace(talk.request, memo={}), talk.deltas.append)
+            await resolve_model(name).reply(msgspec.structs.replace(talk.request, kept=Kept()), talk.deltas.append)
 
     with asyncio.Runner() as runner:
 

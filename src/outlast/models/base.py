@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct, field
-from msgspec.structs import force_setattr, replace
 
 from outlast.errors import ModelError, ModelErrorKind
 from outlast.messages import NO_USAGE, Message, Reply, SizeLimits, Usage
 from outlast.models.prices import Prices
+
+_MEMO = "Request.memo"
 
 
 class ToolSpec(Struct, frozen=True):
@@ -20,52 +22,13 @@ class ToolSpec(Struct, frozen=True):
     schema: dict[str, Any]
 
 
-class Memo(dict[str, Any]):
-    """A `Request.memo` that knows which history it is for, so that a changed copy of the request cannot inherit it."""
+class Kept(Struct, dict=True):
+    """What a model has kept from earlier requests. It has no fields, so a request that is logged leaves it out."""
 
-    def __init__(self, kept: dict[str, Any] | None = None) -> None:
-        self.messages: Sequence[Message] | None = None
-        self.prefix: tuple[Any, ...] = ()
-        self.kept = {} if kept is None else kept
-        """What `Request.keep` stored. Changed copies share it, since `recall` checks each entry."""
-        self._is_spoiled = False
-
-    def lend(self, request: "Request") -> "Request":
-        """The request for one attempt, with this memo, and with lists that the model may change in place."""
-        if self._is_spoiled:
-            self.clear()
-        self.messages, self._is_spoiled = None, False
-        messages, tools = _WatchedList(request.messages), _WatchedList(request.tools)
-        messages.on_change = tools.on_change = self._spoil
-        return replace(request, messages=messages, tools=tools, memo=self)
-
-    def _spoil(self) -> None:
-        """What is stored now does not fit the changed request, and what is stored next will not fit the next one."""
-        self.clear()
-        self._is_spoiled = True
-
-
-def _reporting(change: Callable[..., Any]) -> Any:
-    def method(self: "_WatchedList", *arguments: Any, **options: Any) -> Any:
-        self.on_change()
-        return change(self, *arguments, **options)
-
-    return method
-
-
-class _WatchedList(list[Any]):
-    """A list that reports each change in place."""
-
-    on_change: Callable[[], None]
-
-    __setitem__, __delitem__ = _reporting(list.__setitem__), _reporting(list.__delitem__)
-    __iadd__, __imul__ = _reporting(list.__iadd__), _reporting(list.__imul__)
-    append, extend, insert = _reporting(list.append), _reporting(list.extend), _reporting(list.insert)
-    pop, remove, clear = _reporting(list.pop), _reporting(list.remove), _reporting(list.clear)
-    sort, reverse = _reporting(list.sort), _reporting(list.reverse)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # A copy or a pickle is a plain list.
+    @cached_property
+    def entries(self) -> dict[str, tuple[Any, list[Message], tuple[Any, ...]]]:
+        """Each value, with the messages and the prefix of the request that it was worked out from."""
+        return {}
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -83,36 +46,34 @@ class Request(Struct, frozen=True, kw_only=True):
     """The JSON Schema of the final answer, if it is typed."""
     bound_from: int = 0
     """Messages before this index were written under another prefix, which voids signatures that bind it."""
-    memo: dict[str, Any] = field(default_factory=dict)
-    """For the model to keep encoded bytes in. It comes back for as long as only `messages` grows.
-
-    A copy of the request with other messages, instructions, tools or schema gets an empty one.
-    """
+    kept: Kept = field(default_factory=Kept)
+    """Where `keep` and `memo` store their values. Copies of the request share it."""
     cache_key: str = ""
     """The same for every request of a session."""
     replies: int = 0
     """How many replies the session has had."""
     purpose: Literal["turn", "summary"] = "turn"
 
-    def __post_init__(self) -> None:
-        if not isinstance(memo := self.memo, Memo):
-            return
-        if memo.messages is None:
-            memo.messages, memo.prefix = self.messages, self._prefix()
-        elif memo.messages is not self.messages or memo.prefix != self._prefix():
-            force_setattr(self, "memo", Memo(memo.kept))
-            self.__post_init__()
+    @property
+    def memo(self) -> dict[str, Any]:
+        """For the model to keep encoded bytes in. It comes back for as long as only `messages` grows.
+
+        After any other change, also one that a wrapper makes, it is empty. Each read compares the history.
+        """
+        memo: dict[str, Any] | None = self.recall(_MEMO)
+        self.keep(_MEMO, memo := {} if memo is None else memo)
+        return memo
 
     def _prefix(self) -> tuple[Any, ...]:
         return self.instructions, list(self.tools), self.output_schema, self.bound_from, self.purpose
 
     def keep(self, key: str, value: Any) -> None:
         """Store what was worked out from this request, such as its encoded messages, for `recall` on the next."""
-        getattr(self.memo, "kept", self.memo)[key] = (value, list(self.messages), self._prefix())
+        self.kept.entries[key] = (value, list(self.messages), self._prefix())
 
     def recall(self, key: str) -> Any:
         """Take out what `keep` stored, if this request only adds messages to that one. Otherwise return None."""
-        value, messages, prefix = getattr(self.memo, "kept", self.memo).pop(key, (None, [], ()))
+        value, messages, prefix = self.kept.entries.pop(key, (None, [], ()))
         # Messages that are the same objects compare by address, which costs far less than sending them.
         messages += self.messages[len(messages) :]
         return value if prefix == self._prefix() and messages == list(self.messages) else None

@@ -66,7 +66,7 @@ class ModelHistory(msgspec.Struct, dict=True, eq=False):
     def __post_init__(self) -> None:
         # These are caches, which no snapshot keeps.
         self.memo: dict[int, Any] = {}
-        """For each model, the `Request.memo` that it was last given."""
+        """For each model, the `Request.kept` that its requests share."""
         self._labels: set[str] = set()
         self._sizes = [0]
         self._load = Load()

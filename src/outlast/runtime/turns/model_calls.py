@@ -13,7 +13,7 @@ from outlast.core.prompt.replies import record_of
 from outlast.core.text import digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import Reply, UserMessage
-from outlast.models.base import AttachmentTooLarge, Memo, Model, Request, RequestTooLarge, ToolSpec
+from outlast.models.base import AttachmentTooLarge, Kept, Model, Request, RequestTooLarge, ToolSpec
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import replies
 from outlast.runtime.jobs import Interrupted
@@ -66,13 +66,13 @@ class ModelCaller:
             replies=state.replies,
         )
 
-    def _memo(self, model: Model) -> Memo:
+    def _kept(self, model: Model) -> Kept:
         """Each model of a list has its own, since two of them may use the same keys for different bytes."""
         memos, key = self._run.state.history.memo, id(model)
         if key not in memos:
-            memos[key] = (Memo(), model)  # Holding the model keeps its id from being used again.
-        memo: Memo = memos[key][0]
-        return memo
+            memos[key] = (Kept(), model)  # Holding the model keeps its id from being used again.
+        kept: Kept = memos[key][0]
+        return kept
 
     async def _ask_model(self, request: Request, as_of: int, model: Model) -> None:
         run, state, root = self._run, self._run.state, self._run.tree.root.state
@@ -81,7 +81,7 @@ class ModelCaller:
         if limits and too_large and await self._apply(remedies.for_limits(state, root, limits, self._prefix_bytes)):
             return
         try:
-            reply = await self._sender.send(model, request, self._memo(model))
+            reply = await self._sender.send(model, request, self._kept(model))
         except ModelError as error:
             await self._mend(error, model)
             return
@@ -161,7 +161,7 @@ async def summarise(sender: Sender, cut: Cut, must_shrink: bool = False) -> ev.C
 
     async def ask(model: Model) -> ev.Compacted | None:
         request = Request(messages=messages, instructions=compaction.INSTRUCTIONS, purpose="summary")
-        if (reply := await sender.send(model, request, Memo())) is None:
+        if (reply := await sender.send(model, request, Kept())) is None:
             return None
         event = cut.summarised(reply)
         if event and (cut.shrinks(event) or not must_shrink):

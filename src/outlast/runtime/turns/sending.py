@@ -14,7 +14,7 @@ from outlast.core.prompt import replies
 from outlast.core.text import clip, digest, scrub
 from outlast.errors import ModelError
 from outlast.messages import NO_USAGE, Reply, Usage
-from outlast.models.base import BilledError, Memo, Model, RefusalUnderstood, Request
+from outlast.models.base import BilledError, Kept, Model, RefusalUnderstood, Request
 from outlast.runtime import logs, metrics, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job
@@ -58,12 +58,14 @@ class Sender:
         causes = " ".join(f"({number}) {error}" for number, error in enumerate(errors, 1))
         raise ModelError(f"All {len(errors)} models failed. {causes}", hopeful.kind, hopeful.retry_after) from hopeful
 
-    async def send(self, model: Model, request: Request, memo: Memo) -> Reply | None:
+    async def send(self, model: Model, request: Request, kept: Kept) -> Reply | None:
         """The model's reply, checked and priced. None if the turn was paused first, or failures used up its budget."""
         run, failures, understood = self._run, 0, 0
         while not run.paused:
             try:
-                return await self._attempt(model, memo.lend(request))
+                # Each attempt gets lists of its own, which the model may change in place.
+                own = replace(request, messages=list(request.messages), tools=list(request.tools), kept=kept)
+                return await self._attempt(model, own)
             except ModelError as error:
                 if isinstance(error, RefusalUnderstood) and (understood := understood + 1) <= MAX_UNDERSTOOD_REFUSALS:
                     self._retrying(model, error, 0)
