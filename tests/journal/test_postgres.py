@@ -11,7 +11,6 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
-from urllib.parse import urlsplit
 from uuid import uuid4
 
 import msgspec
@@ -20,11 +19,11 @@ import pytest
 
 from outlast import Agent, Guard, events, tool
 from outlast.errors import JournalWriteError, SessionBusy, StoreError, UsageError, WriterDisplaced
-from outlast.journal.postgres import PostgresStore, ledger, schema
+from outlast.journal.postgres import PostgresStore, group_commit, ledger, schema
 from outlast.journal.query import SessionQuery
 from outlast.testing import ScriptedModel
 from tests.support.agents import call
-from tests.support.postgres import PASSWORD, free_port, sql
+from tests.support.postgres import PASSWORD, Proxy, free_port, sql
 from tests.support.stores import eventually, head, line, pieces, read_all, rest, try_acquire, writer_process
 
 
@@ -55,52 +54,6 @@ async def is_running(store):
 def count_connections(url):
     query = "select count(*) from pg_stat_activity where datname = current_database() and application_name = 'outlast'"
     return sql(url, query)[0][0]
-
-
-class Proxy:
-    """Passes connections on to the server, and can hang up in place of one reply, or on everyone."""
-
-    def __init__(self, url):
-        self._port, self.lose_reply_to, self.lost = urlsplit(url).port, None, 0
-        self._url, self._tasks = url, []
-        self.is_cut, self._clients = False, []
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = self._url.replace(f":{self._port}/", f":{self._server.sockets[0].getsockname()[1]}/")
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-
-    def cut(self):
-        self.is_cut = True
-        for client in self._clients:
-            client.close()
-
-    async def _serve(self, from_client, to_client):
-        if self.is_cut:
-            return to_client.close()
-        self._clients.append(to_client)
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
-        doomed = False
-
-        async def upstream():
-            nonlocal doomed
-            while data := await from_client.read(65536):
-                if self.lose_reply_to and self.lose_reply_to in data:
-                    doomed, self.lose_reply_to = True, None
-                to_server.write(data)
-            to_server.close()
-
-        self._tasks.append(asyncio.create_task(upstream()))
-        try:
-            while (data := await from_server.read(65536)) and not doomed:
-                to_client.write(data)
-            self.lost += doomed
-        finally:
-            to_client.close()
-            to_server.close()
 
 
 @pytest.fixture
@@ -182,8 +135,7 @@ async def test_a_writer_that_read_too_little_cannot_open(connect):
 
 async def test_a_commit_whose_reply_was_lost_counts_once(connect, proxy):
     store, lines = connect(proxy.url), [head(), line(n=1), rest()]
-    await store.read("s")
-    proxy.lose_reply_to = b"outlast.acquire"
+    proxy.lose_reply_to = (await store.process_id()).removeprefix("postgres-").encode()  # It is sent to acquire.
     log = await (await store.acquire("s")).open("s", 0)
     for each in lines:
         proxy.lose_reply_to = each
@@ -369,13 +321,18 @@ async def ship(order: int) -> str:
 
 @pytest.fixture
 def queries(monkeypatch):
-    made, execute = [], psycopg.AsyncRawCursor.execute
+    made, execute, send = [], psycopg.AsyncRawCursor.execute, group_commit.execute
 
     def noting(cursor, query, *parameters):
         made.append(query)
         return execute(cursor, query, *parameters)
 
+    def noting_all(statements, cursor):
+        made.extend(statement.query for statement in statements)
+        return send(statements, cursor)
+
     monkeypatch.setattr(psycopg.AsyncRawCursor, "execute", noting)
+    monkeypatch.setattr(group_commit, "execute", noting_all)
     monkeypatch.setattr(ledger, "_TRUSTED_SECONDS", 600)
     return made
 

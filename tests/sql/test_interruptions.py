@@ -12,10 +12,10 @@ from sqlalchemy import Connection, event, text
 
 from outlast import CallRefused, Guard, Session
 from outlast.sql import Database
-from tests.journal.test_postgres import Proxy
 from tests.sql.shop import CREDIT, WAYS, ask, credit_tool, credits, engine_for, query
 from tests.support import forks
 from tests.support.pgbouncer import pgbouncer
+from tests.support.postgres import Proxy
 from tests.support.stores import eventually
 
 MOMENTS = ["before the key", "in the tool", "before the commit", "after the commit"]

@@ -1,5 +1,6 @@
 """A throwaway PostgreSQL cluster on loopback."""
 
+import asyncio
 import itertools
 import os
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -100,6 +102,52 @@ class Cluster:
         name = f"test{next(self._numbers)}"
         sql(self.url(), f"create database {name}")
         return self.url(name)
+
+
+class Proxy:
+    """Passes connections on to the server, and can hang up in place of one reply, or on everyone."""
+
+    def __init__(self, url):
+        self._port, self.lose_reply_to, self.lost = urlsplit(url).port, None, 0
+        self._url, self._tasks = url, []
+        self.is_cut, self._clients = False, []
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = self._url.replace(f":{self._port}/", f":{self._server.sockets[0].getsockname()[1]}/")
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+
+    def cut(self):
+        self.is_cut = True
+        for client in self._clients:
+            client.close()
+
+    async def _serve(self, from_client, to_client):
+        if self.is_cut:
+            return to_client.close()
+        self._clients.append(to_client)
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+        doomed = False
+
+        async def upstream():
+            nonlocal doomed
+            while data := await from_client.read(65536):
+                if self.lose_reply_to and self.lose_reply_to in data:
+                    doomed, self.lose_reply_to = True, None
+                to_server.write(data)
+            to_server.close()
+
+        self._tasks.append(asyncio.create_task(upstream()))
+        try:
+            while (data := await from_server.read(65536)) and not doomed:
+                to_client.write(data)
+            self.lost += doomed
+        finally:
+            to_client.close()
+            to_server.close()
 
 
 def skip_the_grace(url):

@@ -1,6 +1,7 @@
 """The PostgreSQL store's snapshots, blobs and single lines."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import psycopg
@@ -24,6 +25,9 @@ class TreeData(ABC):
 
     @abstractmethod
     async def _rows(self, query: str, *parameters: object) -> list[Row]: ...
+
+    @abstractmethod
+    def _grouped(self, query: str, id: str, /, *parameters: object) -> Awaitable[list[Row]]: ...
 
     async def _bytes(self, query: str, *parameters: object) -> bytes | None:
         rows = await self._rows(query, *parameters)
@@ -49,7 +53,8 @@ class TreeData(ABC):
 
     async def load_snapshot(self, root_id: str, session_id: str) -> bytes | None:
         query = "select data from outlast.snapshots where root_id = $1 and session_id = $2"
-        return await self._bytes(query, check_session_id(root_id), check_session_id(session_id))
+        rows = await self._grouped(query, check_session_id(root_id), check_session_id(session_id))
+        return rows[0][0] if rows else None
 
     async def put_blob(self, root_id: str, blob: bytes) -> str:
         name = await threads.run(data.name_blob, blob)

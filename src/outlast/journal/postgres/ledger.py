@@ -45,13 +45,37 @@ class PostgresLook(NamedTuple):
         return not (self.has_urgent or self.doubts.may_hold(claim))
 
 
+class _LookUnderWay(NamedTuple):
+    trusted_until: float
+    since: int
+    task: asyncio.Task[PostgresLook]
+
+
 class PostgresLooks:
     def __init__(self) -> None:
         self._last = PostgresLook(0, True, Doubts(0, None))
+        self._under_way: dict[asyncio.AbstractEventLoop, _LookUnderWay] = {}
 
     async def take(self, run: Run, claim: Claim) -> PostgresLook:
         since = doubted_since(claim.at)
-        return self._trusted(since) or await run(partial(self._look, since=since))
+        return self._trusted(since) or await asyncio.shield(self._shared_look(run, since))
+
+    def _shared_look(self, run: Run, since: int) -> asyncio.Task[PostgresLook]:
+        """Whoever asks within a look's moment may rely on it, however late its answer comes."""
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        if (shared := self._under_way.get(loop)) and now < shared.trusted_until and since >= shared.since:
+            return shared.task
+
+        def finish(task: asyncio.Task[PostgresLook]) -> None:
+            if not task.cancelled():
+                task.exception()  # All who asked may have been cancelled.
+            if self._under_way.get(loop) is started:
+                del self._under_way[loop]
+
+        task = asyncio.ensure_future(run(partial(self._look, since=since)))
+        started = self._under_way[loop] = _LookUnderWay(now + _TRUSTED_SECONDS, since, task)
+        task.add_done_callback(finish)
+        return task
 
     def _trusted(self, since: int) -> PostgresLook | None:
         last = self._last

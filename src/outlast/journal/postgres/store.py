@@ -25,6 +25,7 @@ from outlast.journal.ledger.store import LedgerStore
 from outlast.journal.ledger.tables import Tables, is_urgent
 from outlast.journal.postgres import lists, processes, writer
 from outlast.journal.postgres.data import TreeData
+from outlast.journal.postgres.group_commit import GroupCommit
 from outlast.journal.postgres.ledger import PostgresLooks, PostgresTables, let_looks_expire
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import POLL_SECONDS, RELEASE, Lease, Presence
@@ -104,6 +105,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
 
     def _start(self) -> None:
         self._pool = Pool(self._arguments, self._name, self._connections)
+        self._group_commit = GroupCommit(self._pool)
         # `create` keeps its connection while its lines are read, perhaps from this very store.
         self._create_pool = Pool(self._arguments, self._name, 2)
         self._presence = Presence(self._arguments, self._grace)
@@ -120,7 +122,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
         return f"{self._name}#{check_session_id(session_id)}"
 
     async def read(self, session_id: str, offset: int = 0) -> bytes:
-        rows = await self._rows(_READ, check_session_id(session_id), offset)
+        rows = await self._grouped(_READ, check_session_id(session_id), offset)
         return b"".join(lines[max(0, len(lines) - (stop - offset)) :] for stop, lines in rows)
 
     async def wait(self, session_id: str, size: int) -> None:
@@ -163,11 +165,13 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
         lease, presence = Lease(check_session_id(root_id)), await self._present()
         query = "select * from outlast.acquire_and_look($1, $2, $3, $4)"
         parameters = root_id, lease.epoch, presence.holder, None if takeover is None else Decimal(takeover)
+        # A takeover that outlasted its cancelled caller could displace the next writer.
+        ask = self._grouped if takeover is None else self._rows
         presence.leases[lease.epoch] = lease
         try:
-            [(epoch, holder, seen, mail, size, tail)] = await self._rows(query, *parameters)
+            [(epoch, holder, seen, mail, size, tail)] = await ask(query, *parameters)
             if epoch != lease.epoch and await self._free_if_abandoned(root_id, epoch, holder):
-                [(epoch, holder, seen, mail, size, tail)] = await self._rows(query, *parameters)
+                [(epoch, holder, seen, mail, size, tail)] = await ask(query, *parameters)
             if epoch != lease.epoch and takeover is not None:
                 raise SessionBusy(f"Session {root_id!r} has seen takeover token {seen}, later than {takeover}.")
             if epoch != lease.epoch:
@@ -186,7 +190,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
             if writers.get(root_id) == lease.epoch:
                 del writers[root_id]
 
-        return writer.PostgresWriter(self._run, lease, (size, tail), forget)
+        return writer.PostgresWriter(self._run, self._grouped, lease, (size, tail), forget)
 
     async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
         """Returns whether it is worth asking for the tree again."""
@@ -333,8 +337,11 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
     def _current_patience(self) -> float:
         return self._patience if any(lease.granted for lease in self._presence.leases.copy().values()) else 0
 
-    def _run(self, work: Callable[[Cursor], Awaitable[T]], *, patient: bool = True) -> Awaitable[T]:
-        return self._pool.run(work, self._current_patience() if patient else 0)
+    def _run(self, work: Callable[[Cursor], Awaitable[T]]) -> Awaitable[T]:
+        return self._pool.run(work, self._current_patience())
+
+    def _grouped(self, query: str, id: str, /, *parameters: object, patient: bool = True) -> Awaitable[list[Row]]:
+        return self._group_commit.rows(self._current_patience() if patient else 0, query, id, *parameters)
 
     async def _rows(self, query: str, *parameters: object) -> list[Row]:
         async def work(cursor: Cursor) -> list[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -11,16 +11,16 @@ from outlast.errors import JournalWriteError, StoreError, WriterDisplaced
 from outlast.events import FORMAT
 from outlast.journal.data import changed_meanwhile
 from outlast.journal.ledger.tables import is_urgent
-from outlast.journal.postgres.ledger import let_looks_expire
-from outlast.journal.postgres.pool import Cursor, value
+from outlast.journal.postgres.ledger import Run, let_looks_expire
+from outlast.journal.postgres.pool import Row, value
 from outlast.journal.postgres.presence import Lease
 from outlast.journal.summary import Closing, last_line, newest_format, read_closing, read_head
 
 SIZE = "select coalesce(max(stop), 0) from outlast.chunks where session_id = $1"
 
 
-class RunTransaction(Protocol):
-    def __call__(self, work: Callable[[Cursor], Awaitable[Any]], *, patient: bool = True) -> Awaitable[Any]: ...
+class RunGrouped(Protocol):
+    def __call__(self, query: str, id: str, /, *parameters: object, patient: bool = True) -> Awaitable[list[Row]]: ...
 
 
 def first_line(lines: bytes) -> bytes:
@@ -46,8 +46,10 @@ def _in_utc(time: datetime) -> datetime:
 
 
 class PostgresWriter:
-    def __init__(self, run: RunTransaction, lease: Lease, end: tuple[int, bytes], forget: Callable[[], object]) -> None:
-        self._run, self._lease, self._forget = run, lease, forget
+    def __init__(
+        self, run: Run, grouped: RunGrouped, lease: Lease, end: tuple[int, bytes], forget: Callable[[], object]
+    ) -> None:
+        self._run, self._grouped, self._lease, self._forget = run, grouped, lease, forget
         self._end: tuple[int, bytes] | None = end
         """The size and the last bytes that the root's journal had when it was acquired. None once it is open."""
         self.unclosed: set[str] = set()
@@ -68,7 +70,8 @@ class PostgresWriter:
         return self._lease.has_mail()
 
     async def clear_mail(self, items: Collection[bytes]) -> None:
-        await self.fenced("select outlast.clear_mail($1, $2, $3)", list(items))
+        lease, query, mark = self._lease, "select outlast.clear_mail($1, $2, $3)", self._lease.mail_mark
+        self._note(await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch, list(items))), mark)
 
     async def delete_tree(self, size: int | None, tombstone: bytes) -> None:
         root_id, query = self._lease.root_id, "select outlast.delete_tree($1, $2, $3, $4, $5, $6)"
@@ -83,7 +86,7 @@ class PostgresWriter:
         lease, query = self._lease, "select outlast.release($1, $2)"
         lease.expect_mail()
         with suppress(StoreError):
-            mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch), patient=False)
+            [(mail,)] = await self._grouped(query, lease.root_id, lease.epoch, patient=False)
             lease.note(mail, lease.mail_mark)
         if self._lease.root_id in self.unclosed:  # Its calls are in doubt from now on.
             await let_looks_expire()
@@ -91,10 +94,13 @@ class PostgresWriter:
     async def fenced(self, query: str, *parameters: object) -> None:
         """Call a function that checks the epoch, and answers whether there is mail."""
         lease, mark = self._lease, self._lease.mail_mark
-        mail = await self._run(lambda cursor: value(cursor, query, lease.root_id, lease.epoch, *parameters))
-        lease.note(mail, mark)
+        [(mail,)] = await self._grouped(query, lease.root_id, lease.epoch, *parameters)
+        self._note(mail, mark)
+
+    def _note(self, mail: bool | None, mark: object) -> None:
+        self._lease.note(mail, mark)
         if mail is None:
-            raise WriterDisplaced(f"Another writer took over session {lease.root_id!r}.")
+            raise WriterDisplaced(f"Another writer took over session {self._lease.root_id!r}.")
 
 
 class PostgresLog:
