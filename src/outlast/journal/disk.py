@@ -25,7 +25,7 @@ class _Streak:
     """Notices that one journal is being appended to alone, on a disk that syncs quickly.
 
     Handing such an append to a thread costs more CPU than the append does, and there is no other sync to overlap it
-    with. So it is made on the event loop, until one append is slow or anything else uses the disk.
+    with. So it is made on the event loop, if the disk's last call was for the same journal and its last 16 were quick.
     """
 
     LENGTH, QUICK_SECONDS = 16, 0.001
@@ -35,9 +35,8 @@ class _Streak:
         self._count = 0
 
     def allows(self, path: str | None) -> bool:
-        if path is None or path != self._path:
-            self._path, self._count = path, 0
-        return self._count >= self.LENGTH
+        is_alone, self._path = path is not None and path == self._path, path
+        return is_alone and self._count >= self.LENGTH
 
     def timed(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
         began = perf_counter()

@@ -3,10 +3,10 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,12 +40,26 @@ class _Envelope(msgspec.Struct, omit_defaults=True):
     claim: str | None = None
 
 
+class _ExplainedErrors:
+    """A context manager that turns an `OSError` into a `StoreError`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise StoreError(f"Cannot use the store at {error.filename or self._folder}: {error.strerror}.") from error
+
+
 class FileStore(ListsById, LedgerStore):
     """Journals in one folder on a local disk, which is made on first use."""
 
     def __init__(self, folder: str | os.PathLike[str], disk: Disk | None = None) -> None:
         self.folder = os.path.abspath(os.path.expanduser(folder))
-        self.disk = disk or Disk()
+        self.disk, self.explained = disk or Disk(), _ExplainedErrors(self.folder)
         self.durable: dict[str, object] = {}
         """See `LineFile`."""
         self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
@@ -60,15 +74,8 @@ class FileStore(ListsById, LedgerStore):
     def inbox_path(self, root_id: str) -> str:
         return f"{self.folder}/{check_session_id(root_id)}.inbox"
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StoreError(f"Cannot use the store at {error.filename or self.folder}: {error.strerror}.") from error
-
     def _read(self, path: str, offset: int) -> bytes:
-        with self.explained():
+        with self.explained:
             try:
                 descriptor = self.disk.open(path, os.O_RDONLY)
             except FileNotFoundError:
@@ -89,11 +96,11 @@ class FileStore(ListsById, LedgerStore):
         await asyncio.sleep(_POLL_SECONDS)
 
     async def _blocking(self, function: Callable[..., T], *args: Any) -> T:
-        with self.explained():
+        with self.explained:
             return await self.disk.offload(function, *args)
 
     async def _lock(self, root_id: str, path: str) -> int | None:
-        with self.explained():
+        with self.explained:
             if not self.disk.exists(self.folder):
                 await self.disk.offload(make_folders, self.disk, self.folder)
             return await self.index.lock(root_id, path)
@@ -112,7 +119,7 @@ class FileStore(ListsById, LedgerStore):
         try:
             if descriptor is None or await self.read(session_id, replacing):
                 raise SessionExists(f"Session {session_id} already exists.")
-            with self.explained():
+            with self.explained:
                 try:
                     await self.disk.offload(self._data.begin_creation, session_id)
                     await draft.adopt()
@@ -164,7 +171,7 @@ class FileStore(ListsById, LedgerStore):
 
     async def post(self, root_id: str, item: bytes, claim: str | None = None) -> bytes | None:
         async with self.locked_inbox(root_id) as (envelopes, size):
-            with self.explained():  # A deletion writes its tombstone first, and then waits for this lock.
+            with self.explained:  # A deletion writes its tombstone first, and then waits for this lock.
                 if is_tombstone(self.disk, self.folder, root_id):
                     with suppress(FileNotFoundError):
                         self.disk.remove(self.inbox_path(root_id))
@@ -186,18 +193,18 @@ class FileStore(ListsById, LedgerStore):
         # Under the lock, so that no item is seen that a failed sync then takes back.
         async with self.locked_inbox(root_id) as (envelopes, _):
             if not envelopes:
-                with self.explained():
+                with self.explained:
                     self.disk.remove(self.inbox_path(root_id))
             return [envelope.item.encode() for envelope in envelopes]
 
     # Lists
 
     async def summary(self, session_id: str) -> Summary | None:
-        with self.explained():
+        with self.explained:
             return read_summary(self.disk, self.folder, check_session_id(session_id))
 
     async def sessions(self, query: SessionQuery) -> Page:
-        with self.explained():
+        with self.explained:
             if not self._is_in_use():
                 return Page([], {})
             page, with_detail = await self._usable_index().read(partial(folder_lists.select, query=query))
@@ -205,7 +212,7 @@ class FileStore(ListsById, LedgerStore):
 
     async def reindex(self) -> None:
         """Build the index again from the journals, as is needed after one was changed in place by hand."""
-        with self.explained():
+        with self.explained:
             if self._is_in_use():
                 self.index.database.discard()
                 await self.index.read(lambda db: None)
@@ -233,7 +240,7 @@ class FileStore(ListsById, LedgerStore):
 
     async def _ledger_tables(self, claim: Claim | None) -> Tables:
         if claim:
-            look = await self._looks.for_claim(claim, await self._claimant(claim), is_plain=False)
+            look = await self._looks.for_claim(claim, await self._claimant(), is_plain=False)
             if claim.is_recorded and (writer := self.writers.get(claim.root_id)):
                 writer.claims[claim.call.encode()] = look
             return FolderTables(self.index, look.token, bool(look.urgent))
@@ -244,20 +251,18 @@ class FileStore(ListsById, LedgerStore):
         return FolderTables(index, look.token, bool(look.urgent))
 
     async def _with_ledger(self, work: Callable[[Ledger], Awaitable[T]], claim: Claim | None = None) -> T:
-        with self.explained():
+        with self.explained:
             return await super()._with_ledger(work, claim)
 
     async def _is_clear(self, claim: Claim) -> bool:
         try:
-            return (await self._looks.for_claim(claim, await self._claimant(claim), is_plain=True)).clears(claim)
+            return (await self._looks.for_claim(claim, await self._claimant(), is_plain=True)).clears(claim)
         except OSError:  # The slow way explains it.
             return False
 
-    async def _claimant(self, claim: Claim) -> str:
-        if writer := self.writers.get(claim.root_id):
-            writer.process = writer.process or await self.process_id()
-            return writer.process
-        return await self.process_id()
+    async def _claimant(self) -> str:
+        """The id under which this process began its run."""
+        return folder_processes.last_id(self._processes) or await self.process_id()
 
     def _writer_of(self, root_id: str) -> str | None:
         return writer.id if (writer := self.writers.get(root_id)) else None
@@ -272,7 +277,7 @@ class FileStore(ListsById, LedgerStore):
         return await self._blocking(folder_processes.register, self.disk, self._processes)
 
     async def process_state(self, process_id: str) -> ProcessState:
-        with self.explained():
+        with self.explained:
             return folder_processes.state(self.disk, self._processes, process_id)
 
     # Snapshots, blobs and deletion
@@ -331,14 +336,14 @@ class FileStore(ListsById, LedgerStore):
             descriptor = await self._lock(session_id, self.locate(session_id))
             if descriptor is not None:  # Else it is still being made.
                 try:
-                    with self.explained():  # Not in a thread, which a cancel would leave running without the lock.
+                    with self.explained:  # Not in a thread, which a cancel would leave running without the lock.
                         self._data.abandon_creation(session_id)
                 finally:
                     await self.index.unlock(session_id, descriptor)
 
     async def _finish_deletion(self, root_id: str) -> None:
         async with self._inbox_lock(root_id):
-            with self.explained():
+            with self.explained:
                 await self.index.note_children(root_id, children := self._data.children_to_delete(root_id))
                 await self.index.urge(children, REPLACED)
             await self._blocking(self._data.finish_deletion, root_id)
@@ -350,15 +355,17 @@ class _FileWriter:
         self._descriptor: int | None = descriptor
         self._inbox = store.inbox_path(root_id)
         self._logs: dict[str, FolderLog] = {}
-        self.id = secrets.token_hex(8)
         self.claims: dict[bytes, FolderLook] = {}
         """See `FolderLog`."""
-        self.process: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        return secrets.token_hex(8)
 
     def found_unchanged(self, size: int, last_line: bytes) -> bool:
         if self._descriptor is None or (size and not last_line):
             return False
-        with self._store.explained():
+        with self._store.explained:
             return self._store.disk.read(self._descriptor, len(last_line) + 1, size - len(last_line)) == last_line
 
     async def open(self, session_id: str, size: int) -> Log:
@@ -366,7 +373,7 @@ class _FileWriter:
             await earlier.close()
         store = self._store
         if session_id != self._root_id:
-            with store.explained():
+            with store.explained:
                 await store.index.note_children(self._root_id, [session_id])
         file = LineFile(store.disk, store.locate(session_id), size, store.durable)
         log = self._logs[session_id] = FolderLog(self.claims, store.index, session_id, file, size)
@@ -380,7 +387,7 @@ class _FileWriter:
         disk, done = self._store.disk, set(items)
         async with self._store.locked_inbox(self._root_id) as (envelopes, _):
             rest = [envelope for envelope in envelopes if envelope.item.encode() not in done]
-            with self._store.explained():
+            with self._store.explained:
                 if not rest:
                     disk.remove(self._inbox)
                     return

@@ -31,6 +31,10 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
+def last_id(folder: str) -> str | None:
+    return _ids[folder][0] if folder in _ids else None
+
+
 def known_id(disk: Disk, folder: str) -> str | None:
     """None if this process has no id there, or somebody removed or replaced its file."""
     id, signature = _ids.get(folder, (None, None))

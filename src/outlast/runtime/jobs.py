@@ -6,10 +6,13 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from outlast.errors import OutcomeUnknown
 
+T = TypeVar("T")
+_UNINTERRUPTED = "outlast-uninterrupted"
 _background: set[asyncio.Future[Any]] = set()
 
 
@@ -164,3 +167,21 @@ async def called(
         return job.future.result()
     finally:
         await job.stop()
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T], on_cancel: Callable[[], None] = lambda: None) -> T:
+    """Do `work` in a task that the caller's cancellation does not reach. That is raised once the work has ended."""
+    if (caller := asyncio.current_task()) and caller.get_name() == _UNINTERRUPTED:
+        return await work
+    task, ended = asyncio.create_task(work, name=_UNINTERRUPTED), Wakeup()
+    task.add_done_callback(ended.wake)
+    try:
+        await ended.sleep()
+    except asyncio.CancelledError:
+        on_cancel()
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await ended.sleep()
+        _mark_seen(task)
+        raise
+    return task.result()

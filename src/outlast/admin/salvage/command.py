@@ -102,7 +102,7 @@ async def _lines(store: Store, session_id: str, most: int | None = None) -> list
             return lines
     # A reader passes over an unfinished last line, but here it may be what is left of many.
     if isinstance(store, FileStore) and os.path.isfile(path := store.locate(session_id)):
-        with store.explained(), open(path, "rb") as file:
+        with store.explained, open(path, "rb") as file:
             file.seek(size)
             lines += filter(None, [file.read()])
     return lines

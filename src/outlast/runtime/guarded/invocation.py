@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from outlast.runtime.claimants import running
 from outlast.runtime.guarded import decisions
 from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, is_validated_by_host
 from outlast.runtime.guarded.scopes import ScopeJournal
-from outlast.runtime.jobs import Job
+from outlast.runtime.jobs import Job, uninterrupted
 from outlast.runtime.operations.attempt import Attempt, Conventions
 from outlast.runtime.operations.engine import CallEngine
 from outlast.runtime.sessions import processes
@@ -83,13 +83,13 @@ class Invocation(CallEngine):
         try:
             if self._start and self._attempt and self._outcome:
                 self._start = None
-                is_answered = await _uninterrupted(self._conclude(self._attempt, self._outcome))
+                is_answered = await uninterrupted(self._conclude(self._attempt, self._outcome))
                 if is_answered:
                     return False
             return await self._next(only_check)
         except asyncio.CancelledError:
             with suppress(OutlastError):
-                await _uninterrupted(self._withdraw())
+                await uninterrupted(self._withdraw())
             raise
 
     def leave(self) -> None:
@@ -223,15 +223,3 @@ class Invocation(CallEngine):
             self.decider.leave()
             self._scope.write_when_possible(record)
             return True
-
-
-async def _uninterrupted(work: Coroutine[Any, Any, T]) -> T:
-    """If the caller is cancelled, the work is finished first."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        while not task.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        raise

@@ -1,7 +1,5 @@
 """The journals of a guard's scopes, which any number of threads and processes write in turn."""
 
-import asyncio
-import concurrent.futures
 import hashlib
 import logging
 import os
@@ -11,7 +9,6 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from outlast import events as ev
@@ -22,6 +19,7 @@ from outlast.core.tree.state import TreeState
 from outlast.errors import JournalDamaged, JournalWriteError, OutlastError, SessionBusy, StoreError, UsageError
 from outlast.journal import Store, attachments, codec
 from outlast.runtime import event_loops, logs
+from outlast.runtime.guarded.fair_lock import FairLock
 from outlast.runtime.operations.recall import recall
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
@@ -57,33 +55,10 @@ class ScopeJournal:
         self.context: dict[str, Any] = {}
         """As of its last write."""
         self._journal = Journal(store, id)
-        self._lock, self._turns = threading.Lock(), 0
-        self._last: concurrent.futures.Future[None] | None = None
-
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """A lock that works across threads and event loops: each caller waits for the one before it."""
-        mine: concurrent.futures.Future[None] = concurrent.futures.Future()
-        mine.set_running_or_notify_cancel()
-        with self._lock:
-            before, self._last = self._last, mine
-        try:
-            if before and not before.done():
-                turns, waiting = -1, asyncio.wrap_future(before)
-                while not before.done():
-                    if turns == (turns := self._turns):
-                        raise SessionBusy(f"Another call in this process has stopped while it was writing {self.id}.")
-                    await asyncio.wait([waiting], timeout=2 * WRITER_SECONDS)
-            self._turns += 1
-            yield
-        finally:
-            if before and not before.done():
-                before.add_done_callback(lambda _: mine.set_result(None))
-            else:
-                mine.set_result(None)
+        self._lock = FairLock(id, patience=2 * WRITER_SECONDS)
 
     async def read(self, look: Callable[[TreeState], T]) -> T:
-        async with self._turn():
+        async with self._lock:
             view = TreeReader(self._journal)
             await view.load()
             return look(view.state)
@@ -107,7 +82,7 @@ class ScopeJournal:
                 tree.end_run(tree.root, "idle")
             return result
 
-        async with self._turn():
+        async with self._lock:
             tree = TreeWriter(self._journal)
             return await locking.write(
                 tree, recover_and_work, agent=ev.GUARD, may_create=True, patience=WRITER_SECONDS, tenant=self._tenant
@@ -142,11 +117,11 @@ class ScopeJournal:
         logs.note(logging.INFO, "recorded_answer", text, self._journal.state, tool=result.tool, call_id=result.call)
 
     async def recall(self, success: ev.Success) -> Recalled:
-        async with self._turn():
+        async with self._lock:
             return await recall(self._journal, success)
 
     async def result(self, seq: int) -> ev.CallResult:
-        async with self._turn():
+        async with self._lock:
             if isinstance(event := await self._journal.event(seq), ev.CallResult):
                 return event
         raise JournalDamaged(f"{self.store.locate(self.id)} has lost its event {seq}.")
@@ -165,14 +140,13 @@ class Scopes:
         self._recent: OrderedDict[str, ScopeJournal] = OrderedDict()
 
     def __getitem__(self, scope: str) -> ScopeJournal:
-        id = session_id(scope)
         if self._pid != os.getpid():  # A forked child lacks the threads that would finish its parent's turns.
             self._reset()
         with self._lock:
-            journal = self._recent[id] = self._in_use[id] = self._in_use.get(id) or ScopeJournal(
-                self._store, id, self._tenant
-            )
-            self._recent.move_to_end(id)
+            if not isinstance(scope, str) or (journal := self._in_use.get(scope)) is None:
+                journal = self._in_use[scope] = ScopeJournal(self._store, session_id(scope), self._tenant)
+            self._recent[scope] = journal
+            self._recent.move_to_end(scope)
             if len(self._recent) > KEPT_SCOPES:
                 self._recent.popitem(last=False)
         return journal

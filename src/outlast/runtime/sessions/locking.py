@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from outlast.core.state.session import State
@@ -10,6 +9,7 @@ from outlast.core.tree.state import TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
 from outlast.runtime.sessions.answers import take_answers
+from outlast.runtime.jobs import uninterrupted
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
@@ -81,17 +81,7 @@ async def write(
             if tree.root.state.seq and writer.has_mail():
                 await deliver_mail(tree.root)
 
-    task = asyncio.create_task(hold_then_look_again())
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        tree.interrupt("interrupted")
-        while not task.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        if not task.cancelled():
-            task.exception()
-        raise
+    return await uninterrupted(hold_then_look_again(), lambda: tree.interrupt("interrupted"))
 
 
 async def _acquire(root: Journal, takeover: int | None, patience: float) -> Writer:

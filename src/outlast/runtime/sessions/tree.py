@@ -22,7 +22,6 @@ from outlast.runtime.jobs import Wakeup
 from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
 
-MAIL_SECONDS = 0.2
 _FEW_CHILDREN = 8
 """Reading this many costs less than saving a snapshot that says which of them to read."""
 
@@ -208,6 +207,11 @@ class TreeWriter(TreeReader):
         if deadline and (self._alarm is None or deadline < self._alarm):
             self._alarm = deadline
 
+    def notify_if_due(self) -> None:
+        if self._alarm and self._alarm <= clock.now():
+            self._alarm = None
+            self.notify()
+
     async def sleep(self, wakeup: Wakeup, deadline: float | None = None) -> None:
         """Return when the bell rings, on `wake`, or at a time on the loop's clock."""
         timer = None if deadline is None else asyncio.get_running_loop().call_at(deadline, wakeup.wake)
@@ -315,35 +319,6 @@ class TreeWriter(TreeReader):
                 self.admit(decoded)
             await self.root.sync()
             await self.writer.clear_mail(items)  # Even of none: that is how an idle writer learns it was displaced.
-
-    @asynccontextmanager
-    async def watching_mail(self) -> AsyncIterator[None]:
-        loop = asyncio.get_running_loop()
-        reader: asyncio.Task[None] | None = None
-        timer: asyncio.TimerHandle
-
-        async def read() -> None:
-            try:
-                await self.read_mail()
-            except Exception as error:
-                self.fail(error)
-
-        def look() -> None:
-            nonlocal timer, reader
-            timer = loop.call_later(MAIL_SECONDS, look)
-            if (not reader or reader.done()) and self.writer.has_mail():
-                reader = loop.create_task(read())
-            if self._alarm and self._alarm <= clock.now():
-                self._alarm = None
-                self.notify()
-
-        timer = loop.call_later(MAIL_SECONDS, look)
-        try:
-            yield
-        finally:
-            timer.cancel()
-            if reader:
-                await reader
 
 
 class MailWriter(TreeWriter):

@@ -20,6 +20,7 @@ from outlast.runtime.hooks import inputs
 from outlast.runtime.sessions import holds, inbox
 from outlast.runtime.sessions.closing import answer_of
 from outlast.runtime.sessions.locking import check_open
+from outlast.runtime.sessions.mail_watch import MailWatch
 from outlast.runtime.sessions.tree import TreeReader
 from outlast.runtime.turns import loop, reversals
 
@@ -47,7 +48,7 @@ async def start(run: AgentRun, prompt: Content, request_id: str | None) -> Resul
         outcome = await resume(run)
         # The turn that was being undone has ended, and the prompt starts the next one.
         return await resume(run) if entry is RunStart.TALK and not state.turn and state.inputs.queue else outcome
-    async with tree.watching_mail():
+    async with MailWatch(tree):
         if entry is RunStart.START or await loop.supersede(run):
             await inputs.check_before_turn(run)
             await loop.start_turn(run, first)
@@ -60,7 +61,7 @@ async def resume(run: AgentRun) -> Result[Any]:
         check_open(state)
     if state.turn and not state.end:
         await holds.release_own(tree)
-    async with tree.watching_mail():
+    async with MailWatch(tree):
         match entry_for_resume(tree.state, clock.now()):
             case RunStart.RESUME:
                 await loop.resume_turn(run)
@@ -76,7 +77,7 @@ async def resume(run: AgentRun) -> Result[Any]:
 
 
 async def undo(run: AgentRun) -> Result[Any]:
-    async with run.tree.watching_mail():
+    async with MailWatch(run.tree):
         await reversals.run_alone(run)
     return await result(run)
 
