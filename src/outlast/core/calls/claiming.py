@@ -1,6 +1,7 @@
 """The ledger's say on an attempt: its rivals in other sessions, and its tool's caps. This comes before all else."""
 
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +21,6 @@ from outlast.core.text import digest
 RUNNING_SECONDS = 60.0
 """How long a call waits for a running match in another session, before it is held."""
 _EVER = datetime.fromtimestamp(0, UTC)
-_NO_ANSWER = Refusal()
 _DONE_ELSEWHERE = "This call was not run, because the same action has already been done. Do not ask for it again."
 _REPLACED = "This call was not run again, because another call has taken its place. Do not ask for it again."
 _STANDINGS: dict[ev.EffectState, Standing] = {
@@ -30,10 +30,60 @@ _STANDINGS: dict[ev.EffectState, Standing] = {
 
 def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record, now: datetime) -> Action:
     """`planned` is what its own session would have it do. Only an attempt claims: anything else just checks."""
-    answer, holds = facts.refusal or _NO_ANSWER, _holds(operation)
+    answer, done_since = facts.refusal, _done_since(operation, tool, now)
+    if answer:
+        outcome = _after_refusal(answer, operation, facts, tool, planned, done_since, now)
+        if not isinstance(outcome, _GoOn):
+            return outcome
+        planned = outcome.planned
+    last = planned.events[-1] if isinstance(planned, Run) else None
+    start, claimant = last if isinstance(last, ev.CallStarted) else None, facts.claimant
+    identity = facts.match if tool.identity is not None else None
+    given = identity if identity and tool.folder else operation.fingerprint  # In another folder, it is another action.
+    wanted = Claim(
+        root_id=claimant.root_id,
+        session_id=facts.session_id,
+        call=operation.id,
+        attempt=operation.attempt + 1,
+        seq=0,
+        process="",
+        at=now,
+        key=(start and start.key) or operation.key,
+        tools=tool.names,
+        identity=identity,
+        arguments=(given, facts.match) if facts.match and not identity else (given,),
+        context=claimant.context,
+        done_since=done_since,
+        own_tree=bool(tool.once),
+        series=None if tool.once else claimant.series,
+        held_by=tuple(_holds(operation)) if operation.review.questions else (),
+        passed={rival.id: rival.state for rival in answer.rivals} if answer else {},
+        replaces=start.replaces if start else (),
+        charges=charges_of(facts.caps) if facts.caps else (),
+        bounds=_bounds(operation, facts, now) if facts.caps else (),
+        only_check=start is None,
+    )
+    return AskLedger(wanted, Enter(planned.events) if tool.resumable and isinstance(planned, Run) else planned, answer)
+
+
+class _GoOn(NamedTuple):
+    """Nothing in the ledger's answer stops the call, so it claims again."""
+
+    planned: Run | Record
+
+
+def _after_refusal(
+    answer: Refusal,
+    operation: Operation,
+    facts: Facts,
+    tool: Rules,
+    planned: Run | Record,
+    done_since: datetime | None,
+    now: datetime,
+) -> Action | _GoOn:
     if answer.replaced:
         return [refusal(operation, _REPLACED)]
-    done_since, replaced = _done_since(operation, tool, now), []
+    holds, replaced = _holds(operation), []
     told_of = planned[-1].repeats if isinstance(planned, list) and isinstance(planned[-1], ev.CallResult) else None
     for rival in answer.rivals:
         if rival.was_resolved and told_of and rival.call == told_of:
@@ -51,41 +101,12 @@ def claim(operation: Operation, facts: Facts, tool: Rules, planned: Run | Record
                 return [_hold(operation, rival)]
     if answer.overdrawn:
         return _over_cap(operation, facts, tool, planned, answer, now)
-    granted: Run | Enter | Record = planned
-    start = planned.events[-1] if isinstance(planned, Run) else None
-    if isinstance(planned, Run) and isinstance(start, ev.CallStarted):
-        if start.key and not operation.started and any(r.key == start.key and r.state == "done" for r in answer.rivals):
-            # Another session has used the key that it would take over, so a service would ignore this second action.
-            start = replace(start, key=None, attempt=1)
-        start = _in_place_of(replaced, start, operation) if replaced else start
-        granted = (Enter if tool.resumable else Run)([*planned.events[:-1], start])
-    claimant, is_attempt = facts.claimant, isinstance(start, ev.CallStarted)
-    identity = facts.match if tool.identity is not None else None
-    given = identity if identity and tool.folder else operation.fingerprint  # In another folder, it is another action.
-    wanted = Claim(
-        root_id=claimant.root_id,
-        session_id=facts.session_id,
-        call=operation.id,
-        attempt=operation.attempt + 1,
-        seq=0,
-        process="",
-        at=now,
-        key=(isinstance(start, ev.CallStarted) and start.key) or operation.key,
-        tools=tool.names,
-        identity=identity,
-        arguments=(given, facts.match) if facts.match and not identity else (given,),
-        context=claimant.context,
-        done_since=done_since,
-        own_tree=bool(tool.once),
-        series=None if tool.once else claimant.series,
-        held_by=tuple(holds),
-        passed={rival.id: rival.state for rival in answer.rivals},
-        replaces=start.replaces if isinstance(start, ev.CallStarted) else (),
-        charges=charges_of(facts.caps) if facts.caps else (),
-        bounds=tuple(_bound(use, now) for use in caps_in_force(operation, facts)) if facts.caps else (),
-        only_check=not is_attempt,
-    )
-    return AskLedger(wanted, granted, facts.refusal)
+    if not (isinstance(planned, Run) and isinstance(start := planned.events[-1], ev.CallStarted)):
+        return _GoOn(planned)
+    if start.key and not operation.started and any(r.key == start.key and r.state == "done" for r in answer.rivals):
+        # Another session has used the key that it would take over, so a service would ignore this second action.
+        start = replace(start, key=None, attempt=1)
+    return _GoOn(Run([*planned.events[:-1], _in_place_of(replaced, start, operation) if replaced else start]))
 
 
 def _done_since(operation: Operation, tool: Rules, now: datetime) -> datetime | None:
@@ -157,6 +178,10 @@ def _by_its_verify(rival: Rival, operation: Operation, facts: Facts, tool: Rules
         case [ev.CallWaiting() as timer]:
             return [replace(timer, doubt=None)]
     return action
+
+
+def _bounds(operation: Operation, facts: Facts, now: datetime) -> tuple[Bound, ...]:
+    return tuple(_bound(use, now) for use in caps_in_force(operation, facts))
 
 
 def _bound(use: CapUse, now: datetime) -> Bound:

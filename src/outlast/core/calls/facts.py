@@ -1,9 +1,10 @@
 """What the decision about an operation is given, and what it can answer. `actions.py` makes it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from outlast import events as ev
 from outlast.core.calls.repeats import EarlierCall
@@ -27,15 +28,15 @@ class Claimant(NamedTuple):
     """The idempotency keys of the calls that this one runs inside."""
 
 
-@dataclass(slots=True)
-class Facts:
+class Facts(Struct):
     session_id: str
     agent_path: str
     shared: SharedState
     tool: Rules | None
+    claimant: Claimant = Claimant()
+    ending: endings.Ending | None = None
     problem: str | None = None
     """Why the call cannot run: its tool is gone, or its arguments are invalid."""
-    ending: endings.Ending | None = None
     interruption: str | None = None
     """Why a read-only attempt gave no result."""
     has_checks: bool = False
@@ -48,29 +49,28 @@ class Facts:
     """The fingerprint of its identity, or of its validated arguments if those differ from the given ones."""
     earlier: Callable[[], Iterable[EarlierCall]] = tuple
     """The calls that this one may repeat."""
-    recalled: dict[str, "Recalled"] = field(default_factory=dict)
+    recalled: dict[str, "Recalled"] = {}
     verifier: Callable[[ev.Doubted], Rules | None] = lambda _: None
     """The tool that made a call in doubt, if its `verify` can be asked from here."""
-    verified: dict[str, datetime | None] = field(default_factory=dict)
+    verified: dict[str, datetime | None] = {}
     """The doubts that `verify` was asked about and did not settle. A time says when it answered `NotHappened`."""
-    fenced: set[str] = field(default_factory=set)
+    fenced: set[str] = set()
     """The doubts for which that answer was `final`."""
-    findings: dict[str, str] = field(default_factory=dict)
+    findings: dict[str, str] = {}
     """What `verify` has said of a doubt that it could not settle."""
-    paused: set[str] = field(default_factory=set)
+    paused: set[str] = set()
     """The names of the pauses that have been made."""
     is_open: Callable[[str], bool] = lambda _: False
     open_undos: tuple[str, ...] = ()
     """The undos of this tool that have no result yet."""
     follows: str | None = None
     """An open call, earlier in its reply, that must end before it starts."""
-    claimant: Claimant = field(default_factory=Claimant)
     caps: tuple[CapUse, ...] = ()
     refusal: Refusal | None = None
     """What the ledger has just answered."""
     refused_at: datetime | None = None
     """When it first refused."""
-    foreign_doubts: dict[str, ev.Doubted | None] = field(default_factory=dict)
+    foreign_doubts: dict[str, ev.Doubted | None] = {}
     """Those of rivals, by their ids in the ledger. None if `verify` cannot be asked about one from here."""
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -61,42 +62,42 @@ watcher: ContextVar[Callable[[AgentRun, AnyTool], AnyTool]] = ContextVar("watche
 
 
 class Driver(CallEngine):
-    """Drives a step, an undo or a wait. `CallDriver` adds what only a model's call can do.
+    """Drives one operation: a `StepDriver` what a body has asked for, and a `CallDriver` what a model has.
 
     `relations` holds the operation's tool, and is None if there is none. With an `ending`, the operation is closed.
-    `may_move` says whether anything new may start, and `must_stop` whether a running tool has to be interrupted.
     """
 
     def __init__(
-        self,
-        run: AgentRun,
-        operation: Operation,
-        relations: RepeatFinder | None,
-        may_move: Callable[[], bool],
-        must_stop: Callable[[], bool],
-        ending: Ending | None = None,
+        self, run: AgentRun, operation: Operation, relations: RepeatFinder | None, ending: Ending | None = None
     ) -> None:
         self.run, self.operation, self._relations = run, operation, relations
-        self.may_move, self.must_stop = may_move, must_stop
         self.tool = relations.tool if relations else None
         self._slots: asyncio.Semaphore | None = None
-        tree_state = run.tree.state
-        facts = Facts(run.journal.id, run.agent_path, tree_state.root.shared, self.tool, ending=ending)
-        facts.is_open, facts.claimant = tree_state.is_open, run.claimant
-        super().__init__(run.journal.store, run.tree.root.id, facts)
+        tree = run.tree
+        facts = Facts(run.journal.id, run.agent_path, tree.root.state.shared, self.tool, run.claimant, ending)
+        facts.is_open = tree.state.is_open
+        super().__init__(run.journal.store, tree.root.id, facts)
         self.typed_by = self.tool
         if relations:
             self.facts.verifier = relations.verifier
             self.facts.has_checks = bool(run.call_hooks) or hooks.is_private_switch(run, relations.tool)
         self.check_call()
 
+    @abstractmethod
+    def may_move(self) -> bool:
+        """Whether anything new may start."""
+
+    @abstractmethod
+    def must_stop(self) -> bool:
+        """Whether a running tool has to be interrupted."""
+
     async def drive(self) -> None:
         """Return when the operation has its result, is blocked, or may not move. All that was recorded is durable."""
         try:
-            while self._movable():  # An answer may come during the sync.
-                while self._movable():
-                    await self.act(self.decide())
-                await self.run.journal.sync()
+            while self._movable():
+                await self.act(self.decide())
+                if not self._movable():
+                    await self.run.journal.sync()  # An answer may come meanwhile.
         finally:
             if self._slots:
                 self._slots.release()
@@ -171,8 +172,11 @@ class Driver(CallEngine):
         run, self.facts.refusal = self.run, None
         match action:
             case AskLedger():
-                if (following := await self._claim(action)) is not None:
-                    await self.act(following)
+                match following := await self._claim(action):
+                    case Run():
+                        await self._attempt(following.events)
+                    case _ if following is not None:
+                        await self.act(following)
             case LoadDoubt():
                 await self.load_doubt(action.rival)
             case ResolveElsewhere():
@@ -367,3 +371,25 @@ class Driver(CallEngine):
         await self.conclude(attempt, outcome, lambda _: self.record(self.ending(operation, outcome)))
         if not operation.result:
             self.check_call()  # The tool may have changed the objects that it was given.
+
+
+class StepDriver(Driver):
+    """For a step, an undo or a wait, which moves only as long as its call lets it."""
+
+    def __init__(
+        self,
+        run: AgentRun,
+        operation: Operation,
+        relations: RepeatFinder | None,
+        may_move: Callable[[], bool],
+        must_stop: Callable[[], bool],
+        ending: Ending | None = None,
+    ) -> None:
+        super().__init__(run, operation, relations, ending)
+        self._may_move, self._must_stop = may_move, must_stop
+
+    def may_move(self) -> bool:
+        return self._may_move()
+
+    def must_stop(self) -> bool:
+        return self._must_stop()

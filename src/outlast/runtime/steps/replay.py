@@ -20,7 +20,7 @@ from outlast.messages import text_of
 from outlast.runtime import clock, tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Job, Wakeup
-from outlast.runtime.operations.driver import Driver, watcher
+from outlast.runtime.operations.driver import StepDriver, watcher
 from outlast.runtime.steps.branches import Branches
 from outlast.runtime.steps.tools import StepTools, name_of
 from outlast.toolsets import results
@@ -317,7 +317,7 @@ class Replay:
                 self._record(events or replay.issued(step, tokens.make(root.id, clock.token())))
                 await run.journal.sync()
             else:
-                await Driver(run, step, self._tools.relations(step.name), may_move, self._must_stop).drive()
+                await StepDriver(run, step, self._tools.relations(step.name), may_move, self._must_stop).drive()
                 self._record(replay.withdrawn(step))
             if step.kind in WAIT_KINDS:
                 tracing.wait_ended(run, step)

@@ -14,7 +14,7 @@ from outlast.messages import text_of
 from outlast.runtime import tracing
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import calls as hooks
-from outlast.runtime.operations.driver import Driver
+from outlast.runtime.operations.driver import Driver, StepDriver
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.steps.replay import Replay
 from outlast.runtime.steps.tools import StepTools
@@ -30,14 +30,14 @@ class CallDriver(Driver):
         relations: RepeatFinder | None,
         delegate: Callable[["CallDriver"], Awaitable[None]],
     ) -> None:
-        super().__init__(run, call, relations, self._may_move, self._must_stop)
+        super().__init__(run, call, relations)
         self._delegate = delegate
         self._step_tools: StepTools | None = None
 
-    def _may_move(self) -> bool:
+    def may_move(self) -> bool:
         return not self.run.paused or self.run.undoing
 
-    def _must_stop(self) -> bool:
+    def must_stop(self) -> bool:
         return self.run.interrupted or self.operation.cancelled
 
     def _body_may_move(self) -> bool:
@@ -80,7 +80,7 @@ class CallDriver(Driver):
         for step in list(self.operation.body.steps.values()):
             if step.unresolved and step.started and step.started.verifiable:
                 relations = (await self._find_tools(step)).for_step(step)
-                await Driver(self.run, step, relations, self.may_move, self.must_stop).verify_only()
+                await StepDriver(self.run, step, relations, self.may_move, self.must_stop).verify_only()
 
     # Resumable calls
 
@@ -154,14 +154,14 @@ class CallDriver(Driver):
             "exception-before-results" if call.body.failure else "loop-exit-with-tool-use", settles_doubts=True
         )
         for step in open_steps:
-            await Driver(run, step, tools.for_step(step), may_move, must_stop, ending).drive()
+            await StepDriver(run, step, tools.for_step(step), may_move, must_stop, ending).drive()
         blockers = [step.id for step in open_steps if not step.result]
         for step in () if blockers else endings.to_undo(call):
             if call.happened:  # A person has settled a stuck call meanwhile, which ends its undo.
                 break
             if step.name not in call.body.undos:
                 run.journal.record(endings.undo_of(call, step))
-            await Driver(run, undo := call.body.undos[step.name], tools.for_undo(step), may_move, must_stop).drive()
+            await StepDriver(run, undo := call.body.undos[step.name], tools.for_undo(step), may_move, must_stop).drive()
             if not undo.result:
                 blockers.append(undo.id)
                 break
