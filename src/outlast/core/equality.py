@@ -35,7 +35,9 @@ def frozen(value: Any) -> Hashable:
 def fingerprint(data: Any) -> str:
     """The same for equal JSON data, in every process and release. Journals and the ledger hold these."""
     text = _encode(data)
-    return hashlib.blake2b(_encode(_with_integers(data)) if b".0" in text else text, digest_size=10).hexdigest()
+    if text.find(b".0") >= 0:
+        text = _encode(_with_integers(data))
+    return hashlib.blake2b(text, digest_size=10).hexdigest()
 
 
 def _with_integers(data: Any) -> Any:

@@ -136,9 +136,10 @@ class FolderIndex:
         if stamp != self._disk.stamp(self._folder):
             if any(self._is_locked(id) for (id,) in db.execute("select id from notes").fetchall()):
                 return int(unexplained)
-            db.execute("update folder set unexplained = ?", (unexplained := unexplained + 1,))
             self._disk.touch(self._folder)
             self._record_stamp(db)
+            is_new_store = stamp is None and not any(name.endswith(".jsonl") for name in self._disk.names(self._folder))
+            db.execute("update folder set unexplained = ?", (unexplained := 0 if is_new_store else unexplained + 1,))
         return int(unexplained)
 
     def _is_locked(self, root_id: str) -> bool:

@@ -1,6 +1,6 @@
 """The phases of an operation, each with what only it has, and every move between them."""
 
-from enum import Enum
+from enum import StrEnum
 
 from msgspec import Struct
 
@@ -38,7 +38,7 @@ Phase = Idle | Waiting | Running | Delegated | Closed
 IDLE = Idle()
 
 
-class Trigger(Enum):
+class Trigger(StrEnum):
     WAIT = "waits"
     EDIT = "gets other arguments"
     START = "starts"

@@ -62,7 +62,8 @@ class Archive(Mapping[str, V]):
         self.recent, self.buckets = {}, self.buckets or [zlib.compress(b"")] * _BUCKETS
         for index, entries in added.items():
             lines = zlib.decompress(self.buckets[index]) + msgspec.json.encode(entries) + b"\n"
-            self.buckets[index] = zlib.compress(lines, 1)
+            packer = zlib.compressobj(1, wbits=12, memLevel=4)  # The default tables take longer to clear than to use.
+            self.buckets[index] = packer.compress(lines) + packer.flush()
             if index in self._decoded:
                 self._decoded[index] |= entries
 

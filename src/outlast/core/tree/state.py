@@ -222,6 +222,8 @@ class TreeState:
 
     def doubts(self) -> list[ev.Doubted]:
         """The unresolved ones, whether or not they are on record yet. A call that is being undone takes no answer."""
+        if not (self.root.shared.unresolved or self.abandoned):
+            return []
         undoing = self.reversals()
         unresolved = {doubt.id: doubt.event for doubt in self.root.shared.open_doubts() if doubt.id not in undoing}
         return list((unresolved | {doubt.call: doubt for doubt in self.interrupted()}).values())

@@ -1,5 +1,6 @@
 """What the ledger needs of a database. The plain reads are the same SQL in SQLite and PostgreSQL."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -13,6 +14,7 @@ from outlast.journal.ledger.rows import HoldRow, LedgerChange, as_text, likeness
 from outlast.journal.query import from_microseconds, microseconds, storable
 
 _HOLD = timedelta(seconds=HOLD_SECONDS)
+_URGENT = re.compile(b'"(?:doubt|resolution|effect|withheld)"')
 _FEW = 2000
 """Sorting this many effects is quick. Words that more have are found sooner by going through the newest."""
 _LISTED = """
@@ -24,7 +26,7 @@ _LISTED = """
 
 def is_urgent(lines: bytes) -> bool:
     """Whether the next claim must read them, since nothing in the tables would lead it to them."""
-    return b'"doubt"' in lines or b'"resolution"' in lines or b'"effect"' in lines or b'"withheld"' in lines
+    return _URGENT.search(lines) is not None
 
 
 class Replaced(Exception):

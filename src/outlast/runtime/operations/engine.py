@@ -124,7 +124,7 @@ class CallEngine(ABC):
 
     def with_schema(self, event: E) -> E:
         """A question for a person says what fits, so that an answer is checked without the agent's code."""
-        if not isinstance(event, ev.CallWaiting | ev.Doubted) or (tool := self.typed_by) is None:
+        if type(event) not in (ev.CallWaiting, ev.Doubted) or (tool := self.typed_by) is None:
             return event
         if isinstance(event, ev.CallWaiting) and event.kind == "approval":
             return replace(event, schema=tool.parameters.schema)

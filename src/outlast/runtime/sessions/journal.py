@@ -197,7 +197,8 @@ class Journal:
         except UnicodeEncodeError:
             event = codec.scrubbed(event)
             line = codec.encode(event)
-        if attachments.MARK in line and (stored := self._blobs.set_apart(event)) is not event:
+        # `in` would first try the mark as an integer, and that exception costs more than the search.
+        if line.find(attachments.MARK) >= 0 and (stored := self._blobs.set_apart(event)) is not event:
             line = codec.encode(stored)
         try:
             self.state.apply(event)

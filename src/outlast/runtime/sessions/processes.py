@@ -46,7 +46,7 @@ async def abandoned_attempts(
 ) -> dict[tuple[str, int], bool]:
     """The attempts under way that nobody will finish, each with whether it may still take effect."""
     under_way = [each for _, each in tree.under_way() if each.id not in current.attended]
-    if any(each.needs_writer for each in under_way) and await writer_lives():
+    if not under_way or (any(each.needs_writer for each in under_way) and await writer_lives()):
         return {}
     states: dict[str | None, ProcessState] = {}
     found = {}

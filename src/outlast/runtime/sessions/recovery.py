@@ -7,6 +7,8 @@ from outlast.runtime.sessions.tree import TreeWriter
 def recover(tree: TreeWriter) -> None:
     """Record a doubt for every call that was abandoned and may have acted. This comes before any tool starts."""
     tree_state, root = tree.state, tree.root.state
+    if not (tree_state.abandoned or tree.unreadable):
+        return
     tree.record(tree.root, list(tree_state.interrupted()))
     # Nothing resumes a call that is part of no turn and no body. If it is asked for again, the gate judges that call.
     alone = (call for id in tree_state.abandoned if (call := root.open.get(id)) and not call.needs_writer)

@@ -229,18 +229,23 @@ class TreeWriter(TreeReader):
         """Record what was decided for an operation of this journal. Doubts and answers go to the root."""
         self.moment += 1
         for event in events:
-            if isinstance(event, ev.CallResult) and event.synthetic and (call := journal.state.open.get(event.call)):
-                scratch.cancel(journal.store, self.root.id, [call])
-            if isinstance(event, ev.Resolved | ev.Signalled):
-                self.admit(event)  # The same one, or another resolution, may already be on record.
-            elif isinstance(event, ROOT_EVENTS):
-                self._record_in_root(event)
-            elif isinstance(event, ev.CallResult) and self.root.state.shared.tokens:
-                journal.record(_without_tokens(event) if journal.state.open[event.call].call else event)
-            else:
+            if type(event) is ev.CallResult:
+                self._record_result(journal, event)
+            elif type(event) not in ROOT_EVENTS:
                 journal.record(event)
-                if isinstance(event, ev.CallWaiting) and event.kind == "match":
+                if type(event) is ev.CallWaiting and event.kind == "match":
                     self.awaited.update(event.on)
+            elif isinstance(event, ev.Resolved | ev.Signalled):
+                self.admit(event)  # The same one, or another resolution, may already be on record.
+            else:
+                self._record_in_root(event)
+
+    def _record_result(self, journal: Journal, result: ev.CallResult) -> None:
+        if result.synthetic and (call := journal.state.open.get(result.call)):
+            scratch.cancel(journal.store, self.root.id, [call])
+        if self.root.state.shared.tokens and journal.state.open[result.call].call:
+            result = _without_tokens(result)
+        journal.record(result)
 
     def _record_in_root(self, event: ev.Event) -> None:
         self.moment += 1
