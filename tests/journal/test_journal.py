@@ -289,7 +289,8 @@ async def test_appends_stay_on_the_event_loop_only_while_they_are_quick_and_alon
     async def on_the_loop(*speeds):
         return [await Disk().offload(append, speed, appending_to="one") for speed in speeds]
 
+    await on_the_loop("slow")
     assert await on_the_loop(*["quick"] * 17, "slow", "quick") == [False] * 16 + [True, True, False]
     assert (await on_the_loop(*["quick"] * 17))[-1]
     await Disk().offload(append, "quick", appending_to="another")
-    assert await on_the_loop("quick") == [False]
+    assert await on_the_loop("quick", "quick") == [False, True]

@@ -64,7 +64,7 @@ class FileStore(ListsById, LedgerStore):
         """See `LineFile`."""
         self.index = FolderIndex(self.disk, self.folder, self.disk.database(f"{self.folder}/.index"))
         self._data = FolderData(self.disk, self.folder)
-        self._processes = f"{self.folder}/.owners"
+        self._owners = f"{self.folder}/.owners"
         self._looks = FolderLooks(self.index, self.process_state)
         self.writers: dict[str, _FileWriter] = {}
 
@@ -262,7 +262,7 @@ class FileStore(ListsById, LedgerStore):
 
     async def _claimant(self) -> str:
         """The id under which this process began its run."""
-        return folder_processes.last_id(self._processes) or await self.process_id()
+        return folder_processes.last_id(self._owners) or await self.process_id()
 
     def _writer_of(self, root_id: str) -> str | None:
         return writer.id if (writer := self.writers.get(root_id)) else None
@@ -271,14 +271,14 @@ class FileStore(ListsById, LedgerStore):
 
     async def process_id(self) -> str:
         with suppress(OSError):
-            if id := folder_processes.known_id(self.disk, self._processes):
+            if id := folder_processes.known_id(self.disk, self._owners):
                 return id
-        await self._blocking(make_folders, self.disk, self._processes)
-        return await self._blocking(folder_processes.register, self.disk, self._processes)
+        await self._blocking(make_folders, self.disk, self._owners)
+        return await self._blocking(folder_processes.register, self.disk, self._owners)
 
     async def process_state(self, process_id: str) -> ProcessState:
         with self.explained:
-            return folder_processes.state(self.disk, self._processes, process_id)
+            return folder_processes.state(self.disk, self._owners, process_id)
 
     # Snapshots, blobs and deletion
 

@@ -8,8 +8,8 @@ from outlast.core.state.session import State
 from outlast.core.tree.state import TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
-from outlast.runtime.sessions.answers import take_answers
 from outlast.runtime.jobs import uninterrupted
+from outlast.runtime.sessions.answers import take_answers
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
