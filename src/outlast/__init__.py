@@ -52,9 +52,9 @@ if TYPE_CHECKING:
     from outlast.runtime.schedules import Schedule
     from outlast.service.webhooks import Webhook
     from outlast.session import Session, complete
-    from outlast.toolsets.context import Callback
+    from outlast.toolsets.context import Callback, ToolContext
     from outlast.toolsets.hooks import Hooks, Refuse, Replace
-    from outlast.toolsets.tool import Tool, ToolContext, tool
+    from outlast.toolsets.tool import Tool, tool
 
 __all__ = [
     "Agent",

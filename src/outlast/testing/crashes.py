@@ -121,7 +121,7 @@ async def crash_test_async(agent: AgentSource, prompt: Prompt, **options: Unpack
         clean = _TrialRunner(agent, prompt, None, options)
         if (trial := await clean.run()).problems:
             raise CrashTestFailed([trial], 0)
-        boundaries, may_miss = clean.reached, clean.has_tasks
+        boundaries, may_miss = clean.reached, clean.witness.has_tasks
     trials = [
         await _TrialRunner(agent, prompt, name, options, may_miss).run()
         for name in options.get("progress", iter)(boundaries)
@@ -141,17 +141,12 @@ class _TrialRunner:
     ) -> None:
         """With background tasks, timing decides which lines are written, so a run `may_miss` its boundary."""
         self._agent, self._prompt, self._options, self._may_miss = agent, prompt, options, may_miss
-        self._witness = Witness(options.get("judge_verify", True))
-        self._trial = Trial(boundary, problems=self._witness.problems, timeline=self._witness.timeline)
-        self._trial.warnings = self._witness.warnings
+        self.witness = witness = Witness(options.get("judge_verify", True))
+        self._trial = Trial(boundary, problems=witness.problems, timeline=witness.timeline, warnings=witness.warnings)
         self.reached: list[str] = []
 
-    @property
-    def has_tasks(self) -> bool:
-        return self._witness.has_tasks
-
     async def run(self) -> Trial:
-        trial, witness = self._trial, self._witness
+        trial, witness = self._trial, self.witness
         try:
             trial.deps = await call(self._options.get("setup"))
         except Exception as error:
@@ -213,7 +208,7 @@ class _TrialRunner:
         return crashed and quiet
 
     async def _drive(self, session: Session[Any], process: Process, outside: Outside) -> None:
-        trial, witness = self._trial, self._witness
+        trial, witness = self._trial, self.witness
         for _ in range(MAX_WAITS):
             # The same call starts the turn and resumes it, as in a job that is simply run again.
             result = await session.run(self._prompt, request_id=_SESSION)
@@ -240,7 +235,7 @@ class _TrialRunner:
             if not isinstance(error, Exception) and type(error).__name__ != "Failed":
                 raise
             trial.problems.append(f"Your check raised {_located(error)}")
-        trial.problems += self._witness.hints(trial.unknown)
+        trial.problems += self.witness.hints(trial.unknown)
 
 
 def _located(error: BaseException) -> str:

@@ -11,10 +11,10 @@ import dataclasses
 import inspect
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from outlast import events as ev
 from outlast.core.operations.outcome import Succeeded
@@ -32,7 +32,7 @@ from outlast.runtime.sessions import processes
 from outlast.testing.witness import Execution, Witness
 from outlast.toolsets import outcomes
 from outlast.toolsets.context import StepRunner, ToolContext
-from outlast.toolsets.tool import AnyTool, Toolset
+from outlast.toolsets.tool import AnyTool
 
 PATIENCE_SECONDS = 30
 _CONTEXT = "crash test context"
@@ -66,9 +66,10 @@ class Process:
                     await asyncio.sleep(0.002)
         return not self._running
 
-    async def halt(self) -> NoReturn:
-        await self.quiet()
-        raise Killed
+    async def halt_if_dead(self) -> None:
+        if self.dead:
+            await self.quiet()
+            raise Killed
 
     def bury(self) -> None:
         """Leave nothing that the next process could not have known."""
@@ -79,7 +80,6 @@ class Process:
     def adopt(self, agent: AgentDefinition) -> None:
         """Make a copy of an agent live and die with this process."""
         agent.model = [_KillableModel(model, self) for model in agent.models]
-        agent.tools = [_KillableToolset(item, self) if isinstance(item, Toolset) else item for item in agent.tools]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -177,21 +177,8 @@ class _KillableModel(Model):
         self.size_limits, self.prices = model.size_limits, model.prices
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
-        if self._process.dead:
-            await self._process.halt()
+        await self._process.halt_if_dead()
         return await self._model.reply(request, lambda text: None if self._process.dead else on_text(text))
-
-
-class _KillableToolset(Toolset):
-    def __init__(self, toolset: Toolset, process: Process) -> None:
-        self._toolset, self._process = toolset, process
-
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Sequence[AnyTool]]:
-        if self._process.dead:
-            await self._process.halt()
-        async with self._toolset.connect() as tools:
-            yield tools
 
 
 class _KillingStore(FileStore):
@@ -212,24 +199,16 @@ class _KillingWriter:
     def __init__(self, writer: Writer, process: Process) -> None:
         self._writer, self._process = writer, process
 
-    def found_unchanged(self, size: int, last_line: bytes) -> bool:
-        return self._writer.found_unchanged(size, last_line)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
 
     async def open(self, session_id: str, size: int) -> Log:
-        if self._process.dead:
-            await self._process.halt()
+        await self._process.halt_if_dead()
         return _KillingLog(await self._writer.open(session_id, size), session_id, self._process)
 
-    def has_mail(self) -> bool:
-        return self._writer.has_mail()
-
     async def clear_mail(self, items: Collection[bytes]) -> None:
-        if self._process.dead:
-            await self._process.halt()
+        await self._process.halt_if_dead()
         await self._writer.clear_mail(items)
-
-    async def release(self) -> None:
-        await self._writer.release()
 
 
 class _KillingLog:
@@ -251,8 +230,7 @@ class _KillingLog:
                     process.survives(f"after {name}")
         if kept:
             await self._log.append(kept)
-        if process.dead:
-            await process.halt()
+        await process.halt_if_dead()
 
     async def close(self) -> None:
         await self._log.close()

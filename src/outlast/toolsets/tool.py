@@ -11,7 +11,7 @@ from outlast.core.ids import NAME
 from outlast.core.ledger.caps import Cap
 from outlast.errors import UsageError
 from outlast.events import Policy
-from outlast.toolsets.context import ToolContext as ToolContext
+from outlast.toolsets.context import ToolContext
 from outlast.toolsets.values import Duration, seconds_of
 
 P = ParamSpec("P")

@@ -2,9 +2,6 @@
 
 import asyncio
 import os
-import signal
-import traceback
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -13,7 +10,7 @@ from outlast import events as ev
 from outlast.core.equality import fingerprint, identity_fingerprint
 from outlast.core.ledger.claims import Bound, Claim, effect_id
 from outlast.journal import codec
-from outlast.testing.stores.journals import read_all
+from outlast.testing.stores.journals import forked, read_all
 
 NOW = datetime.now(UTC).replace(microsecond=0)
 HOUR = timedelta(hours=1)
@@ -133,32 +130,15 @@ class Script:
         await self.add(ev.Proposed(call, "step", "refund", {"order": 7}), wait)
 
 
-@contextmanager
 def forked_call(open_store, kind, identity, starts=True):
     """A process whose session "a" has claimed a call, and perhaps started it. It is killed as the block ends."""
 
-    async def call(store):
-        script = await Script(store, "a").begin()
+    async def call(report, _):
+        script = await Script(open_store(), "a").begin()
         await (script.start(kind=kind, identity=identity) if starts else script.ask(identity=identity))
         if kind == "guarded":
             await script.end(ev.InFlightEnd("idle", undecided=1, running_in=(script.process,)))
-        os.write(report, b"!")
+        os.write(report, f"{script.process}\n".encode())
         await asyncio.Event().wait()
 
-    reports, report = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            asyncio.run(call(open_store()))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    os.close(report)
-    try:
-        if not os.read(reports, 1):
-            raise AssertionError("the forked call failed")
-        yield
-    finally:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-        os.close(reports)
+    return forked(call)

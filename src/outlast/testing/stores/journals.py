@@ -95,16 +95,16 @@ async def ready(store, now=None, agent=None):
 
 
 @contextmanager
-def forked_writer(open_store, mode):
-    """A process that holds session "s" by the time the block begins, and then does as `mode` says.
+def forked(work):
+    """A process that runs `work(report, until_the_end)`, which gets two descriptors. It is killed as the block ends.
 
-    "append" goes on appending, and reports the number of each line. "pause" waits, and "fork" waits with a child.
+    The block begins once the process has written a line, its `id`, to `report`.
     """
     (reports, report), (until_the_end, end) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         try:
             os.close(end)
-            asyncio.run(_hold(open_store(), mode, report, until_the_end))
+            asyncio.run(work(report, until_the_end))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -118,12 +118,20 @@ def forked_writer(open_store, mode):
     try:
         with open(reports, encoding="utf-8") as lines:
             process_id = lines.readline().strip()
-            assert process_id, "the forked writer failed"
+            assert process_id, "the forked process failed"
             yield SimpleNamespace(id=process_id, reports=lines, kill=kill)
     finally:
         kill()
         os.waitpid(pid, 0)
         os.close(end)
+
+
+def forked_writer(open_store, mode):
+    """A process that holds session "s" by the time the block begins, and then does as `mode` says.
+
+    "append" goes on appending, and reports the number of each line. "pause" waits, and "fork" waits with a child.
+    """
+    return forked(lambda *pipes: _hold(open_store(), mode, *pipes))
 
 
 async def _hold(store, mode, report, until_the_end):
