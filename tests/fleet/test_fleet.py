@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from temporalio.client import Client, WorkflowExecutionStatus
 
-from outlast import Agent, Happened, Session
+from outlast import Agent, Happened, Session, ToolCall
 from outlast.errors import JournalDamaged, RequestConflict, SessionNotFound, UsageError
 from outlast.fleet import Fleet, GivenUp
 from outlast.fleet.worker import run_worker
@@ -414,6 +414,16 @@ async def test_a_worker_takes_mutual_tls_from_temporals_own_variables(rig):
         rig.env |= variables
         await rig.start(1, "--temporal", address, *PATIENT)
         assert (await rig.fleet.run("<charge 7>", session="s")).output == "done:7."
+
+
+async def test_the_result_of_an_ended_turn_lists_its_unknown_outcomes(postgres_url):
+    def refund() -> str:
+        raise TimeoutError
+
+    agent = Agent(ScriptedModel([ToolCall("1", "refund", {}), "Refunded."]), tools=[refund])
+    ran = await agent.run("Go", session="s", request_id="1", store=postgres_url)
+    assert [each.tool for each in ran.unknown] == ["refund"]
+    assert await Fleet(agent, store=postgres_url).result("s", "1") == ran
 
 
 async def test_the_client_refuses_what_could_never_be_answered(postgres_url):

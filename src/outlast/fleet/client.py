@@ -6,17 +6,15 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from outlast.agent import Agent
-from outlast.core.state.turn import TurnRecord
 from outlast.core.text import scrub
 from outlast.core.values import Result
 from outlast.errors import OutlastError, SessionBusy, UsageError
 from outlast.journal import StoreLike, open_store
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeWriter
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 from outlast.runtime.turns import commands
 from outlast.session import OutputT, Prompt
 
@@ -82,7 +80,7 @@ class Fleet(Generic[OutputT]):
 
         Raises `GivenUp`. It sets no time limit, and cancelling it leaves the turn alone.
         """
-        tree = TreeWriter(Journal(self.store, self.agent.session(session, store=self.store).id))
+        tree = TreeReader(Journal(self.store, self.agent.session(session, store=self.store).id))
         request_id = request_id and str(scrub(request_id))
         pause = _POLL_SECONDS / 10
         while True:
@@ -95,7 +93,8 @@ class Fleet(Generic[OutputT]):
             state = locking.check_root(tree.root, self.agent.name)
             record = None if request_id is None else state.turn_of(request_id)
             if record and record.end:
-                return await self._result(tree, record)
+                await tree.load()
+                return await commands.read_result(tree, self.agent, record)
             locking.check_open(state)
             if not mail and request_id is not None and request_id not in state.inputs.requests:
                 raise UsageError(f"Session {session} has no request {request_id!r}.")
@@ -107,7 +106,7 @@ class Fleet(Generic[OutputT]):
                 await tree.root.refresh()  # If the root has not grown, no child has either.
                 if tree.root.state.seq != seq:
                     continue
-                result = await self._result(tree, None)
+                result = await commands.read_result(tree, self.agent)
                 if not wait or result.status != "waiting" or result.pending:
                     return result
             if why := await self.store.given_up(session):
@@ -123,6 +122,3 @@ class Fleet(Generic[OutputT]):
         if (summary := await self.store.summary(session)) and not summary.agent and summary.state != "damaged":
             tree = TreeWriter(Journal(self.store, session))
             await locking.write(tree, tree.root.sync, agent=self.agent.name)
-
-    async def _result(self, tree: TreeWriter, record: TurnRecord | None) -> Result[Any]:
-        return await commands.result(AgentRun(tree, tree.root, self.agent, None), record)
