@@ -256,7 +256,7 @@ async def test_a_silent_or_cancelled_stream_is_closed(server, monkeypatch):
     await asyncio.to_thread(hang.reached.wait, 20)
     attempt.cancel()
     await asyncio.to_thread(server.wait_for, lambda: not server.open_connections, 20)
-    monkeypatch.setattr(google_transport._GoogleConnection, "idle_seconds", 0.05)
+    monkeypatch.setattr(google_transport.GoogleConnection, "idle_seconds", 0.05)
     server.inject(Hang())
     with pytest.raises(ModelError, match="TimeoutError") as raised:
         await ask()

@@ -1,9 +1,11 @@
-"""A `Model` made of a codec, which writes and reads a provider's protocol, and a transport, which carries it."""
+"""A `Model` made of a codec, which writes and reads a provider's protocol, and an SDK's client, which carries it."""
 
+import asyncio
 import dataclasses
 import math
 import re
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any, ClassVar
@@ -16,19 +18,18 @@ from outlast.models import failures
 from outlast.models.base import BilledError, Model, RefusalUnderstood, Request, RequestTooLarge
 from outlast.models.codec import Decoder, Encoder, Endpoint
 from outlast.models.prices import PricesArgument, checked_prices
-from outlast.models.transport import UNSTREAMED, SdkClient, Transport
+from outlast.models.transport import UNSTREAMED, Pools, SdkClient
 from outlast.models.wire import Json
 
 _MAX_ERROR_CHARS = 1000
 
 
 class Adapter(Model):
-    """A subclass names its codec and its transport."""
+    """A subclass names its codec, and opens its SDK's client."""
 
     _prefix: ClassVar[str]
     _encoder: ClassVar[type[Encoder]]
     _decoder: ClassVar[type[Decoder]]
-    _transport: ClassVar[type[Transport]]
     _reserved: ClassVar[frozenset[str]] = frozenset(
         {"model", "messages", "input", "system", "instructions", "stream", "previous_response_id", "conversation"}
     )
@@ -51,8 +52,29 @@ class Adapter(Model):
         self.name = f"{self._prefix}:{name}"
         self.retries = retries
         self.prices = checked_prices(prices)
-        self._carrier = self._transport(name, client)
+        self._check_client(name, client)
+        self._client = client
+        self._latest: tuple[Pools, SdkClient] | None = None
         self._endpoint = Endpoint(self.name, name, self._checked(settings), host="")
+
+    @abstractmethod
+    def _check_client(self, name: str, client: Any) -> None:
+        """Raise `UsageError` unless requests for this model can go through the user's client, which may be None."""
+
+    @abstractmethod
+    def _open(self, pools: Pools) -> SdkClient:
+        """Import the SDK and set up a client. This is slow, so it runs in a thread.
+
+        The text of a `ModelError` follows the model's name, as in "needs an API key".
+        """
+
+    async def _connect(self) -> SdkClient:
+        pools = await Pools.of_this_loop()
+        if not (latest := self._latest) or latest[0] is not pools:
+            async with pools.lock:
+                if not (latest := self._latest) or latest[0] is not pools:
+                    latest = self._latest = (pools, await asyncio.to_thread(self._open, pools))
+        return latest[1]
 
     def _checked(self, settings: Mapping[str, Any] | None) -> Json:
         try:
@@ -67,7 +89,7 @@ class Adapter(Model):
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         try:
-            connection = await self._carrier.connect()
+            connection = await self._connect()
         except ModelError as error:
             raise ModelError(f"{self.name} {error}", error.kind) from None
         encoder, decoder = self._encoder_for(request, connection), self._decoder()

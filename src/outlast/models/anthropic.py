@@ -8,13 +8,12 @@ import msgspec
 
 from outlast.messages import AssistantMessage, Attachment, Call, Opaque, SizeLimits, Text, ToolMessage, UserMessage
 from outlast.models import wire
-from outlast.models.adapter import Adapter
 from outlast.models.anthropic_replies import THINKING, AnthropicDecoder, is_server_call
 from outlast.models.base import Request
 from outlast.models.codec import Encoder, Endpoint
 from outlast.models.dialects import CLAUDE, Dialect
 from outlast.models.output_formats import anthropic_format
-from outlast.models.sdk_transport import SDKTransport
+from outlast.models.sdk_transport import SDKAdapter
 from outlast.models.wire import Json
 
 _MAX_TOKENS = 16_384
@@ -213,13 +212,7 @@ def _has_expired(container: Json) -> bool:
         return False
 
 
-class _MessagesTransport(SDKTransport):
-    sdk = "anthropic"
-    client_class = "AsyncAnthropic"
-    path = "/v1/messages"
-
-
-class AnthropicModel(Adapter):
+class AnthropicModel(SDKAdapter):
     """A model behind Anthropic's Messages API, or a server that speaks it.
 
     `max_tokens` is 16,384 by default, plus any thinking budget. Signatures cover all that comes before them, so
@@ -232,4 +225,6 @@ class AnthropicModel(Adapter):
     _prefix = "anthropic"
     _encoder = _MessagesEncoder
     _decoder = AnthropicDecoder
-    _transport = _MessagesTransport
+    _sdk = "anthropic"
+    _client_class = "AsyncAnthropic"
+    _path = "/v1/messages"

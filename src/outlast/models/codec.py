@@ -1,6 +1,6 @@
 """The two halves of a provider's protocol: an `Encoder` writes requests, and a `Decoder` reads replies.
 
-Neither does any input or output. That is the job of a `Transport`.
+Neither does any input or output. That is the job of an `SdkClient`.
 """
 
 import dataclasses

@@ -1,12 +1,13 @@
 """Gemini's generateContent, on the Gemini API and on Vertex AI: the model, and how its requests are written."""
 
 import base64
+import importlib.util
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from outlast.core.text import as_json
-from outlast.errors import UsageError
+from outlast.errors import MissingExtra, UsageError
 from outlast.messages import AssistantMessage, Attachment, Call, SizeLimits, Text, ToolMessage, UserMessage
 from outlast.models import google_schemas, wire
 from outlast.models.adapter import Adapter
@@ -14,7 +15,8 @@ from outlast.models.base import Request
 from outlast.models.codec import Encoder, Endpoint
 from outlast.models.dialects import Dialect
 from outlast.models.google_replies import NAME_ESCAPE, SOURCES, GoogleDecoder
-from outlast.models.google_transport import GoogleTransport
+from outlast.models.google_transport import GoogleConnection, from_environment
+from outlast.models.transport import Pools, SdkClient
 from outlast.models.wire import Json
 
 # Gemini 3 wants a signature on the first call of each reply. Google documents this one for calls that it did not write.
@@ -139,8 +141,18 @@ class GoogleModel(Adapter):
     _prefix = "google"
     _encoder = _GeminiEncoder
     _decoder = GoogleDecoder
-    _transport = GoogleTransport
     _reserved = frozenset({"model", "contents", "systemInstruction", "system_instruction"})
+
+    def _check_client(self, name: str, client: Any) -> None:
+        if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.genai")):
+            raise MissingExtra("google")
+        if client is not None and not hasattr(getattr(client, "aio", None), "models"):
+            raise UsageError(f"The client must be a google.genai.Client, not {type(client).__name__}.")
+        if re.search(r"[?&#\s]|\.\.", name):
+            raise UsageError(f"{name!r} cannot be the name of a Gemini model, since the name goes into a URL.")
+
+    def _open(self, pools: Pools) -> SdkClient:
+        return GoogleConnection(self._endpoint.model, self._client or from_environment(pools))
 
     def _checked(self, settings: Mapping[str, Any] | None) -> Json:
         """Google takes names in snake_case too, but refuses a field that comes in both spellings."""

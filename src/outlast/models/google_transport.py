@@ -5,20 +5,18 @@ The SDK takes no ready-made bytes. The body goes in as `extra_body`, which it se
 
 import asyncio
 import importlib
-import importlib.util
 import os
-import re
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
-from outlast.errors import MissingExtra, ModelError, UsageError
+from outlast.errors import ModelError
 from outlast.models import failures
 from outlast.models.codec import Decoder
 from outlast.models.google_replies import CONTINUED
-from outlast.models.transport import Pools, SdkClient, Transport
+from outlast.models.transport import Pools, SdkClient
 from outlast.models.wire import Json
 
 IDLE_SECONDS = 600.0
@@ -28,21 +26,7 @@ _MAX_REQUESTS_FOR_A_REPLY = 8
 _KEY_VARIABLES = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 
 
-class GoogleTransport(Transport):
-    def __init__(self, model: str, client: Any) -> None:
-        if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.genai")):
-            raise MissingExtra("google")
-        if client is not None and not hasattr(getattr(client, "aio", None), "models"):
-            raise UsageError(f"The client must be a google.genai.Client, not {type(client).__name__}.")
-        if re.search(r"[?&#\s]|\.\.", model):
-            raise UsageError(f"{model!r} cannot be the name of a Gemini model, since the name goes into a URL.")
-        super().__init__(model, client)
-
-    def open(self, pools: Pools) -> SdkClient:
-        return _GoogleConnection(self.model, self.client or _from_environment(pools))
-
-
-def _from_environment(pools: Pools) -> Any:
+def from_environment(pools: Pools) -> Any:
     genai, httpx = importlib.import_module("google.genai"), importlib.import_module("httpx2")
     try:
         return genai.Client(http_options={"httpx_async_client": pools.http_client("google", httpx.AsyncClient)})
@@ -59,7 +43,7 @@ class _Uncopied(dict[str, Any]):
         return self
 
 
-class _GoogleConnection(SdkClient):
+class GoogleConnection(SdkClient):
     host = "googleapis.com"
     idle_seconds = IDLE_SECONDS
 

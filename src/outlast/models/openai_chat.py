@@ -8,13 +8,12 @@ from typing import Any, ClassVar
 from outlast.core.text import as_json
 from outlast.messages import AssistantMessage, Attachment, Call, Opaque, ToolMessage, UserMessage, text_of
 from outlast.models import wire
-from outlast.models.adapter import Adapter
 from outlast.models.base import Request
 from outlast.models.codec import Encoder, Endpoint
 from outlast.models.dialects import CLAUDE, Dialect
 from outlast.models.openai_chat_replies import ChatDecoder
 from outlast.models.output_formats import openai_format
-from outlast.models.sdk_transport import OpenAITransport
+from outlast.models.sdk_transport import OpenAIAdapter
 from outlast.models.wire import Json
 
 _MISTRAL = re.compile(r"(mis|mix|minis|codes|devs|magis|pix)tral")
@@ -143,11 +142,7 @@ def _user_message(pieces: list[str | Attachment]) -> Json:
     return {"role": "user", "content": pieces[0] if plain else [_part(piece) for piece in pieces]}
 
 
-class _ChatTransport(OpenAITransport):
-    path = "/chat/completions"
-
-
-class OpenAIChatModel(Adapter):
+class OpenAIChatModel(OpenAIAdapter):
     """A model behind any Chat Completions server: OpenAI, vLLM, Ollama, llama.cpp and others.
 
     If the host or the name says Mistral, DeepSeek or Gemini, requests follow that provider's rules for call ids and
@@ -159,4 +154,4 @@ class OpenAIChatModel(Adapter):
     _prefix = "openai-chat"
     _encoder = _ChatEncoder
     _decoder = ChatDecoder
-    _transport = _ChatTransport
+    _path = "/chat/completions"

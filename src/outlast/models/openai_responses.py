@@ -21,11 +21,10 @@ from outlast.messages import (
     UserMessage,
 )
 from outlast.models import failures, wire
-from outlast.models.adapter import Adapter
 from outlast.models.base import Request
 from outlast.models.codec import Decoder, Encoder, Endpoint, finish, with_remarks_marked
 from outlast.models.output_formats import openai_format
-from outlast.models.sdk_transport import OpenAITransport
+from outlast.models.sdk_transport import OpenAIAdapter
 from outlast.models.wire import Json
 
 _STOPS: dict[str, Stop] = {
@@ -218,11 +217,7 @@ class _ResponsesEncoder(Encoder):
         return items
 
 
-class _ResponsesTransport(OpenAITransport):
-    path = "/responses"
-
-
-class OpenAIResponsesModel(Adapter):
+class OpenAIResponsesModel(OpenAIAdapter):
     """A model behind OpenAI's Responses API, or a server that speaks it."""
 
     size_limits = wire.OPENAI_LIMITS
@@ -230,4 +225,4 @@ class OpenAIResponsesModel(Adapter):
     _prefix = "openai"
     _encoder = _ResponsesEncoder
     _decoder = _ResponsesDecoder
-    _transport = _ResponsesTransport
+    _path = "/responses"

@@ -11,8 +11,9 @@ import msgspec
 
 from outlast.errors import ModelError, UsageError
 from outlast.models import failures
+from outlast.models.adapter import Adapter
 from outlast.models.codec import Decoder
-from outlast.models.transport import Pools, SdkClient, Transport, broken_stream, server_sent_events
+from outlast.models.transport import Pools, SdkClient, broken_stream, server_sent_events
 from outlast.models.wire import Json
 
 # These clients move the model's name from the body into the URL, so they need the body as a dict.
@@ -20,34 +21,33 @@ _CLOUDS = {"AsyncAnthropicBedrock": "bedrock", "AsyncAnthropicVertex": "vertex",
 _SECRETS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
 
 
-class SDKTransport(Transport):
-    sdk: ClassVar[str]
-    client_class: ClassVar[str]
-    path: ClassVar[str]
-    options: ClassVar[Json] = {}
+class SDKAdapter(Adapter):
+    _sdk: ClassVar[str]
+    _client_class: ClassVar[str]
+    _path: ClassVar[str]
+    _options: ClassVar[Json] = {}
 
-    def __init__(self, model: str, client: Any) -> None:
+    def _check_client(self, name: str, client: Any) -> None:
         if client is not None and not inspect.iscoroutinefunction(getattr(client, "post", None)):
-            raise UsageError(f"The client must be an {self.sdk}.{self.client_class}, not {type(client).__name__}.")
-        super().__init__(model, client)
+            raise UsageError(f"The client must be an {self._sdk}.{self._client_class}, not {type(client).__name__}.")
 
-    def open(self, pools: Pools) -> SdkClient:
-        sdk, client = importlib.import_module(self.sdk), self.client
+    def _open(self, pools: Pools) -> SdkClient:
+        sdk, client = importlib.import_module(self._sdk), self._client
         if client is None:
             return self._from_environment(sdk, pools)
         if type(getattr(client, "_client", None)).__name__ == "AsyncHttpxClientWrapper":
             # The pool that an SDK makes for itself would tie the client to one loop. A user's own is left alone.
-            client = client.copy(http_client=pools.http_client(self.sdk, sdk.DefaultAsyncHttpxClient))
-        return _SDKConnection(sdk, client, self.path, self.options)
+            client = client.copy(http_client=pools.http_client(self._sdk, sdk.DefaultAsyncHttpxClient))
+        return _SDKConnection(sdk, client, self._path, self._options)
 
     def _from_environment(self, sdk: Any, pools: Pools) -> SdkClient:
-        variable = self.sdk.upper()
+        variable = self._sdk.upper()
         try:
-            http_client = pools.http_client(self.sdk, sdk.DefaultAsyncHttpxClient)
-            client = getattr(sdk, self.client_class)(http_client=http_client)
+            http_client = pools.http_client(self._sdk, sdk.DefaultAsyncHttpxClient)
+            client = getattr(sdk, self._client_class)(http_client=http_client)
             if any(getattr(client, name, None) for name in ("api_key", "auth_token", "credentials")):
                 # Joining these is a tenth of the SDK's work for a request. A user's client may route by the path.
-                url = client.base_url.copy_with(raw_path=client.base_url.raw_path + self.path.lstrip("/").encode())
+                url = client.base_url.copy_with(raw_path=client.base_url.raw_path + self._path.lstrip("/").encode())
                 return self._connection(sdk, client, str(url), http_client)
         except Exception as error:
             if "api_key" not in str(error):
@@ -59,13 +59,13 @@ class SDKTransport(Transport):
 
     def _connection(self, sdk: Any, client: Any, url: str, http_client: Any) -> SdkClient:
         """For a client that was made from the environment. Its SDK may renew tokens and trace each request."""
-        return _SDKConnection(sdk, client, url, self.options)
+        return _SDKConnection(sdk, client, url, self._options)
 
 
-class OpenAITransport(SDKTransport):
-    sdk = "openai"
-    client_class = "AsyncOpenAI"
-    options: ClassVar = {"security": {"bearer_auth": True}}
+class OpenAIAdapter(SDKAdapter):
+    _sdk = "openai"
+    _client_class = "AsyncOpenAI"
+    _options: ClassVar = {"security": {"bearer_auth": True}}
 
     def _connection(self, sdk: Any, client: Any, url: str, http_client: Any) -> SdkClient:
         return _PreparedConnection(sdk, client, url, http_client)

@@ -1,4 +1,4 @@
-"""How an adapter reaches its provider: a `Transport` opens one `SdkClient` in each event loop."""
+"""How an adapter reaches its provider: it opens one `SdkClient` in each event loop."""
 
 import asyncio
 import codecs
@@ -42,30 +42,6 @@ class SdkClient(ABC):
         """The credentials to remove from the text of errors."""
 
 
-class Transport(ABC):
-    """One model's way to its provider, from any event loop."""
-
-    def __init__(self, model: str, client: Any) -> None:
-        """`client` is the user's own, or None. A subclass raises `UsageError` if it is of the wrong kind."""
-        self.model, self.client = model, client
-        self._latest: tuple[Pools, SdkClient] | None = None
-
-    @abstractmethod
-    def open(self, pools: "Pools") -> SdkClient:
-        """Import the SDK and set up a client. This is slow, so it runs in a thread.
-
-        The text of a `ModelError` follows the model's name, as in "needs an API key".
-        """
-
-    async def connect(self) -> SdkClient:
-        pools = await Pools.of_this_loop()
-        if not (latest := self._latest) or latest[0] is not pools:
-            async with pools.lock:
-                if not (latest := self._latest) or latest[0] is not pools:
-                    latest = self._latest = (pools, await asyncio.to_thread(self.open, pools))
-        return latest[1]
-
-
 class Pools:
     """One event loop's HTTP clients, one for each SDK. Every model shares them, and they close with the loop."""
 
@@ -86,7 +62,7 @@ class Pools:
         return _BY_LOOP[loop]
 
     def http_client(self, sdk: str, make: Callable[[], Any]) -> Any:
-        """The SDK's `httpx2.AsyncClient`, made at first use. Call it from `Transport.open`."""
+        """The SDK's `httpx2.AsyncClient`, made at first use. Call it from `Adapter._open`."""
         if sdk not in self._clients:
             self._clients[sdk] = make()
         return self._clients[sdk]
