@@ -151,6 +151,35 @@ async def test_a_commit_whose_reply_was_lost_counts_once(connect, proxy):
     await asyncio.to_thread(store.close)
 
 
+async def test_a_last_append_whose_reply_was_lost_counts_once_whoever_has_written_since(connect, proxy, monkeypatch):
+    store, other, execute = connect(proxy.url), connect(), group_commit.execute
+    writer, log = await begin(store)
+
+    async def after_another_writer(statements, cursor):
+        if proxy.lost:
+            monkeypatch.undo()
+            await (await (await other.acquire("s")).open("s", len(head() + rest()))).append(line())
+        return await execute(statements, cursor)
+
+    monkeypatch.setattr(group_commit, "execute", after_another_writer)
+    writer.expect_release()
+    proxy.lose_reply_to = rest()
+    await log.append(rest())
+    await writer.release()
+    assert (proxy.lost, await read_all(other), await is_running(other)) == (1, head() + rest() + line(), True)
+    await asyncio.to_thread(store.close)
+
+
+async def test_a_displaced_writer_does_not_take_an_equal_last_append_for_its_own(connect):
+    old, log = await begin(connect())
+    new = await connect().acquire("s", takeover=1)
+    new.expect_release()
+    await (await new.open("s", len(head()))).append(rest())
+    old.expect_release()
+    with pytest.raises(WriterDisplaced):
+        await log.append(rest())
+
+
 @pytest.mark.parametrize("commit", [b"call_started", b"call_result", b"turn_end"])
 async def test_a_turn_that_loses_the_reply_to_a_commit_runs_its_tool_once(connect, proxy, commit):
     store, runs = connect(proxy.url), []
@@ -337,13 +366,13 @@ def queries(monkeypatch):
     return made
 
 
-async def test_a_guarded_call_only_takes_appends_and_releases(connect, queries):
+async def test_a_guarded_call_makes_four_queries(connect, queries):
     guard = Guard(connect())
     await guard.call(ship, {"order": 1}, scope="s")
     queries.clear()
     await guard.call(ship, {"order": 2}, scope="s")
     functions = [query.partition("outlast.")[2].partition("(")[0] for query in queries]
-    assert functions == ["acquire_and_look", "append", "release"] * 2
+    assert functions == ["acquire", "append"] * 2
 
 
 async def test_calls_that_wait_for_a_connection_share_one_look_at_the_doubts(connect, queries):

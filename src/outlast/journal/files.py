@@ -399,6 +399,9 @@ class _FileWriter:
                     await draft.close()
                 disk.rename(f"{self._inbox}.draft", self._inbox)
 
+    def expect_release(self) -> None:
+        """A release costs no sync here."""
+
     async def release(self) -> None:
         for log in self._logs.values():
             await log.close()

@@ -49,6 +49,12 @@ class Writer(Protocol):
     async def clear_mail(self, items: Collection[bytes]) -> None:
         """Remove these items, the oldest in the inbox, which the journal now holds. A crash may undo it."""
 
+    def expect_release(self) -> None:
+        """The root's next append that ends with a closing line will be the writer's last, so it may release as well.
+
+        `release` is called all the same, so it is always right to do nothing.
+        """
+
     async def release(self) -> None:
         """Give up the right to write. It raises nothing, also after a failed append."""
 

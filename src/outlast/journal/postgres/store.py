@@ -163,7 +163,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
 
     async def acquire(self, root_id: str, takeover: int | None = None) -> writer.PostgresWriter:
         lease, presence = Lease(check_session_id(root_id)), await self._present()
-        query = "select * from outlast.acquire_and_look($1, $2, $3, $4)"
+        query = "select * from outlast.acquire($1, $2, $3, $4)"
         parameters = root_id, lease.epoch, presence.holder, None if takeover is None else Decimal(takeover)
         # A takeover that outlasted its cancelled caller could displace the next writer.
         ask = self._grouped if takeover is None else self._rows

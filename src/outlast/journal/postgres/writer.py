@@ -54,6 +54,9 @@ class PostgresWriter:
         """The size and the last bytes that the root's journal had when it was acquired. None once it is open."""
         self.unclosed: set[str] = set()
         """The journals that it has written, and that do not end with a closing line."""
+        self.last_journal: str | None = None
+        """The root's id, once its next closing line is known to be the last that is written."""
+        self._is_released = False
 
     def found_unchanged(self, size: int, last_line: bytes) -> bool:
         return self._end is not None and self._end[0] == size and self._end[1].endswith(last_line)
@@ -81,7 +84,16 @@ class PostgresWriter:
         if not await self._run(lambda cursor: value(cursor, query, *parameters)):
             raise changed_meanwhile(root_id)
 
+    def expect_release(self) -> None:
+        self.last_journal = self._lease.root_id
+
+    def note_released(self) -> None:
+        self._forget()
+        self._is_released = True
+
     async def release(self) -> None:
+        if self._is_released:
+            return
         self._forget()  # If the query fails or is cancelled, the next sweep releases.
         lease, query = self._lease, "select outlast.release($1, $2)"
         lease.expect_mail()
@@ -114,17 +126,19 @@ class PostgresLog:
             raise self._failure
         if not lines:
             return
-        closing = read_closing(last_line(lines))
+        closing, urgent = read_closing(last_line(lines)), is_urgent(lines)
+        # An urgent append is not over at its commit, so it keeps the tree.
+        releases = self._writer.last_journal == self._session_id and closing is not None and not urgent
         call = "outlast.append($1, $2, $3, $4, $5)"
         parameters: list[object] = [self._session_id, self._size + len(lines), lines]
         if closing or not self._listed_open:
-            call = "outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+            call = "outlast.append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
             parameters += (None, None) if self._size else head_columns(self._session_id, first_line(lines))
-            parameters += (*closing_columns(closing), bool(closing and closing.runnable))
+            parameters += (*closing_columns(closing), bool(closing and closing.runnable), releases)
         # A new row starts at the present format, so a first or closing line that names it changes nothing.
         if (format := newest_format(lines)) > FORMAT or b'{"type":"format"' in lines:
             call = f"outlast.raise_format({call}, $3, {format})"
-        if urgent := is_urgent(lines):
+        if urgent:
             call = f"outlast.urge({call}, $3)"
         self._writer.unclosed.add(self._session_id)
         try:
@@ -136,6 +150,8 @@ class PostgresLog:
         self._listed_open = closing is None
         if closing:
             self._writer.unclosed.discard(self._session_id)
+        if releases:
+            self._writer.note_released()
         if urgent:
             await let_looks_expire()
 

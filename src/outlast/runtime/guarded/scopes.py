@@ -80,6 +80,7 @@ class ScopeJournal:
             result = await work(tree)
             if state.runs.last_stop is None or state.runs.last_stop.seq != state.seq:
                 tree.end_run(tree.root, "idle")
+                tree.writer.expect_release()
             return result
 
         async with self._lock:

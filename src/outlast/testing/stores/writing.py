@@ -144,6 +144,18 @@ class WritingTests:
         await writer.release()
         assert writer.has_mail()
 
+    async def test_a_release_that_is_expected_comes_no_sooner_than_the_closing_line(self, writer, log, other):
+        writer.expect_release()
+        await log.append(head())
+        with pytest.raises(SessionBusy):
+            await other.acquire("s")
+        await other.post("s", b"{}")
+        await log.append(rest())
+        await writer.release()
+        assert writer.has_mail()
+        await (await other.acquire("s")).release()
+        assert (await other.summary("s")).state != "crashed"
+
     async def test_a_journal_that_has_changed_is_not_found_unchanged(self, store, other):
         first, second = head(), line(n=1)
         await write(other, "s", first + second)

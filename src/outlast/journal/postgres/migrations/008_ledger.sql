@@ -112,16 +112,11 @@ end $$;
 create trigger unread after insert or delete or update of rest on outlast.sessions
 for each row execute function outlast.note_unread();
 
--- Once a crashed tree has a new writer, nothing else shows that it has crashed.
-create function outlast.note_crash() returns trigger language plpgsql as $$
+-- Once a crashed tree has a new writer, nothing else shows that it has crashed. So `acquire` calls this.
+create function outlast.note_crash(root text) returns void language plpgsql as $$
 begin
-    if exists (select from outlast.sessions where id = new.id and state = 'open') then
-        perform outlast.urge(true, id) from outlast.sessions where id = new.id or root_id = new.id and not is_root and state = 'open';
-    end if;
-    return null;
+    perform outlast.urge(true, id) from outlast.sessions where id = root or root_id = root and not is_root and state = 'open';
 end $$;
-create trigger crash after update of epoch on outlast.trees
-for each row when (new.epoch is not null) execute function outlast.note_crash();
 
 -- Guarded calls run on after a closing line, which names their processes.
 create index on outlast.sessions (id) where position('"running_in":' in rest) > 0;
