@@ -331,8 +331,8 @@ class CallWaiting(Event, frozen=True, tag="call_waiting"):
     """How many different people must approve."""
     approved_by: tuple[str, ...] = ()
     """Those of them who already had when this was asked."""
-    over_cap: bool = False
-    """Whether an approval also lets the call pass its tool's caps."""
+    over_caps: tuple[str, ...] = ()
+    """The caps that the call would pass, each as its counter, limit and window. An approval lifts only these."""
 
     @property
     def takes_answer(self) -> bool:
@@ -561,7 +561,7 @@ class Claimed(Event, frozen=True, tag="claimed"):
     repeats: str | None = None
     """An earlier call that this one waits for, or is about to be answered from."""
     process: str | None = None
-    """The process that gets that answer."""
+    """The process that gets that answer, or a notice."""
 
 
 class Seen(Event, frozen=True, tag="seen"):

@@ -18,6 +18,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from outlast import (
     Agent,
     CallRefused,
+    Cap,
     Guard,
     Happened,
     Held,
@@ -384,6 +385,25 @@ async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_t
     assert await shop.call("c4") == {"refund": 2}
 
 
+async def test_a_call_that_is_cancelled_as_its_start_is_stored_holds_nothing_and_uses_no_cap(tmp_path):
+    class CancellingDisk(Disk):
+        async def offload(self, function, *args, **_):
+            value = function(*args)
+            if tasks and any(b"call_started" in path.read_bytes() for path in tmp_path.glob("*.jsonl")):
+                tasks.pop().cancel()
+                await asyncio.sleep(0)
+            return value
+
+    shop = Shop(FileStore(tmp_path, CancellingDisk()), identity=["order"], caps=[Cap(1)])
+    tasks = [asyncio.create_task(shop.call("c1"))]
+    with pytest.raises(asyncio.CancelledError):
+        await tasks[0]
+    assert shop.ledger == []
+    await shop.guard.call(shop.refund, {"order": "7"}, scope="another")
+    await shop.held("c1")
+    assert shop.ledger == ["7"]
+
+
 async def test_cancelling_a_running_tool_leaves_a_doubt(tmp_path):
     shop = Shop(tmp_path)
     task = await shop.running()
@@ -456,8 +476,9 @@ async def test_a_loop_that_has_gone_back_to_before_a_seen_result_gets_a_notice(t
     await shop.call("c1", reply="r1", seen=[])
     await shop.call("c2", "8", reply="r2", seen=["c1"])
     await shop.notice("c3", reply="r3", seen=["c2"])
+    await shop.notice("c4", reply="r4", seen=["c2"])  # It has lost the first notice too.
     assert shop.ledger == ["7", "8"]
-    assert await shop.call("c4", reply="r4", seen=["c2"]) == {"refund": 3}
+    assert await shop.call("c5", reply="r5", seen=["c2", "c4"]) == {"refund": 3}
 
 
 async def test_a_reply_has_not_seen_a_result_that_it_shares_with_another_reply(tmp_path):

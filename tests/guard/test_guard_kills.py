@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import pytest
@@ -218,6 +218,21 @@ async def test_a_process_that_is_given_the_recorded_result_has_seen_it(tmp_path)
     for id in "c1", "c2":
         assert await shop.guard.call(guarded.payment(shop.ledger), {"order": "7"}, scope=SCOPE, call_id=id) == "paid"
     assert shop.paid == ["7", "7"]
+
+
+@pytest.mark.parametrize("id", ["c2", "c3"])
+async def test_a_notice_counts_as_lost_once_its_process_has_ended(tmp_path, id):
+    async def again(id):
+        return await shop.guard.call(guarded.payment(shop.ledger), {"order": "7"}, scope=SCOPE, call_id=id)
+
+    shop = Shop(str(tmp_path / "store"), tmp_path)
+    for call_id, point in ("c1", "after the return"), ("c2", "at a notice"):
+        with shop.process([("7", {"call_id": call_id})], die=point) as process:
+            assert process.wait() == -signal.SIGKILL
+    with suppress(CallRefused):
+        await again(id)
+    assert shop.paid == ["7"]
+    assert await again("c4") == "paid" and shop.paid == ["7", "7"]
 
 
 async def started_by(session):

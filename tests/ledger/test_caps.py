@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -93,6 +94,15 @@ async def test_an_approval_lifts_only_the_caps_that_it_was_asked_about(tmp_path,
         assert (await session.resume()).output == "Done." and shop.paid == ["8", "7"]
 
 
+@pytest.mark.parametrize(("limit", "paid"), [(Decimal("250.00"), ["7"]), (200, [])])
+async def test_an_approval_lifts_its_cap_however_a_deploy_writes_it_but_not_a_lower_one(tmp_path, limit, paid):
+    before = Shop(tmp_path, caps=[DAILY])
+    await before.session("s").approve((await before.held("s", cents=300)).id)
+    after = Shop(tmp_path, caps=[Cap(limit, sum="cents", per=86_400)])
+    await after.session("s").resume()
+    assert after.paid == paid
+
+
 async def test_an_edit_is_judged_again_by_the_caps(tmp_path):
     shop = Shop(tmp_path, caps=[DAILY])
     session, pending = shop.session("s"), await shop.held("s", cents=300)
@@ -153,6 +163,18 @@ async def test_one_person_who_clicks_twice_at_once_counts_once(any_store):
     pending = await shop.held("s")
     await asyncio.gather(*(shop.session("s").approve(pending.id, by="Ann") for _ in range(3)), return_exceptions=True)
     assert (await shop.session("s").resume()).pending[0].approved_by == ("Ann",) and shop.paid == []
+
+
+@pytest.mark.parametrize("verb", ["approve", "deny"])
+async def test_an_approval_is_no_longer_pending_once_its_call_is_in_doubt(tmp_path, verb):
+    shop = Shop(tmp_path, approval=True)
+    session, pending = shop.session("s"), await shop.held("s")
+    await session.approve(pending.id)
+    shop.faults.append(TimeoutError())
+    await session.resume()
+    with pytest.raises(NotPending):
+        await getattr(session, verb)(pending.id)
+    assert shop.paid == ["7"] and [each.kind for each in await session.pending()] == ["unknown_outcome"]
 
 
 async def test_one_denial_ends_it(tmp_path):

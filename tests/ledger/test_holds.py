@@ -5,7 +5,20 @@ from datetime import timedelta
 
 import pytest
 
-from outlast import CallRefused, Guard, Happened, Held, NotHappened, Runner, Schedule, ToolError, UsageError, tool
+from outlast import (
+    Agent,
+    CallRefused,
+    Guard,
+    Happened,
+    Held,
+    NotHappened,
+    Runner,
+    Schedule,
+    ToolContext,
+    ToolError,
+    UsageError,
+    tool,
+)
 from outlast.core.calls import claiming
 from outlast.testing import Clock
 from tests.ledger.shop import Shop
@@ -184,6 +197,48 @@ async def test_a_success_does_not_expire_while_its_match_is_held(tmp_path, monke
         await first
         clock.advance(timedelta(days=3))
         assert (await shop.session("second").resume()).pending and shop.paid == ["7"]
+
+
+async def test_a_success_does_not_expire_while_its_match_is_dead(tmp_path):
+    shop = Shop(tmp_path, concurrency=1, **ORDER)
+    with Clock() as clock:
+        await shop.ask("first")
+        shop.faults.append(Crash())
+        with pytest.raises(Crash):
+            await shop.ask("second", {"order": "8"}, {"order": "7"})
+        clock.advance(timedelta(days=3))
+        result = await shop.session("second").resume()
+    assert shop.paid == ["7", "8"] and "repeat" in [pending.kind for pending in result.pending]
+
+
+@pytest.mark.parametrize("within", ["a step", "the body"])
+async def test_a_suspended_body_holds_equal_arguments_with_no_identity(any_store, within):
+    shop, reached, suspended = Shop(any_store), asyncio.Event(), asyncio.Event()
+
+    @tool(resumable=True)
+    async def settle(order: str, ctx: ToolContext) -> str:
+        await ctx.step("refund", shop.refund, order=order)
+        if not reached.is_set():
+            await (ctx.step("slow", slow) if within == "a step" else slow())
+        await ctx.step("thank", shop.refund, order="thanks")
+        return "Settled."
+
+    async def slow() -> None:
+        reached.set()
+        await (suspended.wait() if within == "a step" else asyncio.sleep(60))
+
+    shop.agent = Agent(shop.model, tools=[settle])
+    first = asyncio.create_task(shop.ask("first", tool="settle"))
+    await reached.wait()
+    await shop.session("first").suspend(grace=10 if within == "a step" else 0)
+    while not await events_of(shop.session("first"), "suspend"):
+        await asyncio.sleep(0.01)
+    suspended.set()
+    assert (await first).status == "suspended"
+    result = await shop.ask("second", tool="settle")
+    assert shop.paid == ["7"] and result.pending[0].earlier.session_id == "first"
+    assert (await shop.session("first").resume()).output == "Done."
+    assert (await shop.session("second").resume()).pending and shop.paid == ["7", "thanks"]
 
 
 async def test_a_body_whose_process_died_holds_equal_arguments_with_no_identity(any_store):

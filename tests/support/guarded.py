@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from outlast import Guard, Happened, NotHappened, current_key, tool
+from outlast import CallRefused, Guard, Happened, NotHappened, current_key, tool
 
 
 def lines(ledger):
@@ -46,7 +46,11 @@ def main(store, ledger, calls, die=None, pause=False, fill_disk=False):
 
     guard, pay = Guard(store), payment(ledger, at=at)
     for order, how in calls:
-        assert guard.call_sync(pay, {"order": order}, scope="thread 1", **how) == "paid"
+        try:
+            assert guard.call_sync(pay, {"order": order}, scope="thread 1", **how) == "paid"
+        except CallRefused:
+            at("at a notice")
+            raise
     at("after the return")
 
 

@@ -1,7 +1,6 @@
 """A guard as Outlast's own plug-ins and proxy use it. Nothing here is part of the public API."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -111,8 +110,7 @@ class Host(GuardedCaller):
             for operation in calls_of(tree.state).denied(call_id):
                 tree.root.record(refusal(operation, f"A person denied this call, so it was not run. {reason}"))
 
-        with suppress(UsageError):  # The call was approved, and its id now stands for its unknown outcome.
-            await self.answer(scope, pending_id, False, reason)
+        await self.answer(scope, pending_id, False, reason)
         if await self.scopes[scope].read(lambda tree_state: bool(calls_of(tree_state).denied(call_id))):
             await self.scopes[scope].write(end)
 

@@ -64,7 +64,7 @@ async def pass_on(host: Host, scope: str, pending_id: str, answer: Answer, reaso
     try:
         await host.answer(scope, pending_id, answer, reason)
     except UsageError:
-        # An approved call keeps its id when its outcome becomes unknown, and then takes no yes or no.
+        # A yes has no name, so it does not count where several people must approve. The call stays held.
         if not isinstance(answer, bool):
             raise
 

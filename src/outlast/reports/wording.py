@@ -130,7 +130,7 @@ def _waiting(event: ev.CallWaiting, tool: str) -> Row | None:
             return "waiting", f"{tool} is held: it may repeat a call {earlier}", ""
         case "match":
             return "wait", f"{tool} waits for an earlier call to end", ""
-        case "timer" if event.over_cap:
+        case "timer" if event.over_caps:
             return "wait", f"{tool} waits its turn under a cap", ""
         case "timer":
             return "wait", f"{tool} waits for a request that may still land", ""

@@ -90,8 +90,7 @@ async def answer(shop, conversation, session):
     else:
         if is_approved := random.random() < 0.75:
             _note_approval(shop, conversation, pending)
-        with suppress(UsageError):  # A colleague has approved it, and its id now names its unknown outcome.
-            await (session.approve(pending.id) if is_approved else session.deny(pending.id, "no"))
+        await (session.approve(pending.id) if is_approved else session.deny(pending.id, "no"))
     if conversation.kind == "scope":
         shop.later(("run", conversation))
     elif not shop.scenario.runners:

@@ -29,7 +29,6 @@ class Asking:
     process: object
     knowing: set = field(default_factory=set)
     """The requests that its host has known of since it asked."""
-    has_run: bool = False
 
 
 asking = ContextVar("asking")
@@ -42,11 +41,9 @@ class Host:
     def __init__(self, shop, conversation, tells):
         self._shop, self.conversation, self.tells = shop, conversation, tells
         self._results = []
-        """Its saved history: the id and the text of each successful result."""
+        """Its saved history: the id and the text of each successful result and each notice."""
         self._unanswered = []
         """The calls that its saved history has no answer for."""
-        self._noticed = set()
-        """The requests that it has had a notice about."""
         self._received = []
         """Each request whose result has come back, with the process that got it and the reply that asked."""
         self._under_way = []
@@ -98,19 +95,15 @@ class Host:
             shop.later(("answer", self.conversation))
             return
         except CallRefused as refusal:
-            text = None
-            if str(refusal).startswith(NOTICE):
+            if text := str(refusal) if str(refusal).startswith(NOTICE) else None:
                 shop.count("host: gets a notice")
-                self._noticed |= shop.oracle.quoted_in(str(refusal))
         except UsageError:
             if not shop.scenario.misspelt:
                 raise
             shop.count("host: is told of a misspelt name")
             text = None
-        except _TOOL_ERRORS as error:
+        except _TOOL_ERRORS:
             text = None
-            if isinstance(error, TimeoutError) and not entry.has_run:
-                shop.oracle.given_up.add(call.tool)
         finally:
             if not entry.process.dead:
                 self._under_way.remove(entry)
@@ -128,7 +121,6 @@ class Host:
     def runs_a_tool(self):
         """Returns what its caller knows."""
         self._spread_knowledge()
-        asking.get().has_run = True
         return asking.get().knowing
 
     def returned(self, request):
@@ -136,17 +128,9 @@ class Host:
         self._spread_knowledge()
 
     def _spread_knowledge(self):
-        """A host that shows no history knows a result for as long as the process that received it lives."""
-        for entry in [each for each in self._under_way if each.process.dead]:
-            self._under_way.remove(entry)
-            # The guard gives its notice once, and cannot tell whether a process that died had passed it on.
-            if not entry.has_run:
-                action = action_of(entry.call.tool, entry.call.arguments)
-                self._noticed |= {
-                    each for each in self._shop.oracle.requests if each.action == action and each.confirmed_at
-                }
+        """A host that shows no history knows a result or a notice for as long as the process that received it lives."""
+        self._under_way = [each for each in self._under_way if not each.process.dead]
         for entry in self._under_way:
-            entry.knowing |= self._noticed
             for request, process, reply in self._received if self.tells != "seen" else ():
                 if not process.dead and (self.tells == "bare" or reply != entry.call.reply):
                     entry.knowing.add(request)

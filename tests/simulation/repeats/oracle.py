@@ -99,8 +99,6 @@ class RepeatOracle:
     def __init__(self, fail, count):
         self._fail, self._count = fail, count
         self.requests, self._by_receipt = [], {}
-        self.given_up = set()
-        """The tools of the guarded calls that were cancelled before they ran. Such a call may stay open for good."""
         self._approved_keys, self._shipments = set(), {}
 
     def under(self, key):
@@ -245,8 +243,6 @@ class RepeatOracle:
 
     def was_held_at_rest(self, action, cents):
         """A new session's call did not run, when no call was running and every doubt had been resolved."""
-        if action.tool in self.given_up:
-            return
         if action.tool == CAPPED_TOOL and sum(each.cents for each in self.payments(CAPPED_TOOL)) + cents > CAP:
             return
         if action.cents is not None or all(each.action != action for each in self.payments()):

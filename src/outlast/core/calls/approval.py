@@ -49,35 +49,36 @@ def _is_edit(answer: ev.Event) -> bool:
 def request_approval(
     operation: Operation, tool: Rules, shown: dict[str, Any] | None, detail: str | None, now: datetime
 ) -> ev.CallWaiting:
-    first = not operation.review.last_approval and not operation.started
-    question = operation.id if first else f"{operation.id}.{digest(len(operation.review.questions), shown)[:6]}"
+    # The call's bare id names its doubt, which a late click on this request must not answer.
+    question = f"{operation.id}.{digest(len(operation.review.questions), shown)[:6]}"
     until = None if tool.approval_timeout is None else now + timedelta(seconds=tool.approval_timeout)
     return ev.CallWaiting(operation.id, operation.tool, None, detail, "approval", question, shown, until)
 
 
 def caps_in_force(operation: Operation, facts: Facts) -> list[CapUse]:
     """An approval lifts only the caps that its request told of, and only for the arguments that it showed."""
-    told = [
-        asked.detail or ""
+    lifted = {
+        name
         for asked in operation.review.questions.values()
-        if asked.over_cap
+        if asked.over_caps
         and (answer := operation.review.answers.get(asked.question))
         and not _is_edit(answer)
         and amendments.approves(operation, asked, facts.shown)
-    ]
-    return [use for use in facts.caps if not any(_describe(use) in detail for detail in told)]
+        for name in asked.over_caps
+    }
+    return [use for use in facts.caps if use.name not in lifted]
 
 
 def over_cap_request(
     operation: Operation, facts: Facts, tool: Rules, planned: Run | Record, passed: Sequence[CapUse], now: datetime
 ) -> ev.CallWaiting:
     """If the call is about to ask for approval anyway, one request covers both."""
-    why = " ".join(_describe(use) for use in passed)
+    why, names = " ".join(map(_describe, passed)), tuple(use.name for use in passed)
     if isinstance(planned, list) and isinstance(wait := planned[-1], ev.CallWaiting):
-        return wait if wait.seq else replace(wait, detail=f"{why} {wait.detail or ''}".strip(), over_cap=True)
+        return wait if wait.seq else replace(wait, detail=f"{why} {wait.detail or ''}".strip(), over_caps=names)
     earlier = operation.review.last_approval
     request = request_approval(operation, tool, facts.shown, why, now)
-    return replace(request, over_cap=True, approvers=earlier.approvers if earlier else 1)
+    return replace(request, over_caps=names, approvers=earlier.approvers if earlier else 1)
 
 
 def _describe(use: CapUse) -> str:

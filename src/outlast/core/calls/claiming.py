@@ -110,12 +110,13 @@ def _after_refusal(
 
 
 def _done_since(operation: Operation, tool: Rules, now: datetime) -> datetime | None:
-    """No success expires while a call waits for a person. A host that comes back to a held call asks anew, though."""
+    """No success expires once a call has been asked for. A host asks anew each time, unless it awaits an approval."""
     if tool.identity is None or tool.once is False:
         return None
     seconds = HOLD_SECONDS if tool.once is None else tool.once
-    waits = operation.review.questions.values()
-    asked = next((wait.ts for wait in waits if wait.kind == "approval" or operation.kind != "guarded"), now)
+    asked = operation.asked_at or now
+    if operation.kind == "guarded":
+        asked = next((wait.ts for wait in operation.review.questions.values() if wait.kind == "approval"), now)
     return _EVER if seconds is True or seconds >= asked.timestamp() else asked - timedelta(seconds=seconds)
 
 
@@ -208,4 +209,5 @@ def _over_cap(
         return planned
     if (seconds := (max(turns) - now).total_seconds()) <= LONGEST_PAUSE:
         return Pause("its turn under a cap", max(seconds, 0.001))
-    return [ev.CallWaiting(operation.id, operation.tool, kind="timer", until=max(turns), over_cap=True)]
+    names = tuple(caps[index].name for index in answer.overdrawn)
+    return [ev.CallWaiting(operation.id, operation.tool, kind="timer", until=max(turns), over_caps=names)]

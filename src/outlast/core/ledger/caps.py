@@ -57,6 +57,11 @@ class CapUse(NamedTuple):
     amount: int | None
     """In millionths. None if the argument is no number, so that only a person can judge it."""
 
+    @property
+    def name(self) -> str:
+        """Caps that share a counter differ in their limit or their window."""
+        return f"{self.counter} {millionths(self.cap.limit)} {float(self.cap.seconds or 0)}"
+
 
 def millionths(value: object) -> int | None:
     """A negative amount frees nothing. A host's tool may be given its number as text."""

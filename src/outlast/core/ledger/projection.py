@@ -236,7 +236,8 @@ class Projection:
         if isinstance(event, ev.CallWaiting) and event.effect and event.question not in self._root.answered:
             call.is_held, self.holds[event.call] = True, Hold(event.question, event.effect, event.effect_state)
         if progress := call.progress:
-            progress.waits = isinstance(event, ev.CallWaiting)
+            # A body that was suspended waits for nothing. It has been cut off, as by a kill.
+            progress.waits = isinstance(event, ev.CallWaiting) and (event.kind != "operations" or bool(event.on))
             progress.process = progress.process if progress.waits else self.bookmark.process
             self._progress[effect_id(self.bookmark.id, event.call)] = progress
 

@@ -46,7 +46,7 @@ def _matching(claim: Claim, known: Known) -> Iterator[str]:
             if is_recent and not (claim.series and subject.root_id.startswith(claim.series)):
                 successes[is_own].append((since, id))
         is_alike = subject.context == claim.context and not set(subject.arguments).isdisjoint(claim.arguments)
-        # A parked call has a time only if its process ended in its body.
+        # A parked call has a time only if its body was cut off.
         if is_alike and state in ("unknown", "parked") and not is_own and since and since > doubted_since:
             yield id
     yield from (max(each)[1] for each in successes.values() if each)

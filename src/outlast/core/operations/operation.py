@@ -7,6 +7,7 @@ root has the doubts and the answers, so that one fold sees every doubt in the tr
 """
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
@@ -147,6 +148,8 @@ class Operation:
     """The event that proposed it."""
     as_of: int
     """The root's `seq` when it was asked for. The gate judges it by the doubts that were open then."""
+    asked_at: datetime | None
+    """When the event that proposed it was recorded."""
     call: Call | None
     """The part of a reply that proposed it, if a model did. Otherwise it has a `proposal`."""
     proposal: ev.Proposed | None
@@ -172,12 +175,20 @@ class Operation:
     _own_key = _fingerprint = ""  # Caches. They have no annotation, so no snapshot keeps them.
 
     def __init__(
-        self, asked: Call | ev.Proposed, nonce: str, seq: int, as_of: int = 0, parent: "Operation | None" = None
+        self,
+        asked: Call | ev.Proposed,
+        nonce: str,
+        seq: int,
+        as_of: int = 0,
+        parent: "Operation | None" = None,
+        replied_at: datetime | None = None,
     ) -> None:
         if isinstance(asked, Call):
             self.id, self.tool, self.call, self.proposal = asked.id, asked.name, asked, None
+            self.asked_at = replied_at
         else:
             self.id, self.tool, self.call, self.proposal = asked.call, asked.tool, None, asked
+            self.asked_at = asked.ts
             if parent:
                 (parent.body.undos if asked.kind == "undo" else parent.body.steps)[asked.name] = self
         self.arguments, self.nonce, self.seq, self.as_of, self.parent = asked.arguments, nonce, seq, as_of, parent

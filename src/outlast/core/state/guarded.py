@@ -60,12 +60,14 @@ class Delivery(Struct, frozen=True, array_like=True):
     """Who was last given a call's result, or a notice about it."""
 
     process: str | None
-    """The result counts as seen while this process lives. If it is None, it counts for good."""
+    """With no history to show it, it counts as seen while this process lives. If it is None, it counts for good."""
+    seq: int
+    """Of the result or the notice."""
     call_id: str | None
     replies: dict[str, str | None]
     """Each reply that has asked for it, with its call id. The other calls of those replies cannot have seen it."""
     seen_as: tuple[str, ...] = ()
-    """For a result: the ids under which a host's history may hold it."""
+    """The ids under which a host's history may hold the result, or a notice about it."""
 
 
 class GuardedCalls(Struct, eq=False):
@@ -169,24 +171,27 @@ class GuardedCalls(Struct, eq=False):
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
         if source and not only_reads:
             process = None if tracked else claim.process or operation.process
-            self.deliveries[source] = Delivery(process, claim.call_id, self._replies(source, call), tuple(call.awaited))
+            self._delivered(source, call, process, result)
         if not tracked or only_reads:
             self._drop(call)
 
     def _noticed(self, call: GuardedCall, id: str, notice: ev.CallResult) -> None:
         """A notice stands for the earlier result: once the host has either, a repeat is a new action."""
         self._remember(call, [claim for claim in call.claims if claim.shown is None], notice)
-        for claim in call.claims[-1:]:
-            self.deliveries[id] = Delivery(None, claim.call_id, self._replies(id, call))
+        self._delivered(id, call, call.claims[-1].process if call.claims else NOBODY, notice)
         if (earlier := self.calls.get(id)) and call.awaited:
             earlier.awaited = call.awaited | earlier.awaited
         elif earlier:
             self._drop(earlier)
         self._drop(call)
 
-    def _replies(self, id: str, call: GuardedCall) -> dict[str, str | None]:
-        before = self.deliveries.get(id)
-        return (before.replies if before else {}) | {each.reply: each.call_id for each in call.claims if each.reply}
+    def _delivered(self, id: str, call: GuardedCall, process: str | None, given: ev.CallResult) -> None:
+        """`call` was given the result of the call `id`, or a notice about it."""
+        replies, seen_as = {each.reply: each.call_id for each in call.claims if each.reply}, call.awaited
+        if before := self.deliveries.get(id):
+            replies, seen_as = before.replies | replies, dict.fromkeys(before.seen_as, 0) | seen_as
+        call_id = call.claims[-1].call_id if call.claims else None
+        self.deliveries[id] = Delivery(process, given.seq, call_id, replies, tuple(seen_as))
 
     def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
         for claim in claims:

@@ -71,7 +71,7 @@ class Turn(Struct, eq=False):
         for part in event.parts:
             if isinstance(part, Call):
                 operation = self.open[part.id] = self.unanswered[part.id] = Operation(
-                    part, nonce, event.seq, event.as_of
+                    part, nonce, event.seq, event.as_of, None, event.ts
                 )
                 self.batch.append(operation)
         self.reply = None if self.batch else event

@@ -151,7 +151,7 @@ def _request(state: State, operation: Operation, wait: ev.CallWaiting) -> Pendin
         expires_at=wait.until,
         approvers=wait.approvers,
         approved_by=operation.review.approved_by if wait.kind == "approval" else (),
-        over_cap=wait.over_cap,
+        over_cap=bool(wait.over_caps),
     )
 
 

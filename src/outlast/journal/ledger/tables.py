@@ -14,7 +14,8 @@ from outlast.journal.ledger.rows import HoldRow, LedgerChange, as_text, likeness
 from outlast.journal.query import from_microseconds, microseconds, storable
 
 _HOLD = timedelta(seconds=HOLD_SECONDS)
-_URGENT = re.compile(b'"(?:doubt|resolution|effect|withheld)"')
+_URGENT = re.compile(b'"(?:doubt|resolution|effect|withheld|operations","seq)"')
+"""The last is the wait of a body that was suspended, which names no operation to wait for."""
 _FEW = 2000
 """Sorting this many effects is quick. Words that more have are found sooner by going through the newest."""
 _LISTED = """

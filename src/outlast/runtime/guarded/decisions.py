@@ -64,6 +64,8 @@ class Start(NamedTuple):
 
     event: ev.CallStarted
     key: str
+    resumes: bool
+    """Whether its host has paused an earlier attempt, which this one goes on from."""
 
 
 class Concluded:
@@ -128,8 +130,9 @@ class Decider:
 
     def _note_delivery(self, tree: TreeWriter, name: str, result: int) -> None:
         success = tree.state.newest_success(match_keys((name,), fingerprint(self._given), None))
-        delivery = calls_of(tree.state).deliveries.get(success.call) if success and success.result == result else None
-        if success and delivery and delivery.process not in (None, self._process):
+        if success is None or (delivery := calls_of(tree.state).deliveries.get(success.call)) is None:
+            return
+        if result in (success.result, delivery.seq) and delivery.process not in (None, self._process):
             tree.root.record(ev.Seen(success.call, self._process))
 
     def _same_call(self, calls: GuardedCalls) -> GuardedCall | None:
@@ -197,8 +200,9 @@ class Decider:
                     return Concluded()
                 case Run([*before, ev.CallStarted() as start]):
                     processes.current.attended[operation.id] = self
+                    resumes = _is_paused(operation)
                     tree.record(tree.root, [*before, replace(start, owner=process)])
-                    return Start(start, operation.key)
+                    return Start(start, operation.key, resumes)
                 case [ev.CallResult() as result]:
                     return await self._close(tree, call, result, matches)
                 case [ev.CallWaiting(kind="match", on=[running])]:
@@ -209,7 +213,7 @@ class Decider:
                     return await self._close(tree, call, closing_result(operation, "exception-before-results"), matches)
                 case [ev.CallWaiting(kind="timer", doubt=str(id))] if doubt := facts.shared.doubts[id].event:
                     facts.verified[doubt_id(doubt)] = None  # No host waits for a timer. Its next call verifies again.
-                case [ev.CallWaiting(kind="timer", over_cap=True, until=datetime() as until)]:
+                case [ev.CallWaiting(kind="timer", over_caps=[_, *_], until=datetime() as until)]:
                     if (until - (facts.refused_at or now)).total_seconds() <= claiming.RUNNING_SECONDS:
                         return Pause("its turn under a cap", (until - now).total_seconds())
                     text = f"This call was not run, because of a rate limit. Ask for it again after {until:%F %T %Z}."
@@ -239,7 +243,9 @@ class Decider:
     ) -> Decision:
         """Give the operation a result that no attempt has just returned."""
         operation, attempted = call.operation, self._attending
-        if not (result.is_error or result.repeats or operation.started):
+        if result.repeats:
+            tree.root.record(replace(self._claim(call), process=self._process))
+        elif not (result.is_error or operation.started):
             source = next(
                 each for each in matches if each.likeness == "arguments" and each.outcome and not each.success
             )
@@ -297,3 +303,7 @@ class Decider:
     def _running(tree: TreeWriter, start: ev.CallStarted) -> Operation | None:
         operation = tree.root.state.open.get(start.call)
         return operation if operation and operation.attempt == start.attempt else None
+
+
+def _is_paused(operation: Operation) -> bool:
+    return (wait := operation.wait) is not None and wait.kind == "host"

@@ -144,15 +144,15 @@ class Invocation(CallEngine):
         return decision
 
     async def _withdraw(self) -> None:
-        """The caller was cancelled, and its handler is not running."""
+        """The caller was cancelled, and its handler is not running. Only a call that its host paused stays open."""
         result, is_tracked = self.decider.result, self._request.seen is not None and self._request.call_id
         if result and not (result.is_error or result.repeats or is_tracked or self._tool.read_only):
             await self.write(partial(self.decider.keep_undelivered, result=result))
         elif result and not result.is_error and (noticed := result.repeats):
             await self.write(lambda tree: tree.root.record(ev.Seen(noticed, NOBODY)))
-        elif self._start and self._attempt is None:
+        elif self._start and self._start.resumes and self._attempt is None:
             await self.write(partial(self.decider.hand_back, start=self._start.event))
-        elif self._attempt:
+        elif self._start or self._attempt:
             await self.write(self.decider.give_up)
 
     async def _find_result(

@@ -21,7 +21,7 @@ from outlast.runtime.sessions import processes
 from outlast.toolsets.tool import AnyTool
 
 LOST_RESULT_SECONDS = 24 * 3600
-"""For this long, a result whose process has ended counts as lost, if no history shows otherwise."""
+"""For this long, a result or a notice whose process has ended counts as lost, if no history shows otherwise."""
 
 
 class ScopeRepeatFinder:

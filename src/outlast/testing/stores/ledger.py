@@ -173,7 +173,7 @@ class LedgerTests:
 
     async def test_a_partly_done_call_is_unknown_and_a_waiting_one_is_parked(self, a, b):
         await a.start(started={"resumable": True})
-        await a.add(ev.CallWaiting("c", "refund", kind="operations"))
+        await a.add(ev.CallWaiting("c", "refund", kind="operations", on=("step",)))
         assert await b.rivals() == {"a": "parked"}
         await a.add(ev.BodyEntered("c"))
         assert await b.rivals() == {"a": "running"}
