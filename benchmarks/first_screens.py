@@ -1,7 +1,7 @@
 """What a session's past costs its readers: python benchmarks/first_screens.py [STEPS...]
 
 The sessions are those of long_lives.py. Each figure is milliseconds of CPU for a reader that has not seen the session
-before, the best of three. Only the file store is measured.
+before, the best of three. That of a chat message includes its turn of ten steps. Only the file store is measured.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import io
 import sys
 import tempfile
 import time
+import uuid
 
 import httpx2
 from long_lives import STEPS_IN_A_TURN, UnsyncedDisk, agent
@@ -31,15 +32,28 @@ async def shown(folder):
         return await timed(asyncio.to_thread(show, "s", store=folder))
 
 
-async def served(folder, path):
-    transport = httpx2.ASGITransport(create_app(store=folder, token="t"))
+async def served(folder, path, body=None):
+    app = create_app(agent() if body else None, store=folder, token="t")
+    transport = httpx2.ASGITransport(app)
     async with httpx2.AsyncClient(transport=transport, headers={"Authorization": "Bearer t"}) as client:
 
         async def get(path):
             (await client.get(f"http://127.0.0.1{path}")).raise_for_status()
 
         await get("/chat/none")  # An app's first request prepares its routes.
-        return await timed(get(path))
+        if not body:
+            return await timed(get(path))
+
+        async def post():
+            assert '"finishReason":"stop"' in (await client.post(f"http://127.0.0.1{path}", json=body)).text
+
+        async with app.lifespan(app):
+            return await timed(post())
+
+
+def new_message():
+    message = {"id": uuid.uuid4().hex, "role": "user", "parts": [{"type": "text", "text": "Go on."}]}
+    return {"id": "s", "messages": [message]}
 
 
 READERS = {
@@ -47,6 +61,8 @@ READERS = {
     "checkpoints": lambda folder: timed(Session("s", store=folder).checkpoints()),
     "chat history": lambda folder: served(folder, "/chat/s?turns=20"),
     "chat stream": lambda folder: served(folder, "/chat/s/stream"),
+    "session": lambda folder: served(folder, "/sessions/s"),
+    "chat message": lambda folder: served(folder, "/chat", new_message()),
     "page": lambda folder: served(folder, "/view/sessions/s"),
 }
 

@@ -184,9 +184,11 @@ class Session(Generic[OutputT]):
 
     async def checkpoints(self) -> list[int]:
         """The `seq` of each checkpoint. One precedes each turn."""
-        await anext(self.events(), None)  # It raises if this is no session of the caller's.
         with self._journal() as journal:
             await journal.refresh()
+            if not journal.state.seq:
+                raise SessionNotFound(f"There is no session {self.id} at {self.store.locate(self.id)}.")
+            self._tenant.check_creator(journal.state.start, self.store.locate(self.id))
             return list(journal.index.turns.checkpoints)
 
     # Deciding and steering, whoever the writer is
@@ -566,6 +568,12 @@ async def complete(token: str, value: Any = None, *, store: StoreLike = None, er
     if (root_id := tokens.root_of(token)) is None:
         raise inbox.unknown_token()
     await inbox.complete(TreeReader(Journal(open_store(store), root_id)), token, *plain)
+
+
+def sharing(session: Session[OutputT], journals: RecentJournals) -> Session[OutputT]:
+    """Have a session keep its folded journal among these. One without an agent otherwise keeps it to itself."""
+    session._journals = journals
+    return session
 
 
 async def send_interactive(session: Session[Any], text: Prompt, request_id: str) -> None:

@@ -1,6 +1,5 @@
 """The routes that read sessions, and the event stream."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -12,12 +11,12 @@ from fastapi import APIRouter, Header, HTTPException, Query, Response
 from outlast import events as ev
 from outlast.core.ledger.effects import ShownState
 from outlast.core.prompt.answers import answer_text
-from outlast.core.state.tally import Tally
 from outlast.errors import JournalDamaged, JournalTooNew, OutlastError, UsageError
 from outlast.journal import SessionState, Summary, codec
 from outlast.journal.codec import FIRST_LINE, Place
 from outlast.journal.data import is_deleted, was_deleted
 from outlast.journal.effect_query import EffectQuery
+from outlast.messages import NO_USAGE
 from outlast.reports import effects
 from outlast.reports.listing import each_session
 from outlast.reports.pending import recounted
@@ -52,19 +51,14 @@ async def pending_rows(runner: ServerRunner, summary: Summary, operator: bool = 
 
 
 async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> schemas.SessionDetail:
-    tally, pending, reply, output, context = Tally(), [], "", None, None
+    seq, usage, pending, reply, output, context = 0, NO_USAGE, [], "", None, {}
     waits: list[schemas.WaitRow] = []
     try:
-        async for event in codec.scan(runner.store, summary.id, attachments=False):
-            tally.add(event)
-            if isinstance(event, ev.Replied | ev.TurnStart):
-                reply, output = answer_text(event.parts) if isinstance(event, ev.Replied) else "", None
-            elif isinstance(event, ev.TurnEnd) and event.status == "completed":
-                output = reply
-            elif isinstance(event, ev.SessionStart | ev.ContextSet):
-                context = event.context
-            if event.seq % 1000 == 0:
-                await asyncio.sleep(0)
+        async with runner.journal(summary) as journal:
+            seq, usage, context = journal.state.seq, journal.index.tally.usage, journal.state.context
+            if turn := journal.state.last:
+                reply = answer_text(turn.last_reply.parts) if turn.last_reply else ""
+                output = reply if turn.record.end and turn.record.end.status == "completed" else None
         pending, summary = await pending_rows(runner, summary, operator), await recounted(runner.store, summary)
         if (summary.state == "waiting" or may_ask(summary)) and summary.agent and not summary.parent:
             waits = [schemas.WaitRow.model_validate(wait) for wait in await runner.session(summary).waits()]
@@ -74,14 +68,14 @@ async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> sch
     settled = not summary.runnable and summary.state not in ("running", "damaged", "too_new")
     return schemas.SessionDetail(
         **msgspec.structs.asdict(summary),
-        seq=tally.seq,
+        seq=seq,
         output=output if settled else None,
         reply=reply if reply and summary.state in ("waiting", "suspended") else None,
-        usage=schemas.TokenUsage.model_validate(tally.usage),
+        usage=schemas.TokenUsage.model_validate(usage),
         pending=pending,
         unknown=[each for each in pending if each.kind == "unknown_outcome"],
         waits=waits,
-        context=context or {},
+        context=context,
     )
 
 

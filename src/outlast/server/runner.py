@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 from outlast import events as ev
@@ -12,11 +11,13 @@ from outlast.agent import Agent
 from outlast.errors import SessionNotFound, UsageError
 from outlast.journal import Store, Summary
 from outlast.runner import Runner, by_name
+from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.recent import RecentJournals
 from outlast.server.drafts import Drafts, ReplyDraft
 from outlast.server.feed import Feed
 from outlast.server.problems import Unavailable
 from outlast.service.notifications import Receiver
-from outlast.session import Session
+from outlast.session import Session, sharing
 
 if TYPE_CHECKING:
     from outlast.journal.postgres import PostgresStore
@@ -58,15 +59,24 @@ class ServerRunner:
         self._arriving: Counter[str] = Counter()
         self._drafts: dict[str, Drafts] = {}
         """By running root."""
-        # A `Session` keeps its folded state, so that the next use reads only what is new.
-        self._session = lru_cache(256)(self._open)
+        self._journals_of_other_agents = RecentJournals()
 
-    def _open(self, id: str, agent: str) -> Session[Any]:
-        return Session(id, store=self.store, agent=self.agents.get(agent), deps=self.deps)
+    def _journals(self, summary: Summary) -> RecentJournals:
+        agent = self.agents.get(summary.agent)
+        return agent.recent_journals if agent else self._journals_of_other_agents
 
-    def session(self, summary: Summary) -> Session[Any]:
+    def session(self, summary: Summary, with_agent: bool = True) -> Session[Any]:
         """To read and to decide, whichever agent it belongs to."""
-        return self._session(summary.id, summary.agent)
+        agent = self.agents.get(summary.agent) if with_agent else None
+        return sharing(Session(summary.id, store=self.store, agent=agent, deps=self.deps), self._journals(summary))
+
+    @asynccontextmanager
+    async def journal(self, summary: Summary) -> AsyncIterator[Journal]:
+        """Its folded journal, up to date. It is the caller's only inside the block."""
+        journal = self._journals(summary).take(self.store, summary.id)
+        await journal.refresh()
+        yield journal
+        self._journals(summary).give_back(journal)
 
     async def find(self, id: str) -> Summary:
         if summary := await self.store.summary(id):
@@ -99,7 +109,7 @@ class ServerRunner:
 
     async def cancel(self, summary: Summary, by: str | None = None) -> bool:
         """A session with an agent would undo its steps inside the request. This leaves that to whoever runs turns."""
-        cancelled = await self._session(summary.id, "").cancel(by=by)
+        cancelled = await self.session(summary, with_agent=False).cancel(by=by)
         self.wake(summary.id)
         return cancelled
 

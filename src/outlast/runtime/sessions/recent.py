@@ -13,18 +13,22 @@ class RecentJournals:
 
     def __init__(self) -> None:
         self._idle: dict[str, Journal] = {}
+        self._sizes: dict[str, int] = {}
+        """Oldest first. Each is added after its journal and removed before it, so that no journal stays uncounted."""
 
     def take(self, store: Store, session_id: str) -> Journal:
         """The caller has it to itself until it gives it back."""
-        journal = self._idle.pop(store.locate(session_id), None)
+        journal = self._remove(store.locate(session_id))
         return journal if journal and journal.store is store else Journal(store, session_id)
 
     def give_back(self, journal: Journal) -> None:
-        self._idle[journal.store.locate(journal.id)] = journal
-        kept = list(self._idle.items())
-        size = sum([each.size for _, each in kept])
-        for number, (place, oldest) in enumerate(kept[:-1]):
-            if len(kept) - number <= _MOST and size <= _MOST_BYTES:
+        place = journal.store.locate(journal.id)
+        self._idle[place], self._sizes[place] = journal, journal.size
+        for oldest in list(self._sizes)[:-1]:
+            if len(self._sizes) <= _MOST and sum(self._sizes.values()) <= _MOST_BYTES:
                 break
-            self._idle.pop(place, None)
-            size -= oldest.size
+            self._remove(oldest)
+
+    def _remove(self, place: str) -> Journal | None:
+        self._sizes.pop(place, None)
+        return self._idle.pop(place, None)

@@ -1,5 +1,6 @@
 """A journal as the AI SDK's UI messages. The history and the stream both come from this fold, so they agree."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -254,6 +255,12 @@ class Conversation:
             id = part["toolCallId"].removeprefix(RELAYED)
             self._requests[id] = self._append(part, message)
             self._apply_answer(id)
+
+
+def seq_in(message_id: str) -> int:
+    """The `seq` that a message is named after. 0 if it has a client's name, which could be anywhere."""
+    named = re.fullmatch(r"outlast-(\d{1,18})(-user)?", message_id)
+    return int(named[1]) if named else 0
 
 
 def _tool_part(id: str, tool: str, arguments: dict[str, Any]) -> ChatPart:

@@ -18,7 +18,7 @@ from outlast.server import schemas, verbs
 from outlast.server.api import EVENT_STREAM, pending_rows
 from outlast.server.callers import Access, Admitted
 from outlast.server.chat.conversation import QUESTION, RELAYED, ChatPart, Conversation
-from outlast.server.chat.stream import StreamRequest, Until, frames, relay_pending, with_data
+from outlast.server.chat.stream import StreamRequest, Until, frames, relay_pending, start_of_part, with_data
 from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
@@ -105,7 +105,8 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         session = await verbs.session_for_message(runner, access, request.id, request.agent, request.context)
         may_be_old = regenerates or request.messageId is not None
         if may_be_old and (found := await access.look_up(request.id)):
-            conversation = await _read(Journal(runner.store, found.id))
+            async with runner.journal(found) as journal:
+                conversation = await _read(journal, start_of_part(journal, id))
             if id in conversation.received and id not in conversation.refusals:
                 # Running the turn again would repeat its effects, so the recorded answer is sent.
                 _check_is_newest_and_unchanged(conversation, id, prompt_of(prompt), regenerates)

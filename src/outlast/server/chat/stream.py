@@ -15,7 +15,7 @@ from outlast.journal import Summary, attachments
 from outlast.runtime.sessions.journal import Journal
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
-from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation
+from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation, seq_in
 from outlast.server.drafts import ReplyDraft
 from outlast.server.runner import ServerRunner
 
@@ -56,6 +56,18 @@ async def with_data(runner: ServerRunner, summary: Summary, part: ChatPart) -> C
     return part | {"url": f"data:{part['mediaType']};base64,{data}"}
 
 
+def start_of_part(journal: Journal, message_id: str | None, is_sent: bool = False) -> int:
+    """The `seq` from which a conversation has this message and all that follows it, or else the newest turn."""
+    inputs, seq = journal.state.inputs, journal.state.seq
+    if message_id and (refusal := inputs.refusals.get(message_id)):
+        message_id, seq = refusal.repeats, refusal.seq
+    if message_id and (seen := inputs.requests.get(message_id)):
+        seq = seen.record.end.seq if seen.record and seen.record.end else seq  # A refused one has 0.
+    elif message_id and not is_sent:  # One that has just been sent may still be in the inbox.
+        seq = seq_in(message_id)
+    return journal.index.turns.start_of_last(1, before=seq + 1)
+
+
 async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) -> AsyncGenerator[bytes]:
     async def encoded(chunks: Iterable[Chunk]) -> bytes:
         lines = [msgspec.json.encode(await with_data(runner, summary, chunk)) for chunk in chunks]
@@ -64,11 +76,10 @@ async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) 
     follower, caught_up = _ChatFollower(wanted), False
     conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
     try:
-        journal = Journal(runner.store, summary.id)
-        if not wanted.message_id:  # A message that is named may be anywhere.
-            await journal.refresh()
-        first = journal.index.turns.start_of_last(1)
-        async with aclosing(followed(runner, summary.id, journal.index.before(first))) as batches:
+        async with runner.journal(summary) as journal:
+            first = start_of_part(journal, wanted.message_id, is_sent=wanted.message_id in wanted.sent)
+            start = journal.index.before(first)
+        async with aclosing(followed(runner, summary.id, start)) as batches:
             async for batch in batches:
                 follower.add(event for event in batch if event.seq >= first)
                 if not (caught_up := caught_up or not batch):
