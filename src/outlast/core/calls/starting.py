@@ -41,7 +41,7 @@ def towards_start(operation: Operation, facts: Facts, tool: Rules, now: datetime
     if facts.has_checks and not (operation.review.checked or operation.started):
         return CheckCall()
     planned: Action = run
-    if not tool.read_only and (not operation.started or operation.started.read_only):
+    if not tool.read_only and (not operation.started or operation.started.read_only or operation.was_paused):
         planned = pass_gate(operation, facts, tool, start, now)
     if isinstance(planned, Run) and (tool.may_need_approval or operation.review.questions):
         planned = approval(operation, facts, tool, now) or planned

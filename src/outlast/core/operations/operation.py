@@ -260,6 +260,11 @@ class Operation:
         return self.started is not None and type(self.phase) not in (Waiting, Closed)
 
     @property
+    def was_paused(self) -> bool:
+        """Whether it is a guarded call that has started, and that its host may make again."""
+        return self.started is not None and self.kind == "guarded" and type(self.phase) is Waiting
+
+    @property
     def may_be_acting(self) -> bool:
         """Whether an attempt with an effect of its own is running. If its process has died, that is a doubt."""
         started = self.started

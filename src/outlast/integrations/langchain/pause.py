@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from outlast.core.values import Pending
+from outlast.core.values import Happened, Pending
 from outlast.errors import UsageError
 from outlast.guard.host import Host
 from outlast.integrations.history import CallRef
@@ -49,7 +49,7 @@ class NodePause:
             given = self._by_id[asked.id]
         elif self._by_id or self._scratchpad.get_null_resume(True) is None:
             return
-        elif asked.value.get("earlier_answer") == fingerprint(repr(self._bare)):
+        elif asked.value.get("earlier_answer") == _meaning(self._bare):
             self._problem = _BY_ID  # LangGraph keeps a bare answer, and offers it again on every later resume.
             return
         else:
@@ -71,8 +71,17 @@ class NodePause:
     def interrupt(self, pending: Pending) -> GraphInterrupt:
         value = question(pending, self._call)
         if self._bare is not None:
-            value["earlier_answer"] = fingerprint(repr(self._bare))
+            value["earlier_answer"] = _meaning(self._bare)
         if self._problem:
             value["problem"] = self._problem
         id = fingerprint(f"{pending.session_id} {pending.id} {self._call.id}")
         return GraphInterrupt((Interrupt(value, id),))
+
+
+def _meaning(given: Any) -> str:
+    """A checkpointer gives an answer back in another form, such as a list for a tuple. Its decision stays."""
+    try:
+        answer, _ = read_answer(given)
+    except UsageError:
+        return fingerprint(repr(given))
+    return fingerprint(type(answer).__name__ if isinstance(answer, Happened) else repr(answer))

@@ -53,13 +53,16 @@ def _guard(agent: Agent[Any], host: Host, root: Agent[Any]) -> None:
         tools = await kind.get_all_tools(self, run_context)
         others = [other for other in _reachable(root) if other is not self]
         host.known_names.update(_names(tools), *(_names(each.tools) for each in (self, *others)))
+        for other in others:
+            _check_options(other, host, _names(tools))
         if not any(other.mcp_servers for other in others):  # Their tools are listed only once those agents run.
             host.check_names()
         guarded = {id(tool): GuardedTool(tool, self, host) for tool in tools if isinstance(tool, FunctionTool)}
         runs.offer(run_context, {each.outer.qualified_name: each for each in guarded.values()})
         return [guarded[id(tool)].outer if id(tool) in guarded else tool for tool in tools]
 
-    agent.__class__ = type(kind.__name__, (kind,), {"outlast_base": kind, "get_all_tools": get_all_tools})
+    members = {"outlast_base": kind, "outlast_host": host, "get_all_tools": get_all_tools}
+    agent.__class__ = type(kind.__name__, (kind,), members)
     _prepare(agent, host, root)
 
 
@@ -73,6 +76,19 @@ def _prepare(agent: Any, host: Host, root: Agent[Any]) -> None:
     for other in internals.neighbours(agent):
         if not hasattr(other, "outlast_base"):
             _guard(other, host, root)
+
+
+def _check_options(other: Agent[Any], host: Host, own_tools: list[str]) -> None:
+    """An agent that was guarded by itself keeps its own options. It must not thereby lose an approval or a cap."""
+    theirs: Host = getattr(other, "outlast_host", host)
+    on_its_servers = (name for name in host.options if other.mcp_servers and name not in own_tools)
+    for name in (*_names(other.tools), *on_its_servers) if theirs is not host else ():
+        has = theirs.options.get(name, {})
+        if missing := [option for option, value in host.options.get(name, {}).items() if value and not has.get(option)]:
+            raise UsageError(
+                f"The agent {other.name!r} has been guarded without the option `{missing[0]}` of the tool {name!r}. "
+                "Give its guard_agent the same options, or guard only the agent that the run starts with."
+            )
 
 
 def _names(tools: list[Any]) -> list[str]:

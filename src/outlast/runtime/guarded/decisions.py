@@ -179,7 +179,7 @@ class Decider:
             self._engine.validate(
                 self._tool, operation, tree.root.state
             )  # A person's edit may just have been recorded.
-            gated = not (operation.started or self._tool.read_only or facts.problem)
+            gated = (not operation.started or operation.was_paused) and not (self._tool.read_only or facts.problem)
             matches = (
                 self.finder.earlier(tree.state, call, self._engine.arguments, facts.match, clock.now()) if gated else []
             )
@@ -200,7 +200,7 @@ class Decider:
                     return Concluded()
                 case Run([*before, ev.CallStarted() as start]):
                     processes.current.attended[operation.id] = self
-                    resumes = _is_paused(operation)
+                    resumes = operation.was_paused
                     tree.record(tree.root, [*before, replace(start, owner=process)])
                     return Start(start, operation.key, resumes)
                 case [ev.CallResult() as result]:
@@ -243,6 +243,11 @@ class Decider:
     ) -> Decision:
         """Give the operation a result that no attempt has just returned."""
         operation, attempted = call.operation, self._attending
+        if operation.was_paused and not (result.is_error or operation.happened):
+            # A match has run meanwhile. Its result must not count as a second effect, so a new call is told of it.
+            tree.root.record(refusal(operation, "This call was paused, and another has done its work."))
+            self.operation = None
+            return await self.decide(tree, self._process)
         if result.repeats:
             tree.root.record(replace(self._claim(call), process=self._process))
         elif not (result.is_error or operation.started):
@@ -303,7 +308,3 @@ class Decider:
     def _running(tree: TreeWriter, start: ev.CallStarted) -> Operation | None:
         operation = tree.root.state.open.get(start.call)
         return operation if operation and operation.attempt == start.attempt else None
-
-
-def _is_paused(operation: Operation) -> bool:
-    return (wait := operation.wait) is not None and wait.kind == "host"
