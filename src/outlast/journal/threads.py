@@ -9,11 +9,11 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Job = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+_Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 _MOST = 64
 
 
@@ -29,6 +29,9 @@ class Threads:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._idle: list[None] = []  # One entry for each idle thread. Popping a list needs no lock.
         self._count = 0
+        self._lock = threading.Lock()
+        self._finished: dict[asyncio.AbstractEventLoop, list[_Outcome]] = {}
+        """Those that end before their loop has woken share one wake-up."""
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -59,8 +62,22 @@ class Threads:
         result, error = _call(function, args)
         if len(self._idle) < self._count:
             self._idle.append(None)
-        with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+        with self._lock:
+            finished = self._finished.setdefault(loop := future.get_loop(), [])
+            finished.append((future, result, error))
+            if len(finished) > 1 and not loop.is_closed():
+                return
+        try:
+            loop.call_soon_threadsafe(self._settle_all, loop)
+        except RuntimeError:  # The loop has closed, so nobody waits.
+            with self._lock:
+                self._finished.pop(loop, None)
+
+    def _settle_all(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            finished = self._finished.pop(loop, [])
+        for outcome in finished:
+            _settle(*outcome)
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
