@@ -8,23 +8,18 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any, Self, cast
 
 from outlast import events as ev
-from outlast.admin.deletion import finish_deletions
 from outlast.agent import Agent
 from outlast.core.text import describe
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, UsageError
 from outlast.journal import SessionQuery, StoreLike, Summary, codec, open_store
 from outlast.journal.ready import watch_ready
 from outlast.runtime import clock
-from outlast.runtime.sessions import holds
-from outlast.service.gauges import StoreGauges
+from outlast.service.duties import Duties
 from outlast.service.notifications import Receiver
-from outlast.service.notifier import Notifier
 from outlast.service.retry_rules import Failures, reason_of
-from outlast.service.timetable import Timetable
 from outlast.session import GRACE_SECONDS, Session, take_over
 
 log = logging.getLogger("outlast")
@@ -113,19 +108,12 @@ class Runner:
         if self._context is not None or (self._stopping and not self._stopping.done()):
             raise UsageError("This runner is already running.")
         await self.store.sessions(SessionQuery(limit=1))  # A store that cannot be used fails the start.
-        self._notifier = Notifier(self.store, self._agents.values(), self._webhook)
-        timetable = Timetable(self.store, self._agents.values())
-        await timetable.fire_due()
+        duties = Duties(self.store, self._agents.values(), self._webhook)
+        self._notifier = duties.notifier
+        await duties.begin()
         self._slots = asyncio.Semaphore(self._turns)
         self._context, self._stopping = contextvars.copy_context(), None
-        duties = (
-            self._watch,
-            timetable.keep,
-            self._notifier.keep,
-            partial(holds.keep_releasing, self.store),
-            StoreGauges(self.store).keep,
-        )
-        self._watchers = [self._spawn(duty()) for duty in duties if self._agents]
+        self._watchers = [self._spawn(loop) for loop in (self._watch(), *duties.loops())] if self._agents else []
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -142,7 +130,6 @@ class Runner:
         only = next(iter(self._agents)) if len(self._agents) == 1 else None
         while True:
             try:
-                await finish_deletions(self.store)
                 async with aclosing(watch_ready(self.store, only, lambda: clock.now())) as lists:
                     async for summaries in lists:
                         await self._take(summaries)

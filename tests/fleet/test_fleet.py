@@ -15,6 +15,7 @@ from outlast.errors import JournalDamaged, RequestConflict, SessionNotFound, Usa
 from outlast.fleet import Fleet, GivenUp
 from outlast.fleet.worker import run_worker
 from outlast.journal.postgres import PostgresStore
+from outlast.runtime.sessions import scratch
 from outlast.testing import ScriptedModel
 from tests.fleet import shop
 from tests.fleet.chaos import chaos
@@ -374,6 +375,27 @@ async def test_the_relay_needs_no_thread_of_the_default_executor(rig):
         release.set()
         stop.set()
         await asyncio.gather(hog, worker)
+
+
+async def test_a_worker_removes_the_scratch_folder_of_a_session_that_another_machine_deleted(
+    rig, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    agent, stop = Agent(ScriptedModel(["Done."]), name="shop"), asyncio.Event()
+    for id in "ab":
+        await agent.run("Go", session=id, store=rig.store)
+        scratch.make(rig.store, id, "key")
+    await rig.store.delete("a")
+
+    async def is_removed():
+        return scratch.roots(rig.store) == ["b"]
+
+    worker = asyncio.create_task(run_worker(agent, await Client.connect(rig.temporal.address), stop, store=rig.store))
+    try:
+        await until(is_removed)
+    finally:
+        stop.set()
+        await worker
 
 
 async def test_the_submit_command_and_workers_of_two_agents_in_one_database(rig):

@@ -21,8 +21,6 @@ _TITLES = {
     "question": "Question",
     "unknown_outcome": "Outcome unknown",
 }
-_NEXT_TRY = "Approve to "
-"""How the message of an unfinished undo, or of a body that cannot go on, offers those answers."""
 
 
 def without_password(store: str) -> str:
@@ -31,10 +29,6 @@ def without_password(store: str) -> str:
     address, _, query = re.sub(r"^(\w+://[^:@/]*):[^@/]*@", r"\1@", store).partition("?")
     kept = [pair for pair in query.split("&") if not re.search("password|secret|_key", unquote(pair.split("=")[0]))]
     return f"{address}?{'&'.join(kept)}".removesuffix("?")
-
-
-def _offers_next_try(pending: Pending) -> bool:
-    return pending.kind == "unknown_outcome" and not pending.held and _NEXT_TRY in pending.message[-60:]
 
 
 class Choice(NamedTuple):
@@ -50,7 +44,7 @@ class Choice(NamedTuple):
 def choices(pending: Pending) -> list[Choice]:
     """There are none for a tool's question, which takes a value."""
     found = []
-    if _offers_next_try(pending):
+    if pending.retryable:
         found += [Choice("y", "try again", "approve"), Choice("n", "give it up", "deny")]
     if pending.kind == "unknown_outcome":
         found.append(Choice("h", "it happened", "resolve", ("--happened",)))
@@ -98,7 +92,7 @@ class Advice:
         """Print one question. Its arguments are never shortened, because the person approves exactly those."""
         screen = self.screen
         where = "" if pending.session_id == self.session_id else f" (in {pending.session_id})"
-        title = "Cannot go on" if _offers_next_try(pending) else _TITLES[pending.kind]
+        title = "Cannot go on" if pending.retryable else _TITLES[pending.kind]
         shown = str if self.tokens else mask
         screen.line((f"{title}{where}: ", YELLOW), (shown(f"{pending.tool} {as_json(pending.arguments)}"), BOLD))
         screen.prose(shown(pending.message), indent=2)

@@ -105,6 +105,8 @@ class Pending:
     """Those who have."""
     over_cap: bool = False
     """Whether approving it lets the call pass a cap."""
+    retryable: bool = False
+    """Whether it is an undo or a resumable call that cannot go on: `approve` tries it again, and `deny` gives it up."""
 
     def __post_init__(self) -> None:
         # These would be the session's own objects. Editing them must not change which calls are held or approved.

@@ -14,11 +14,8 @@ from outlast.fleet.client import shared_store
 from outlast.journal import StoreLike
 from outlast.journal.postgres import PostgresStore
 from outlast.runtime import clock
-from outlast.runtime.sessions import holds
-from outlast.service.gauges import StoreGauges
+from outlast.service.duties import Duties
 from outlast.service.notifications import Receiver
-from outlast.service.notifier import Notifier
-from outlast.service.timetable import Timetable
 from outlast.session import GRACE_SECONDS
 
 try:
@@ -68,13 +65,14 @@ async def run_worker(
     if not (max_concurrent_activities >= 1 and 1 <= heartbeat_timeout <= 3600 and 0 <= grace < math.inf):
         raise UsageError("A worker needs an activity, a heartbeat timeout of 1 to 3600 s, and a grace of 0 s or more.")
     shared = shared_store(store)
-    notifier, timetable = Notifier(shared, [agent], webhook), Timetable(shared, [agent])
+    duties = Duties(shared, [agent], webhook)
     # On a task queue shared by mistake, this name keeps a session from workers that could not find or run it.
     name = f"outlast-{agent.name}-{await shared.identity()}"
 
     @activity.defn(name=name)
     async def advance_session(session_id: str) -> float | None:
-        return await advance(agent.session(session_id, store=shared, deps=deps), agent.name, shared, notifier, grace)
+        session = agent.session(session_id, store=shared, deps=deps)
+        return await advance(session, agent.name, shared, duties.notifier, grace)
 
     worker = Worker(
         client,
@@ -102,13 +100,10 @@ async def run_worker(
             rpc_timeout=_PATIENCE,
         )
 
-    await timetable.fire_due()
+    await duties.begin()
     working = asyncio.create_task(worker.run())
-    duties = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), timetable.keep()
-    others = [
-        asyncio.create_task(duty)
-        for duty in (*duties, notifier.keep(), holds.keep_releasing(shared), StoreGauges(shared).keep())
-    ]
+    loops = stop.wait(), _relay(shared, agent.name, wake), _wake_stranded(shared, agent.name), *duties.loops()
+    others = [asyncio.create_task(loop) for loop in loops]
     log.info("Working for the agent %s on the task queue %s", agent.name, worker.task_queue)
     try:
         done, _ = await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)

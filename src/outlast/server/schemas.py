@@ -120,6 +120,7 @@ class PendingRow(BaseModel, from_attributes=True):
     idempotency_key: str | None
     still_running: bool = Field(description="Whether the unknown call may yet act.")
     undoable: bool = Field(description="Whether it is a partly done call whose steps can be undone.")
+    retryable: bool = Field(description="Whether it cannot go on: approve tries it again, and deny gives it up.")
     answer_schema: dict[str, Any] | None = Field(alias="schema", description="The JSON Schema of a question's answer.")
     expires_at: datetime | None
     approvers: int = Field(description="How many different people must approve.")

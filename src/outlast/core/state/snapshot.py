@@ -26,7 +26,7 @@ def _operation_fields() -> type[msgspec.Struct]:
 
 def pack(state: State, prepare: Callable[[Any], Any] = lambda struct: struct) -> PackedState:
     """`prepare` may replace the state, and the fields of each operation, before they are encoded."""
-    packed, fields = PackedState(b"", [], []), _operation_fields()
+    packed = PackedState(b"", [], [])
     named: dict[str, Operation] = {}
     unpacked: list[Operation] = []
 
@@ -42,6 +42,7 @@ def pack(state: State, prepare: Callable[[Any], Any] = lambda struct: struct) ->
 
     packed.state = msgspec.json.encode(prepare(state), enc_hook=reference)
     for operation in unpacked:  # It grows as steps are met.
+        fields = _operation_fields()
         own = fields(*(getattr(operation, name) for name in fields.__struct_fields__))
         packed.operations.append(msgspec.json.encode(prepare(own), enc_hook=reference))
     return packed

@@ -168,6 +168,7 @@ def unknown(doubt: ev.Doubted, held: ToolCall | None = None, schema: dict[str, A
         idempotency_key=doubt.key or None,
         still_running=doubt.left_running,
         undoable=has_undo(doubt),
+        retryable=doubt.kind in ("undo", "stuck") and not held,
         schema=schema or doubt.schema,
     )
 

@@ -1,19 +1,15 @@
 """Releasing the calls that the ledger holds, once the effect that holds one has moved on."""
 
-import asyncio
 from contextlib import suppress
 
 from outlast import events as ev
-from outlast.core.text import describe
 from outlast.core.tree import pending
 from outlast.errors import SessionEnded
 from outlast.journal import Store
 from outlast.runtime.sessions import inbox
-from outlast.runtime.sessions.journal import Journal, log
+from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import deliver_mail
 from outlast.runtime.sessions.tree import TreeWriter
-
-_LOOK_SECONDS = 0.5
 
 
 async def release_own(tree: TreeWriter) -> None:
@@ -32,13 +28,3 @@ async def release_all(store: Store) -> None:
         with suppress(SessionEnded):
             await inbox.post(store, hold.root_id, ev.Released(hold.call, hold.question), f"release {hold.question}")
             await deliver_mail(Journal(store, hold.root_id))
-
-
-async def keep_releasing(store: Store) -> None:
-    while True:
-        try:
-            await release_all(store)
-        except Exception as error:  # A runner must outlive any fault of its store.
-            log.warning("Cannot look for held calls to release: %s", describe(error))
-            await asyncio.sleep(4 * _LOOK_SECONDS)
-        await asyncio.sleep(_LOOK_SECONDS)
