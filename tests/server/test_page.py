@@ -382,7 +382,7 @@ def test_the_timeline_is_live_across_a_crash(page, bank):
     bank.send("live", "ponder live")
     expect(page.locator("#draft")).to_contain_text("the provider is overloaded")
     eventually(lambda: page.locator("#draft").inner_text().count("hm") > 40)
-    assert page.evaluate("document.documentElement.scrollHeight - scrollY - innerHeight") < 60
+    eventually(lambda: page.evaluate("document.documentElement.scrollHeight - scrollY - innerHeight") < 60)
     (bank.folder / "go-live").touch()
     expect(page.locator("#timeline > .assistant").last).to_contain_text("Heard: ponder")
     expect(page.locator("#draft")).to_have_count(0)

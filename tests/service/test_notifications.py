@@ -87,6 +87,7 @@ async def test_a_webhook_is_signed_and_repeated_under_one_id_until_it_is_taken(t
 
 async def test_a_receiver_that_hangs_holds_up_no_turn_and_no_other_receiver(tmp_path, monkeypatch):
     monkeypatch.setattr(notifications, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(notifications, "RECEIVER_SECONDS", 600)
     release, hung, got = asyncio.Event(), [], []
 
     async def hang(notification):
@@ -96,7 +97,8 @@ async def test_a_receiver_that_hangs_holds_up_no_turn_and_no_other_receiver(tmp_
     session = waiting_agent(hang).session("s", store=tmp_path)
     [pending] = (await session.run("Go")).pending
     both = asyncio.create_task(notifications.deliver(session.store, "s", [hang, got.append]))
-    await until(lambda: hung and got and b"notified" in (tmp_path / "s.jsonl").read_bytes())
+    await until(lambda: hung and got)
+    assert await notifications.deliver(session.store, "s", [None, got.append])  # It waits until the first is recorded.
     await session.approve(pending.id)
     assert (await session.resume()).output == "Done."
     release.set()
