@@ -159,6 +159,18 @@ async def test_effects_are_found_by_order_customer_and_approver_and_filtered(tmp
         assert (await listed(client, "sessions?q=BIG&agent=other"))[0] == []
 
 
+async def test_a_session_with_no_effect_is_found_by_its_present_context(any_store):
+    agent = Agent(ScriptedModel(["Hello."]))
+    for id, customer in ("a", "Zoë Lee"), ("b", "Ann Lee"), ("c", "Zoë"), ("d", "Zoë"):
+        await agent.session(id, store=any_store, context={"customer": customer}).run("Hi")
+    await agent.session("c", store=any_store).set_context({"customer": "Bo"})
+    wanted = {"ZOË": ["d", "a"], "lee+zoë": ["a"], "bo": ["c"], "zo": []}
+    async with serving(any_store, None) as client:
+        assert {words: (await listed(client, f"sessions?q={words}"))[0] for words in wanted} == wanted
+        await agent.session("d", store=any_store).delete()
+        assert (await listed(client, "sessions?q=zoë&state=deleted"))[0] == []
+
+
 async def test_sessions_found_by_id_and_by_effect_are_paged_as_one_list(tmp_path):
     shop, ids = Shop(tmp_path), [f"lamp-{number}" if number % 3 else f"chat-{number}" for number in range(54)]
     for id in ids:

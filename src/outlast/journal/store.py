@@ -139,6 +139,9 @@ class Store(Protocol):
         Some may not fit `words`, `by` or `state`: the caller has their text, and judges those again.
         """
 
+    async def roots_with_context(self, words: str, limit: int) -> list[str]:
+        """Up to `limit` roots whose present context has all these whole words, in any letter case. It may scan."""
+
     # Processes
 
     async def process_id(self) -> str:

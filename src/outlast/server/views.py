@@ -145,7 +145,7 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         )
         also, is_partial = set[str](), False
         if q.strip():
-            also, is_partial = await sessions.with_effects(runner.store, q)
+            also, is_partial = await sessions.in_ledger(runner.store, q)
             also |= {card.root_id for card in await cards_with(q)}
         found = await sessions.listed(runner.store, query, also)
         found = replace(found, sessions=[await recounted(runner.store, summary) for summary in found.sessions])

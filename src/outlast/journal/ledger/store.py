@@ -10,6 +10,7 @@ from outlast import events as ev
 from outlast.core.ledger import retention, rivals
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
 from outlast.core.ledger.entries import LedgerEntry, Reservation, Standing
+from outlast.core.ledger.words import checksums, words_in
 from outlast.errors import SessionExists, WriterDisplaced
 from outlast.journal import codec, data
 from outlast.journal.effect_query import EffectQuery, Listed
@@ -77,6 +78,10 @@ class LedgerStore(ABC):
 
     async def effects(self, query: EffectQuery) -> list[Listed]:
         return await self._with_ledger(lambda ledger: ledger.effects(query))
+
+    async def roots_with_context(self, words: str, limit: int) -> list[str]:
+        wanted = checksums(words_in(words)).split()
+        return await self._with_ledger(lambda ledger: ledger.roots_with_context(wanted, limit)) if wanted else []
 
     async def _retained(self, root_id: str, children: Collection[str]) -> list[ev.Retained]:
         """For the tombstone of a tree whose writer the caller is."""
@@ -227,6 +232,15 @@ class Ledger:
         found = {id: (entry := entries.decode(text), entry.standing()) for id, text, _, _ in rows}
         found |= (await self.current([id for id, (_, standing) in found.items() if standing.state == "running"]))[1]
         return [Listed(*found[id], f"{at}-{id}", bool(withholds)) for id, _, at, withholds in rows]
+
+    async def roots_with_context(self, wanted: list[str], limit: int) -> list[str]:
+        await self.catch_up()
+        found, after = list[str](), ""
+        while len(found) < limit and (texts := await self.tables.bookmarks_with(wanted, after, limit)):
+            for mark in map(bookmarks.decode, texts):
+                after, words = mark.id, mark.contexts[-1].words.split() if mark.contexts else []
+                found += [mark.id] if mark.id == mark.root_id and set(words).issuperset(wanted) else []
+        return found[:limit]
 
     async def ended_holds(self) -> list[EndedHold]:
         if not (holds := await self.tables.watched_holds()):

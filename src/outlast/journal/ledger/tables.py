@@ -188,6 +188,14 @@ class Tables(ABC):
         rows = await self.rows("select bookmark from outlast.bookmarks where session_id = $1", session_id)
         return rows[0][0] if rows else None
 
+    async def bookmarks_with(self, checksums: list[str], after: str, limit: int) -> list[str]:
+        """Those that have each of these anywhere, in the order of their journals' ids."""
+        having = "".join(f" and bookmark like ${n}" for n, _ in enumerate(checksums, 2))
+        query = (
+            f"select bookmark from outlast.bookmarks where session_id > $1{having} order by session_id limit {limit}"
+        )
+        return [text for (text,) in await self.rows(query, after, *(f"%{each}%" for each in checksums))]
+
     async def watched_holds(self) -> list[HoldRow]:
         query = """
             select root_id, session_id, call, question, effect, state from outlast.holds where watched

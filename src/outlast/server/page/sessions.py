@@ -1,4 +1,4 @@
-"""The search in Sessions. A store knows only ids and agents, so this adds the sessions that effects and cards name."""
+"""The search in Sessions. A list matches only ids and agents, so this adds what contexts, effects and cards name."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,17 +10,18 @@ from outlast.journal.effect_query import EffectQuery
 from outlast.reports import effects
 from outlast.server.page import search
 
-MOST_EFFECTS = 200
+MOST_FOUND = 200
 
 
-async def with_effects(store: Store, words: str) -> tuple[set[str], bool]:
-    """The roots of the newest effects that have these words, and whether older ones have them too."""
+async def in_ledger(store: Store, words: str) -> tuple[set[str], bool]:
+    """The roots whose context or newest effects have these words, and whether there are more."""
     try:
-        query = EffectQuery(words=words, limit=MOST_EFFECTS)
+        query = EffectQuery(words=words, limit=MOST_FOUND)
     except UsageError:  # Such as "-", which can still be part of an id.
         return set(), False
     page = await effects.page(store, query)
-    return {effect.root_id for effect in page.effects}, page.next is not None
+    roots = await store.roots_with_context(words, MOST_FOUND + 1)
+    return {*roots, *(effect.root_id for effect in page.effects)}, page.next is not None or len(roots) > MOST_FOUND
 
 
 async def listed(store: Store, query: SessionQuery, also: Iterable[str]) -> Page:

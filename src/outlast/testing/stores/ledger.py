@@ -338,6 +338,13 @@ class LedgerTests:
         assert (paid.output, paid.context, paid.approved_by) == ("the result of c", {"shop": "Straße"}, ("Ann Lee",))
         assert (first.effects[1].output, first.effects[1].resolved_by) == ([1], "bo")
 
+    async def test_a_root_is_found_by_the_words_of_its_present_context(self, begin, store):
+        _, moved = await begin("a", {"shop": "North End"}), await begin("b", {"shop": "north"})
+        assert sorted(await store.roots_with_context("NORTH", 5)) == ["a", "b"]
+        await moved.add(ev.ContextSet({"shop": "south"}))
+        assert await store.roots_with_context("shop north", 5) == ["a"]
+        assert len(await store.roots_with_context("shop", 1)) == 1
+
     async def test_an_empty_store_has_an_empty_ledger(self, store):
         assert (await store.ended_holds(), await store.effect_state("\0")) == ([], None)
         assert await effects("a word", store=store) == []
