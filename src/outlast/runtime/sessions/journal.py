@@ -184,6 +184,11 @@ class Journal:
         if self._failure or self._unsynced:
             self._reset([])  # The state ran ahead of the store.
 
+    @property
+    def is_reusable(self) -> bool:
+        """False if its writer was stopped before it could close it, so that its state may be ahead of the store."""
+        return not (self._log or self._failure or self._unsynced)
+
     def record(self, event: E) -> E:
         if self._failure:
             raise self._failure

@@ -22,6 +22,8 @@ class RecentJournals:
         return journal if journal and journal.store is store else Journal(store, session_id)
 
     def give_back(self, journal: Journal) -> None:
+        if not journal.is_reusable:
+            return
         place = journal.store.locate(journal.id)
         self._idle[place], self._sizes[place] = journal, journal.size
         for oldest in list(self._sizes)[:-1]:
