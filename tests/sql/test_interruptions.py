@@ -34,11 +34,15 @@ def kill(url, store, way, mode, when):
 
 
 @pytest.mark.parametrize(("way", "mode", "when"), KILLS)
-async def test_a_kill(url, store, way, mode, when):
+async def test_a_kill(url, store, way, mode, when, caplog):
     kill(url, store, way, mode, when)
     async with engine_for(url, mode == "async") as engine:
         assert await ask(way, credit_tool(engine), store) == "Credited 500."
     assert credits(url) == [("7", 500)]
+    doubt, resolution = (record for record in caplog.records if hasattr(record, "outlast_event"))
+    assert (doubt.outlast_event, doubt.call_id) == ("doubt", resolution.call_id)
+    verified = "happened, by verify." if when == "after the commit" else "not happened, by verify."
+    assert resolution.getMessage().endswith(f"resolved as {'happened, by retry.' if way == 'guard' else verified}")
 
 
 # A step is not told of another session's success: the ledger holds it for a person, with or without a kill.

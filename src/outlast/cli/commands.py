@@ -65,7 +65,8 @@ def run() -> None:
     if logging.lastResort:
         logging.lastResort.setFormatter(_SafeFormatter())
         # A command says these in its own words.
-        logging.lastResort.addFilter(lambda record: getattr(record, "outlast_event", "") not in ("doubt", "stopped"))
+        shown = "doubt", "resolution", "stopped"
+        logging.lastResort.addFilter(lambda record: getattr(record, "outlast_event", "") not in shown)
     try:
         app(prog_name="outlast")
     except OutlastError as error:

@@ -7,7 +7,7 @@ from outlast import events as ev
 from outlast.core.state.session import State
 
 log = logging.getLogger("outlast")
-NOTABLE = frozenset({ev.Doubted, ev.CallWaiting, ev.CallResult, ev.TurnEnd, ev.InFlightEnd})
+NOTABLE = frozenset({ev.Doubted, ev.Resolved, ev.CallWaiting, ev.CallResult, ev.TurnEnd, ev.InFlightEnd})
 
 
 def note(
@@ -36,6 +36,12 @@ def observe(event: ev.Event, state: State) -> None:
             note(
                 logging.WARNING, "doubt", text, state, tool=event.tool, call_id=event.call, session_id=event.session_id
             )
+        case ev.Resolved():
+            # Whoever was warned of a doubt must see that it is over, unless a person has just said so.
+            level = logging.INFO if event.by == "person" else logging.WARNING
+            outcome = "not happened" if not event.happened else "an error" if event.is_error else "happened"
+            text = "an unknown outcome was resolved as %(outcome)s, by %(by)s."
+            note(level, "resolution", text, state, outcome=outcome, by=event.by, call_id=event.call)
         case ev.CallWaiting(kind="doubt" | "repeat" | "effect") if event.doubt != event.call:
             text = "a call to %(tool)s is held, since it may be a repeat."
             note(logging.INFO, "hold", text, state, tool=event.tool, call_id=event.call)
