@@ -103,10 +103,10 @@ class Driver(CallEngine):
                 self._slots.release()
             self.leave_queue()
         operation = self.operation
-        if operation.result and (
-            operation.receipt or operation.kind == "undo" or operation.id in self.run.tree.awaited
-        ):
+        if operation.result and (operation.receipt or operation.kind == "undo"):
             self.run.tree.notify()
+        elif operation.result and operation.id in self.run.tree.awaited:
+            self.run.tree.notify(self.run.tree.awaited.pop(operation.id))
 
     async def verify_only(self) -> None:
         """Let `verify` settle the operation's doubt if it can, and do nothing else."""

@@ -116,10 +116,10 @@ class TreeWriter(TreeReader):
         self.halt: ev.RestReason | None = None
         """Why everything is to be interrupted, leaving the turn resumable."""
         self.failure: BaseException | None = None
-        self.watchers: dict[Callable[[], None], None] = {}
-        """Each is called whenever a blocked operation may have been freed."""
-        self.awaited: set[str] = set()
-        """The calls whose end a repeat of them waits for."""
+        self.watchers: dict[Callable[[list[str] | None], None], None] = {}
+        """Each is called whenever a blocked operation may have been freed, with the calls to look at if known."""
+        self.awaited: dict[str, list[str]] = {}
+        """For a call, the operations that wait for its end, such as its repeats."""
         self.claiming = asyncio.Lock()
         self.moment = 0
         """It changes whenever something is recorded about an operation, in any journal of the tree."""
@@ -139,8 +139,10 @@ class TreeWriter(TreeReader):
     async def _load_tree(self) -> None:
         await self._fold_children()
         await self._find_abandoned()
-        waits = (operation.wait for _, operation in self.state.open_operations())
-        self.awaited = {wait.on[0] for wait in waits if wait and wait.kind == "match"}
+        self.awaited = {}
+        for _, operation in self.state.open_operations():
+            if operation.wait and operation.wait.kind == "match":
+                self.awaited.setdefault(operation.wait.on[0], []).append(operation.id)
 
     async def _find_abandoned(self) -> None:
         found = await processes.abandoned_attempts(self.root.store, self.state, self._writer_lives)
@@ -196,11 +198,15 @@ class TreeWriter(TreeReader):
         for wakeup in self._sleepers:
             wakeup.wake()
 
-    def notify(self) -> None:
-        """Say that a blocked operation may have been freed."""
+    def notify(self, only: Iterable[str] = ()) -> None:
+        """Say that a blocked operation may have been freed: one of these, or else any."""
+        freed = [operation for id in only for operation in self.state.path_to(id).values()]
+        # A model's call has no task while it is blocked, so nothing need wake for it. A step's body may be asleep.
+        calls = [each.id for each in freed] if freed and all(each.call for each in freed) else None
         for watcher in list(self.watchers):
-            watcher()
-        self.wake()
+            watcher(calls)
+        if calls is None:
+            self.wake()
 
     def notify_at(self, deadline: datetime | None) -> None:
         """Have `notify` called soon after this time, if the run lasts that long."""
@@ -234,7 +240,7 @@ class TreeWriter(TreeReader):
             elif type(event) not in ROOT_EVENTS:
                 journal.record(event)
                 if type(event) is ev.CallWaiting and event.kind == "match":
-                    self.awaited.update(event.on)
+                    self.awaited.setdefault(event.on[0], []).append(event.call)
             elif isinstance(event, ev.Resolved | ev.Signalled):
                 self.admit(event)  # The same one, or another resolution, may already be on record.
             else:
@@ -311,7 +317,7 @@ class TreeWriter(TreeReader):
             self._record_in_root(event)
             if isinstance(event, ev.SuspendRequested):
                 self._graces.append(asyncio.get_running_loop().call_later(event.grace, self.interrupt, "suspended"))
-            self.notify()
+            self.notify([event.call] if isinstance(event, ev.Decided) else ())
 
     async def read_mail(self, even_if_unannounced: bool = False) -> None:
         async with self._reading:

@@ -1,7 +1,6 @@
 """A model's call. Unlike a step, it can delegate to a sub-agent, or be a resumable tool with steps of its own."""
 
 from collections.abc import Awaitable, Callable
-from itertools import takewhile
 
 from outlast import events as ev
 from outlast.core.calls.facts import Action, Delegate
@@ -18,8 +17,8 @@ from outlast.runtime.operations.driver import Driver, StepDriver
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.steps.replay import Replay
 from outlast.runtime.steps.tools import StepTools
+from outlast.runtime.turns.folder_order import FolderOrder
 from outlast.toolsets import outcomes
-from outlast.toolsets.tool import AnyTool
 
 
 class CallDriver(Driver):
@@ -29,9 +28,10 @@ class CallDriver(Driver):
         call: Operation,
         relations: RepeatFinder | None,
         delegate: Callable[["CallDriver"], Awaitable[None]],
+        order: FolderOrder,
     ) -> None:
         super().__init__(run, call, relations)
-        self._delegate = delegate
+        self._delegate, self._order = delegate, order
         self._step_tools: StepTools | None = None
 
     def may_move(self) -> bool:
@@ -50,17 +50,8 @@ class CallDriver(Driver):
         elif stopping:
             self.facts.ending = Ending(stopping.reconcile, settles_doubts=call.resumable)
         if self.tool and self.tool.folder and not call.started:
-            self.facts.follows = self._predecessor(self.tool)
+            self.facts.follows = self._order.predecessor(call, self.tool.read_only, self.run.state.open_turn.open)
         return super().decide()
-
-    def _predecessor(self, tool: AnyTool) -> str | None:
-        """The nearest open call before this one in its reply that uses the same folder, unless both only read."""
-        call, found = self.operation, None
-        for earlier in takewhile(lambda other: other is not call, self.run.state.open_turn.open.values()):
-            other = self.run.tool(earlier.tool) if earlier.seq == call.seq else None
-            if other and other.folder == tool.folder and not (other.read_only and tool.read_only):
-                found = earlier.id
-        return found
 
     async def act(self, action: Action) -> None:
         match action:

@@ -15,6 +15,7 @@ from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.turns.calls import CallDriver
+from outlast.runtime.turns.folder_order import FolderOrder
 from outlast.toolsets.context import ToolContext
 
 
@@ -59,7 +60,8 @@ async def carry_out(root: AgentRun, call: Operation) -> None:
         if run.agent.toolsets and not run.tool(call.tool):
             run.tools = await stack.enter_async_context(run.agent.connected())
         tool = run.tool(call.tool)
-        await _ReversalDriver(run, call, RepeatFinder(run, tool) if tool else None, _never_delegates).drive()
+        relations = RepeatFinder(run, tool) if tool else None
+        await _ReversalDriver(run, call, relations, _never_delegates, FolderOrder(run.tool)).drive()
     if root.tree.failure:
         raise root.tree.failure
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from outlast.core.operations.operation import Operation
 from outlast.errors import JournalWriteError, OutlastError, StoreError
@@ -11,12 +11,14 @@ from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.jobs import Wakeup
 from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.turns.calls import CallDriver
+from outlast.runtime.turns.folder_order import FolderOrder
 
 
 class Scheduler:
     def __init__(self, run: AgentRun, delegate: Callable[[CallDriver], Awaitable[None]]) -> None:
         self._run, self._tree, self._delegate = run, run.tree, delegate
         self._relations: dict[str, RepeatFinder] = {}
+        self._order = FolderOrder(run.tool)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._errors: list[OutlastError] = []
         self._changed = Wakeup()
@@ -30,7 +32,7 @@ class Scheduler:
     def driver(self, call: Operation) -> CallDriver:
         if call.tool not in self._relations and (tool := self._run.tool(call.tool)):
             self._relations[call.tool] = RepeatFinder(self._run, tool)
-        return CallDriver(self._run, call, self._relations.get(call.tool), self._delegate)
+        return CallDriver(self._run, call, self._relations.get(call.tool), self._delegate, self._order)
 
     async def work(self) -> None:
         """Move the open calls on, and return when the turn may have something new to decide."""
@@ -47,15 +49,15 @@ class Scheduler:
         if self._errors:
             await self.finish()
 
-    def start(self) -> None:
-        """Give each call that can move a task, now and whenever one is freed."""
+    def start(self, only: Iterable[str] | None = None) -> None:
+        """Give each call that can move a task, now and whenever one is freed. `only` may name other turns' calls."""
         run, tree = self._run, self._tree
         tree.watchers[self.start] = None
         if self._errors or not run.state.turn or (run.paused and not run.undoing):
             return
-        now = clock.now()
-        for id, call in run.state.turn.open.items():
-            if id in self._tasks:
+        now, calls = clock.now(), run.state.turn.open
+        for id in calls if only is None else only:
+            if id in self._tasks or not (call := calls.get(id)):
                 continue
             if tree.state.blocked(run.state, call, now):
                 tree.notify_at(tree.state.deadline(run.state, call))
