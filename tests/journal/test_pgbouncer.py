@@ -79,8 +79,11 @@ async def test_appends_are_durable_though_the_default_is_not(postgres_url, poole
     for table in "chunks", "inbox":
         sql(postgres_url, f"alter table outlast.{table} add sync text default current_setting('synchronous_commit')")
     await paying_agent([], [1]).run("Go.", session="s", store=store)
+    await asyncio.gather(*(paying_agent([], [n]).run("Go.", session=f"s{n}", store=store) for n in range(2, 5)))
     await store.post("s", b"mail")
     assert sql(url, "select sync from outlast.chunks union select sync from outlast.inbox") == [("on",)]
+    acquire = "select current_setting('synchronous_commit') from outlast.acquire(%s, gen_random_uuid(), 7, null)"
+    assert sql(url, acquire, "s") == sql(url, acquire, "new") == [("on",)]
     assert sql(url, "show synchronous_commit") == [("off",)]
 
 
