@@ -14,7 +14,7 @@ import griffe
 import pytest
 import typer.main
 
-from outlast import Session, events
+from outlast import Session, events, history
 from outlast.cli.commands import app
 from scripts import draw_operations
 from tests.support import forks
@@ -133,6 +133,13 @@ def test_the_reference_has_every_command_and_flag():
 
 def test_the_reference_has_every_event():
     assert {event.__struct_config__.tag for event in get_args(events.Stored)} - first_cells("journal.md") == set()
+
+
+def test_the_reference_has_every_rule_of_a_history():
+    source = "".join(file.read_text() for file in (ROOT / "src/outlast/history").glob("*.py"))
+    rules = set(re.findall(r'"((?:[acrg]|deepseek|compat)-[a-z-]+)"', source))
+    shared = {f"{prefix}-{name}" for prefix in "acrg" for name in ("shape", "unknown")}  # One sentence covers these.
+    assert rules - shared == set(re.findall(r"`(\w+-[a-z-]+)`", history.check.__doc__))
 
 
 @pytest.fixture(scope="module")

@@ -177,7 +177,10 @@ def doctor(
     timeout: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The longest wait for each check.")] = 120,
     as_json: JsonOption = False,
 ) -> None:
-    """Prove a model, key and endpoint with a few small, billed requests. Exits with 1 if a check fails."""
+    """Prove a model, key and endpoint with a few small, billed requests. Exits with 1 if a check fails.
+
+    A warning means that the feature works, but not well. If the first check fails, the others are skipped.
+    """
     if (model is None) == (agent is None):
         raise UsageError("Name either a model, as in `outlast doctor anthropic:NAME`, or an agent with --agent.")
     if agent is not None:

@@ -59,7 +59,10 @@ def check(file: File, format: FormatOption = None, as_json: JsonOption = False) 
 
 @app.command()
 def repair(file: File, format: FormatOption = None, output: Output = None, as_json: JsonOption = False) -> None:
-    """Write a mended copy of a message history, and list the changes on standard error."""
+    """Write a mended copy of a message history, and list the changes on standard error.
+
+    Do not redirect the output to the input file: the shell would empty that file before it is read.
+    """
     source = _read(file, format)
     _refuse_overwrite(source, output)
     repaired = history.repair(source.messages, format=source.format)

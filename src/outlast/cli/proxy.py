@@ -44,7 +44,13 @@ def mcp_proxy(
     elicit: Annotated[bool, typer.Option(help="Let the client's user decide about a held call.")] = True,
     store: StoreOption = None,
 ) -> None:
-    """Stand between an MCP client and a server, and hold any tool call that may repeat an earlier one."""
+    """Stand between an MCP client and a server, and hold any tool call that may repeat an earlier one.
+
+    The client talks to the proxy over standard input and output. It guards tool calls, and passes the rest on.
+
+    If the output from a person or verify does not fit the tool's output schema, the model gets an error result which
+    says that the call did take effect.
+    """
     from outlast.proxy.calls import ProxySettings
     from outlast.proxy.relay import Relay
     from outlast.toolsets.mcp.stdio import StdioClient

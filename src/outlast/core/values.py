@@ -15,7 +15,11 @@ Status = Literal["completed", "waiting", "suspended", "cancelled", "stopped"]
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds for each turn. `None` means no bound."""
+    """Bounds for each turn. `None` means no bound.
+
+    Two more are always on. If every call fails in 5 replies in a row, the model is warned, and after 10 the turn stops
+    with `circuit_breaker`. The third reply that announces calls and has none stops it with `malformed-stop-reason`.
+    """
 
     steps: int | None = None
     """Replies from the model. The calls of the last one still run."""
@@ -26,11 +30,16 @@ class Limits:
     depth: int = 3
     """Levels of sub-agents below this one. A deeper delegation gets an error result."""
     children: int = 8
-    """Sub-agents that run at once. Further ones queue."""
+    """Sub-agents that one parent runs at once, not counting those that wait. Further ones queue."""
     calls: int = 16
     """Tools that run at once. Further calls queue."""
     context_tokens: int | None = 150_000
-    """The size of the history at which it is compacted."""
+    """The size of the history at which it is compacted.
+
+    The size is estimated at four characters a token, and raised if the provider counts more. If the model gives no
+    summary, Outlast tries again at a size 10% larger, or uses excerpts once the provider refuses the history. Outlast
+    adds every unknown outcome and the newest 50 sub-agents to the summary, whose cost counts toward the turn's limits.
+    """
     result_chars: int | None = 40_000
     """How much of one result the model gets before it has to ask for more."""
     dollars: float | None = None

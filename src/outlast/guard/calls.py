@@ -76,7 +76,7 @@ class Guard:
         may not run.
 
         Args:
-            scope: Any string that names the conversation or job. Calls are compared only within one scope.
+            scope: Any string that names the conversation or job. Only the ledger compares calls across scopes.
             call_id: Your id for the call. The same id with the same arguments returns the recorded result.
             reply: An id for the model's reply that asked for the call. It cannot ask for one action twice.
             seen: The call ids of the successful results that your saved history holds. With it, a result that you

@@ -35,6 +35,7 @@ class Problem(Struct, frozen=True, gc=False):
     """Something in a history that a provider refuses (an error), or that only some refuse (a warning)."""
 
     rule: str
+    """Its id, such as `a-answered`. `check` lists them all."""
     severity: Literal["error", "warning"]
     index: int
     """The message's place in the input, from 0."""

@@ -218,6 +218,9 @@ class AnthropicModel(SDKAdapter):
     `max_tokens` is 16,384 by default, plus any thinking budget. Signatures cover all that comes before them, so
     thinking from before a compaction, or a change of tools or instructions, is left out. The Bedrock and Vertex clients
     encode the whole history again for each request.
+
+    If Anthropic's code execution calls the agent's own tools, those calls have the usual guarantees. With the setting
+    `fallbacks`, the calls of a model that declined halfway are not run.
     """
 
     size_limits = SizeLimits(request_bytes=32_000_000, images=100, image_bytes=5 * 2**20)

@@ -113,7 +113,11 @@ class Model(ABC):
     name: str
     """`protocol:model`. It is journaled, so it holds no secret."""
     retries: int = 5
-    """How often a transient error is tried again."""
+    """How often a transient error is tried again.
+
+    The pauses double from half a second to 30 seconds. Each is cut by up to a quarter, so that sessions spread out.
+    If the provider names a wait, that is used instead. One above 120 seconds, or 10 with a fallback, ends the retries.
+    """
     size_limits: SizeLimits | None = None
     """Outlast keeps requests within these by leaving out old attachments."""
     prices: Prices | bool | None = None

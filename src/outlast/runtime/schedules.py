@@ -24,6 +24,7 @@ class Schedule:
     A line with a fixed hour and minute fires once when the clocks change: at the first 01:30 when they go back, and at
     03:00 for a 02:30 that they skip. Other lines fire whenever the clock shows a matching time. Sunday is 0 or 7. A
     firing's `context["schedule"]` holds `name`, `cron`, `zone` and `at`. Deleting a firing does not make it fire again.
+    Only a runner can create a firing's session, which then takes messages and decisions like any other.
 
     Args:
         name: Part of each firing's session id: 1 to 40 ASCII letters, digits, `_` and `-`.

@@ -22,8 +22,8 @@ class Caller:
 
     Args:
         name: It owns the sessions that this caller makes, and is recorded as the `by` of their decisions. So it
-            must be unique and must not change, like a user's id.
-        context: It is recorded with each session that this caller makes.
+            must be unique and must not change, like a user's id. A request that gives another `by` gets 403.
+        context: It is recorded with each session that this caller makes. A request that gives its own gets 403.
         operator: Whether the caller sees every session, and may approve, deny, resolve, signal and delete.
     """
 

@@ -33,7 +33,11 @@ class Trial:
     """One run of the turn, from a fresh start to its end."""
 
     boundary: str | None
-    """Where it crashed. None for the run with no crash."""
+    """Where it crashed. None for the run with no crash.
+
+    At `after the effect of refund#1`, the first call of `refund` has returned, and its result is not recorded. A slash
+    leads into a sub-agent or to a step, as in `clerk#2/refund#1`. Names do not depend on the order of parallel calls.
+    """
     deps: Any = None
     """What `setup` returned."""
     result: Result[Any] | None = None

@@ -55,7 +55,11 @@ class ToolContext(Generic[DepsT]):
     """A tool's parameter of this type is filled in by Outlast, and hidden from the model.
 
     Its methods work only in a `resumable` tool. Each takes a name, by which a later run of the tool finds the
-    recorded result. A name that is used again, as in a loop, is numbered.
+    recorded result. A name has up to 200 printable characters, and one that is used again, as in a loop, is numbered.
+    The value of a step, a signal, a callback or an answer has up to 1 MiB of JSON.
+
+    The tool is suspended once no step is running and all its branches wait. A branch that then awaits something other
+    than these methods gets 5 more seconds. After that it is cancelled, and it runs again when the call wakes.
     """
 
     idempotency_key: str

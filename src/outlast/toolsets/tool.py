@@ -255,16 +255,17 @@ def tool(
 
     A parameter is described by its entry in the docstring, or by `Annotated[int, "text"]`. Each key of an unpacked
     `TypedDict` is a parameter. The model does not see a `ToolContext`, an argument that `functools.partial` has bound,
-    or a parameter with a default whose type JSON cannot express.
+    or a parameter with a default whose type JSON cannot express. A list or an object that the model sends as JSON text
+    is decoded, unless the parameter also accepts a string.
 
     The model gets a string as it is, an `Attachment` as an attachment, and any other result as JSON, with binary data
     in base64 and secrets masked.
 
     Args:
         if_interrupted: For a call that started and has no result: `report` that to the model, `retry` it under the
-            same key, or `ask` a person.
+            same key, or `ask` a person. A retry after an error waits half a second, and the next one a second.
         verify: `verify(ctx, arguments)` looks up what became of such a call: `Happened(output)`, `NotHappened()`, or
-            `None` if it cannot tell.
+            `None` if it cannot tell. It is never asked about a call of another agent's tool of the same name.
         identity: The arguments that make two calls the same action, in any session. `context.KEY` takes a part from
             the session's context. Without it, an unknown outcome holds every new call of the tool in its session.
         once: For how long a success holds every call with its identity: `True` for ever, or a duration. By default
@@ -286,6 +287,7 @@ def tool(
         resumable: The tool's effects are steps (`ctx.step`), and it may wait for days. After a crash or a wait its
             body runs again from the top, and finished steps give their recorded results.
         undo: `undo(ctx, arguments, output)` reverses a finished step, if its resumable call raises or is cancelled.
+            The step's other options, such as `verify` and `approval`, do not apply to the undo.
         background: The model gets a receipt at once and goes on. It is told of the outcome later.
         enabled: `enabled(ctx)` says, once a turn, whether the tool is offered to the model and may run.
     """

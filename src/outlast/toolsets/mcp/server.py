@@ -50,14 +50,15 @@ class MCPServer(Toolset):
     Each option of `@tool` may be given here, for all its tools. `timeout` is 60 seconds by default.
 
     Each running turn has a connection of its own. Inside `async with server:`, or with `keep_alive`, the sessions on
-    one event loop share one instead.
+    one event loop share one instead. A command that Outlast disconnects from gets two seconds to exit, then SIGTERM,
+    and two seconds later SIGKILL. A server may speak the protocol versions from 2024-11-05 to 2026-07-28.
 
     In a tool's name, a character that providers refuse becomes `_`. Arguments are checked against the tool's schema
     before approval, though a remote `$ref` is never fetched. The model gets a result's text and structured content,
-    and its images and PDFs as attachments.
+    and its images and PDFs as attachments. A tool that the server keeps for its own user interface is never offered.
 
     Args:
-        env: Added to the few variables, such as PATH and HOME, that the command inherits.
+        env: Added to the only variables that the command inherits: HOME, LOGNAME, PATH, SHELL, TERM and USER.
         name: What messages call the server.
         prefix: Put before each tool's name, to keep it apart from others.
         include: The only tools to offer.
