@@ -48,8 +48,7 @@ def mcp_proxy(
 
     The client talks to the proxy over standard input and output. It guards tool calls, and passes the rest on.
 
-    If the output from a person or verify does not fit the tool's output schema, the model gets an error result which
-    says that the call did take effect.
+    If a person's or verify's output breaks the tool's schema, the model gets an error that says the call took effect.
     """
     from outlast.proxy.calls import ProxySettings
     from outlast.proxy.relay import Relay

@@ -76,7 +76,26 @@ def check(messages: Sequence[Any], *, format: Format) -> list[Problem]:
 
 
 def repair(messages: Sequence[Any], *, format: Format) -> Repaired:
-    """Repair every error that `check` finds, and leave the warnings. The input is not changed."""
+    """Repair every error that `check` finds, and leave the warnings. The input is not changed.
+
+    | Found | Repair |
+    |---|---|
+    | A call with no result | Adds a result that says the call **may have run** |
+    | A result in the wrong place | Moves it to its call |
+    | A result that answers no call | Keeps its text, marked as a tool's output. Its images become a note. |
+    | An exact copy of a call or a result | Removes the copy |
+    | An illegal id or name, or two open calls with one id | Renames the call, and its result with it |
+    | Arguments that are not a JSON object | Parses them, or keeps them under `raw_arguments` |
+    | A result of the wrong type | Writes it as text |
+    | Blank text, or an empty message | Removes it |
+    | Thinking with no signature, or a reasoning item that no item of the model follows | Removes it |
+    | An unanswered call of a provider's own tool | Replaces it with a note |
+    | A misplaced system message, for Anthropic | Turns it into marked user text |
+    | A lone surrogate (half an emoji) | Replaces it with U+FFFD |
+
+    Signed blocks, and fields and blocks that Outlast does not know, are kept. If a repair would leave the history
+    empty, or ending with the model's reply, it adds the user message `[Continue.]`.
+    """
     draft = mend(messages, format)
     return Repaired(draft.write() if draft.changes else list(messages), sorted(draft.changes, key=_position))
 

@@ -1,4 +1,19 @@
-"""Models: the protocol, and adapters for the providers' APIs. No SDK is imported before the first request."""
+"""Models: the protocol, and adapters for the providers' APIs. No SDK is imported before the first request.
+
+The built-in models do these things with no setting:
+
+- Prompt caching is on.
+- Reasoning is recorded with the provider's signatures, so it survives a crash. It goes back only to the model that
+  wrote it.
+- A tool's schema is translated into what the provider accepts. A rule that has to be dropped moves into the
+  description, and arguments are still validated against your original.
+- Compatible servers differ in which fields they accept. A model object remembers which optional fields its server has
+  refused, and leaves them out from then on.
+- `size_limits` are the lowest figures in the provider's documentation.
+- `Result.output` leaves out remarks such as "I'll search for that", and an opening `<think>` block. With an
+  `output_type`, the JSON may stand in a code fence or among prose. If two values fit equally well, the model is asked
+  again.
+"""
 
 from outlast.errors import UsageError
 from outlast.messages import SizeLimits

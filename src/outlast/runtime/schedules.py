@@ -26,6 +26,14 @@ class Schedule:
     firing's `context["schedule"]` holds `name`, `cron`, `zone` and `at`. Deleting a firing does not make it fire again.
     Only a runner can create a firing's session, which then takes messages and decisions like any other.
 
+    Times before a schedule was added, or got its present cron line or zone, do not count as missed. If a runner has
+    given up on the previous firing, that turn is ended, with nothing undone, and the new one runs.
+
+    A firing inherits the unknown outcomes of the one before. Resolve one in the newest firing, or in the one where it
+    arose, and later firings no longer inherit it. Other firings that have already inherited it must each be resolved
+    too. A firing that was ended or deleted passes nothing on. If a firing's journal is damaged, the next one holds the
+    calls of every tool.
+
     Args:
         name: Part of each firing's session id: 1 to 40 ASCII letters, digits, `_` and `-`.
         cron: Five fields, as in `0 9 * * mon-fri`. A sixth in front gives the seconds.

@@ -74,6 +74,14 @@ class Database:
 
         The options are those of `@tool`, except `verify`, `settle`, `fails_on`, `unknown_on` and `resumable`.
         A `read_only` tool stores no key, and its transaction is rolled back.
+
+        - A deadlock, a serialization failure or a locked SQLite file is tried again, for up to 45 seconds.
+        - If an interrupted attempt is still running, Outlast waits for its transaction to end, or stops it from
+          beginning one.
+        - The call is refused if the tool commits or rolls back, or if a PostgreSQL engine is set to autocommit.
+          Savepoints (`begin_nested()`) are allowed.
+        - Outlast cannot stop a tool from committing through the driver's underlying connection. If a tool does that and
+          then does not finish, a person is asked.
         """
 
         def make(function: Callable[..., Any]) -> AnyTool:

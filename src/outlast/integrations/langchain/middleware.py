@@ -42,6 +42,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
     give the id to use one answer twice in a step. Sub-agents share their parent's thread, so a tool that several call
     at once needs an `identity`.
 
+    With `durability="exit"` or no checkpointer, the guard can mistake a result that was trimmed in mid-turn for one
+    that was lost.
+
     Args:
         guard: The default is a `Guard` on the default store.
         tools: `@tool` options by tool name.

@@ -30,6 +30,9 @@ def guard_agent(agent: AgentT, guard: Guard | None = None, tools: Mapping[str, T
     model learns of it only by asking again. Results that only the provider keeps, as with `previous_response_id`, count
     as left out of the request.
 
+    If you have guarded one of the other agents separately, it keeps its own options. They must include this agent's, or
+    the run raises `UsageError`.
+
     Args:
         guard: The default is a `Guard` on the default store.
         tools: `@tool` options by tool name.

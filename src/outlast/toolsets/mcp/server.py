@@ -57,6 +57,14 @@ class MCPServer(Toolset):
     before approval, though a remote `$ref` is never fetched. The model gets a result's text and structured content,
     and its images and PDFs as attachments. A tool that the server keeps for its own user interface is never offered.
 
+    A call fails with `ErrorResult` if its result has `isError`. It fails with `NotSent` if no connection can be made,
+    or on HTTP 4xx other than 408, unless an earlier attempt may have run. Its outcome is unknown after a timeout, a
+    cancel, a lost connection, a JSON-RPC error, a request for more input, HTTP 408 or 5xx, or a reply that is
+    unreadable or over 64 MiB.
+
+    If the server has forgotten the session, as after a restart, the call is sent in a new one. If an answer's stream
+    breaks and its events have ids, it is read on from there, with up to three tries in a row.
+
     Args:
         env: Added to the only variables that the command inherits: HOME, LOGNAME, PATH, SHELL, TERM and USER.
         name: What messages call the server.

@@ -23,6 +23,12 @@ class Workspace:
 
     List it in an agent's `tools`. Each tool is also an attribute, so that an agent can be given only some.
 
+    - `read_file` reads UTF-8 text, up to 2,000 lines or 30,000 characters at a time.
+    - `search` finds up to 200 lines or files, leaving out what git ignores.
+    - `write_file` and `edit_file` change a file atomically. After a crash, hashes show whether they did. An edit keeps
+      the file's mode, line endings and byte order mark.
+    - `shell` runs a command, for up to 30 minutes by default. It keeps the first 10 KB and the last 20 KB of output.
+
     Args:
         approval: Whether a person must approve a command: a bool, or a function of its arguments, as for `@tool`.
         env: Added to the few variables, such as PATH and HOME, that a command inherits.
