@@ -87,6 +87,18 @@ async def test_an_undo_that_fails_waits_for_a_person_while_turns_go_on(tmp_path)
     assert len(depot.keys) == 5  # The second try had the key of the first.
 
 
+async def test_a_follow_up_that_is_asked_for_at_one_undo_comes_after_the_last(tmp_path):
+    depot, session, id = await partly_done(tmp_path, "All undone.", mail=False, unbill=[OutcomeUnknown()])
+    await session.undo(id)
+    [unknown] = await session.pending()
+    await session.resolve(unknown.id, Happened(), follow_up=True)
+    await session.resume()
+    assert depot.ledger == ["book", "bill", "unbill", "unbook"]
+    assert (await session.store.summary("s")).runnable
+    assert (await session.resume()).output == "All undone."
+    assert "These steps were undone: 'book', 'bill'" in depot.model.seen
+
+
 async def test_an_abandoned_undo_can_be_asked_for_again(tmp_path):
     depot, session, id = await partly_done(tmp_path, unbill=[ToolError("The bank is closed.")])
     await session.undo(id)

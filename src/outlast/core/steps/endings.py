@@ -235,7 +235,12 @@ class Endings:
         """The call that this one continued is over too. Whatever it left behind is now this call's."""
         settled = _settled(self._continued, result)
         if reversal := self.call.reversal:
-            return [replace(each, by="person", person=reversal.by, overrides=True) for each in settled]
+            # The model has nothing to hear until the last undo has ended, so a follow-up waits for that.
+            answers = (undo.doubt.resolution for undo in self.call.body.undos.values() if undo.doubt)
+            follow_up = any(answer and answer.follow_up for answer in answers)
+            return [
+                replace(each, by="person", person=reversal.by, overrides=True, follow_up=follow_up) for each in settled
+            ]
         return [*settled]
 
 
