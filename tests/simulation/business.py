@@ -119,6 +119,13 @@ class Business:
             if undone and not self._permits[whole(refunds[0].order)]:
                 self._false_results.append(result)
 
+    def undo_asked(self, order):
+        self._failed.add(order)
+
+    def undo_accepted(self, order):
+        """From now on its lines must be taken back, or be asked about again."""
+        self._shown.discard(order)
+
     def cancel_asked(self):
         self._cancel_asked = True
 

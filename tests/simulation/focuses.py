@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tests.simulation.kinds import Kind
-from tests.simulation.workflows import ask, pay, sleep, wait_for_callback, wait_for_signal
+from tests.simulation.workflows import ask, pay, pay_two, sleep, wait_for_callback, wait_for_signal
 
 
 class Focus(NamedTuple):
@@ -21,6 +21,7 @@ class Focus(NamedTuple):
     # `Scenario` explains the rest.
     freeing: float = 0.4
     impatience: float = 0
+    undoing: float = 0
     calls_per_reply: tuple = (1, 1, 2, 3)
     talks: bool = False
     punctual: bool = True
@@ -28,6 +29,8 @@ class Focus(NamedTuple):
 
 
 _LOST = {"tool: unknown after its effect": 0.9}
+_LOST_UNDOS = {"undo: unknown after its effect": 0.4}
+_LOST_STEPS = {"tool: unknown after its effect": 0.3, "network: request lands late": 0.2, "tool: fails": 0.1}
 _PAY, _CHARGE = Kind("pay"), Kind("charge", undoable=True)
 
 FOCUSES = {
@@ -52,6 +55,12 @@ FOCUSES = {
     "new defaults": Focus(Kind("refund", approved_above=0), {}, deploy="changes a default"),
     "lost undos": Focus(_CHARGE, {"tool: fails": 0.3, "undo: unknown after its effect": 1}, (pay, pay), impatience=0.9),
     "partly done": Focus(Kind("charge"), {"tool: fails": 0.4}, (pay, pay)),
+    "a person's undo": Focus(
+        _CHARGE, _LOST_UNDOS, (pay, pay_two, ask), actions=("run", "rewind", "answer", "answer"), undoing=0.8
+    ),
+    "a person's undo, and crashes": Focus(
+        _CHARGE, _LOST_STEPS, (pay, pay, sleep), actions=("run", "answer", "cancel"), undoing=0.8, mortality=0.6
+    ),
     "bad deploys": Focus(_CHARGE, {}, (pay, ask, ask), deploy="breaks a body"),
     "callbacks": Focus(_PAY, {}, (wait_for_callback,) * 2),
     "sleeps": Focus(_PAY, {}, (sleep,), actions=("resume",)),

@@ -54,6 +54,8 @@ class Call:
     """Of a resumable call: its steps, waits and undos."""
     until: str | None = None
     failed: bool = False
+    reversal: "Call | None" = None
+    """Of a partly done call: the operation that undoes it for a person."""
     receipt: dict | None = None
     cancelled: bool = False
     child: str | None = None
@@ -91,6 +93,11 @@ class Journal:
     unknown_in_request: list = field(default_factory=list)
     previous_request: tuple | None = None
     """None once an event allows the prefix to change."""
+
+    @property
+    def open_in_turn(self):
+        """A person's undo belongs to no turn."""
+        return [id for id, call in self.open.items() if (call.parent or call).kind != "reversal"]
 
     @property
     def unanswered(self):
@@ -203,7 +210,7 @@ class Ledger:
         journal.stopping = journal.stopping or event
 
     def _turn_end(self, journal, event):
-        self.require(journal.turn and not journal.open, EVERY_CALL_ANSWERED, "a turn ended with", *journal.open)
+        self.require(journal.turn and not journal.open_in_turn, EVERY_CALL_ANSWERED, "a turn ended with", *journal.open)
         status = journal.stopping["status"] if journal.stopping else "completed"
         self.require(event["status"] == status, MAIL, "a turn that was to be", status, "ended with", event)
         self.count(f"turn: {status} {event.get('reason', '').partition(' (')[0]}".strip())
@@ -309,7 +316,7 @@ class Ledger:
 
     def _resolution(self, root, event):
         call = self.calls[event["call"]]
-        overrides = event.get("overrides") and event["by"] in ("late_result", "retry")
+        overrides = event.get("overrides") and event["by"] in ("late_result", "retry", "person")
         in_doubt = overrides or (call.doubt and not call.resolution)
         self.require(in_doubt, MAIL, call, "is not in doubt, but got", event)
         self.count(f"resolved: {'happened' if event['happened'] else 'not happened'}, by {event['by']}")

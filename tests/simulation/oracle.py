@@ -221,7 +221,9 @@ class Oracle(StepLedger):
         for call in self.doubted.values():
             if not call.resolution and call.doubt["seq"] < root.completed_at[result.output]:
                 self.count("caller: told of an unknown outcome")
-                self.require(call.key in listed, rules.ONLY_WHAT_IS_PROVED, "the result hides the unknown", call)
+                # While a call is being undone, the question to answer is about the undo that is in doubt.
+                keys = {call.key, *(undo.key for undo in call.reversal.steps)} if call.reversal else {call.key}
+                self.require(keys & listed, rules.ONLY_WHAT_IS_PROVED, "the result hides the unknown", call)
 
     def sending(self, text):
         self._sent.setdefault(text, list(self._acknowledged))
@@ -264,7 +266,7 @@ class Oracle(StepLedger):
     def finish(self):
         for journal in self.journals.values():
             invariant = rules.RUNS_END if journal.id == ROOT else rules.OWNED_CHILDREN
-            self.require(not journal.turn and not journal.queue, invariant, journal.id, "has work left")
+            self.require(not (journal.turn or journal.queue or journal.open), invariant, journal.id, "has work left")
             self.require(not journal.owes_a_turn, rules.MAIL, "a resolution with follow_up started no turn")
             at_rest = journal.seq <= 1 or journal.last["type"] in ("in_flight_end", "session_end")
             self.require(at_rest, invariant, journal.id, "is left in flight")

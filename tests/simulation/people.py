@@ -16,6 +16,8 @@ async def answer_one(world, session, pending):
         await session.answer(pending.id, value)
         world.count("person: answers a question")
         world.oracle.answered(pending.id, "answer", value=value)
+    elif pending.undoable and random.random() < world.scenario.undoing:
+        await _undo(world, session, pending)
     elif pending.kind == "approval" or (pending.held and random.random() < world.scenario.freeing):
         await _decide(world, session, pending, approved=random.random() < 0.7)
     elif found := _find_out(world, pending):
@@ -48,6 +50,17 @@ async def _decide(world, session, pending, approved):
         return  # A colleague approved it, so it can no longer be edited, or the id now names its unknown outcome.
     world.count(f"person: {'approves' if approved else 'denies'}")
     world.oracle.answered(pending.id, "decision", approved=approved)
+
+
+async def _undo(world, session, pending):
+    world.business.undo_asked(pending.arguments["order"])
+    try:
+        await session.undo(pending.id)
+    except UsageError:  # A step or an undo is in doubt, or a repeat has taken the steps over.
+        world.count("person: is refused an undo")
+        return
+    world.count("person: undoes")
+    world.business.undo_accepted(pending.arguments["order"])
 
 
 def _perhaps_edit(world, pending):

@@ -53,6 +53,8 @@ class Scenario:
         self.deploy, self.only_actions = None, ()
         self.freeing, self.impatience = 0.4, 0
         """The chances that a person decides on a held call, and that a caller prompts again instead of answering."""
+        self.undoing = 0.5
+        """The chance that a person has a partly done call undone."""
         self.punctual = True
         """Whether callers see to a wait as soon as they can, or leave it until something else wakes the session."""
         self.calls_per_reply = (1, 1, 2, 3)
@@ -69,7 +71,7 @@ class Scenario:
         self.mortality, self.delegating = focus.mortality, 0.4 if focus.two_services else 0
         self.deploy, self.deploy_rate = focus.deploy, 0.8 if focus.deploy else 0
         self.only_actions, self.actions = focus.actions, 6 if focus.actions else 0
-        self.freeing, self.impatience = focus.freeing, focus.impatience
+        self.freeing, self.impatience, self.undoing = focus.freeing, focus.impatience, focus.undoing
         self.calls_per_reply, self.talks, self.punctual = focus.calls_per_reply, focus.talks, focus.punctual
         self.background = {"tools"} if focus.kind.background else set()
         self.calls, self.storm_ends_after, self.limits = 8, 6, Limits(result_chars=400)

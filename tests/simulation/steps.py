@@ -1,5 +1,6 @@
 """The journal oracle's reading of resumable calls: their steps, waits and undos. It imports no Outlast."""
 
+import hashlib
 import json
 from itertools import takewhile
 
@@ -21,6 +22,11 @@ def _to_undo(call):
     proposed = {step.step_name for step in call.steps if step.kind == "undo"}
     ran = [step for step in call.steps if step.kind == "step" and step.started_as("undoable") and _succeeded(step)]
     return sorted((step for step in ran if step.step_name not in proposed), key=lambda step: step.result["seq"])
+
+
+def _reversal_id(call_id):
+    """No event names the operation that a person's undo opens."""
+    return hashlib.blake2b(f'["{call_id}","reversal",""]'.encode(), digest_size=16).hexdigest()[:12]
 
 
 class StepLedger(Ledger):
@@ -54,17 +60,38 @@ class StepLedger(Ledger):
         self.calls[step.id] = journal.open[step.id] = step
         parent.steps.append(step)
 
+    def _undo_requested(self, root, event):
+        """It opens a call that has already failed, with the steps that the partly done one left standing."""
+        partial = self.calls[event["call"]]
+        is_partial = partial.doubt and partial.doubt.get("kind") == "partial" and not partial.resolution
+        self.require(is_partial, UNDO, partial, "is not partly done, but is to be undone")
+        call = Call(_reversal_id(partial.id), root, partial.name, partial.arguments, kind="reversal", failed=True)
+        self.require(not partial.reversal, UNDO, partial, "is to be undone twice")
+        call.starts.append({"resumable": True})
+        self.calls[call.id] = root.open[call.id] = partial.reversal = call
+        for left in partial.doubt["steps"]:
+            seq, stands = left.get("seq", 0), left.get("undoable")
+            if unsure := self.calls.get(left.get("doubt") or left.get("undo")):
+                self.require(found := unsure.resolution, UNDO, partial, "is to be undone while in doubt about", unsure)
+                happened = found["happened"] and not found.get("is_error")
+                stands = stands and happened == ("doubt" in left)
+                seq = max(seq, found["seq"]) if "doubt" in left else seq
+            if stands:
+                step = Call("", root, left["tool"], left["arguments"], kind="step", step_name=left["name"])
+                step.starts, step.result = [{"undoable": True}], {"seq": seq}
+                call.steps.append(step)
+
     def _doubt(self, root, event):
         super()._doubt(root, event)
         call, kind = self.calls[event["call"]], event.get("kind", "call")
-        healthy = call.kind not in ("call", "step", "undo", "conflict") or (call.steps and kind == "call")
+        healthy = call.kind not in ("call", "step", "undo", "reversal", "conflict") or (call.steps and kind == "call")
         self.require(not healthy, rules.ONLY_WHAT_IS_PROVED, call, "has no effect of its own, yet is in doubt")
         if kind == "stuck":
             explained = self.interruptions >= 3 if event["cause"].startswith("its process stopped") else self.deployed
             self.require(explained, rules.ONLY_WHAT_IS_PROVED, call, "is stuck for no reason:", event["cause"])
 
     def _turn_stopping(self, journal, event):
-        waiting = journal.turn.get("talks") and journal.open and not journal.stopping
+        waiting = journal.turn.get("talks") and journal.open_in_turn and not journal.stopping
         self.require(not waiting or event["reason"] != "superseded", rules.MAIL, "a prompt withdrew", *journal.open)
         super()._turn_stopping(journal, event)
 
@@ -77,7 +104,7 @@ class StepLedger(Ledger):
         if _succeeded(call):
             return
         decided = call.cancelled or any(found["happened"] and found["by"] == "person" for found in call.resolutions)
-        stopping = call.session.stopping
+        stopping = call.kind != "reversal" and call.session.stopping
         if not decided and (stopping["reason"] == "cancelled" if stopping else call.failed):
             self.require(not _to_undo(call), UNDO, call, "ended with no undo of", *_to_undo(call))
         undone = {step.step_name for step in call.steps if step.kind == "undo" and _succeeded(step)}

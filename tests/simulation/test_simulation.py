@@ -32,11 +32,15 @@ SITUATIONS = (
     "wait: timer fell due", "notice: tasks", "event: task_cancelled", "reply: repeats an open task",
     "disk: snapshot opened", "repeat: gets a notice", "host: gets a notice", "host: is held", "runner: started",
     "paid again: a person freed it from another session's call", "person: looks into another session's doubt",
+    "person: undoes", "person: is refused an undo", "cap: its window has moved on",
+    "paid again: a hold has ended", "paid again: a once has ended",
     *(f"paid again: knowingly, in a {kind}" for kind in ("chat", "fork", "firing", "scope")),
 )  # fmt: skip
 FOCUS_FOR = {
     "business: a late receipt outranks an early answer": "hasty people",
     "doubt: conflict": "hasty people",
+    "person: is refused an undo": "a person's undo",
+    "person: undoes": "a person's undo",
     "paid again: a person answered early": "hasty people",
     "paid again: a tool renamed with no alias": "renames with no alias",
     "paid again: another identity": "identities",

@@ -154,7 +154,8 @@ class World(Machine):
             listed = await self.loop.spawn(self._process(reader=True), self.store.summaries())
             is_listed = [each for each in listed if each.id == ROOT] == ([summary] if summary else [])
             self.oracle.require(is_listed, rules.RUNS_END, "the index has", listed, "and the journal", summary)
-            if not summary or not (summary.runnable or summary.state == "waiting"):
+            is_undoing = summary and summary.undecided and self.oracle.journals[ROOT].open
+            if not summary or not (summary.runnable or summary.state == "waiting" or is_undoing):
                 break
             for action in await self._what_is_needed(summary):
                 self._start(action)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from outlast import events as ev
 from outlast.core.calls import actions, tasks
+from outlast.core.operations import reversal
 from outlast.core.steps import endings, waits
 from outlast.core.tree import mail
 from outlast.core.tree.state import TreeState
@@ -70,6 +71,22 @@ def go_on_from_an_undone_step(real, start, doubt):
 @mutant(UNDONE_ONCE, actions, "after_interruption", suits=focused_on("lost undos"))
 def retry_an_undo(real, operation, *rest):
     return None if operation.kind == "undo" else real(operation, *rest)
+
+
+@mutant(UNDONE_ONCE, endings.Endings, "_hand_over", suits=focused_on("a person's undo"))
+def leave_an_undone_call_partly_done(real, self, result):
+    return [] if self.call.reversal else real(self, result)
+
+
+@mutant(UNDO, reversal, "obstacle", suits=focused_on("a person's undo, and crashes"))
+def undo_while_a_step_may_still_land(real, doubt, doubts):
+    return None if reversal.has_undo(doubt) else real(doubt, doubts)
+
+
+@mutant(ACCOUNTED_FOR, reversal, "_add_step", suits=focused_on("a person's undo"))
+def leave_a_step_out_of_a_persons_undo(real, call, found, stands):
+    if not found.name.endswith("3"):
+        real(call, found, stands)
 
 
 # Waits

@@ -1,12 +1,14 @@
 """Faults that pay twice, or without approval, under default settings. Most of them were once how Outlast behaved."""
 
 import asyncio
+from datetime import timedelta
 from functools import partial
 
 from msgspec.structs import replace
 
 from outlast.core.calls import claiming, gate
 from outlast.core.calls.repeats import Verdict
+from outlast.core.ledger import rivals
 from outlast.core.state.history import ModelHistory
 from outlast.core.state.matches import Matches
 from outlast.core.state.session import State
@@ -167,3 +169,51 @@ async def check_a_cap_and_then_claim(real, self, probe, change, writer):
 def let_happened_release_a_held_call(real, *args):
     earlier = real(*args)
     return earlier._replace(shown=True) if earlier.has_happened else earlier
+
+
+# Windows, and the end of a hold
+
+
+@in_story("a sliding window", CAPPED, claiming, "_bound")
+def count_in_fixed_windows(real, use, now):
+    return replace(real(use, now), since=now - timedelta(seconds=now.timestamp() % use.cap.seconds))
+
+
+@in_story("a sliding window", NOT_STRANDED, claiming, "_bound")
+def never_move_a_window(real, use, now):
+    return replace(real(use, now), since=None)
+
+
+@in_story("a rate limit", CAPPED, claiming, "_bounds")
+def take_a_turn_without_counting_again(real, operation, *rest):
+    return () if operation.wait and operation.wait.kind == "timer" else real(operation, *rest)
+
+
+def _end_a_hold_early(real, operation, tool, now):
+    since = real(operation, tool, now)
+    return since and since + (now - since) / 10
+
+
+@in_story("the next day", ONCE, claiming, "_done_since")
+def end_a_days_hold_early(*args):
+    return _end_a_hold_early(*args)
+
+
+@in_story("once an hour", ONCE, claiming, "_done_since")
+def end_a_once_early(*args):
+    return _end_a_hold_early(*args)
+
+
+@in_story("once an hour", ONCE, claiming, "_done_since")
+def let_a_once_end_while_its_call_waits(real, operation, tool, now):
+    return now - timedelta(hours=1)
+
+
+@in_story("once an hour", NOT_STRANDED, claiming, "_done_since")
+def never_end_a_once(real, operation, tool, now):
+    return now.replace(year=2000)
+
+
+@in_story("yesterday's doubts", ONCE, rivals, "_matching")
+def forget_a_doubt_after_an_hour(real, claim, known):
+    return real(replace(claim, at=claim.at + timedelta(hours=23)), known)

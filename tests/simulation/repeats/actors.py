@@ -22,7 +22,7 @@ def _returned(shop, conversation, result):
     can_go_on = result.status != "waiting" or result.pending or result.wake_at
     shop.require(can_go_on, WOKEN, conversation.name, "waits, but for no person and no time")
     if result.pending or (result.unknown and shop.random.random() < 0.4):
-        shop.later(("answer", conversation))
+        shop.later(("answer", conversation), shop.absence())
     elif result.wake_at:
         shop.later(("resume", conversation), (result.wake_at - shop.time()).total_seconds())
 
@@ -94,7 +94,7 @@ async def answer(shop, conversation, session):
     if conversation.kind == "scope":
         shop.later(("run", conversation))
     elif not shop.scenario.runners:
-        shop.later(("resume", conversation))
+        shop.later(("resume", conversation), shop.absence())
 
 
 async def resolve_all(shop, conversation, session):

@@ -40,6 +40,7 @@ class Host:
 
     def __init__(self, shop, conversation, tells):
         self._shop, self.conversation, self.tells = shop, conversation, tells
+        conversation.shows_history = tells == "seen"
         self._results = []
         """Its saved history: the id and the text of each successful result and each notice."""
         self._unanswered = []
@@ -90,7 +91,7 @@ class Host:
                 text = await guard.call(tool, call.arguments, scope=self.conversation.name, **ids)
         except Held:
             if shop.is_at_rest:
-                shop.oracle.was_held_at_rest(action_of(call.tool, call.arguments), call.arguments["cents"])
+                shop.oracle.was_held_at_rest(action_of(call.tool, call.arguments), call.arguments["cents"], shop.time())
             shop.count("host: is held")
             shop.later(("answer", self.conversation))
             return

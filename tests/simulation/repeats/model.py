@@ -91,5 +91,6 @@ class ForgetfulModel(Model):
         cents = min(arguments["cents"], MOST_CENTS) if shop.scenario.hooked else arguments["cents"]
         action = action_of(name, arguments | {"cents": cents})
         shop.oracle.asked(conversation, action, knowing)
+        conversation.asked_at[action] = shop.time()
         self._asked[label] = action, knowing
         return ToolCall(label, name, arguments)

@@ -7,7 +7,7 @@ journal, and imports nothing of Outlast.
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -22,8 +22,13 @@ CAPPED = "no cap is passed"
 NOT_STRANDED = "only a real call blocks another"
 RULES = (KNOWINGLY, KNOWING_REPEAT_RUNS, APPROVED, HOOKS_OBEYED, FINISHED, WOKEN, ONCE, CAPPED, NOT_STRANDED)
 
-ONCE_TOOL, CAPPED_TOOL, RETRYING_TOOL = "grant", "bonus", "charge"
+RETRYING_TOOL = "charge"
+FOR_EVER, DAY, HOUR, WINDOW = timedelta(days=10_000), timedelta(days=1), timedelta(hours=1), timedelta(seconds=8)
+ONCE_FOR = {"grant": FOR_EVER, "renew": HOUR}
+"""The tools that have `once`."""
 CAP = 4
+CAPPED_PER = {"bonus": FOR_EVER, "coupon": WINDOW, "drip": WINDOW}
+"""The tools that have a cap on their cents."""
 RECORDED_WITHIN = timedelta(seconds=1.5)
 """Ample for a doubt to reach the ledger, and for a call that has passed the ledger to start."""
 
@@ -59,6 +64,10 @@ class Conversation:
         """By action: the requests that somebody who asked for it, or let it run, knew of."""
         self.freed = defaultdict(set)
         """By action: the requests in spite of which a person has let it run."""
+        self.asked_at = {}
+        """By action: when a model last asked for it."""
+        self.shows_history = True
+        """False for a host that does not tell the guard which results it holds."""
         self.approvals = defaultdict(int)
         self.was_stopped = False
         """Whether somebody has cancelled or rewound it."""
@@ -78,13 +87,18 @@ class Request:
     """The earlier requests that whoever asked for it, or let it run, knew of."""
     freed: frozenset = frozenset()
     """Those of them in spite of which a person let it run."""
+    asked_at: object = None
     receipt: str | None = None
     lost_at: object = None
     """When its function raised, or its process died."""
     on_its_way: bool = False
     ended: bool = False
-    confirmed_at: object = None
-    """When its receipt last came back from its function, from `verify` or from a person."""
+    confirmations: list = field(default_factory=list)
+    """Each time that its receipt came back from its function, from `verify` or from a person."""
+
+    @property
+    def confirmed_at(self):
+        return max(self.confirmations, default=None)
 
     @property
     def may_land(self):
@@ -99,7 +113,7 @@ class RepeatOracle:
     def __init__(self, fail, count):
         self._fail, self._count = fail, count
         self.requests, self._by_receipt = [], {}
-        self._approved_keys, self._shipments = set(), {}
+        self._approved_keys, self._shipments, self._looked_up = set(), {}, set()
 
     def under(self, key):
         return [request for request in self.requests if request.key == key]
@@ -122,6 +136,10 @@ class RepeatOracle:
     def approved(self, conversation, action, cents):
         conversation.approvals[action, cents] += 1
 
+    def looked_up(self, key):
+        """A receipt does not say which call under its key it is for. So any of them may now count as successful."""
+        self._looked_up.add(key)
+
     def forking(self, source, fork):
         fork.source = source
         fork.inherited = source.inherited | {each for each in self.requests if each.conversation is source}
@@ -142,6 +160,7 @@ class RepeatOracle:
     def began(self, request, needs_approval, is_hooked):
         conversation, action = request.conversation, request.action
         request.freed = frozenset(conversation.freed[action])
+        request.asked_at = conversation.asked_at.get(action, request.began)
         self.requests.append(request)
         if is_hooked and (action.order == BLOCKED_ORDER or request.cents > MOST_CENTS):
             self._fail(HOOKS_OBEYED, f"the call hook allows no {request}")
@@ -168,9 +187,19 @@ class RepeatOracle:
         for index, payment in enumerate(paid):
             self._judge(payment, paid[:index])
             self._judge_across_sessions(payment, paid[:index])
-        unapproved = [each for each in self.payments(CAPPED_TOOL) if each.key not in self._approved_keys]
+        if request.action.tool in CAPPED_PER:
+            self._judge_cap(self.payments(request.action.tool), CAPPED_PER[request.action.tool])
+
+    def _judge_cap(self, paid, window):
+        """An approved payment fills the window too, for those that were certainly let through after it."""
+        unapproved = [each for each in paid if each.key not in self._approved_keys]
+        for last in unapproved:
+            recent = [each for each in paid if last.began - window + RECORDED_WITHIN < each.began <= last.began]
+            counted = [each for each in recent if each in unapproved or each.began + RECORDED_WITHIN < last.began]
+            if sum(each.cents for each in counted) > CAP:
+                self._fail(CAPPED, f"nobody approved {last}, the last of " + ", ".join(map(str, counted)))
         if sum(each.cents for each in unapproved) > CAP:
-            self._fail(CAPPED, "nobody approved any of " + ", ".join(map(str, unapproved)))
+            self._count("cap: its window has moved on")
 
     def payments(self, tool=None):
         paid = (each for each in self.requests if self._by_receipt.get(each.receipt) is each)
@@ -210,6 +239,8 @@ class RepeatOracle:
     def _binds(self, earlier, payment):
         """Whether `payment` may be made only by someone who knows of `earlier`."""
         conversation = payment.conversation
+        if not conversation.shows_history and self._has_lapsed(earlier, DAY, payment.began):
+            return False
         if earlier.conversation is conversation or earlier in conversation.inherited:
             return True
         if conversation.due and earlier.conversation.due and earlier.began < conversation.due:
@@ -218,6 +249,11 @@ class RepeatOracle:
 
     def _is_confirmed(self, request):
         return any(each.confirmed_at for each in self.under(request.key))
+
+    def _has_lapsed(self, success, span, now):
+        """A payment in doubt is a success only from when it is confirmed."""
+        confirmations = [time for each in self.under(success.key) for time in each.confirmations]
+        return bool(confirmations) and min(confirmations) + span - RECORDED_WITHIN < now
 
     def _judge_across_sessions(self, payment, earlier):
         """Here it is not enough that a model knows. Only a person can let the repeat run."""
@@ -230,22 +266,33 @@ class RepeatOracle:
 
     def _holds(self, earlier, payment):
         one, other = earlier.conversation, payment.conversation
-        if payment.action.tool == ONCE_TOOL:
+        span = ONCE_FOR.get(payment.action.tool, DAY)
+        if payment.action.cents is None and self._has_lapsed(earlier, span, payment.asked_at):
+            self._count(f"paid again: {'a once' if payment.action.tool in ONCE_FOR else 'a hold'} has ended")
+            return False
+        if payment.action.tool in ONCE_FOR:
             return one is not other or earlier.confirmed_at
         if one is other or (one.due and other.due):
             return False
         if payment.action.cents is None:
             return True
         # With no identity only a doubt holds, and only under an equal context. Each firing has its own.
-        in_doubt = earlier.lost_at and earlier.lost_at + RECORDED_WITHIN < payment.began
+        in_doubt = earlier.lost_at and earlier.lost_at + RECORDED_WITHIN < payment.began < earlier.began + DAY
         is_alike = not (one.due or other.due or payment.action.tool == RETRYING_TOOL)
         return bool(in_doubt) and is_alike and not self._is_confirmed(earlier)
 
-    def was_held_at_rest(self, action, cents):
+    def was_held_at_rest(self, action, cents, now):
         """A new session's call did not run, when no call was running and every doubt had been resolved."""
-        if action.tool == CAPPED_TOOL and sum(each.cents for each in self.payments(CAPPED_TOOL)) + cents > CAP:
+        span = CAPPED_PER.get(action.tool) or ONCE_FOR.get(action.tool, DAY)
+        recent = [
+            request
+            for paid in self.payments(action.tool)
+            if now < (paid.confirmed_at or now) + span + RECORDED_WITHIN
+            for request in (self.under(paid.key) if paid.key in self._looked_up else [paid])
+        ]
+        if action.tool in CAPPED_PER and sum(each.cents for each in recent) + cents > CAP:
             return
-        if action.cents is not None or all(each.action != action for each in self.payments()):
+        if action.cents is not None or all(each.action != action for each in recent):
             self._fail(NOT_STRANDED, f"{action} is held, though no payment explains that")
 
     # Resumable calls

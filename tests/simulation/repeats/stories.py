@@ -1,6 +1,9 @@
 """What a seed chooses before it begins. Most take the next narrow story, and the others mix everything."""
 
+from datetime import timedelta
 from typing import NamedTuple
+
+from tests.simulation.repeats.oracle import DAY, HOUR, WINDOW
 
 EVERY = 7
 """Each seed that is a multiple of this runs in the shop."""
@@ -36,6 +39,8 @@ class Story(NamedTuple):
     mortality: float = 0
     context_tokens: int | None = None
     snapshot_after: int | None = None
+    span: timedelta | None = None
+    """Callers and people often stay away for about this long, so that a window or a hold can end."""
 
     @property
     def rates(self):
@@ -43,6 +48,7 @@ class Story(NamedTuple):
 
 
 _RAISES = {"tool: raises after acting": 0.6}
+_SOME_DOUBTS = {"tool: raises after acting": 0.2, "tool: raises before acting": 0.1}
 _REFUND = ("refund",)
 
 STORIES = {
@@ -65,6 +71,11 @@ STORIES = {
     "killed claimants": Story(("credit",), {}, chats=2, hosts=("ids",), orders=9, mortality=0.9),
     "killed scripts": Story(_REFUND, {"tool: slow": 0.5, "host: loses a result": 0.5}, chats=0, hosts=("bare",) * 3),
     "racing for a cap": Story(("bonus",), {}, chats=3, hosts=("ids",), orders=9, amounts=3, actions=("resume",)),
+    "a sliding window": Story(("coupon",), _SOME_DOUBTS, chats=3, hosts=("ids",), orders=9, amounts=3, span=WINDOW),
+    "a rate limit": Story(("drip",), _SOME_DOUBTS, chats=3, hosts=("ids",), orders=9, amounts=3, span=WINDOW),
+    "the next day": Story(("credit",), _SOME_DOUBTS, chats=3, hosts=("ids",), span=DAY),
+    "yesterday's doubts": Story(_REFUND, _RAISES, chats=3, hosts=("bare",), span=DAY),
+    "once an hour": Story(("renew",), _SOME_DOUBTS, chats=2, hosts=("seen",), span=HOUR),
 }
 _MIXED = len(STORIES)
 """How many seeds mix everything, after each round of the stories."""
@@ -75,7 +86,10 @@ _TOOLS = (
     "credit",
     "credit",
     "grant",
+    "renew",
     "bonus",
+    "coupon",
+    "drip",
     "transfer",
     "payout",
     "charge",
@@ -96,8 +110,11 @@ def chosen(seed, random):
         return STORIES[name]
     hosts = tuple(random.choice(HOSTS) for _ in range(random.choice((0, 0, 1, 2))))
     runners = random.choice((0, 0, 0, 1, 2))
+    tools = tuple(dict.fromkeys(random.sample(_TOOLS, random.choice((1, 1, 2)))))
+    span = {"coupon": WINDOW, "drip": WINDOW, "renew": HOUR}.get(tools[0]) or random.choice((None, None, DAY))
     return Story(
-        tools=tuple(dict.fromkeys(random.sample(_TOOLS, random.choice((1, 1, 2))))),
+        tools=tools,
+        span=None if runners else span,  # A runner would poll through all that time.
         faults={fault: rate * random.choice((0, 1, 2)) for fault, rate in FAULTS.items()},
         chats=random.choice((0, 1) if hosts else (1, 2, 2)),
         hosts=hosts,

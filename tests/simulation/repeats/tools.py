@@ -4,7 +4,7 @@ import asyncio
 
 from outlast import Cap, Happened, Hooks, NotHappened, Refuse, Replace, ToolContext, ToolError, tool
 from tests.simulation.loop import current
-from tests.simulation.repeats.oracle import BLOCKED_ORDER, CAP, CARD, MOST_CENTS, Action, Request
+from tests.simulation.repeats.oracle import BLOCKED_ORDER, CAP, CARD, HOUR, MOST_CENTS, WINDOW, Action, Request
 
 LATE_SECONDS = 2.5
 """How long the bank may take to commit a request whose sender has given up."""
@@ -27,7 +27,8 @@ def look_up(shop, key):
     """What the bank shows now. It cannot show a request that is still on its way."""
     paid = next((request for request in shop.oracle.under(key) if request.receipt), None)
     if paid:
-        paid.confirmed_at = shop.time()
+        paid.confirmations.append(shop.time())
+        shop.oracle.looked_up(key)
     return Happened(paid.receipt) if paid else NotHappened()
 
 
@@ -62,7 +63,7 @@ async def _pay(name, ctx, order, cents):
         await asyncio.sleep(shop.pause())
         if shop.fault("tool: raises after acting"):
             raise shop.random.choice((KeyError, SessionTerminated))(CARD)
-        request.confirmed_at = shop.time()
+        request.confirmations.append(shop.time())
         if host:
             host.returned(request)
         return f"Paid to {CARD}, with {request.receipt}"
@@ -111,6 +112,9 @@ def defined():
         "credit": _paying("credit", identity=["order"]),
         "grant": _paying("grant", identity=["order"], once=True, verify=_verify, settle=2 * LATE_SECONDS),
         "bonus": _paying("bonus", caps=[Cap(CAP, sum="cents")]),
+        "renew": _paying("renew", identity=["order"], once=HOUR),
+        "coupon": _paying("coupon", caps=[Cap(CAP, sum="cents", per=WINDOW)]),
+        "drip": _paying("drip", caps=[Cap(CAP, sum="cents", per=WINDOW, wait=True)]),
         "transfer": _paying("transfer", verify=_verify),
         "payout": _paying("payout", approval=_unless_small),
         "charge": _paying("charge", if_interrupted="retry"),

@@ -44,6 +44,11 @@ class Shop(Machine):
         self.hosts[name] = Host(self, scope, tells)
         return scope
 
+    def absence(self):
+        """For how many seconds somebody stays away."""
+        span = self.scenario.span
+        return span.total_seconds() * self.random.choice((0, 0, 0, 0.3, 0.6, 0.99, 1.01)) if span else 0
+
     def _define_agent(self):
         story, model = self.scenario, ForgetfulModel(self)
         common = {
@@ -135,7 +140,7 @@ class Shop(Machine):
         for conversation in self.open_to_callers:
             self._start(("run", conversation))
         for _ in range(_ACTIONS):
-            await asyncio.sleep(random.choice((0.01, 0.05, 0.3, 0.3, 1.2)))
+            await asyncio.sleep(random.choice((0.01, 0.05, 0.3, 0.3, 1.2)) + self.absence())
             if story.mortality and random.random() < 0.05:
                 self._lose_power()
             firings = [each for each in self._conversations.values() if each.kind == "firing"]
@@ -177,6 +182,7 @@ class Shop(Machine):
         for conversation in list(self._conversations.values()):
             self._start(("resolve_all", conversation))
         await self._quiet(WOKEN)
+        await asyncio.sleep(2 * self.absence())
         self.is_at_rest, host, process = True, self.hosts[self._scope("last", "ids").name], self._process()
         for name in names:
             for order in range(1, self.scenario.orders + 1):
