@@ -45,9 +45,11 @@ def test_a_message_gets_a_reply_and_leaves_the_question_of_a_resumable_call_open
     tab.say(f"{request_} {id}").say("any news?")
     assert (tab.error, [parts[0] for parts in tab.shown[2:]]) == (None, ["any news?", "Heard: any news?"])
     assert (pending(server, id), effects(server, id)) == (["question"], [])
-    reloaded = tab.reloaded().shown
-    assert [part[0] for parts in reloaded for part in parts].count("tool-question") == 1
-    assert reloaded[2:] == tab.shown[2:]
+    assert [part[0] for parts in tab.shown for part in parts].count("tool-question") == 1
+    tab.check_reload()
+    question = next(part for part in tab.messages[1]["parts"] if part["type"] == "tool-question")
+    tab.do("addToolOutput", {"tool": "question", "toolCallId": question["toolCallId"], "output": 3}).do("sendMessage")
+    assert (tab.error, pending(server, id)) == (None, [])
 
 
 @pytest.mark.parametrize("request_", ["refund", "clerk refund"])

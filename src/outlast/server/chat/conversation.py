@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from outlast import events as ev
 from outlast.core.prompt.answers import answer_text
-from outlast.core.values import Pending
+from outlast.core.tree.pending import PendingItem
 from outlast.messages import (
     AssistantMessage,
     Attachment,
@@ -41,6 +42,8 @@ class ChatMessage:
     parts: list[ChatPart] = field(default_factory=list)
     metadata: dict[str, Any] | None = None
     """For an assistant's message: the `status` of its turn, and the `reason` for it."""
+    began: datetime | None = None
+    """For an assistant's message."""
     rewritten: bool = False
     """For a user's message: whether the `input` hook replaced it, so that what was typed is not known."""
 
@@ -146,7 +149,8 @@ class Conversation:
     def _begin_answer(self, event: ev.Event) -> None:
         for message in self.queued.values():
             message.seq = event.seq  # A rewind goes by when a message was delivered.
-        self.messages += [*self.queued.values(), ChatMessage(f"outlast-{event.seq}", "assistant", event.seq)]
+        answer = ChatMessage(f"outlast-{event.seq}", "assistant", event.seq, began=event.ts)
+        self.messages += [*self.queued.values(), answer]
         self.queued = {}
         self._set_status("running")
 
@@ -238,17 +242,24 @@ class Conversation:
         if answer.approved and part["toolCallId"].startswith(RELAYED):
             part.update(state="output-available", output="Approved.")
 
-    def relay(self, pending: Iterable[Pending]) -> None:
+    def relay(self, items: Iterable[PendingItem]) -> None:
         """Show what the sub-agents ask now. It is in their journals, and only its answer comes to this one."""
-        asked = {each.id: each for each in pending if each.kind in ("approval", "question")}
-        for id, each in asked.items():
+        asked = {item.pending.id: item for item in items if item.pending.kind in ("approval", "question")}
+        for id, (each, operation, wait, *_) in asked.items():
             if each.kind == "question":
-                self.keep_relayed(_question_part(RELAYED + id, each.message, each.schema))
+                part = _question_part(RELAYED + id, each.message, each.schema)
+                at = operation.asked_at if operation else None
             else:
-                self.keep_relayed(_ask(_tool_part(RELAYED + id, each.tool, each.arguments), id, each.message))
+                part = _ask(_tool_part(RELAYED + id, each.tool, each.arguments), id, each.message)
+                at = wait.ts if wait else None
+            self.keep_relayed(part, self._newest_answer_at(at) if at else None)
         for id in [id for id, part in self._requests.items() if part["toolCallId"].startswith(RELAYED)]:
             if id not in asked:
                 _fail(self._requests.pop(id), "This was withdrawn, or has expired.")
+
+    def _newest_answer_at(self, time: datetime) -> ChatMessage | None:
+        """A request stays under this message, however many follow."""
+        return next((message for message in reversed(self.messages) if message.began and message.began <= time), None)
 
     def keep_relayed(self, part: ChatPart, message: ChatMessage | None = None) -> None:
         if self.messages and part["toolCallId"] not in self._calls:

@@ -12,7 +12,9 @@ from outlast import events as ev
 from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
+from outlast.reports.pending import pending as pending_items
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.tree import TreeReader
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation, seq_in
@@ -40,10 +42,13 @@ class StreamRequest:
 
 async def relay_pending(runner: ServerRunner, summary: Summary, conversation: Conversation) -> list[Pending]:
     """What a person can decide now. The sub-agents' part of it is added to the conversation."""
-    may_ask = conversation.in_turn and not summary.parent
-    pending = await runner.session(summary).pending() if may_ask else []
-    conversation.relay(each for each in pending if each.session_id != summary.id)
-    return pending
+    items = []
+    if conversation.in_turn and not summary.parent:
+        async with runner.journal(summary) as journal:
+            await (view := TreeReader(journal)).load()
+            items = pending_items(view.state)
+    conversation.relay(item for item in items if item.pending.session_id != summary.id)
+    return [item.pending for item in items]
 
 
 async def with_data(runner: ServerRunner, summary: Summary, part: ChatPart) -> ChatPart:
