@@ -569,7 +569,7 @@ class Seen(Event, frozen=True, tag="seen"):
 
     call: str
     process: str | None = None
-    """Set if no history is visible, and this process has been given the result again."""
+    """Set if no history is visible, and this process has been given the result again. `*` makes it count for good."""
 
 
 # Doubts and answers: in the root's journal, for the whole tree

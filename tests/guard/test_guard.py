@@ -404,6 +404,27 @@ async def test_a_call_that_is_cancelled_as_its_start_is_stored_holds_nothing_and
     assert shop.ledger == ["7"]
 
 
+async def test_a_call_that_arrived_before_its_twin_was_answered_has_not_seen_that_answer(tmp_path):
+    shop = Shop(tmp_path)
+    task = await shop.running()
+    task.cancel()
+    await asyncio.wait([task])
+    [doubt] = await shop.session.pending()
+    await shop.session.resolve(doubt.id, Happened({"refund": 1}))
+    twins = [shop.call(None), shop.call(None)]
+    first, second = await asyncio.gather(*twins, return_exceptions=True)
+    assert first == {"refund": 1} and isinstance(second, CallRefused)
+    assert shop.ledger == ["7"]
+
+
+async def test_a_call_whose_notice_was_lost_does_not_run_beside_its_sibling(tmp_path):
+    shop = Shop(tmp_path)
+    await shop.call("c1", reply="r1", seen=[])
+    await shop.notice("c2", reply="r1", seen=[])
+    await shop.notice("c2", reply="r1", seen=["c1"])
+    assert shop.ledger == ["7"]
+
+
 async def test_cancelling_a_running_tool_leaves_a_doubt(tmp_path):
     shop = Shop(tmp_path)
     task = await shop.running()

@@ -79,8 +79,8 @@ class Guard:
             scope: Any string that names the conversation or job. Only the ledger compares calls across scopes.
             call_id: Your id for the call. The same id with the same arguments returns the recorded result.
             reply: An id for the model's reply that asked for the call. It cannot ask for one action twice.
-            seen: The call ids of the successful results that your saved history holds. With it, a result that you
-                have lost answers or holds a repeat under any id.
+            seen: The call ids of the successful results and of the notices that your saved history holds. With it, a
+                result that you have lost answers or holds a repeat under any id.
         """
         made, call = self._request(tool, arguments, scope, call_id, reply, seen)
         return _value(made, await self._caller.run(call, partial(_call_function, made), is_async=made.is_async))

@@ -20,6 +20,8 @@ from outlast.core.text import digest
 
 NOBODY = ""
 """In place of the process that got a notice, if its caller was cancelled first."""
+FOR_GOOD = "*"
+"""In place of that process, once it has exited by itself."""
 
 
 def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, Any]) -> str:
@@ -63,9 +65,11 @@ class Delivery(Struct, frozen=True, array_like=True):
     """With no history to show it, it counts as seen while this process lives. If it is None, it counts for good."""
     seq: int
     """Of the result or the notice."""
+    at: float
+    """When it was given, in seconds since 1970. A call that had arrived by then was made without it."""
     call_id: str | None
-    replies: dict[str, str | None]
-    """Each reply that has asked for it, with its call id. The other calls of those replies cannot have seen it."""
+    askers: tuple[tuple[str, str | None], ...]
+    """The reply and the id of each call that has asked for it. The other calls of those replies cannot have seen it."""
     seen_as: tuple[str, ...] = ()
     """The ids under which a host's history may hold the result, or a notice about it."""
 
@@ -87,7 +91,7 @@ class GuardedCalls(Struct, eq=False):
             case ev.Claimed():
                 self._claimed(self._call(event.call), event)
             case ev.Seen(process=str()):
-                self.deliveries[event.call] = replace(self.deliveries[event.call], process=event.process)
+                self._given_again(self.deliveries[event.call], event)
             case ev.Seen():
                 self._drop(self._call(event.call))
             case ev.CallWaiting(doubt=str(earlier)) if earlier in self.calls:
@@ -100,6 +104,12 @@ class GuardedCalls(Struct, eq=False):
                 self._resolved(self.calls[event.call], event)
             case ev.InFlightEnd():
                 self._forget_doubts(shared)
+
+    def _given_again(self, before: Delivery, event: ev.Seen) -> None:
+        if event.process == FOR_GOOD:
+            self.deliveries[event.call] = replace(before, process=None)
+        else:
+            self.deliveries[event.call] = replace(before, process=event.process, at=event.ts.timestamp())
 
     def _forget_doubts(self, shared: SharedState) -> None:
         """A scope has no turn to end, and no model to tell. So a resolved doubt goes when its call does."""
@@ -187,11 +197,18 @@ class GuardedCalls(Struct, eq=False):
 
     def _delivered(self, id: str, call: GuardedCall, process: str | None, given: ev.CallResult) -> None:
         """`call` was given the result of the call `id`, or a notice about it."""
-        replies, seen_as = {each.reply: each.call_id for each in call.claims if each.reply}, call.awaited
+        askers, seen_as = [(each.reply, each.call_id) for each in call.claims if each.reply], list(call.awaited)
         if before := self.deliveries.get(id):
-            replies, seen_as = before.replies | replies, dict.fromkeys(before.seen_as, 0) | seen_as
+            askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
         call_id = call.claims[-1].call_id if call.claims else None
-        self.deliveries[id] = Delivery(process, given.seq, call_id, replies, tuple(seen_as))
+        self.deliveries[id] = Delivery(
+            process,
+            given.seq,
+            given.ts.timestamp(),
+            call_id,
+            tuple(dict.fromkeys(askers)),
+            tuple(dict.fromkeys(seen_as)),
+        )
 
     def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
         for claim in claims:

@@ -20,7 +20,7 @@ from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.runtime import tracing
 from outlast.runtime.claimants import running
-from outlast.runtime.guarded import decisions
+from outlast.runtime.guarded import decisions, notices
 from outlast.runtime.guarded.requests import Held, HostCall, RecordedResult, is_validated_by_host
 from outlast.runtime.guarded.scopes import ScopeJournal
 from outlast.runtime.jobs import Job, uninterrupted
@@ -72,6 +72,8 @@ class Invocation(CallEngine):
         return (self._deps,) if self._deps is None or other.context == self._scope.context else None
 
     def answer(self) -> Any:
+        if (result := self.decider.result) and result.repeats and self._request.seen is None:
+            notices.note_given(self._scope, result.repeats)
         if self._recorded or self._attempt is None:
             return self._recorded
         if self._attempt.error:

@@ -15,6 +15,7 @@ from outlast.core.operations.operation import Doubt, Operation
 from outlast.core.state.guarded import NOBODY, Delivery, GuardedCall
 from outlast.core.state.matches import match_keys
 from outlast.core.tree.state import TreeState
+from outlast.runtime import clock
 from outlast.runtime.guarded.requests import HostCall, is_validated_by_host
 from outlast.runtime.guarded.scopes import calls_of
 from outlast.runtime.sessions import processes
@@ -29,6 +30,7 @@ class ScopeRepeatFinder:
 
     def __init__(self, request: HostCall, tool: AnyTool, around: tuple[str, ...]) -> None:
         self._request, self._tool, self._around = request, tool, around
+        self._arrived = clock.now().timestamp()
         self.history = Counter([*(request.seen or ()), *request.unsaved])
         self.lives: dict[str, bool] = {}
         """What the store has said of other processes."""
@@ -60,12 +62,15 @@ class ScopeRepeatFinder:
 
     def _was_shown(self, delivery: Delivery, age: float) -> bool:
         request = self._request
-        if delivery.process == NOBODY or delivery.replies.get(request.reply or "", request.call_id) != request.call_id:
+        has_sibling = any(reply == request.reply and id != request.call_id for reply, id in delivery.askers)
+        if delivery.process == NOBODY or has_sibling:
             return False
         if request.visible is not None:
             return delivery.call_id in request.visible
         if request.keeps_trimmed_ids and delivery.seen_as:
             return any(id in self.history for id in delivery.seen_as)
+        if delivery.at > self._arrived:
+            return False
         return delivery.process is None or age >= LOST_RESULT_SECONDS or self._is_alive(delivery.process)
 
     def _is_alive(self, process: str) -> bool:

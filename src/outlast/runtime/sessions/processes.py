@@ -1,6 +1,7 @@
 """Telling a call that is running from one that nobody will finish, by the process that its start names."""
 
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ class ProcessCalls:
     """For each call that runs without the writer, the caller that will record how it ends."""
     running: set[tuple[str, int]] = field(default_factory=set)
     """The attempts whose jobs have not ended, even if nobody waits for them any more."""
+    notices: deque[tuple[float, Store, str, str]] = field(default_factory=deque)
+    """The time, store, scope and earlier call of each that a guard has given, oldest first."""
 
 
 current = ProcessCalls()
