@@ -13,8 +13,9 @@ from outlast.errors import StoreError
 from outlast.journal.postgres.pipeline import Statement, execute
 from outlast.journal.postgres.pool import Cursor, Pool, Row
 
-_LARGEST_GROUP = 32
-"""With several groups under way, this process and the server work at the same time."""
+_LARGEST_GROUP = 50
+"""With several groups under way, this process and the server work at the same time. Also, each append takes an advisory
+lock, and by default the server has room for 64 locks to a transaction."""
 _GIVE_WAY = Statement("select set_config('lock_timeout', '50ms', true)")
 
 Member = tuple[str, Statement, asyncio.Future[list[Row] | None]]
