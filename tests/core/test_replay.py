@@ -9,7 +9,7 @@ from outlast import Agent, Limits, NotHappened, Session, ToolContext, complete, 
 from outlast.errors import ToolError
 from outlast.runtime.steps import replay
 from outlast.testing import Clock
-from tests.support.agents import Crash, Watched, call
+from tests.support.agents import Crash, Watched, call, until
 from tests.support.depot import SHIP, Depot
 
 
@@ -337,3 +337,32 @@ async def test_a_person_is_told_of_a_step_that_lands_after_its_call_was_undone(t
         while not (pending := await session.pending()):
             await asyncio.sleep(0.02)
     assert "nothing has undone it" in pending[0].message
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("undoable", [True, False])
+async def test_a_step_that_lands_while_earlier_ones_are_being_undone_is_not_lost(tmp_path, nested, undoable):
+    depot, release = Depot(tmp_path), threading.Event()
+
+    def bill():
+        release.wait()
+        depot.ledger.append("bill")
+
+    async def unpack(*_):
+        release.set()
+        await until(lambda: b"late_result" in (tmp_path / "s.jsonl").read_bytes())
+        depot.ledger.append("unpack")
+
+    async def body(ctx):
+        await ctx.step("book", depot.effect("book", undo=True))
+        await ctx.step("pack", tool(lambda: depot.ledger.append("pack"), name="pack", undo=unpack))
+        unbill = (lambda *_: depot.ledger.append("unbill")) if undoable else None
+        await ctx.step("bill", tool(bill, timeout=0.01, undo=unbill))
+
+    session = depot.deploy(body, nested=nested)
+    [unknown] = (await session.run("Go")).pending
+    await session.resolve(unknown.id, NotHappened())
+    await session.cancel()
+    assert depot.ledger == ["book", "pack", "bill", "unpack", *["unbill"] * undoable, "unbook"]
+    left = [each.message for each in await session.pending()]
+    assert left == [] if undoable else "bill({}) ran and was not undone" in "".join(left)

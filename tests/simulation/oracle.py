@@ -219,11 +219,10 @@ class Oracle(StepLedger):
         self.require(result.output in root.completed_at, rules.APPEND_ONLY, "returned before its sync:", result.output)
         listed = {pending.idempotency_key for pending in result.unknown}
         for call in self.doubted.values():
-            if not call.resolution and call.doubt["seq"] < root.completed_at[result.output]:
+            # A person's undo takes the call over. Whatever that leaves unknown is a doubt of its own.
+            if not (call.resolution or call.reversal) and call.doubt["seq"] < root.completed_at[result.output]:
                 self.count("caller: told of an unknown outcome")
-                # While a call is being undone, the question to answer is about the undo that is in doubt.
-                keys = {call.key, *(undo.key for undo in call.reversal.steps)} if call.reversal else {call.key}
-                self.require(keys & listed, rules.ONLY_WHAT_IS_PROVED, "the result hides the unknown", call)
+                self.require(call.key in listed, rules.ONLY_WHAT_IS_PROVED, "the result hides the unknown", call)
 
     def sending(self, text):
         self._sent.setdefault(text, list(self._acknowledged))

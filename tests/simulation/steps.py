@@ -63,13 +63,13 @@ class StepLedger(Ledger):
     def _undo_requested(self, root, event):
         """It opens a call that has already failed, with the steps that the partly done one left standing."""
         partial = self.calls[event["call"]]
-        is_partial = partial.doubt and partial.doubt.get("kind") == "partial" and not partial.resolution
+        is_partial = partial.doubts and partial.doubts[-1].get("kind") == "partial" and not partial.resolution
         self.require(is_partial, UNDO, partial, "is not partly done, but is to be undone")
         call = Call(_reversal_id(partial.id), root, partial.name, partial.arguments, kind="reversal", failed=True)
         self.require(not partial.reversal, UNDO, partial, "is to be undone twice")
         call.starts.append({"resumable": True})
         self.calls[call.id] = root.open[call.id] = partial.reversal = call
-        for left in partial.doubt["steps"]:
+        for left in partial.doubts[-1]["steps"]:
             seq, stands = left.get("seq", 0), left.get("undoable")
             if unsure := self.calls.get(left.get("doubt") or left.get("undo")):
                 self.require(found := unsure.resolution, UNDO, partial, "is to be undone while in doubt about", unsure)

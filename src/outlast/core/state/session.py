@@ -3,7 +3,7 @@
 Each part of the state has a module beside this one. Here an event is handed to the parts that it concerns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct, field
@@ -323,8 +323,19 @@ class State(Struct, eq=False):
 
     # What the root holds for the whole tree
 
+    def subject_of(self, event: AboutOperation) -> Operation | None:
+        """An open operation, or a finished step of one: a late result can overrule the answer that ended the step."""
+        if event.call in self.open or not (isinstance(event, ev.Resolved) and event.overrides):
+            return self.open.get(event.call)
+        return next((step for step in self.steps() if step.id == event.call and step.doubt), None)
+
+    def steps(self) -> Iterator[Operation]:
+        """Of the open resumable calls, finished or not, with their undos."""
+        for call in self.open.values():
+            yield from (*call.body.steps.values(), *call.body.undos.values())
+
     def _about_operation(self, event: AboutOperation) -> None:
-        self.shared.apply(event, self.open.get(event.call))
+        self.shared.apply(event, self.subject_of(event))
         if isinstance(event, ev.Resolved):
             self.matches.resolved(self.shared.doubts[event.call].event, event)
 

@@ -56,7 +56,7 @@ class SharedState(Struct):
         return [self.doubts[id] for id in self.unresolved]
 
     def apply(self, event: AboutOperation, operation: Operation | None) -> None:
-        """`operation` is the root's own open operation that the event names, if there is one."""
+        """`operation` is the root's own operation that the event names, if there is one."""
         if isinstance(event, ev.Answered | ev.Expired):
             if token := self.tokens.get(event.question):
                 self.tokens[event.question] = Token(token.call, event)

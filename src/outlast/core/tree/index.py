@@ -21,6 +21,7 @@ class ChildIndex:
     def add(self, id: str, child: State) -> None:
         successes = child.matches.successes
         self._list(id, (*child.open, *child.matches.running, *successes.recent, *([UNDOS] if child.undos else [])))
+        self._list(id, (step.id for step in child.steps()))
         if successes.buckets:
             self._unlisted[id] = None
 

@@ -35,14 +35,14 @@ class TreeState:
         """Add a child that has just been folded, and give its operations what the root has recorded about them."""
         self.children[id] = child
         self.index.add(id, child)
-        for operation in _with_steps(child):
+        for operation in (*child.open.values(), *(step for step in child.steps() if step.result)):
             for event in self.root.shared.for_children.get(operation.id, ()):
                 operation.apply(event)
 
     def forward(self, event: AboutOperation) -> None:
         """Do the same for an event that the root has just recorded."""
         for child in self._states_with([event.call])[1:]:
-            if operation := child.open.get(event.call):
+            if operation := child.subject_of(event):
                 operation.apply(event)
 
     def _states_with(self, keys: Iterable[str]) -> list[State]:
@@ -264,10 +264,3 @@ class TreeState:
             body = endings.Endings(operation, state.id, self.agent_path(state), self.root.shared)
             if operation.resumable and (left := body.left_behind()):
                 yield body.doubt("partial", f"it is partly done: {left}")
-
-
-def _with_steps(state: State) -> Iterator[Operation]:
-    """The open operations, and the finished steps of those that are resumable."""
-    for operation in state.open.values():
-        yield operation
-        yield from (step for step in (*operation.body.steps.values(), *operation.body.undos.values()) if step.result)

@@ -147,8 +147,11 @@ class CallDriver(Driver):
         for step in open_steps:
             await StepDriver(run, step, tools.for_step(step), may_move, must_stop, ending).drive()
         blockers = [step.id for step in open_steps if not step.result]
+        shared = run.tree.root.state.shared
+        news = shared.resolved[-1:]
         for step in () if blockers else endings.to_undo(call):
-            if call.happened:  # A person has settled a stuck call meanwhile, which ends its undo.
+            # Meanwhile a person may have settled a stuck call, or a late result may have added a step to undo.
+            if call.happened or shared.resolved[-1:] != news:
                 break
             if step.name not in call.body.undos:
                 run.journal.record(endings.undo_of(call, step))
