@@ -64,7 +64,7 @@ class Shop:
     async def begin(self, store, id="s"):
         [pending] = (await self.agent.run("Go.", session=id, store=store)).pending
         [start] = await events_of(self.agent.session(pending.session_id, store=store), "session_start")
-        return pending, call_key(start.nonce, pending.id)
+        return pending, call_key(start.nonce, pending.id.partition(".")[0])
 
     async def finish(self, store, pending, id="s"):
         session = self.agent.session(id, store=store)

@@ -409,6 +409,7 @@ async def test_a_call_that_arrived_before_its_twin_was_answered_has_not_seen_tha
     task = await shop.running()
     task.cancel()
     await asyncio.wait([task])
+    shop.may_finish.set()
     [doubt] = await shop.session.pending()
     await shop.session.resolve(doubt.id, Happened({"refund": 1}))
     twins = [shop.call(None), shop.call(None)]

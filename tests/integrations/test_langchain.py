@@ -1,5 +1,6 @@
 """What is particular to LangChain and LangGraph."""
 
+import asyncio
 from typing import Annotated
 
 import pytest
@@ -7,9 +8,12 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import InjectedToolCallId, StructuredTool, ToolException, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import ParentCommand
 from langgraph.types import Command, interrupt
 
-from outlast import Happened
+from outlast import Guard, Happened
+from outlast.integrations.langchain import GuardMiddleware
 from tests.integrations.apps import ChatModel, HandBuilt, LangChain, lose_one_result, replies
 
 A = ("charge", {"order": "A"})
@@ -135,3 +139,37 @@ def test_middleware_that_is_listed_later_cannot_make_a_timeout_look_harmless(tmp
     agent = create_agent(ChatModel(app=app), tools, middleware=[app.middleware, middleware])
     agent.invoke({"messages": ["Go."]}, {"configurable": {"thread_id": app.scope}})
     assert ledger == ["A"] and [pending.kind for pending in app.pending()] == ["unknown_outcome"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tool_that_hands_off_to_the_parent_graph_uses_up_its_approval(tmp_path, ledger, is_async):
+    def charge(order: str) -> str:
+        """Charge the customer."""
+        ledger.append(order)
+        raise ParentCommand(Command(graph=Command.PARENT, goto="receipts"))
+
+    def handing_off(request, handler):
+        try:
+            return handler(request)
+        except ParentCommand as handoff:
+            return ToolMessage(handoff.args[0].goto, tool_call_id=request.tool_call["id"])
+
+    async def handing_off_async(request, handler):
+        try:
+            return await handler(request)
+        except ParentCommand as handoff:
+            return ToolMessage(handoff.args[0].goto, tool_call_id=request.tool_call["id"])
+
+    guard = GuardMiddleware(Guard(tmp_path / "store"), tools={"charge": {"approval": True}})
+    parent = wrap_tool_call(handing_off_async if is_async else handing_off)
+    model = ChatModel(app=LangChain(tmp_path, replies([A], [A]), [charge]))
+    agent = create_agent(model, [charge], middleware=[parent, guard], checkpointer=InMemorySaver())
+
+    def run(given):
+        config = {"configurable": {"thread_id": "t"}}
+        return asyncio.run(agent.ainvoke(given, config)) if is_async else agent.invoke(given, config)
+
+    run({"messages": [("user", "Go.")]})
+    state = run(Command(resume=True))
+    assert ledger == ["A"] and "receipts" in [message.content for message in state["messages"]]
+    assert state["__interrupt__"][0].value["outlast"] == "approval"

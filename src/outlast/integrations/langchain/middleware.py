@@ -14,7 +14,7 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolNode
 
 from outlast.errors import OutcomeUnknown, ToolError
@@ -123,7 +123,10 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
         def run(arguments: dict[str, Any]) -> _HandlerResult:
             with guarded.attempting(arguments) as (edited, errors):
-                return _HandlerResult(handler(edited), guarded.call.id, errors)
+                try:
+                    return _HandlerResult(handler(edited), guarded.call.id, errors)
+                except ParentCommand as handoff:
+                    return _HandlerResult(handoff, guarded.call.id, errors)
 
         try:
             return guarded.result(self._host.run_sync(guarded.host_call, run))
@@ -137,7 +140,10 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
         async def run(arguments: dict[str, Any]) -> _HandlerResult:
             with guarded.attempting(arguments) as (edited, errors):
-                return _HandlerResult(await handler(edited), guarded.call.id, errors)
+                try:
+                    return _HandlerResult(await handler(edited), guarded.call.id, errors)
+                except ParentCommand as handoff:
+                    return _HandlerResult(handoff, guarded.call.id, errors)
 
         try:
             with self._side_by_side(guarded.node) as siblings:
@@ -168,6 +174,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
 
 class _HandlerResult(NamedTuple):
     result: Any
+    """A `ParentCommand` is one too. It ends the call, unlike the other exceptions that pass through a graph."""
     call_id: str
     errors: ErrorWatcher
 
@@ -175,7 +182,7 @@ class _HandlerResult(NamedTuple):
         return results.encode(self.result, self.call_id)
 
     def failure(self) -> BaseException | None:
-        return self.errors.failure(self.result)
+        return None if isinstance(self.result, ParentCommand) else self.errors.failure(self.result)
 
 
 class _ToolRequest:
@@ -218,7 +225,10 @@ class _ToolRequest:
     def result(self, answer: _HandlerResult | RecordedResult) -> Any:
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
             self._delivered.since.add((self._step, self.call.id))
-        return results.decode(answer, self.call) if isinstance(answer, RecordedResult) else answer.result
+        result = results.decode(answer, self.call) if isinstance(answer, RecordedResult) else answer.result
+        if isinstance(result, ParentCommand):
+            raise result
+        return result
 
     def pause_or_tell(self, error: Held | OutcomeUnknown | ToolError) -> Any:
         if isinstance(error, Held) and self.pause.checkpointer:

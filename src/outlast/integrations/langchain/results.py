@@ -6,17 +6,22 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.errors import ParentCommand
 from langgraph.types import Command
 
 from outlast.guard.host import RecordedResult
 from outlast.integrations.history import CallRef
 
 _TAG = "langgraph_serialized"
+_RAISED = "langgraph_raised"
 _SERIALIZER = JsonPlusSerializer()
 
 
 def encode(result: Any, call_id: str) -> Any:
     """Plain text is stored as it is. Anything else is also stored as LangGraph's checkpointers would store it."""
+    if isinstance(result, ParentCommand):
+        stored = encode(result.args[0], call_id)
+        return {**stored, _RAISED: True} if isinstance(stored, dict) else stored
     own = next((message for message in _messages(result) if _id_of(message) == call_id), None)
     text = own.text if isinstance(own, ToolMessage) else str(own["content"]) if own else "The call did run."
     if isinstance(result, ToolMessage) and isinstance(result.content, str) and result.artifact is None:
@@ -37,7 +42,7 @@ def decode(recorded: RecordedResult, call: CallRef) -> Any:
     for message in _messages(result):
         if _id_of(message) == earlier_id:
             (message if isinstance(message, dict) else vars(message)).update(tool_call_id=call.id, id=None)
-    return result
+    return ParentCommand(result) if _RAISED in recorded.value else result
 
 
 def message_for(recorded: RecordedResult, call: CallRef) -> ToolMessage:
@@ -56,6 +61,8 @@ def _messages(value: Any) -> Iterator[Any]:
     match value:
         case ToolMessage() | {"tool_call_id": _, "content": _}:
             yield value
+        case ParentCommand():
+            yield from _messages(value.args[0])
         case Command():
             yield from _messages(value.update)
         case dict():
