@@ -17,9 +17,10 @@ from tests.support.agents import events_of
 from tests.support.postgres import skip_the_grace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FIRST, SECOND = "release-a91251a", "release-fe4edff"
-each_release = pytest.mark.parametrize("release", [FIRST, SECOND])
-second_release = pytest.mark.parametrize("release", [SECOND])
+RELEASES = "release-a91251a", "release-fe4edff", "release-0.2.0"
+each_release = pytest.mark.parametrize("release", RELEASES)
+before_format_3 = pytest.mark.parametrize("release", RELEASES[:2])
+since_format_2 = pytest.mark.parametrize("release", RELEASES[1:])
 
 
 class Restored:
@@ -80,7 +81,7 @@ async def test_each_goes_on_with_the_effects_and_keys_that_the_release_would_hav
     assert len(await events_of(Session("crashed-mail", store=old.store), "message")) == 1
 
 
-@each_release
+@before_format_3
 async def test_a_writer_marks_an_old_journal_once_before_its_first_event(old):
     before = {id: await old.stored(id) for id in await old.tree("approval-in-clerk")}
     await old.shop("approval-in-clerk").finish()
@@ -95,7 +96,7 @@ async def test_a_writer_marks_an_old_journal_once_before_its_first_event(old):
     assert len(marks) == 2 and marks == sorted(marks)
 
 
-@each_release
+@before_format_3
 async def test_an_edit_of_a_child_marks_its_root_and_leaves_it_at_rest(old):
     root, child = (Session(id, store=old.store) for id in await old.tree("completed"))
     [result] = await events_of(child, "call_result")
@@ -115,7 +116,7 @@ async def test_a_finished_request_returns_its_result_and_writes_nothing(old):
     assert (await old.stored("completed"), old.books.ledger()) == (before, old.was["ledger"])
 
 
-@second_release
+@since_format_2
 async def test_a_sleeper_wakes_on_time_and_repeats_no_step(old):
     wake_at = (await old.store.summary("sleeping")).wake_at
     with Clock(wake_at - timedelta(hours=1)) as clock:
@@ -126,14 +127,14 @@ async def test_a_sleeper_wakes_on_time_and_repeats_no_step(old):
     assert (old.books.effects()["sleeping-deposit"], old.books.effects()["sleeping"]) == (1, 1)
 
 
-@second_release
+@since_format_2
 async def test_a_deleted_session_stays_deleted(old):
     with pytest.raises(SessionEnded, match="deleted"):
         await old.shop("deleted").run("<clerk pay deleted>")
     assert old.books.ledger() == old.was["ledger"]
 
 
-@second_release
+@since_format_2
 async def test_guarded_calls_take_effect_once(old):
     orders = {"guard-done": "pay", "guard-approval": "big", "guard-before": "pay", "guard-after": "pay"}
     for order, name in orders.items():
