@@ -65,7 +65,7 @@ class ModelHistory(msgspec.Struct, dict=True, eq=False):
 
     def __post_init__(self) -> None:
         # These are caches, which no snapshot keeps.
-        self.memo: dict[int, Any] = {}
+        self.kept: dict[int, Any] = {}
         """For each model, the `Request.kept` that its requests share."""
         self._labels: set[str] = set()
         self._sizes = [0]

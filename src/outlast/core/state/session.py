@@ -181,7 +181,7 @@ class State(Struct, eq=False):
     def _configured(self, event: ev.Configured) -> None:
         if event.prefix != self.configured.prefix:
             self.history.bound_from = len(self.history.messages)
-        self.history.memo = {}
+        self.history.kept = {}
         self.configured = event
 
     def _notice(self, event: ev.Notice) -> None:

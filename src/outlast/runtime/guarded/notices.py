@@ -42,7 +42,6 @@ async def _confirm(store: Store, scope_id: str, call: str) -> None:
         delivery = calls_of(tree).deliveries.get(call)
         return [ev.Seen(call, FOR_GOOD)] if delivery and delivery.process in processes.current.ids else []
 
-    if await (scope := ScopeJournal(store, scope_id, ANYONE)).read(
-        confirmation
-    ):  # A write would make a lost store anew.
+    scope = ScopeJournal(store, scope_id, ANYONE)
+    if await scope.read(confirmation):  # A write would make a lost store anew.
         await scope.write(lambda tree: tree.record(tree.root, confirmation(tree.state)))

@@ -68,10 +68,10 @@ class ModelCaller:
 
     def _kept(self, model: Model) -> Kept:
         """Each model of a list has its own, since two of them may use the same keys for different bytes."""
-        memos, key = self._run.state.history.memo, id(model)
-        if key not in memos:
-            memos[key] = (Kept(), model)  # Holding the model keeps its id from being used again.
-        kept: Kept = memos[key][0]
+        by_model, key = self._run.state.history.kept, id(model)
+        if key not in by_model:
+            by_model[key] = (Kept(), model)  # Holding the model keeps its id from being used again.
+        kept: Kept = by_model[key][0]
         return kept
 
     async def _ask_model(self, request: Request, as_of: int, model: Model) -> None:
