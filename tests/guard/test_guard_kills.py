@@ -239,13 +239,14 @@ async def test_a_notice_counts_as_lost_once_its_process_has_ended(tmp_path, id):
 async def test_a_notice_counts_for_good_once_its_process_has_exited_by_itself(any_store, tmp_path):
     shop = Shop(any_store, tmp_path)
 
-    def exit_code(call_id):
-        orders = {"store": shop.store, "ledger": shop.ledger, "calls": [("7", {"call_id": call_id})]}
+    def exit_code(call_id, die=None):
+        orders = {"store": shop.store, "ledger": shop.ledger, "calls": [("7", {"call_id": call_id})], "die": die}
         command = [sys.executable, "-m", "tests.support.guarded", json.dumps(orders)]
         return subprocess.run(command, cwd=ROOT, capture_output=True).returncode
 
-    assert [exit_code("c1"), exit_code("c2")] == [0, 1] and shop.paid == ["7"]
-    assert exit_code("c3") == 0 and shop.paid == ["7", "7"]
+    assert [exit_code("c1"), exit_code("c2", "by an exception at a notice"), exit_code("c3")] == [0, 1, 1]
+    assert shop.paid == ["7"]
+    assert exit_code("c4") == 0 and shop.paid == ["7", "7"]
 
 
 async def started_by(session):

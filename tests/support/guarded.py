@@ -50,6 +50,7 @@ def main(store, ledger, calls, die=None, pause=False, fill_disk=False):
             assert guard.call_sync(pay, {"order": order}, scope="thread 1", **how) == "paid"
         except CallRefused:
             at("at a notice")
+            assert die != "by an exception at a notice"
             raise
     at("after the return")
 

@@ -6,12 +6,13 @@ notices on, and records that they count for good.
 
 import asyncio
 import atexit
+import sys
 import time
 
 from outlast import events as ev
 from outlast.core.state.guarded import FOR_GOOD
 from outlast.core.tree.state import TreeState
-from outlast.journal import Store
+from outlast.errors import CallRefused
 from outlast.runtime.guarded.repeats import LOST_RESULT_SECONDS
 from outlast.runtime.guarded.scopes import ScopeJournal, calls_of
 from outlast.runtime.sessions import processes
@@ -29,19 +30,22 @@ def note_given(scope: ScopeJournal, call: str) -> None:
 
 
 def _confirm_all() -> None:
-    while given := processes.current.notices:
-        _, store, scope_id, call = given.pop()
+    if not isinstance(getattr(sys, "last_value", None), CallRefused | None):
+        return  # It is ending in another exception, which may have come before the notice was passed on.
+    by_scope: dict[str, tuple[ScopeJournal, set[str]]] = {}
+    for _, store, scope_id, call in processes.current.notices:
+        by_scope.setdefault(store.locate(scope_id), (ScopeJournal(store, scope_id, ANYONE), set()))[1].add(call)
+    for scope, calls in by_scope.values():
         try:
-            asyncio.run(_confirm(store, scope_id, call))
+            asyncio.run(_confirm(scope, calls))
         except Exception as error:  # The next repeat then gets the notice again.
-            log.info("A notice of %s was not recorded as seen: %r", scope_id, error)
+            log.info("The notices of %s were not recorded as seen: %r", scope.id, error)
 
 
-async def _confirm(store: Store, scope_id: str, call: str) -> None:
-    def confirmation(tree: TreeState) -> list[ev.Event]:
-        delivery = calls_of(tree).deliveries.get(call)
-        return [ev.Seen(call, FOR_GOOD)] if delivery and delivery.process in processes.current.ids else []
+async def _confirm(scope: ScopeJournal, calls: set[str]) -> None:
+    def confirmations(tree: TreeState) -> list[ev.Event]:
+        deliveries, own = calls_of(tree).deliveries, processes.current.ids
+        return [ev.Seen(id, FOR_GOOD) for id in sorted(calls) if id in deliveries and deliveries[id].process in own]
 
-    scope = ScopeJournal(store, scope_id, ANYONE)
-    if await scope.read(confirmation):  # A write would make a lost store anew.
-        await scope.write(lambda tree: tree.record(tree.root, confirmation(tree.state)))
+    if await scope.read(confirmations):  # A write would make a lost store anew.
+        await scope.write(lambda tree: tree.record(tree.root, confirmations(tree.state)))
