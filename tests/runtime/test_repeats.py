@@ -1,12 +1,12 @@
 """A model does an action again only if it has been shown that the action was done. No tool here has an option."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from decimal import Decimal
 
 import pytest
 
-from outlast import Agent, Happened, Hooks, Limits, NotHappened, Replace, ToolContext, ToolError, tool
+from outlast import Agent, Guard, Happened, Held, Hooks, Limits, NotHappened, Replace, ToolContext, ToolError, tool
 from outlast.messages import ToolMessage
 from tests.support.agents import Crash, Watched, call, events_of
 
@@ -251,3 +251,24 @@ async def test_a_notice_that_a_task_has_yet_to_deliver_does_not_cancel_an_earlie
     await resolve(7, Happened("receipt 1"))
     await shop.session.resume()
     assert shop.paid.count(7) == 2
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+async def test_a_doubt_holds_the_identity_that_it_ran_with_after_a_default_has_changed(tmp_path, is_guarded):
+    shipped = []
+
+    async def ask(default, **arguments):
+        @tool(identity=["order", "rush"])
+        async def ship(order: int, rush: bool = default) -> str:
+            shipped.append((order, rush))
+            raise TimeoutError
+
+        if not is_guarded:
+            model = Watched(*[call("ship", **arguments), "Done."] * 2)
+            return await Agent(model, tools=[ship]).run(f"Ship {arguments}.", session="s", store=tmp_path)
+        with suppress(TimeoutError, Held):
+            await Guard(tmp_path).call(ship, arguments, scope="s")
+
+    await ask(False, order=7)
+    await ask(True, order=7, rush=False)
+    assert shipped == [(7, False)]

@@ -3,11 +3,14 @@
 from collections.abc import Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
+from outlast import events as ev
 from outlast.core.calls.repeats import Likeness
 from outlast.core.equality import frozen
+from outlast.core.state.matches import recorded_match
 
 T = TypeVar("T")
 Identity = tuple[str, ...] | None
+Start = ev.CallStarted | ev.Doubted
 
 
 class LikenessIndex(Generic[T]):
@@ -17,10 +20,14 @@ class LikenessIndex(Generic[T]):
         self._identity = identity
         self._by_arguments: dict[Hashable, list[T]] = {}
         self._by_identity: dict[tuple[str, ...], dict[Hashable, list[T]]] = {}
+        self._by_match: dict[str | None, list[T]] = {}
         self._by_name: list[T] = []
 
-    def add(self, call: T, arguments: dict[str, Any], validated: dict[str, Any] | None, identity: Identity) -> None:
+    def add(self, call: T, arguments: dict[str, Any], validated: dict[str, Any] | None, start: Start | None) -> None:
         """`validated` is what the tool now makes of the arguments, or None if they do not fit it."""
+        identity = start.identity if start else None
+        if start and identity is not None:  # A deploy may have changed a default that it ran with.
+            self._by_match.setdefault(recorded_match(start, arguments), []).append(call)
         self._add_arguments(call, arguments, validated)
         if validated is None or self._identity is None:
             self._by_name.append(call)
@@ -47,18 +54,23 @@ class LikenessIndex(Generic[T]):
     def _add_identity(self, call: T, values: dict[str, Any]) -> None:
         self._by_identity.setdefault(tuple(values), {}).setdefault(frozen(list(values.values())), []).append(call)
 
-    def alike(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[tuple[T, Likeness]]:
+    def alike(
+        self, arguments: dict[str, Any], validated: dict[str, Any], match: str | None
+    ) -> Iterator[tuple[T, Likeness]]:
         """Each call once, the closest first."""
         seen: set[int] = set()
-        for calls, likeness in self._candidates(arguments, validated):
+        for calls, likeness in self._candidates(arguments, validated, match):
             for call in calls:
                 if id(call) not in seen:
                     seen.add(id(call))
                     yield call, likeness
 
-    def _candidates(self, arguments: dict[str, Any], validated: dict[str, Any]) -> Iterator[tuple[list[T], Likeness]]:
+    def _candidates(
+        self, arguments: dict[str, Any], validated: dict[str, Any], match: str | None
+    ) -> Iterator[tuple[list[T], Likeness]]:
         for key in (frozen(arguments), frozen(validated)):
             yield self._by_arguments.get(key, []), "arguments"
         for names, calls in self._by_identity.items():
             yield calls.get(frozen([validated.get(name) for name in names]), []), "identity"
+        yield self._by_match.get(match, []), "identity"
         yield self._by_name, "name"

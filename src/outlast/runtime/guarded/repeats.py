@@ -50,7 +50,7 @@ class ScopeRepeatFinder:
         calls = calls_of(tree)
         found = [
             earlier
-            for other, likeness in self._alike(tree, asker, validated)
+            for other, likeness in self._alike(tree, asker, validated, match)
             if (earlier := self._describe(other, likeness, calls.calls.get(other.id), asker))
         ]
         found.sort(key=lambda earlier: earlier.standing != "running")
@@ -79,7 +79,7 @@ class ScopeRepeatFinder:
         return self.lives.get(process, True)
 
     def _alike(
-        self, tree: TreeState, asker: GuardedCall, validated: dict[str, Any]
+        self, tree: TreeState, asker: GuardedCall, validated: dict[str, Any], match: str | None
     ) -> Iterator[tuple[Operation | Doubt, Likeness]]:
         calls, tool = calls_of(tree).calls, self._tool
         others: list[Operation | Doubt] = [
@@ -94,10 +94,10 @@ class ScopeRepeatFinder:
             if asked.tool == ANY_TOOL:
                 index.add_for_every_call(other)
             elif asked.tool in tool.names:
-                index.add(other, asked.arguments, _validated(tool, asked.arguments), start.identity if start else None)
+                index.add(other, asked.arguments, _validated(tool, asked.arguments), start)
                 if _may_share_identity(tool, asked.arguments, validated):
                     unvalidated[other.id] = other
-        for other, likeness in index.alike(asker.operation.arguments, validated) if others else ():
+        for other, likeness in index.alike(asker.operation.arguments, validated, match) if others else ():
             unvalidated.pop(other.id, None)
             yield other, likeness
         yield from ((other, "identity") for other in unvalidated.values())

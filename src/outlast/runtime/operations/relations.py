@@ -36,7 +36,7 @@ class RepeatFinder:
                 is_parked = call.receipt or call.resumable or call.parent
                 yield EarlierCall(call.id, "parked" if is_parked else "running", "arguments", operation=call)
         if tree.root.shared.doubts:
-            for (doubt, relation), likeness in self._indexed_doubts().alike(asker.arguments, validated):
+            for (doubt, relation), likeness in self._indexed_doubts().alike(asker.arguments, validated, match):
                 if tool.folder and doubt.event.scratch and doubt.event.match != match:
                     continue
                 is_retrying = (own := tree.find(doubt.id)) is not None and own.under_way
@@ -58,7 +58,7 @@ class RepeatFinder:
             elif relation == "vanished":
                 self._doubts.add_of_vanished_tool((doubt, relation), event.arguments, self._validated(event.arguments))
             else:
-                self._doubts.add((doubt, relation), event.arguments, self._validated(event.arguments), event.identity)
+                self._doubts.add((doubt, relation), event.arguments, self._validated(event.arguments), event)
         self._indexed = len(doubts)
         return self._doubts
 
