@@ -89,6 +89,8 @@ class Decider:
         self.operation: Operation | None = None
         self.result: ev.CallResult | None = None
         """The last one that this caller has recorded."""
+        self.given_again: str | None = None
+        """The call whose recorded result or notice it has marked as seen by this process."""
         self._offset, self._process = 0, ""
 
     def _verifier(self, doubt: ev.Doubted) -> AnyTool | None:
@@ -133,7 +135,7 @@ class Decider:
         if success is None or (delivery := calls_of(tree.state).deliveries.get(success.call)) is None:
             return
         if result in (success.result, delivery.seq) and delivery.process not in (None, self._process):
-            tree.root.record(ev.Seen(success.call, self._process))
+            self.given_again = tree.root.record(ev.Seen(success.call, self._process)).call
 
     def _same_call(self, calls: GuardedCalls) -> GuardedCall | None:
         """An open call with equal arguments is this call, whatever id the host gives it now."""

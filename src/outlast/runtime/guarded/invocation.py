@@ -150,7 +150,7 @@ class Invocation(CallEngine):
         result, is_tracked = self.decider.result, self._request.seen is not None and self._request.call_id
         if result and not (result.is_error or result.repeats or is_tracked or self._tool.read_only):
             await self.write(partial(self.decider.keep_undelivered, result=result))
-        elif result and not result.is_error and (noticed := result.repeats):
+        elif noticed := (result.repeats if result and not result.is_error else self.decider.given_again):
             await self.write(lambda tree: tree.root.record(ev.Seen(noticed, NOBODY)))
         elif self._start and self._start.resumes and self._attempt is None:
             await self.write(partial(self.decider.hand_back, start=self._start.event))
