@@ -41,6 +41,7 @@ from outlast.journal.disk import Disk
 from outlast.runtime.guarded import scopes
 from outlast.testing import Clock, ScriptedModel
 from tests.support.agents import events_of
+from tests.support.disks import CancellingDisk
 
 
 class Shop:
@@ -370,14 +371,14 @@ async def test_cancelling_at_any_point_repeats_nothing_and_invents_no_doubt(tmp_
 
 @pytest.mark.parametrize("id", ["c1", "c2", None])
 async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_the_repeat(tmp_path, id):
-    class CancellingDisk(Disk):
+    class CancellingAfterRefund(Disk):
         async def offload(self, function, *args, **_):
             if shop.ledger and tasks:
                 tasks.pop().cancel()
                 await asyncio.sleep(0)
             return function(*args)
 
-    shop = Shop(FileStore(tmp_path, CancellingDisk()), identity=["order"])
+    shop = Shop(FileStore(tmp_path, CancellingAfterRefund()), identity=["order"])
     tasks = [asyncio.create_task(shop.call("c1"))]
     with pytest.raises(asyncio.CancelledError):
         await tasks[0]
@@ -386,16 +387,11 @@ async def test_a_result_whose_caller_was_cancelled_while_it_was_stored_answers_t
 
 
 async def test_a_call_that_is_cancelled_as_its_start_is_stored_holds_nothing_and_uses_no_cap(tmp_path):
-    class CancellingDisk(Disk):
-        async def offload(self, function, *args, **_):
-            value = function(*args)
-            if tasks and any(b"call_started" in path.read_bytes() for path in tmp_path.glob("*.jsonl")):
-                tasks.pop().cancel()
-                await asyncio.sleep(0)
-            return value
-
-    shop = Shop(FileStore(tmp_path, CancellingDisk()), identity=["order"], caps=[Cap(1)])
-    tasks = [asyncio.create_task(shop.call("c1"))]
+    tasks = []
+    shop = Shop(
+        FileStore(tmp_path, CancellingDisk(tmp_path, b"call_started", tasks)), identity=["order"], caps=[Cap(1)]
+    )
+    tasks.append(asyncio.create_task(shop.call("c1")))
     with pytest.raises(asyncio.CancelledError):
         await tasks[0]
     assert shop.ledger == []
@@ -520,15 +516,8 @@ async def test_a_reply_has_not_seen_a_result_that_it_shares_with_another_reply(t
 
 
 async def test_a_notice_whose_caller_was_cancelled_is_given_again(tmp_path):
-    class CancellingDisk(Disk):
-        async def offload(self, function, *args, **_):
-            value = function(*args)
-            if tasks and any(b"was not run" in path.read_bytes() for path in tmp_path.glob("*.jsonl")):
-                tasks.pop().cancel()
-                await asyncio.sleep(0)
-            return value
-
-    shop, tasks = Shop(FileStore(tmp_path, CancellingDisk())), []
+    tasks = []
+    shop = Shop(FileStore(tmp_path, CancellingDisk(tmp_path, b"was not run", tasks)))
     await shop.call("c1", reply="r1", seen=[])
     await shop.call("c2", "8", reply="r2", seen=["c1"])
     tasks.append(asyncio.create_task(shop.call("c3", reply="r3", seen=["c2"])))

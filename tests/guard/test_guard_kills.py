@@ -13,12 +13,12 @@ import pytest
 from outlast import CallRefused, Guard, Happened, Held, NotHappened, tool
 from outlast.core.calls import claiming
 from outlast.journal import FileStore
-from outlast.journal.disk import Disk
 from outlast.runtime.sessions.journal import Journal
 from outlast.testing import Clock
 from tests.support import forks, guarded
 from tests.support.agents import events_of
 from tests.support.command import ROOT, Outlast
+from tests.support.disks import CancellingDisk
 from tests.support.served import Served
 
 SCOPE = "thread 1"
@@ -252,19 +252,15 @@ async def test_a_notice_counts_for_good_once_its_process_has_exited_by_itself(an
 
 
 async def test_a_recorded_result_whose_caller_was_cancelled_is_still_unseen(tmp_path):
-    class CancellingDisk(Disk):
-        async def offload(self, function, *args, **_):
-            value = function(*args)
-            if tasks and any(b'"seen"' in path.read_bytes() for path in tmp_path.glob("store/*.jsonl")):
-                tasks.pop().cancel()
-                await asyncio.sleep(0)
-            return value
-
+    tasks = []
     shop = Shop(str(tmp_path / "store"), tmp_path)
     with shop.process([("7", {"call_id": "c1"})], die="after the return") as process:
         assert process.wait() == -signal.SIGKILL
-    guard, pay = Guard(FileStore(shop.store, CancellingDisk())), guarded.payment(shop.ledger)
-    tasks = [asyncio.create_task(guard.call(pay, {"order": "7"}, scope=SCOPE, call_id="c1"))]
+    guard, pay = (
+        Guard(FileStore(shop.store, CancellingDisk(tmp_path / "store", b'"seen"', tasks))),
+        guarded.payment(shop.ledger),
+    )
+    tasks.append(asyncio.create_task(guard.call(pay, {"order": "7"}, scope=SCOPE, call_id="c1")))
     with pytest.raises(asyncio.CancelledError):
         await tasks[0]
     with suppress(CallRefused):

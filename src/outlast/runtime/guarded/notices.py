@@ -34,7 +34,9 @@ def _confirm_all() -> None:
         return  # It is ending in another exception, which may have come before the notice was passed on.
     by_scope: dict[str, tuple[ScopeJournal, set[str]]] = {}
     for _, store, scope_id, call in processes.current.notices:
-        by_scope.setdefault(store.locate(scope_id), (ScopeJournal(store, scope_id, ANYONE), set()))[1].add(call)
+        if (place := store.locate(scope_id)) not in by_scope:
+            by_scope[place] = ScopeJournal(store, scope_id, ANYONE), set()
+        by_scope[place][1].add(call)
     for scope, calls in by_scope.values():
         try:
             asyncio.run(_confirm(scope, calls))
