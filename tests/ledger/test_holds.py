@@ -17,6 +17,7 @@ from outlast import (
     ToolContext,
     ToolError,
     UsageError,
+    effects,
     tool,
 )
 from outlast.core.calls import claiming
@@ -62,6 +63,34 @@ async def test_approving_a_repeat_frees_it_from_one_effect_and_is_no_approval_of
         "third",
         ["7"] * 2,
     )
+
+
+@pytest.mark.parametrize(
+    ("approval", "edit", "names"),
+    [(False, None, ("Ann",)), (True, None, ("Ann", "Bo")), (True, {"order": "8"}, ("Bo",))],
+)
+async def test_a_tool_is_told_who_approved_its_repeat_unless_it_was_edited_since(tmp_path, approval, edit, names):
+    shop = Shop(tmp_path, approval=lambda arguments: arguments["note"] == "again" and approval, **ORDER)
+    await shop.ask("chat")
+    session = shop.session("mail")
+    await session.approve((await shop.held("mail", note="again")).id, by="Ann")
+    for pending in (await session.resume()).pending:
+        await session.approve(pending.id, by="Bo", arguments=edit)
+        await session.resume()
+    newest, _ = await effects(store=tmp_path)
+    assert [context.approved_by for context in shop.contexts] == [(), names] and newest.approved_by == names
+
+
+async def test_a_guarded_tool_is_told_who_approved_it_in_spite_of_a_doubt(tmp_path):
+    shop = Shop(tmp_path)
+    shop.faults.append(TimeoutError())
+    with pytest.raises(TimeoutError):
+        await shop.guard.call(shop.refund, {"order": "7"}, scope="job")
+    with pytest.raises(Held) as held:
+        await shop.guard.call(shop.refund, {"order": "7"}, scope="job")
+    await shop.guard.session("job").approve(held.value.pending.id, by="Ann")
+    await shop.guard.call(shop.refund, {"order": "7"}, scope="job")
+    assert [context.approved_by for context in shop.contexts] == [(), ("Ann",)]
 
 
 async def test_twenty_sessions_that_ask_at_once_pay_once(any_store):

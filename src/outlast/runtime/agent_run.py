@@ -80,7 +80,7 @@ class AgentRun:
         self, call: str = "", key: str = "", attempt: int = 0, session_id: str | None = None, tool: str = ""
     ) -> ToolContext:
         session_id, operation = session_id or self.journal.id, self.state.open.get(call)
-        names = operation.review.approved_by if operation else ()
+        names = operation.review.all_approvers if operation else ()
         return ToolContext(
             key, attempt, session_id, self.deps, self.tree.root.id, call, None, self._recorded(), tool, names
         )

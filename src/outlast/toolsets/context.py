@@ -78,7 +78,7 @@ class ToolContext(Generic[DepsT]):
     tool: str = ""
     """The name of the tool that is called."""
     approved_by: tuple[str, ...] = ()
-    """The names that were given with this call's approvals."""
+    """The names that were given with this call's approvals, also as a repeat."""
     scratch: Scratch | None = field(default=None, repr=False, compare=False)
     """Only for Outlast's own workspace tools."""
 

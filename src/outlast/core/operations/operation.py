@@ -101,6 +101,16 @@ class Review(Struct):
         asked = self.last_approval if self.questions else None
         return self.approvals.get(asked.question, asked.approved_by) if asked else ()
 
+    @property
+    def all_approvers(self) -> tuple[str, ...]:
+        """Those too who have freed it from a hold. An edit makes it another call, which none has freed yet."""
+        if not self.approvals:
+            return ()
+        edited = self.edit.seq if self.edit else 0
+        holds = (id for id, wait in self.questions.items() if wait.kind != "approval" and wait.seq > edited)
+        freed_by = (name for id in holds for name in self.approvals.get(id, ()))
+        return tuple(dict.fromkeys([*freed_by, *self.approved_by]))
+
     def counts(self, name: str | None, asked: ev.CallWaiting) -> bool:
         """Whether an approval under this name would bring the request nearer to enough."""
         return asked.approvers == 1 or (name is not None and _plain(name) not in map(_plain, self.approved_by))

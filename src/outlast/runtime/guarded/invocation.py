@@ -184,7 +184,7 @@ class Invocation(CallEngine):
 
     def _context(self, call: str, key: str, attempt: int) -> ToolContext:
         scope, operation = self._scope, self.decider.operation
-        names = operation.review.approved_by if operation and operation.id == call else ()
+        names = operation.review.all_approvers if operation and operation.id == call else ()
         context = copy.deepcopy(scope.context) if scope.context else {}
         return ToolContext(key, attempt, scope.id, self._deps, scope.id, call, None, context, self._tool.name, names)
 
