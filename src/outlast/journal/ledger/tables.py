@@ -14,8 +14,8 @@ from outlast.journal.ledger.rows import HoldRow, LedgerChange, as_text, likeness
 from outlast.journal.query import from_microseconds, microseconds, storable
 
 _HOLD = timedelta(seconds=HOLD_SECONDS)
-_URGENT = re.compile(b'"(?:doubt|resolution|effect|withheld|operations","seq)"')
-"""The last is the wait of a body that was suspended, which names no operation to wait for."""
+_URGENT = re.compile(b'"(?:doubt|resolution|effect|withheld)"')
+_BODY_WAITS = b'"kind":"operations"'
 _FEW = 2000
 """Sorting this many effects is quick. Words that more have are found sooner by going through the newest."""
 _LISTED = """
@@ -27,7 +27,9 @@ _LISTED = """
 
 def is_urgent(lines: bytes) -> bool:
     """Whether the next claim must read them, since nothing in the tables would lead it to them."""
-    return _URGENT.search(lines) is not None
+    waits = lines.split(b"\n") if lines.find(_BODY_WAITS) >= 0 else ()
+    # A body that was suspended names no operation to wait for.
+    return any(_BODY_WAITS in line and b'"on":' not in line for line in waits) or bool(_URGENT.search(lines))
 
 
 class Replaced(Exception):
