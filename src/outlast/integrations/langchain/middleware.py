@@ -6,9 +6,9 @@ import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
@@ -122,11 +122,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             blocking(guarded.pause.pass_on_answer(self._host, checkpointer.get_tuple(place)))
 
         def run(arguments: dict[str, Any]) -> _HandlerResult:
-            with guarded.attempting(arguments) as (edited, errors):
-                try:
-                    return _HandlerResult(handler(edited), guarded.call.id, errors)
-                except ParentCommand as handoff:
-                    return _HandlerResult(handoff, guarded.call.id, errors)
+            with guarded.attempting(arguments) as (edited, attempt):
+                attempt.result = handler(edited)
+            return attempt
 
         try:
             return guarded.result(self._host.run_sync(guarded.host_call, run))
@@ -139,11 +137,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
         guarded = self._guarded(request)
 
         async def run(arguments: dict[str, Any]) -> _HandlerResult:
-            with guarded.attempting(arguments) as (edited, errors):
-                try:
-                    return _HandlerResult(await handler(edited), guarded.call.id, errors)
-                except ParentCommand as handoff:
-                    return _HandlerResult(handoff, guarded.call.id, errors)
+            with guarded.attempting(arguments) as (edited, attempt):
+                attempt.result = await handler(edited)
+            return attempt
 
         try:
             with self._side_by_side(guarded.node) as siblings:
@@ -172,11 +168,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
                 self._running.pop(node, None)
 
 
-class _HandlerResult(NamedTuple):
-    result: Any
-    """A `ParentCommand` is one too. It ends the call, unlike the other exceptions that pass through a graph."""
+@dataclass
+class _HandlerResult:
     call_id: str
     errors: ErrorWatcher
+    result: Any = None
+    """A `ParentCommand` is one too. It ends the call, unlike the other exceptions that pass through a graph."""
 
     def encode(self) -> Any:
         return results.encode(self.result, self.call_id)
@@ -212,15 +209,20 @@ class _ToolRequest:
             )
 
     @contextmanager
-    def attempting(self, arguments: dict[str, Any]) -> Iterator[tuple[ToolCallRequest, ErrorWatcher]]:
+    def attempting(self, arguments: dict[str, Any]) -> Iterator[tuple[ToolCallRequest, _HandlerResult]]:
+        """Call the handler inside this, and give the attempt its result."""
         request = self._request
         if self._definition:
             request = request.override(tool=_bound(self._definition, with_context(self._definition, arguments)))
         else:
             request = request.override(tool_call={**request.tool_call, "args": arguments})
         errors = ErrorWatcher(self.call.tool, request.tool, partial(self._host.leaves_doubt, self.host_call))
-        with errors.watching():
-            yield request, errors
+        attempt = _HandlerResult(self.call.id, errors)
+        try:
+            with errors.watching():
+                yield request, attempt
+        except ParentCommand as handoff:
+            attempt.result = handoff
 
     def result(self, answer: _HandlerResult | RecordedResult) -> Any:
         if not (answer.is_error if isinstance(answer, RecordedResult) else answer.failure()):
