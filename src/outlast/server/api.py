@@ -44,6 +44,11 @@ def may_ask(summary: Summary) -> bool:
     return not (summary.settled or summary.parent or summary.state in ("damaged", "too_new"))
 
 
+def damaged(summary: Summary, error: JournalDamaged) -> Summary:
+    state: SessionState = "too_new" if isinstance(error, JournalTooNew) else "damaged"
+    return msgspec.structs.replace(summary, state=state, detail=str(error), runnable=False)
+
+
 async def pending_rows(runner: ServerRunner, summary: Summary, operator: bool = False) -> list[PendingRow]:
     """The call that a repeat is held by may be another tenant's, so only an operator gets it."""
     asked = await runner.session(summary).pending() if may_ask(summary) else []
@@ -63,8 +68,7 @@ async def _detail(runner: ServerRunner, summary: Summary, operator: bool) -> sch
         if (summary.state == "waiting" or may_ask(summary)) and summary.agent and not summary.parent:
             waits = [schemas.WaitRow.model_validate(wait) for wait in await runner.session(summary).waits()]
     except JournalDamaged as error:
-        state: SessionState = "too_new" if isinstance(error, JournalTooNew) else "damaged"
-        summary = msgspec.structs.replace(summary, state=state, detail=str(error), runnable=False)
+        summary = damaged(summary, error)
     settled = not summary.runnable and summary.state not in ("running", "damaged", "too_new")
     return schemas.SessionDetail(
         **msgspec.structs.asdict(summary),

@@ -21,11 +21,12 @@ from outlast.journal.effect_query import EffectQuery
 from outlast.journal.query import NOT_DELETED, SessionQuery
 from outlast.reports import effects
 from outlast.reports.pending import recounted
+from outlast.server.api import damaged
 from outlast.server.callers import Admitted
 from outlast.server.page import cards, fields, search, sessions, subagents
 from outlast.server.page.attention import Attention
 from outlast.server.page.render import render, shell_and_policy, visible
-from outlast.server.page.transcript import Line, Transcript, Transcripts, damaged, only_whole
+from outlast.server.page.transcript import Line, Transcript, Transcripts, only_whole
 from outlast.server.page.window import Window
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id

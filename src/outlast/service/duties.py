@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine
+from functools import partial
 from typing import Any
 
 from outlast.admin.deletion import finish_deletions
@@ -16,6 +17,7 @@ from outlast.service.notifier import Notifier
 from outlast.service.timetable import Timetable
 
 _HOLDS_SECONDS = 0.5
+_GAUGES_SECONDS = 10
 _DELETIONS_SECONDS = 3600
 _PAUSE_AFTER_FAULT = 2
 
@@ -34,17 +36,18 @@ class Duties:
         return [
             self._timetable.keep(),
             self.notifier.keep(),
-            StoreGauges(self._store).keep(),
-            self._repeat(holds.release_all, _HOLDS_SECONDS, "look for held calls to release"),
-            self._repeat(finish_deletions, _DELETIONS_SECONDS, "finish deletions"),
+            _repeat(StoreGauges(self._store).look, _GAUGES_SECONDS, "measure the store"),
+            _repeat(partial(holds.release_all, self._store), _HOLDS_SECONDS, "look for held calls to release"),
+            _repeat(partial(finish_deletions, self._store), _DELETIONS_SECONDS, "finish deletions"),
         ]
 
-    async def _repeat(self, duty: Callable[[Store], Coroutine[Any, Any, None]], seconds: float, what: str) -> None:
-        while True:
-            try:
-                await duty(self._store)
-            except Exception as error:  # A user's own store may raise anything, and the process must outlive that.
-                log.warning("Cannot %s: %s", what, describe(error))
-                await asyncio.sleep(_PAUSE_AFTER_FAULT)
-            else:
-                await asyncio.sleep(seconds)
+
+async def _repeat(duty: Callable[[], Coroutine[Any, Any, None]], seconds: float, what: str) -> None:
+    while True:
+        try:
+            await duty()
+        except Exception as error:  # A user's own store may raise anything, and the process must outlive that.
+            log.warning("Cannot %s: %s", what, describe(error))
+            await asyncio.sleep(_PAUSE_AFTER_FAULT)
+        else:
+            await asyncio.sleep(seconds)

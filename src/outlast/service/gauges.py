@@ -1,14 +1,11 @@
 """What a runner or a worker measures of its whole store: sessions by state, and what waits for a person."""
 
-import asyncio
-import logging
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
-from outlast.core.text import describe
 from outlast.errors import JournalDamaged
 from outlast.journal import SessionQuery, Store, Summary
 from outlast.reports.pending import may_be_outdated, pending
@@ -16,8 +13,6 @@ from outlast.runtime import clock, metrics
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
 
-log = logging.getLogger("outlast")
-LOOK_SECONDS = 10.0
 _GAUGES = {
     "outlast.sessions": ("{session}", "Root sessions, by state"),
     "outlast.pending": ("{item}", "Items that wait for a person, by kind"),
@@ -35,22 +30,15 @@ class StoreGauges:
         self._pending: dict[str, tuple[datetime, list[tuple[str, datetime]]]] = {}
         """By session: its `updated` when it was read, and the kind of each item with the time since which it waits."""
 
-    async def keep(self) -> None:
-        while True:
-            if instruments := metrics.instruments():
-                try:
-                    await self._look()
-                    _sources(instruments)[:] = [self]
-                except Exception as error:  # A runner must outlive any fault of its store.
-                    log.warning("Cannot measure the store: %s", describe(error))
-            await asyncio.sleep(LOOK_SECONDS)
-
-    async def _look(self) -> None:
+    async def look(self) -> None:
+        if not (instruments := metrics.instruments()):
+            return
         page = await self._store.sessions(SessionQuery(unsettled=True, counts=True))
         self._pending = {
             each.id: await self._read(each) for each in page.sessions if each.undecided or each.state == "crashed"
         }
         self._counts = dict.fromkeys(self._counts, 0) | {str(state): count for state, count in page.counts.items()}
+        _sources(instruments)[:] = [self]
 
     async def _read(self, summary: Summary) -> tuple[datetime, list[tuple[str, datetime]]]:
         known = self._pending.get(summary.id)

@@ -1,10 +1,8 @@
 """Reading the model replies of a recorded session and of its sub-agents."""
 
-import asyncio
 import copy
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +11,7 @@ from outlast.errors import ModelError, SessionNotFound
 from outlast.journal import Store, StoreLike, codec, open_store
 from outlast.messages import Call, Reply, ToolCall, ToolMessage, text_of
 from outlast.models import Request
+from outlast.runtime import event_loops
 from outlast.runtime.definition import AgentDefinition
 
 A = TypeVar("A", bound=AgentDefinition)
@@ -71,8 +70,7 @@ def read_tree(journal: str | os.PathLike[str], store: StoreLike) -> list[Recorde
     """Read a session's recording, followed by those of its descendants."""
     path = Path(journal)
     source, id = (path.parent, path.stem) if path.suffix == ".jsonl" and store is None else (store, str(journal))
-    with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
-        return thread.submit(asyncio.run, _read(open_store(source), id)).result()
+    return event_loops.run(_read(open_store(source), id))  # The caller may be inside an event loop.
 
 
 async def _read(store: Store, id: str) -> list[RecordedTurns]:

@@ -17,10 +17,10 @@ from outlast.reports.pending import pending, with_earlier
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeReader
-from outlast.server.api import may_ask
+from outlast.server.api import damaged, may_ask
 from outlast.server.page import choices, subagents
 from outlast.server.page.render import call_text, literal, render
-from outlast.server.page.transcript import Line, Transcripts, damaged, echoes, only_whole
+from outlast.server.page.transcript import Line, Transcripts, echoes, only_whole
 
 Kind = Literal["failure", "unknown_outcome", "question", "approval", "repeat"]
 KINDS: dict[Kind, str] = {

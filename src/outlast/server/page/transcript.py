@@ -10,11 +10,11 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from outlast import events as ev
 from outlast.core.state.tally import Tally
-from outlast.errors import JournalDamaged, JournalTooNew
+from outlast.errors import JournalDamaged
 from outlast.journal import Store, Summary, attachments, codec
 from outlast.messages import NO_USAGE, Attachment, Usage
 from outlast.reports.calls import CallHistory, CallRecord
@@ -278,7 +278,3 @@ def echoes(entry: Entry, earlier: Entry | None) -> bool:
     if not earlier or (earlier.kind, entry.kind) != ("decision", "result"):
         return False
     return bool(entry.body) and entry.body == earlier.body
-
-
-def damaged(summary: Summary, error: JournalDamaged) -> Summary:
-    return replace(summary, state="too_new" if isinstance(error, JournalTooNew) else "damaged", detail=str(error))
