@@ -32,7 +32,7 @@ from outlast.runtime.sessions import inbox, locking, verbs
 from outlast.runtime.sessions.journal import Journal, Listener
 from outlast.runtime.sessions.recent import RecentJournals
 from outlast.runtime.sessions.tenancy import Tenant, checked_context, checked_person
-from outlast.runtime.sessions.tree import TreeReader, TreeWriter, is_running
+from outlast.runtime.sessions.tree import TreeReader, TreeWriter, is_running, load_tree
 from outlast.runtime.turns import commands
 from outlast.runtime.turns.model_calls import compact_on_request
 from outlast.service import notifications
@@ -486,8 +486,7 @@ class Session(Generic[OutputT]):
             self._journals.give_back(journal)
 
     async def _view(self, journal: Journal, may_create: bool = False) -> TreeReader:
-        view = TreeReader(journal)
-        await view.load()
+        view = await load_tree(journal)
         locking.check_root(journal, self._name, may_create, self._tenant)
         return view
 

@@ -26,7 +26,7 @@ from outlast.reports.waits import Wait, open_waits
 from outlast.reports.wording import instant
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 from outlast.session import Session
 
 app = typer.Typer()
@@ -112,8 +112,7 @@ async def _show(id: str, location: str | None, full: bool, tokens: bool, as_json
 
     findings, questions, waits, has_turn = [], [], [], False
     if not summary.parent:  # Only the root's journal records doubts and decisions.
-        view = TreeReader(journal)
-        await view.load()
+        view = await load_tree(journal)
         questions = await decidable.with_earlier(
             store, view.state, [each.pending for each in decidable.pending(view.state)]
         )

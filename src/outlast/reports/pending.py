@@ -14,7 +14,7 @@ from outlast.journal import Store, Summary
 from outlast.reports.effects import effect
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 
 
 def pending(tree: TreeState) -> list[PendingItem]:
@@ -37,8 +37,7 @@ async def recounted(store: Store, summary: Summary) -> Summary:
     """The summary, with `undecided` as it is now. The journal is read only if that may be outdated."""
     if summary.undecided and may_be_outdated(summary):
         with suppress(JournalDamaged):  # One damaged session must not fail a whole list.
-            view = TreeReader(Journal(store, summary.id))
-            await view.load()
+            view = await load_tree(Journal(store, summary.id))
             return replace(summary, undecided=len(pending(view.state)))
     return summary
 

@@ -11,7 +11,7 @@ from outlast.journal import SessionQuery, Store, Summary
 from outlast.reports.pending import may_be_outdated, pending
 from outlast.runtime import clock, metrics
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 
 _GAUGES = {
     "outlast.sessions": ("{session}", "Root sessions, by state"),
@@ -44,9 +44,9 @@ class StoreGauges:
         known = self._pending.get(summary.id)
         if known and known[0] == summary.updated and not may_be_outdated(summary):
             return known
-        view, items = TreeReader(Journal(self._store, summary.id)), []
+        items = []
         with suppress(JournalDamaged):
-            await view.load()
+            view = await load_tree(Journal(self._store, summary.id))
             for item in pending(view.state):
                 began = next((event.ts for event in (item.doubt, item.wait) if event and event.seq), summary.updated)
                 items.append((str(item.pending.kind), began))

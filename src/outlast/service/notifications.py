@@ -17,7 +17,7 @@ from outlast.runtime.jobs import called, in_background
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.journal import Journal, Listener, log
 from outlast.runtime.sessions.locking import deliver_mail
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 from outlast.service.webhooks import Webhook
 
 Receiver = Callable[[Notification], object]
@@ -48,10 +48,10 @@ async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiv
     root, delivered_all = Journal(store, session_id), True
     async with _delivering.setdefault((asyncio.get_running_loop(), store.locate(session_id), name), asyncio.Lock()):
         try:
-            owed, read_at = await _owed(TreeReader(root), name), time.monotonic()
+            owed, read_at = await _owed(root, name), time.monotonic()
             for key, notification in list(owed.items()):
                 if time.monotonic() - read_at > _FRESH_SECONDS:
-                    owed, read_at = await _owed(TreeReader(root), name), time.monotonic()
+                    owed, read_at = await _owed(root, name), time.monotonic()
                 if key not in owed:
                     continue  # It was decided, or its session deleted, while the receiver was slow.
                 try:
@@ -68,11 +68,10 @@ async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiv
     return delivered_all
 
 
-async def _owed(view: TreeReader, name: str) -> dict[str, Notification]:
+async def _owed(root: Journal, name: str) -> dict[str, Notification]:
     """The inbox is read first, since an item moves from there to the journal."""
-    root = view.root
     mail = [codec.decode_mail(item, root.id) for item in await root.store.inbox(root.id)]
-    await view.load()
+    view = await load_tree(root)
     recorded, on_their_way = root.state.shared.notified, {m.delivery for m in mail if isinstance(m, ev.Notified)}
     current = {ev.Notified(each.id, name).delivery: each for each in notifications.current(view.state)}
     return {key: each for key, each in current.items() if key not in recorded and key not in on_their_way}

@@ -23,7 +23,7 @@ from outlast.runtime import clock
 from outlast.runtime.definition import AgentDefinition
 from outlast.runtime.schedules import FIRING_ID, Schedule
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import TreeReader, load_tree
 from outlast.service import firings, given_up
 from outlast.service.retry_rules import Failures
 
@@ -132,9 +132,8 @@ class _Keeper:
         async for summary in each_session(self._store, query):  # The most recently active first.
             if not FIRING_ID.fullmatch(summary.id):
                 continue
-            view = TreeReader(Journal(self._store, summary.id))
             try:
-                await view.load()
+                view = await load_tree(Journal(self._store, summary.id))
             except JournalTooNew:
                 raise
             except JournalDamaged:

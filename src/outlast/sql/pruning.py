@@ -11,7 +11,7 @@ from outlast.journal import Store
 from outlast.journal.effect_query import EffectQuery
 from outlast.journal.query import SessionQuery
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 
 
 async def needless(store: Store, rows: Sequence[Row[Any]]) -> list[Row[Any]]:
@@ -45,9 +45,8 @@ async def _in_ledger(store: Store, keys: set[str]) -> set[str]:
 
 async def _open_keys(store: Store, root_id: str) -> set[str] | None:
     """Those of the tree's open calls and unresolved doubts. None if a journal cannot be read."""
-    view = TreeReader(Journal(store, root_id))
     try:
-        await view.load()
+        view = await load_tree(Journal(store, root_id))
     except JournalDamaged:
         return None
     keys = {operation.key for _, operation in view.state.open_operations()}

@@ -25,7 +25,7 @@ from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tenancy import Tenant
-from outlast.runtime.sessions.tree import TreeReader, TreeWriter
+from outlast.runtime.sessions.tree import TreeWriter, load_tree
 
 T = TypeVar("T")
 KEPT_SCOPES = 256
@@ -59,8 +59,7 @@ class ScopeJournal:
 
     async def read(self, look: Callable[[TreeState], T]) -> T:
         async with self._lock:
-            view = TreeReader(self._journal)
-            await view.load()
+            view = await load_tree(self._journal)
             return look(view.state)
 
     async def write(self, work: Callable[[TreeWriter], T]) -> T:

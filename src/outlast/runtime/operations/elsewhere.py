@@ -11,7 +11,7 @@ from outlast.journal import Store
 from outlast.runtime.sessions import locking
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.recovery import recover
-from outlast.runtime.sessions.tree import TreeReader, TreeWriter
+from outlast.runtime.sessions.tree import TreeWriter, load_tree
 
 
 class ForeignDoubt(NamedTuple):
@@ -21,9 +21,8 @@ class ForeignDoubt(NamedTuple):
 
 async def load(store: Store, rival: Rival) -> ForeignDoubt | None:
     """A doubt that nobody has recorded yet is recorded first, since `settle` counts from then."""
-    view = TreeReader(Journal(store, rival.root_id))
     with suppress(OutlastError):  # Then a person decides.
-        await view.load()
+        view = await load_tree(Journal(store, rival.root_id))
         if view.state.abandoned:
             await locking.write(tree := TreeWriter(view.root), lambda: _recover(tree))
         if (doubt := view.root.state.shared.doubts.get(rival.call)) and not doubt.resolution:

@@ -37,6 +37,7 @@ class TreeReader:
     def __init__(self, root: Journal) -> None:
         self.root = root
         self.state = TreeState(root.state)
+        """As of the last `load`. Refreshing the root alone may replace its state, and leave this one behind."""
         self.children: dict[str, Journal] = {}
         self.unreadable: dict[str, str] = {}
         """Why, for each child whose journal is missing or damaged."""
@@ -104,6 +105,12 @@ class TreeReader:
 
     def journal(self, session_id: str) -> Journal:
         return self.children.get(session_id, self.root)
+
+
+async def load_tree(root: Journal) -> TreeReader:
+    view = TreeReader(root)
+    await view.load()
+    return view
 
 
 class TreeWriter(TreeReader):

@@ -14,7 +14,7 @@ from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
 from outlast.reports.pending import pending as pending_items
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 from outlast.server.api import followed, on_one_line
 from outlast.server.chat.chunks import Chunk, ClientCopy
 from outlast.server.chat.conversation import FINAL_STATES, RELAYED, ChatMessage, ChatPart, Conversation, seq_in
@@ -45,8 +45,7 @@ async def relay_pending(runner: ServerRunner, summary: Summary, conversation: Co
     items = []
     if conversation.in_turn and not summary.parent:
         async with runner.journal(summary) as journal:
-            await (view := TreeReader(journal)).load()
-            items = pending_items(view.state)
+            items = pending_items((await load_tree(journal)).state)
     conversation.relay(item for item in items if item.pending.session_id != summary.id)
     return [item.pending for item in items]
 

@@ -16,7 +16,7 @@ from outlast.reports.calls import CallRecord
 from outlast.reports.pending import pending, with_earlier
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.tree import load_tree
 from outlast.server.api import damaged, may_ask
 from outlast.server.page import choices, subagents
 from outlast.server.page.render import call_text, literal, render
@@ -80,10 +80,10 @@ class CardReference(NamedTuple):
 
 
 async def cards_of(transcripts: Transcripts, journal: Journal, summary: Summary, can_resume: bool) -> list[Card]:
-    cards, view = [], TreeReader(journal)
+    cards = []
     try:
         if may_ask(summary):
-            await view.load()
+            view = await load_tree(journal)
             questions = pending(view.state)
             cards = [await _question_card(transcripts, summary, view.state, each, questions) for each in questions]
     except JournalDamaged as error:
