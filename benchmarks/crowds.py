@@ -1,9 +1,10 @@
 """What a call's neighbours cost it: python benchmarks/crowds.py [COUNT...]
 
 One reply asks for that many calls that need approval, or for that many sub-agents with one such call each. The figures
-are milliseconds of CPU: for each call while the turn runs up to its wait, for one approval, and for each call while
-the turn is resumed with all of them approved. The approval goes through a `Session` that is kept, through a new one
-of the same agent, and through one that has nothing in memory, as in a new process.
+are milliseconds of CPU: for each call while the turn runs up to its wait, for one approval, for one approval with the
+resume that acts on it, and for each call while the turn is resumed with all the rest approved. They go through a
+`Session` that is kept, through a new one of the same agent, and through one that has nothing in memory, as in a new
+process. The result of a resume lists every call that still waits, so what such a list costs is given too.
 Journals are made with no syncs. Only the file store is measured.
 """
 
@@ -15,7 +16,7 @@ import time
 
 from long_lives import UnsyncedDisk
 
-from outlast import Agent, Session, ToolCall, tool
+from outlast import Agent, ToolCall, tool
 from outlast.journal import FileStore
 from outlast.testing import ScriptedModel
 
@@ -39,34 +40,42 @@ def with_subagents(count):
     return Agent(ScriptedModel([calls, "Done."]), subagents=[clerk])
 
 
-async def cost(*works):
-    """Milliseconds of CPU for each."""
+async def cost(work):
+    """Milliseconds of CPU."""
     began = time.process_time()
-    for work in works:
-        await work
-    return 1000 * (time.process_time() - began) / len(works)
+    await work
+    return 1000 * (time.process_time() - began)
 
 
-async def measure(make, count, folder):
+async def approve_and_resume(session, id):
+    await session.approve(id)
+    await session.resume()
+
+
+async def measure(make, count, way, folder):
     store = FileStore(folder, UnsyncedDisk())
     agent = make(count)
     session = agent.session("s", store=store)
     running = await cost(session.run("Pay all.")) / count
+    listing = await cost(session.pending())
     ids = [each.id for each in await session.pending()]
     assert len(ids) == count
-    await session.approve(ids.pop())
-    kept = await cost(*[session.approve(ids.pop()) for _ in range(SAMPLES)])
-    new = await cost(*[agent.session("s", store=store).approve(ids.pop()) for _ in range(SAMPLES)])
-    cold = await cost(*[Session("s", store=store).approve(ids.pop()) for _ in range(SAMPLES)])
-    approving = f"approve {kept:.1f} kept, {new:.1f} new and {cold:.1f} cold"
-    print(f"{make.__name__} {count:,}: run {running:.2f}, {approving}", end="", flush=True)
+
+    def another():
+        return session if way == "kept" else (agent if way == "new" else make(count)).session("s", store=store)
+
+    both = min([await cost(approve_and_resume(another(), ids.pop())) for _ in range(SAMPLES)])
+    alone = min([await cost(another().approve(ids.pop())) for _ in range(SAMPLES)])
+    approving = f"approve {alone:.1f}, approve and resume {both:.1f}, list {listing:.1f}"
+    print(f"{make.__name__} {count:,}, {way}: run {running:.2f}, {approving}", end="", flush=True)
     for id in ids:
         await session.approve(id)
-    print(f", resume {await cost(session.resume()) / count:.2f}", flush=True)
+    print(f", resume {await cost(session.resume()) / (count - SAMPLES):.2f}", flush=True)
     assert (await session.resume()).output == "Done."
 
 
 if __name__ == "__main__":
-    for make, count in itertools.product((with_calls, with_subagents), map(int, sys.argv[1:] or (10, 1000))):
+    counts = map(int, sys.argv[1:] or (10, 1000))
+    for make, count, way in itertools.product((with_calls, with_subagents), counts, ("kept", "new", "cold")):
         with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(measure(make, count, folder))
+            asyncio.run(measure(make, count, way, folder))

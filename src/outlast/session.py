@@ -78,7 +78,6 @@ class Session(Generic[OutputT]):
         self.store = open_store(store)
         self._agent, self._name, self._deps = agent, agent.name if agent else None, deps
         self._journals = agent.recent_journals if agent else RecentJournals()
-        self._answered_in: TreeReader | None = None
 
     def __repr__(self) -> str:
         return f"<Session {self.store.locate(self.id)}>"
@@ -329,7 +328,6 @@ class Session(Generic[OutputT]):
         check = partial(locking.check_root, agent=self._name, tenant=self._tenant)
         await deletion.delete(self.store, self.id, bool(force), check)
         self._journals.take(self.store, self.id)  # So that its text does not stay in memory.
-        self._answered_in = None
 
     async def compact(self, summarize: bool = True) -> bool:
         """Replace the older history by the model's summary, or by excerpts. Returns whether there was any to cut."""
@@ -499,11 +497,9 @@ class Session(Generic[OutputT]):
 
     async def _answer(self, id: str, reply: Callable[[PendingItem], ev.Decided | ev.Resolved | ev.Answered]) -> None:
         with self._journal() as journal:
-            kept = self._answered_in  # The next answer need not fold the sub-agents again.
-            view = self._answered_in = kept if kept and kept.root is journal else TreeReader(journal)
             await journal.refresh()
             locking.check_root(journal, self._name, tenant=self._tenant)
-            await inbox.answer(view, id, reply)
+            await inbox.answer(TreeReader(journal), id, reply)
 
     async def _stop(self, mail: Callable[[int], ev.Posted], wanted: bool = True) -> bool:
         with self._journal() as journal:

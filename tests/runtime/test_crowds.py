@@ -2,14 +2,16 @@
 
 import itertools
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 
-from outlast import Agent, Limits, Session, ToolCall, tool
+from outlast import Agent, Limits, NotHappened, OutcomeUnknown, Session, ToolCall, ToolContext, tool
 from outlast import events as ev
 from outlast.core.tree.state import TreeState
 from outlast.errors import NotPending
 from outlast.journal import FileStore
+from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.sessions import inbox, snapshots
 from outlast.testing import ScriptedModel
@@ -57,7 +59,7 @@ async def test_a_decision_reads_only_the_sub_agent_that_asks(tmp_path, is_kept):
         store.folds.clear()
         deciding = session if is_kept else Session("s", store=store)
         await (deciding.approve if left else deciding.deny)(each.id)
-        assert set(store.folds) == {each.session_id}
+        assert set(store.folds) == (set() if is_kept else {each.session_id})
         summary = await store.summary("s")
         assert (summary.state, summary.runnable, summary.undecided) == ("waiting", True, left)
     assert (await session.resume()).output == "Done."
@@ -151,3 +153,109 @@ async def test_a_cancel_that_arrives_with_a_decision_keeps_a_sub_agents_newest_l
         await session.approve(second.id)
     assert len(await events_of(child, "withheld")) == 1
     assert (await store.summary(child.id)).state == (await store.summary("s")).state == "cancelled" and not paid
+
+
+class Watching(FileStore):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.was_read = set()
+
+    async def read(self, session_id, offset=0):
+        self.was_read.add(session_id)
+        return await super().read(session_id, offset)
+
+
+@pytest.mark.parametrize("by_another", [False, True])
+async def test_the_resume_after_one_approval_reads_and_looks_at_no_other_sub_agent(tmp_path, monkeypatch, by_another):
+    store, paid, looked_at, deadline = Watching(tmp_path), [], set(), TreeState.deadline
+    agent = with_clerks(paying(paid, approval_timeout=3600), 10)
+    pending = (await agent.run("Pay all.", session="s", store=store)).pending
+    monkeypatch.setattr(TreeState, "deadline", lambda *given: looked_at.add(given[1].id) or deadline(*given))
+    for done, each in enumerate(pending[:3], 1):
+        await (Session("s", store=tmp_path) if by_another else agent.session("s", store=store)).approve(each.id)
+        store.was_read.clear()
+        looked_at.clear()
+        result = await agent.session("s", store=store).resume()
+        assert store.was_read | looked_at <= {"s", each.session_id}
+        assert result == await Session("s", store=tmp_path).result() and result.pending == pending[done:]
+        assert paid == [each.arguments["order"] for each in pending[:done]]
+        summary = await store.summary("s")
+        assert (summary.undecided, summary.wake_at) == (10 - done, min(each.expires_at for each in result.pending))
+
+
+async def test_a_sub_agent_that_another_process_has_moved_is_not_run_again(any_store):
+    session, (first, second, *_) = await waiting(any_store, paid := [])
+    other = with_clerks(paying(paid), 5).session("s", store=any_store)
+    await other.approve(first.id)
+    await other.resume()
+    await session.approve(second.id)
+    assert len((await session.resume()).pending) == 3
+    assert paid == [first.arguments["order"], second.arguments["order"]]
+
+
+@pytest.mark.parametrize("news", ["timer", "expiry", "signal", "cancel"])
+async def test_a_resting_sub_agent_wakes_for_what_does_not_name_it(tmp_path, monkeypatch, news):
+    done, now = [], clock.now
+
+    @tool(resumable=True, approval=lambda args: not args["order"] or news == "expiry", approval_timeout=7200)
+    async def pay(order: int, ctx: ToolContext) -> str:
+        if order:
+            await (ctx.sleep("pause", 3600) if news == "timer" else ctx.wait("go"))
+        done.append(order)
+        return "paid"
+
+    session = with_clerks(pay, 3).session("s", store=tmp_path)
+    asked = (await session.run("Pay all.")).pending
+    await session.approve(next(each.id for each in asked if each.arguments == {"order": 0}))
+    assert (await session.resume()).status == "waiting" and done == [0]
+    if news == "signal":
+        await session.signal("go")
+        await session.signal("go")
+    elif news == "cancel":
+        await session.cancel()
+    else:
+        monkeypatch.setattr(clock, "now", lambda: now() + timedelta(hours=3))
+    assert (await session.resume()).status == ("cancelled" if news == "cancel" else "completed")
+    assert sorted(done) == ([0, 1, 2] if news in ("timer", "signal") else [0])
+    for child in await events_of(session, "child_prepared"):
+        assert len(await events_of(Session(child.agent_id, store=tmp_path), "turn_end")) == 1
+
+
+async def test_a_resting_sub_agent_that_is_held_by_a_doubt_wakes_when_that_is_resolved(tmp_path):
+    tries = []
+
+    @tool(approval=True, identity=["order"])
+    async def pay(order: int) -> str:
+        tries.append(order)
+        if len(tries) == 1:
+            raise OutcomeUnknown("the line went dead")
+        return "paid"
+
+    script = [ToolCall("1", "pay", {"order": 7}), "Paid."]
+    clerk = Agent(ScriptedModel(script), name="clerk", description="Pays.", tools=[pay])
+    calls = [ToolCall(str(n), "clerk", {"message": f"Try {n}."}) for n in range(2)]
+    session = Agent(ScriptedModel([calls, "Done."]), subagents=[clerk]).session("s", store=tmp_path)
+    for each in (await session.run("Pay.")).pending:
+        await session.approve(each.id)
+        result = await session.resume()
+    assert tries == [7] and result.status == "waiting"
+    await session.resolve(result.unknown[0].id, NotHappened())
+    assert (await session.resume()).output == "Done." and tries == [7, 7]
+
+
+@pytest.mark.parametrize("then", ["approve", "cancel"])
+async def test_a_resting_sub_agent_whose_journal_is_lost_becomes_a_doubt(tmp_path, then):
+    session, [asked, *_] = await waiting(tmp_path, paid := [])
+    (tmp_path / f"{asked.session_id}.jsonl").unlink()
+    await (session.approve(asked.id) if then == "approve" else session.cancel())
+    [unknown] = (await session.resume()).unknown
+    assert unknown.tool == "clerk" and not paid and not (tmp_path / f"{asked.session_id}.jsonl").exists()
+
+
+async def test_a_resting_sub_agent_runs_its_tool_as_it_is_defined_now(tmp_path):
+    session, (first, second, *_) = await waiting(tmp_path, old := [])
+    deployed = with_clerks(paying(new := []), 5).session("s", store=tmp_path)
+    for each, by in (first, session), (second, deployed):
+        await session.approve(each.id)
+        await by.resume()
+    assert (old, new) == ([first.arguments["order"]], [second.arguments["order"]])

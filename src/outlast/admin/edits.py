@@ -1,7 +1,7 @@
 """Changing which history a session has: rewind, fork, import, and ending it."""
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ from outlast.runtime.sessions.blobs import JournalBlobs
 from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.locking import check_nothing_runs, check_open
-from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.recovery import recover, writable_child
 from outlast.runtime.sessions.tenancy import ANYONE, Tenant
 from outlast.runtime.sessions.tree import TreeReader, TreeWriter
 
@@ -68,9 +68,9 @@ async def end(tree: TreeWriter) -> None:
 async def _end_with_children(tree: TreeWriter, journal: Journal) -> None:
     for handle in journal.state.children:
         if child := await tree.load_child(handle.identity.id):
-            await child.open(tree.writer)
+            await tree.open_child(child)
             await _end_with_children(tree, child)
-            await child.close()
+            await tree.drop_child(child.id)
     if not journal.state.end:
         journal.record(ev.SessionEnd("ended"))
         await journal.sync()
@@ -226,17 +226,28 @@ async def imported(
 
 
 async def withhold(tree: TreeWriter, session_id: str, seq: int) -> None:
-    journal = tree.root if session_id == tree.root.id else tree.children.get(session_id)
-    if journal is None and (journal := await tree.load_child(session_id)):
-        await journal.open(tree.writer)
-    if journal is None:
+    root = tree.root
+    check_open(root.state)
+    if session_id == root.id:
+        return await _withhold(tree, root, seq)
+    is_parked = session_id not in tree.children
+    if is_parked:
+        await tree.load_child(session_id)
+    if (child := await writable_child(tree, session_id)) is None:
         raise JournalDamaged(tree.unreadable[session_id])
+    try:
+        await _withhold(tree, child, seq)
+    finally:
+        if is_parked:
+            await tree.drop_child(session_id)
+
+
+async def _withhold(tree: TreeWriter, journal: Journal, seq: int) -> None:
     check_open(journal.state)
     event = await journal.event(seq) if isinstance(seq, int) else None
     if not isinstance(event, _CONTENT) or (isinstance(event, ev.TurnStart) and event.prompt is None):
-        raise UsageError(f"Event {seq!r} of session {session_id} holds no prompt, message, reply or result.")
-    if tree.root.state.format < ev.FORMAT:  # The root's `format` line comes first, and must not be left as its last.
-        async with tree.editing(tree.root, "raising its format"):
-            pass
-    async with tree.editing(journal, "withholding"):
+        raise UsageError(f"Event {seq!r} of session {journal.id} holds no prompt, message, reply or result.")
+    # A child is written only within a run of its root, which is how others learn to read it again.
+    around = tree.editing(tree.root, f"withholding in {journal.id}") if journal.root else nullcontext()
+    async with around, tree.editing(journal, "withholding"):
         journal.record(ev.Withheld(seq))

@@ -1,7 +1,8 @@
 """What a person can answer, and which answer each pending id takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _ADVICE = ' A tool is asked about less if it has an `identity`, or `if_interrupt
 _REPEAT = (
     "This call may repeat an action that has already been done, or begun. Approve it only if it is a separate one."
 )
+_Among = Callable[[State], Iterable[Operation]]
+"""Which of a session's open operations to look at."""
 
 
 class PendingItem(NamedTuple):
@@ -37,7 +40,7 @@ class PendingItem(NamedTuple):
 
 def holding_up(tree: TreeState, only: str | None = None) -> Iterator[PendingItem]:
     """What the open turn waits for, or just what the operation with the id `only` does."""
-    for state, operation, wait in _waits(tree, None if only is None else tree.path_to(only)):
+    for state, operation, wait in _waits(tree, _all if only is None else partial(_on_path, tree.path_to(only))):
         if wait.kind != "doubt":
             yield PendingItem(_request(state, operation, wait), operation, wait)
             continue
@@ -52,25 +55,33 @@ def holding_up(tree: TreeState, only: str | None = None) -> Iterator[PendingItem
             yield PendingItem(hold, operation, wait, doubt)
 
 
-def _waits(
-    tree: TreeState, path: dict[str, Operation] | None = None
-) -> Iterator[tuple[State, Operation, ev.CallWaiting]]:
+def _all(state: State) -> Iterable[Operation]:
+    return state.open.values()
+
+
+def _on_path(path: dict[str, Operation], state: State) -> Iterable[Operation]:
+    return filter(None, [path.get(state.id)])
+
+
+def awake_waits(tree: TreeState) -> Iterator[tuple[State, Operation, ev.CallWaiting]]:
+    return _waits(tree, lambda state: tree.awake(state, state.open))
+
+
+def _waits(tree: TreeState, among: _Among) -> Iterator[tuple[State, Operation, ev.CallWaiting]]:
     """Those that a person can end."""
     undoing = tree.reversals()
-    for state, operation in _asking(tree, tree.root, path):
+    for state, operation in _asking(tree, tree.root, among):
         if (wait := operation.wait) and wait.kind in FOR_A_PERSON and wait.doubt not in undoing:
             yield state, operation, wait
 
 
-def _asking(
-    tree: TreeState, state: State, path: dict[str, Operation] | None, stopping: bool = False
-) -> Iterator[tuple[State, Operation]]:
+def _asking(tree: TreeState, state: State, among: _Among, stopping: bool = False) -> Iterator[tuple[State, Operation]]:
     """The blocked operations. In a turn that is stopping, only those that an undo waits for still need an answer."""
     stopping = stopping or bool(state.turn and state.turn.stopping)
-    for operation in state.open.values() if path is None else filter(None, [path.get(state.id)]):
+    for operation in among(state):
         above = operation.parent or operation
         if delivered := tree.delivery(operation):
-            yield from _asking(tree, delivered[0], path, stopping or operation.cancelled)
+            yield from _asking(tree, delivered[0], among, stopping or operation.cancelled)
         elif above.cancelled or not tree.blocked(state, operation):
             continue
         elif operation.parent and above.wait and above.wait.on and operation.id not in above.wait.on:
@@ -88,8 +99,9 @@ def undecided(tree: TreeState) -> list[PendingItem]:
 
 def count(tree: TreeState) -> int:
     """How many `undecided` would give, without the cost of describing each."""
-    behind = [wait.doubt if wait.kind == "doubt" else None for _, _, wait in _waits(tree)]
-    return len(behind) + len({doubt.call for doubt in tree.doubts()}.difference(behind))
+    behind = [wait.doubt if wait.kind == "doubt" else None for _, _, wait in awake_waits(tree)]
+    unknowns = {doubt.call for doubt in tree.doubts()}
+    return tree.resting_requests(tree.root) + len(behind) + len(unknowns.difference(behind))
 
 
 def request(tree: TreeState, operation_id: str) -> PendingItem | None:
@@ -105,8 +117,9 @@ def request(tree: TreeState, operation_id: str) -> PendingItem | None:
 
 
 def branches(tree: TreeState) -> dict[str, list[str]]:
-    """For each operation of a sub-agent that waits for a person: the sub-agents from the root down to it."""
-    return {each.id: [*tree.path_to(each.id)][-2::-1] for state, each, _ in _waits(tree) if state is not tree.root}
+    """For each operation of a sub-agent that is awake and waits for a person: the sub-agents from the root down."""
+    below = (each for state, each, _ in awake_waits(tree) if state is not tree.root)
+    return {each.id: [*tree.path_to(each.id)][-2::-1] for each in below}
 
 
 def operation_named(pending_id: str) -> str:

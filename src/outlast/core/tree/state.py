@@ -1,6 +1,6 @@
 """A root with its working children: which operations are blocked, and so whether a turn can move."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -13,11 +13,22 @@ from outlast.core.state.session import State
 from outlast.core.state.shared import AboutOperation
 from outlast.core.state.turn import TurnRecord
 from outlast.core.steps import endings, waits
+from outlast.core.tree import resting
 from outlast.core.tree.index import UNDOS, ChildIndex
+from outlast.core.tree.resting import RestingCalls
 from outlast.messages import NO_USAGE, Usage
 
 RULED_OUT = "ruled_out"
 """Why a turn that had completed counts as stopped."""
+READING_MAIL = "reading its inbox"
+"""The context of a run that only moves mail into the root's journal."""
+
+
+def leaves_children_alone(event: ev.Event) -> bool:
+    """A child is written only within a run of its root. One that just takes mail writes none, unless it cancels."""
+    if isinstance(event, ev.InFlightStart):
+        return event.context == READING_MAIL
+    return isinstance(event, ev.InFlightEnd | ev.Posted) and not isinstance(event, ev.TurnStopping)
 
 
 class TreeState:
@@ -28,22 +39,52 @@ class TreeState:
         self.children: dict[str, State] = {}
         """Each readable child that an open call delegates to, at any depth."""
         self.index = ChildIndex()
+        self.resting: dict[str, RestingCalls] = {}
+        """By session."""
         self.abandoned: dict[str, bool] = {}
         """The calls under way that nobody will finish, each with whether it may still act."""
 
     def adopt(self, id: str, child: State) -> None:
         """Add a child that has just been folded, and give its operations what the root has recorded about them."""
         self.children[id] = child
+        self._wake_above(child)
         self.index.add(id, child)
         for operation in (*child.open.values(), *(step for step in child.steps() if step.result)):
             for event in self.root.shared.for_children.get(operation.id, ()):
                 operation.apply(event)
 
-    def forward(self, event: AboutOperation) -> None:
-        """Do the same for an event that the root has just recorded."""
-        for child in self._states_with([event.call])[1:]:
-            if operation := child.subject_of(event):
-                operation.apply(event)
+    def drop(self, id: str) -> None:
+        self._wake_above(self.children.pop(id))
+        self.resting.pop(id, None)
+        if not self.children:
+            self.index = ChildIndex()
+
+    def note(self, state: State, event: ev.Event) -> None:
+        """Follows the fold of each new event of the tree."""
+        if state is not self.root:
+            self.index.note(state, event)
+        elif isinstance(event, AboutOperation):
+            for child in self._states_with([event.call])[1:]:
+                if operation := child.subject_of(event):
+                    operation.apply(event)
+        if not self.resting:
+            return
+        if resting.may_concern_all(event, self.root.shared.tokens):
+            self.resting = {}
+            return
+        id = getattr(event, "parent", None) or getattr(event, "call", "")
+        for owner in self._states_with([id]) if isinstance(event, AboutOperation) else [state]:
+            self._wake(owner, id)
+
+    def _wake(self, state: State, id: str) -> None:
+        if calls := self.resting.get(state.id):
+            calls.remove(id)
+        self._wake_above(state)
+
+    def _wake_above(self, state: State) -> None:
+        if self.resting and state is not self.root and state.start.parent:
+            parent = self.children.get(state.start.parent, self.root)
+            self._wake(parent, child.call if (child := parent.children.by_id.get(state.id)) else "")
 
     def _states_with(self, keys: Iterable[str]) -> list[State]:
         """The root, and then the children that may have something under one of these keys of the index."""
@@ -70,6 +111,19 @@ class TreeState:
             yield state, operation
             if delivered := self.delivery(operation):
                 yield from self.open_operations(delivered[0])
+
+    def awake(
+        self, state: State, operations: Mapping[str, Operation], now: datetime | None = None
+    ) -> Iterable[Operation]:
+        """Those of a session's operations that are not known to rest. The others are blocked."""
+        return calls.others(operations, now) if (calls := self.resting.get(state.id)) else operations.values()
+
+    def awake_operations(self, state: State | None = None) -> Iterator[tuple[State, Operation]]:
+        state = state or self.root
+        for operation in self.awake(state, state.open):
+            yield state, operation
+            if delivered := self.delivery(operation):
+                yield from self.awake_operations(delivered[0])
 
     def find(self, id: str) -> Operation | None:
         """The open operation of this id."""
@@ -120,6 +174,29 @@ class TreeState:
 
     # Waiting
 
+    def note_resting(self, state: State) -> None:
+        """Set aside the calls that rest now. `note` takes each back at the first event that may concern it."""
+        if not state.turn or state.turn.stopping:
+            return
+        calls = self.resting.setdefault(state.id, RestingCalls())
+        for call in list(self.awake(state, state.turn.open)):
+            steps = [step for step in (*call.body.steps.values(), *call.body.undos.values()) if not step.result]
+            if call.cancelled or (requests := self._requests_at_rest(call, steps)) is None:
+                continue
+            if self.blocked(state, call):
+                family = (call.id, *(step.id for step in steps))
+                calls.add(family, requests, self.deadline(state, call), self._delegated_usage(call))
+
+    def _requests_at_rest(self, call: Operation, steps: list[Operation]) -> int | None:
+        """How many operations within this call wait for a person. None if one waits for more than news from outside."""
+        if delivered := self.delivery(call):
+            self.note_resting(child := delivered[0])
+            return None if any(self.awake(child, child.open)) else self.resting_requests(child)
+        wait = call.wait
+        if call.resumable and wait and wait.kind == "operations" and set(wait.on) == {step.id for step in steps}:
+            return sum(map(resting.asks, steps)) if all(map(resting.waits_for_outside, steps)) else None
+        return int(resting.asks(call)) if resting.waits_for_outside(call) and not call.started else None
+
     def blocked(self, state: State, operation: Operation, now: datetime | None = None) -> bool:
         """Whether the operation can move only after an answer, a deadline or another operation."""
         if operation.wait is None and operation.child is None:
@@ -163,7 +240,7 @@ class TreeState:
             model_has_work = not (turn.reply and turn.reply.stop == "end") or bool(
                 state.inputs.queue or turn.finished_tasks
             )
-        return not model_has_work and all(self.blocked(state, operation, now) for operation in turn.open.values())
+        return not model_has_work and all(self.blocked(state, each, now) for each in self.awake(state, turn.open, now))
 
     def talks(self, state: State) -> bool:
         """Whether a message leaves the open turn's calls as they are. By default it abandons no half-done work."""
@@ -184,8 +261,18 @@ class TreeState:
 
     def wake_at(self, state: State) -> datetime | None:
         """The first deadline among the waits that hold the turn up."""
-        operations = state.turn.open.values() if state.turn else ()
-        return min(filter(None, (self.deadline(state, operation) for operation in operations)), default=None)
+        awake = self.awake(state, state.turn.open) if state.turn else ()
+        deadlines = (self.resting_until(state), *(self.deadline(state, each) for each in awake))
+        return min(filter(None, deadlines), default=None)
+
+    def resting_requests(self, state: State) -> int:
+        """How many operations wait for a person within the calls that rest, in this session and below."""
+        below = (delivered[0] for each in self.awake(state, state.open) if (delivered := self.delivery(each)))
+        own = sum(calls.requests.values()) if (calls := self.resting.get(state.id)) else 0
+        return own + sum(map(self.resting_requests, below))
+
+    def resting_until(self, state: State) -> datetime | None:
+        return min(calls.deadlines.values(), default=None) if (calls := self.resting.get(state.id)) else None
 
     def deadline(self, state: State, operation: Operation) -> datetime | None:
         if delivered := self.delivery(operation):
@@ -214,9 +301,14 @@ class TreeState:
 
     def usage(self, state: State) -> Usage:
         """Of the open turn so far, with the children whose results it does not have yet."""
-        deliveries = (self.delivery(operation) for _, operation in self.open_operations(state))
-        own = state.turn.record.usage if state.turn else NO_USAGE
-        return sum((delivered[1].usage for delivered in deliveries if delivered), own)
+        return self._with_children(state, state.turn.record.usage if state.turn else NO_USAGE)
+
+    def _with_children(self, state: State, own: Usage) -> Usage:
+        at_rest = sum(calls.usage.values(), own) if (calls := self.resting.get(state.id)) else own
+        return sum(filter(None, map(self._delegated_usage, self.awake(state, state.open))), at_rest)
+
+    def _delegated_usage(self, call: Operation) -> Usage | None:
+        return self._with_children(delivered[0], delivered[1].usage) if (delivered := self.delivery(call)) else None
 
     # Doubts
 
@@ -254,9 +346,7 @@ class TreeState:
         return ((state, each) for state, each in self.under_way() if each.id not in self.abandoned)
 
     def under_way(self) -> Iterator[tuple[State, Operation]]:
-        # In a tree that waits there are usually none, which a flat look shows sooner than a walk.
-        if any(each.started for state in (self.root, *self.children.values()) for each in state.open.values()):
-            yield from ((state, each) for state, each in self.open_operations() if each.under_way)
+        return ((state, each) for state, each in self.awake_operations() if each.under_way)
 
     def partly_done(self) -> Iterator[ev.Doubted]:
         """The doubts that the open resumable calls would leave if they ended now."""

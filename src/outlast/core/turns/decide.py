@@ -87,7 +87,7 @@ def next_for_turn(
         if not tree.owes_undo(state):
             return TurnStep.CLOSE
         return TurnStep.WAIT if tree.waiting(state, now) else TurnStep.WORK
-    for operation in turn.unanswered.values():
+    for operation in tree.awake(state, turn.unanswered, now):
         if not tree.blocked(state, operation, now):
             return stop(turn, overspent) if overspent and not _children_at_work(turn) else TurnStep.WORK
     reply = turn.reply

@@ -7,6 +7,7 @@ closing line follows from the one before.
 from outlast import events as ev
 from outlast.core.state.session import State
 from outlast.core.tree import pending
+from outlast.core.tree.state import READING_MAIL
 from outlast.journal import codec
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
@@ -36,11 +37,11 @@ async def take_answers(root: Journal, items: list[bytes]) -> bool:
         tree, before, items = TreeWriter(root), _closing_of_wait(root.state), await root.store.inbox(root.id)
         answers = _as_answers(root, items)
         calls = {answer.call for answer in answers}
-        if not (before and calls and all([await tree.load_request(id) for id in sorted(calls)])):
+        if not (before and calls and all(await tree.load_requests(*sorted(calls)))):
             return False
         try:
             await root.open(writer)
-            root.record(ev.InFlightStart("reading its inbox"))
+            root.record(ev.InFlightStart(READING_MAIL))
             for answer in answers:
                 tree.admit(answer)
             ended = sum(pending.request(tree.state, id) is None for id in calls)

@@ -17,6 +17,7 @@ from outlast.core.turns.decide import reconciliations
 from outlast.messages import text_of
 from outlast.runtime import clock
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.recovery import writable_child
 from outlast.runtime.sessions.tree import TreeWriter
 
 
@@ -46,7 +47,7 @@ async def close_turn(tree: TreeWriter, journal: Journal, why: ev.TurnStopping) -
 async def close_delegation(tree: TreeWriter, journal: Journal, call: Operation, why: ev.TurnStopping) -> ev.CallResult:
     """Cancel the child's turn if it is open, and say how the delegation went."""
     agent_id = call.child.agent_id if call.child else ""
-    handle, child = journal.state.children.get(agent_id), tree.children.get(agent_id)
+    handle, child = journal.state.children.get(agent_id), await writable_child(tree, agent_id)
     if child and (child.state.turn or not child.state.runs.last_stop):
         async with tree.editing(child, "closing its turn"):
             if turn := child.state.turn:

@@ -14,7 +14,7 @@ from outlast.runtime.sessions.tree import TreeWriter
 
 async def release_own(tree: TreeWriter) -> None:
     """For one session that is being resumed, so that it needs no runner."""
-    waits = [item.wait for item in pending.holding_up(tree.state) if item.wait and item.wait.effect]
+    waits = [wait for _, _, wait in pending.awake_waits(tree.state) if wait.effect]
     ended = [wait for wait in waits if await tree.root.store.effect_state(wait.effect or "") != wait.effect_state]
     if ended:
         async with tree.editing(tree.root, "releasing held calls"):

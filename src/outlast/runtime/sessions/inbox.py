@@ -126,7 +126,7 @@ async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem
         made = reply(question)
         item = sealed(made)
         rival = await post(root.store, root.id, item, claim_of(made, question.doubt))
-        await deliver_mail(root, view)
+        await deliver_mail(root)
         if rival is None:
             if await _counts(view, item, question.doubt):
                 return
@@ -138,11 +138,9 @@ async def answer(view: TreeReader, pending_id: str, reply: Callable[[PendingItem
 async def _tree_for(view: TreeReader, pending_id: str) -> TreeState:
     """As much of the tree as it takes to judge an answer to this id."""
     await view.root.refresh()
-    branch = TreeReader(view.root)
-    found = await branch.load_request(pending.operation_named(pending_id))
-    if found and found.pending.id == pending_id:
-        return branch.state
-    await view.load()
+    [found] = await view.load_requests(pending.operation_named(pending_id))
+    if not (found and found.pending.id == pending_id):
+        await view.load()
     return view.state
 
 
@@ -177,7 +175,7 @@ async def signal_wait(view: TreeReader, wait_id: str, signal: ev.Signalled) -> N
     made = ev.Answered(wait_id, operation.wait.question or wait_id, signal.value)
     if mail.admit(view.state, item := sealed(made)):
         rival = await post(root.store, root.id, item, claim_of(made))
-        await deliver_mail(root, view)
+        await deliver_mail(root)
         if rival is None and await _counts(view, item):
             return
     raise NotPending(f"The wait {wait_id!r} already has a value, has expired or was withdrawn.")
@@ -200,7 +198,7 @@ async def complete(view: TreeReader, token: str, value: Any, error: str | None) 
         if not mail.admit(view.state, item := sealed(made)):
             raise NotPending("This callback has expired.")
         rival = await post(root.store, root.id, item, claim_of(made))
-        await deliver_mail(root, view)
+        await deliver_mail(root)
         if rival is None and await _counts(view, item):
             return
         await asyncio.sleep(0.03)

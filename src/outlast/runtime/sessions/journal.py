@@ -15,6 +15,7 @@ from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.rewinds import CheckpointNotKept, Rewinds
 from outlast.core.state.session import State
 from outlast.core.state.snapshot import pack
+from outlast.core.tree.state import TreeState, leaves_children_alone
 from outlast.errors import HandleError, JournalDamaged, JournalWriteError
 from outlast.journal import Log, Store, Writer, attachments, codec
 from outlast.runtime import clock, logs, metrics
@@ -39,8 +40,9 @@ class Journal:
         self._log: Log | None = None
         self._reset([])
 
-    def _reset(self, marks: list[int]) -> None:
-        self.state = State(rewinds=Rewinds.to(marks))
+    def _reset(self, marks: list[int], state: State | None = None) -> None:
+        self.state = state or State(rewinds=Rewinds.to(marks))
+        self.forget_children()
         self.size = self._lines = self._synced = 0
         self._last_line = b""
         self._has_begun = False
@@ -54,6 +56,13 @@ class Journal:
         self._waiting: list[asyncio.Future[None]] | None = None
         """Those who wait for the flush in progress. None if there is none."""
         self._failure: BaseException | None = None
+
+    def forget_children(self) -> None:
+        self.tree = TreeState(self.state)
+        self.children: dict[str, Journal] = {}
+        """In a root: its working sub-agents at any depth, as far as they have been read."""
+        self.has_all_children = False
+        """Whether all have been read, and no other writer has since begun a run that may move one."""
 
     # Reading
 
@@ -100,6 +109,9 @@ class Journal:
                 self.index.note(event, starts[number - self._lines - 1], starts[number - self._lines], number - 1)
                 try:
                     self.state.apply(event)
+                    self.has_all_children = self.has_all_children and leaves_children_alone(event)
+                    if self.tree.children or self.tree.resting:
+                        self.tree.note(self.state, event)
                 except (Inconsistent, HandleError) as error:
                     raise codec.damaged(follower.where, number, error) from error
                 if event.seq == 1 and self.state.id != self.id:
@@ -110,6 +122,9 @@ class Journal:
             self._last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 :] or self._last_line
             self._synced = self.state.seq
             self._blobs.has_references |= attachments.MARK in chunk
+
+    async def is_unchanged(self) -> bool:
+        return await self.store.read(self.id, self.size - len(self._last_line)) == self._last_line
 
     async def read_first_line(self) -> None:
         """Fold no more than that, if it can be read. It says whose session this is, even if the rest is damaged."""
@@ -139,9 +154,9 @@ class Journal:
     async def _restore(self) -> None:
         """Start again from the snapshot, or from nothing. The next read shows whether it belongs to this journal."""
         found = await snapshots.load(self.store, self._root_id, self.id)
-        self._reset([])
+        self._reset([], found[1] if found else None)
         if found:
-            snapshot, self.state, self._snapshot_size = found
+            snapshot, _, self._snapshot_size = found
             self.size = self._snapshot_end = snapshot.size
             self._lines, self._last_line, self._synced = snapshot.lines, snapshot.last_line, self.state.seq
             self.index, self._blobs.has_references = LineIndex(snapshot.index), snapshot.has_references
@@ -149,7 +164,7 @@ class Journal:
 
     def note_branches(self, branches: dict[str, list[str]], save: bool) -> None:
         self._has_new_branches |= save and not branches.keys() <= self.branches.keys()
-        self.branches = branches
+        self.branches |= branches
 
     async def _save_if_due(self, running: bool) -> None:
         state, tail = self.state, self.size - self._snapshot_end
@@ -185,6 +200,15 @@ class Journal:
             self._reset([])  # The state ran ahead of the store.
 
     @property
+    def is_open(self) -> bool:
+        return self._log is not None
+
+    @property
+    def is_written(self) -> bool:
+        """Whether it was opened, and the store has all that has been recorded since."""
+        return self.is_open and self._synced == self.state.seq and not self._failure
+
+    @property
     def is_reusable(self) -> bool:
         """False if its writer was stopped before it could close it, so that its state may be ahead of the store."""
         return not (self._log or self._failure or self._unsynced)
@@ -207,6 +231,8 @@ class Journal:
             line = codec.encode(stored)
         try:
             self.state.apply(event)
+            if (tree := (self.root or self).tree).children or tree.resting:
+                tree.note(self.state, event)
         except BaseException as error:
             self._failure = error
             raise

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from outlast.core.state.session import State
-from outlast.core.tree.state import TreeState
+from outlast.core.tree.state import READING_MAIL, TreeState
 from outlast.errors import JournalTooNew, OutlastError, SessionBusy, SessionEnded, SessionNotFound, UsageError
 from outlast.journal import Writer, codec
 from outlast.runtime.jobs import uninterrupted
@@ -14,7 +14,7 @@ from outlast.runtime.sessions.closing import close_turn
 from outlast.runtime.sessions.journal import Journal, log
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.sessions.tenancy import ANYONE, Tenant
-from outlast.runtime.sessions.tree import MailWriter, TreeReader, TreeWriter
+from outlast.runtime.sessions.tree import TreeWriter
 
 T = TypeVar("T")
 
@@ -120,11 +120,10 @@ async def _hold(
         elif mail or _can_close(tree):
             for item in mail:  # If one cannot be read, fail before writing anything that would look like a crash.
                 codec.decode_mail(item, root.id)
-            async with tree.editing(root, "reading its inbox"):
+            async with tree.editing(root, READING_MAIL):
                 recover(tree)
                 await tree.read_mail()
                 if state.turn and state.turn.stopping and _can_close(tree):
-                    await tree.open_children()
                     await close_turn(tree, root, state.turn.stopping)
         result = await work()
         await root.sync()
@@ -146,12 +145,12 @@ async def _nothing() -> None:
     """The work of one who holds a session only to move its mail."""
 
 
-async def deliver_mail(root: Journal, view: TreeReader | None = None) -> None:
-    """Move the inbox into the journal, unless another writer is there to do it. A `view` of it saves reading again."""
+async def deliver_mail(root: Journal) -> None:
+    """Move the inbox into the journal, unless another writer is there to do it."""
     try:
         while items := await root.store.inbox(root.id):
             if not await take_answers(root, items):
-                await _hold(MailWriter(view or TreeReader(root)), await root.store.acquire(root.id), _nothing)
+                await _hold(TreeWriter(root), await root.store.acquire(root.id), _nothing)
             if root.state.end:
                 return
     except (SessionBusy, JournalTooNew):

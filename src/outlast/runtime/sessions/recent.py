@@ -1,11 +1,14 @@
 """The folded journals of an agent's most recent sessions, so that the next turn of a chat reads only what is new."""
 
+from operator import attrgetter
+
 from outlast.journal import Store
 from outlast.runtime.sessions.journal import Journal
 
 _MOST = 128
 _MOST_BYTES = 64 * 2**20
 """Of their journals together. A state is never much larger than its journal, and compaction makes it far smaller."""
+_size = attrgetter("size")
 
 
 class RecentJournals:
@@ -25,7 +28,7 @@ class RecentJournals:
         if not journal.is_reusable:
             return
         place = journal.store.locate(journal.id)
-        self._idle[place], self._sizes[place] = journal, journal.size
+        self._idle[place], self._sizes[place] = journal, journal.size + sum(map(_size, journal.children.values()))
         for oldest in list(self._sizes)[:-1]:
             if len(self._sizes) <= _MOST and sum(self._sizes.values()) <= _MOST_BYTES:
                 break

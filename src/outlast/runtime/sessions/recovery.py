@@ -1,7 +1,20 @@
 """Taking over from a process that died."""
 
 from outlast.core.operations.doubts import closing_result, doubt_about
+from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import TreeWriter
+
+
+async def writable_child(tree: TreeWriter, agent_id: str) -> Journal | None:
+    """A working child's journal, open for writing. None if it is lost, as it may have been since it was read."""
+    child = tree.children.get(agent_id)
+    if child and not child.is_open:
+        if not await child.is_unchanged():
+            await tree.read_again(agent_id)
+            recover(tree)
+        if child := tree.children.get(agent_id):
+            await tree.open_child(child)
+    return child
 
 
 def recover(tree: TreeWriter) -> None:

@@ -9,7 +9,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from outlast import events as ev
-from outlast.core.state.shared import ROOT_EVENTS, AboutOperation
+from outlast.core.state.session import State
+from outlast.core.state.shared import ROOT_EVENTS
 from outlast.core.text import clip
 from outlast.core.tokens import mask
 from outlast.core.tree import mail, pending
@@ -36,13 +37,16 @@ class TreeReader:
 
     def __init__(self, root: Journal) -> None:
         self.root = root
-        self.state = TreeState(root.state)
-        """As of the last `load`. Refreshing the root alone may replace its state, and leave this one behind."""
-        self.children: dict[str, Journal] = {}
         self.unreadable: dict[str, str] = {}
         """Why, for each child whose journal is missing or damaged."""
-        self.rested_at: int | None = None
-        """The root's `seq` when the children were read, if no run was going on. Their calls stand still until a run."""
+
+    @property
+    def state(self) -> TreeState:
+        return self.root.tree
+
+    @property
+    def children(self) -> dict[str, Journal]:
+        return self.root.children
 
     async def load(self) -> None:
         await self.catch_up()
@@ -57,29 +61,37 @@ class TreeReader:
     async def catch_up(self) -> None:
         await self.root.refresh()
         self.state.abandoned = {}
-        if self.state.root is not self.root.state or self.rested_at != self.root.state.seq:
-            await self._fold_children()
-            self.note_rest()
-            self._note_branches()
+        if not self._knows_children():
+            await self._fold_children(stand_still=self.root.state.runs.last_stop is not None)
 
-    def _note_branches(self) -> None:
-        if self.state.children or self.root.branches:
-            self.root.note_branches(pending.branches(self.state), save=len(self.state.children) > _FEW_CHILDREN)
+    def _knows_children(self) -> bool:
+        """Whether the root's journal shows that those read earlier are as they were."""
+        root = self.root
+        return bool(root.has_all_children and root.state.turn and root.state.runs.last_stop)
 
-    async def load_request(self, operation_id: str) -> pending.PendingItem | None:
-        """Read only the sub-agents above an operation. None if it takes the whole tree to tell what that asks."""
-        for agent_id in self.root.branches.get(operation_id, ()):
-            if agent_id not in self.children:
+    def _note_waits(self) -> None:
+        if self.children:
+            self.root.note_branches(pending.branches(self.state), save=len(self.children) > _FEW_CHILDREN)
+        else:
+            self.root.branches = {}
+        self.state.note_resting(self.root.state)
+
+    async def load_requests(self, *operation_ids: str) -> list[pending.PendingItem | None]:
+        """Read only the sub-agents above these operations. None where it takes the whole tree to tell what one asks."""
+        if not self._knows_children():
+            self.root.forget_children()
+            for agent_id in dict.fromkeys(id for each in operation_ids for id in self.root.branches.get(each, ())):
                 await self.load_child(agent_id)
-        return pending.request(self.state, operation_id)
+        return [pending.request(self.state, id) for id in operation_ids]
 
-    def note_rest(self) -> None:
-        root = self.root.state
-        self.rested_at = root.seq if root.runs.last_stop and not self.unreadable else None
+    async def _fold_children(self, stand_still: bool) -> None:
+        self.root.forget_children()
+        await self._load_below(self.root.state)
+        self.root.has_all_children = stand_still and not self.unreadable
+        self._note_waits()
 
-    async def _fold_children(self) -> None:
-        self.state, self.children, self.rested_at = TreeState(self.root.state), {}, None
-        for _, operation in self.state.open_operations():  # It descends into each child as that is added.
+    async def _load_below(self, state: State) -> None:
+        for _, operation in self.state.open_operations(state):  # It descends into each child as that is added.
             if operation.child:
                 await self.load_child(operation.child.agent_id)
 
@@ -137,6 +149,7 @@ class TreeWriter(TreeReader):
         self._reading = asyncio.Lock()
         self._unsynced: dict[Journal, None] = {}
         """The children that have recorded something since `sync` last covered them."""
+        self._opened: dict[str, Journal] = {}
         self._graces: list[asyncio.TimerHandle] = []
 
     async def load(self) -> None:
@@ -144,10 +157,13 @@ class TreeWriter(TreeReader):
         await self._load_tree()
 
     async def _load_tree(self) -> None:
-        await self._fold_children()
+        awake = (self.children.get(each.child.agent_id) for _, each in self.state.awake_operations() if each.child)
+        # Those that may move are checked first, so that a journal which is too new is refused before any write.
+        if not (self._knows_children() and all([child and await child.is_unchanged() for child in awake])):
+            await self._fold_children(stand_still=True)
         await self._find_abandoned()
         self.awaited = {}
-        for _, operation in self.state.open_operations():
+        for _, operation in self.state.awake_operations():
             if operation.wait and operation.wait.kind == "match":
                 self.awaited.setdefault(operation.wait.on[0], []).append(operation.id)
 
@@ -162,24 +178,41 @@ class TreeWriter(TreeReader):
         self.writer = writer
         await self.root.refresh(writer)
         await self._load_tree()
-        for journal in (self.root, *self.children.values()):
-            await journal.open(writer)
+        await self.root.open(writer)
+        # Opening syncs what a dead or failed writer has left in a child, which the gate of any call may rely on.
+        if not (stop := self.root.state.runs.last_stop) or stop.reason == "failed":
+            for child in self.children.values():
+                await self.open_child(child)
 
-    async def open_children(self) -> None:
-        """Call it before closing a turn. Only a `MailWriter` may not have opened them yet."""
-
-    def adopt(self, child: Journal) -> None:
-        super().adopt(child)
+    async def open_child(self, child: Journal) -> None:
+        self._opened[child.id] = child
         child.on_record = partial(self._child_recorded, child)
+        await child.open(self.writer)
 
-    def _child_recorded(self, child: Journal, event: ev.Event) -> None:
-        self.state.index.note(child.state, event)
+    def _child_recorded(self, child: Journal, _: ev.Event) -> None:
         self._unsynced[child] = None
+
+    async def read_again(self, agent_id: str) -> None:
+        """For a child that has changed outside any run. Nobody will finish what it has under way."""
+        self.root.has_all_children = False
+        below = self.state.open_operations(self.children[agent_id].state)
+        for id in agent_id, *[operation.child.agent_id for _, operation in below if operation.child]:
+            await self.drop_child(id)
+        if child := await self.load_child(agent_id):
+            await self._load_below(child.state)
+            below = self.state.open_operations(child.state)
+            self.state.abandoned |= {operation.id: True for _, operation in below if operation.under_way}
 
     async def close(self) -> None:
         self._end_graces()
-        for journal in (*self.children.values(), self.root):
-            await journal.close()
+        while self._opened:
+            await self._close_child(self._opened.popitem()[1])
+        await self.root.close()
+
+    async def _close_child(self, child: Journal) -> None:
+        self.root.has_all_children &= child.is_written
+        child.on_record, child.listeners = None, ()
+        await child.close()
 
     def _end_graces(self) -> None:
         while self._graces:
@@ -187,9 +220,10 @@ class TreeWriter(TreeReader):
 
     async def drop_child(self, agent_id: str) -> None:
         if child := self.children.pop(agent_id, None):
-            del self.state.children[child.id]
+            self.state.drop(child.id)
             self._unsynced.pop(child, None)
-            await child.close()
+            self._opened.pop(child.id, None)
+            await self._close_child(child)
 
     # Waiting and waking
 
@@ -262,9 +296,7 @@ class TreeWriter(TreeReader):
 
     def _record_in_root(self, event: ev.Event) -> None:
         self.moment += 1
-        event = self.root.record(event)
-        if self.state.children and isinstance(event, AboutOperation):
-            self.state.forward(event)
+        self.root.record(event)
 
     async def sync(self) -> None:
         for child in list(self._unsynced):
@@ -277,7 +309,9 @@ class TreeWriter(TreeReader):
     def end_run(self, journal: Journal, reason: ev.RestReason, detail: str | None = None) -> None:
         """Record how the session stands. `reason` counts only if its turn is open and is not waiting."""
         state, tree_state, wake_at = journal.state, self.state, None
-        is_root, runnable = journal is self.root, tree_state.runnable(state)
+        if is_root := journal is self.root:
+            self._note_waits()
+        runnable = tree_state.runnable(state)
         waiting = tree_state.waiting(state) if state.end else not runnable
         # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
         running = [] if state.turn else [each.process for each in state.open.values() if each.may_be_acting]
@@ -293,7 +327,6 @@ class TreeWriter(TreeReader):
         undecided = len(running)
         if is_root:
             undecided += pending.count(tree_state)
-            self._note_branches()
         # A closing line must stay short. Past this many, the death of another shows when a claim comes across its call.
         processes = tuple(sorted(set(filter(None, running))))[:32]
         detail = detail and clip(detail, 400)
@@ -337,34 +370,6 @@ class TreeWriter(TreeReader):
                 self.admit(decoded)
             await self.root.sync()
             await self.writer.clear_mail(items)  # Even of none: that is how an idle writer learns it was displaced.
-
-
-class MailWriter(TreeWriter):
-    """Holds a tree only to move its mail. That goes to the root, so in a tree at rest a reader's children will do."""
-
-    def __init__(self, view: TreeReader) -> None:
-        super().__init__(view.root)
-        self._view = view
-
-    async def open(self, writer: Writer) -> None:
-        await self.root.refresh(writer)
-        if not self.root.state.runs.last_stop:
-            return await super().open(writer)
-        await self._view.catch_up()
-        self.writer, self.state, self.unreadable = writer, self._view.state, self._view.unreadable
-        await self._find_abandoned()
-        await self.root.open(writer)
-
-    async def open_children(self) -> None:
-        if self.state is self._view.state:
-            await self._fold_children()  # Opening cuts off what has not been read, such as a later `withheld`.
-            for child in self.children.values():
-                await child.open(self.writer)
-
-    async def close(self) -> None:
-        await super().close()
-        if self.state is self._view.state:  # So it has all that was recorded.
-            self._view.note_rest()
 
 
 def _without_tokens(result: ev.CallResult) -> ev.CallResult:

@@ -7,6 +7,7 @@ from outlast.core.turns import delegation
 from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.sessions import closing
 from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.recovery import writable_child
 from outlast.runtime.sessions.tenancy import Tenant
 from outlast.runtime.turns.calls import CallDriver
 
@@ -53,7 +54,7 @@ async def _prepare(driver: CallDriver) -> None:
             why = tree.unreadable.get(event.agent_id, "It has ended.")
             await _settle(driver, delegation.unreachable(call, event.agent_id, why))
         else:
-            await child.open(tree.writer)
+            await tree.open_child(child)
 
 
 async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Journal | None:
@@ -61,7 +62,7 @@ async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Jo
     run, call, agent_id = driver.run, driver.operation, prepared.agent_id
     tree, journal = run.tree, run.journal
     await journal.sync()
-    child, handle = tree.children.get(agent_id), run.state.children.get(agent_id)
+    child, handle = await writable_child(tree, agent_id), run.state.children.get(agent_id)
     if not handle or handle.phase != "starting":
         return child
     if child is None:
@@ -69,7 +70,7 @@ async def _confirmed_child(driver: CallDriver, prepared: ev.ChildPrepared) -> Jo
             return None
         child = Journal(journal.store, agent_id, tree.root)
         tree.adopt(child)
-        await child.open(tree.writer)
+        await tree.open_child(child)
         first = Tenant(created_by=run.state.start.created_by).first_line(agent_id, prepared.tool)
         child.record(replace(first, parent=journal.id, root=tree.root.id, heard=call.as_of))
         child.listeners = journal.listeners

@@ -17,7 +17,7 @@ from outlast.runtime.agent_run import AgentRun
 from outlast.runtime.hooks import inputs
 from outlast.runtime.jobs import Interrupted
 from outlast.runtime.sessions import closing, processes
-from outlast.runtime.sessions.recovery import recover
+from outlast.runtime.sessions.recovery import recover, writable_child
 from outlast.runtime.turns import delegation, reversals
 from outlast.runtime.turns.calls import CallDriver
 from outlast.runtime.turns.connection import ToolsetHolder
@@ -94,8 +94,8 @@ async def _verify_open_calls(run: AgentRun) -> None:
                 await connection.close()
     for call in calls:
         delivered, agent = tree.state.delivery(call), run.agent.subagent(call.tool)
-        if delivered and agent:
-            await _verify_open_calls(AgentRun(tree, tree.children[delivered[0].id], agent, run.deps, run, call))
+        if delivered and agent and (child := await writable_child(tree, delivered[0].id)):
+            await _verify_open_calls(AgentRun(tree, child, agent, run.deps, run, call))
 
 
 class _TurnLoop:

@@ -56,13 +56,15 @@ class Scheduler:
         if self._errors or not run.state.turn or (run.paused and not run.undoing):
             return
         now, calls = clock.now(), run.state.turn.open
-        for id in calls if only is None else only:
-            if id in self._tasks or not (call := calls.get(id)):
+        for call in tree.state.awake(run.state, calls, now) if only is None else filter(None, map(calls.get, only)):
+            if call.id in self._tasks:
                 continue
             if tree.state.blocked(run.state, call, now):
                 tree.notify_at(tree.state.deadline(run.state, call))
             else:
-                self._tasks[id] = asyncio.create_task(self._drive(call), context=self._context.copy())
+                self._tasks[call.id] = asyncio.create_task(self._drive(call), context=self._context.copy())
+        if only is None:
+            tree.notify_at(tree.state.resting_until(run.state))
 
     async def _drive(self, call: Operation) -> None:
         run, tree = self._run, self._tree
