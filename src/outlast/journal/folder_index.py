@@ -34,6 +34,9 @@ _URGE = """
     on conflict (session_id) do update set urgent_until = {}
 """
 _URGE_AT_LEAST = _URGE.format("max(coalesce(urgent_until, 0), excluded.urgent_until)")
+_BEFORE_LOCKING = """
+    select stamp, unexplained, ?1 in (select id from notes), ?1 in (select root_id from claimants) from folder
+"""
 
 
 class FolderIndex:
@@ -51,14 +54,19 @@ class FolderIndex:
 
         def work(db: Connection) -> int:
             nonlocal descriptor
-            unexplained = self._check_stamp(db)
+            stamp, unexplained, is_noted, has_claimant = db.execute(_BEFORE_LOCKING, (root_id,)).fetchone()
+            if is_stale := stamp != self._disk.stamp(self._folder):
+                unexplained = self._check_stamp(db)
             if descriptor is None:
                 descriptor = open_locked(self._disk, path)
             if descriptor is not None:
-                self._note(db, root_id)
-                if path.endswith(".jsonl"):
+                if is_stale or not is_noted:
+                    self._note(db, root_id)
+                else:
+                    self._stamp = stamp
+                if has_claimant and path.endswith(".jsonl"):
                     db.execute("delete from claimants where root_id = ?", (root_id,))
-            return unexplained
+            return int(unexplained)
 
         try:
             if await self.database.transact(work):
