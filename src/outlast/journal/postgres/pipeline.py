@@ -14,6 +14,7 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from outlast.journal.postgres.pool import Cursor, Row
 
+_BINARY, _TEXT = Format.BINARY, Format.TEXT  # An enum is slow to look into, and an append has 12 parameters.
 _prepared: WeakKeyDictionary[Cursor, tuple[dict[str, bytes], Transformer]] = WeakKeyDictionary()
 """For each connection, the names of its prepared statements, and what decodes its rows."""
 
@@ -26,7 +27,7 @@ class Statement:
     def __init__(self, query: str, *parameters: object) -> None:
         self.query = query
         self.values = [each if each is None or isinstance(each, bytes) else str(each).encode() for each in parameters]
-        self.formats = [Format.BINARY if isinstance(each, (bytes, str)) else Format.TEXT for each in parameters]
+        self.formats = [_BINARY if isinstance(each, (bytes, str)) else _TEXT for each in parameters]
 
 
 async def execute(statements: Sequence[Statement], cursor: Cursor) -> list[list[Row]]:
@@ -78,17 +79,23 @@ async def _results(pgconn: PGconn) -> list[PGresult]:
 
 async def _ready(socket: int, or_writable: bool) -> None:
     loop = asyncio.get_running_loop()
-    loop.add_reader(socket, _wake, ready := loop.create_future())
-    if or_writable:
-        loop.add_writer(socket, _wake, ready)
-    try:
-        await ready
-    finally:
+    ready = loop.create_future()
+
+    def stop_watching() -> None:
         loop.remove_reader(socket)
         if or_writable:
             loop.remove_writer(socket)
 
+    def wake() -> None:
+        stop_watching()  # Now, or the loop would find the socket ready once more before the task runs.
+        if not ready.done():
+            ready.set_result(None)
 
-def _wake(ready: asyncio.Future[None]) -> None:
-    if not ready.done():
-        ready.set_result(None)
+    loop.add_reader(socket, wake)
+    if or_writable:
+        loop.add_writer(socket, wake)
+    try:
+        await ready
+    except BaseException:
+        stop_watching()
+        raise
