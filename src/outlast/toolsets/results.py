@@ -23,6 +23,12 @@ def _shape(function: Callable[..., Any]) -> Any:
     return return_shape(function.function if isinstance(function, Tool) else function)
 
 
+def _untyped(value: Any) -> Any:
+    from outlast.toolsets.json_forms import untyped
+
+    return untyped(value)
+
+
 def schema(function: Callable[..., Any]) -> dict[str, Any] | None:
     return shape.schema if (shape := _shape(function)) else None
 
@@ -34,19 +40,17 @@ def as_data(plain: Any) -> Succeeded:
 
 def fitting(function: Callable[..., Any], value: Any, limit: int | None = MAX_VALUE_BYTES) -> Succeeded:
     """A value that `read` will give back. It raises `UsageError` if there is no such record of it."""
-    from outlast.toolsets.json_forms import untyped
-
     shape = _shape(function)
-    return as_data(for_journal(value, _WHAT, shape.result_data if shape else untyped, limit))
+    return as_data(for_journal(value, _WHAT, shape.result_data if shape else _untyped, limit))
 
 
 def stored(function: Callable[..., Any], value: Any, limit: int | None = MAX_VALUE_BYTES) -> Succeeded:
     """What a function returned. If that cannot be stored it has still had its effect, so this is no failure."""
-    from outlast.toolsets.json_forms import is_plain, untyped
-
     try:
         return fitting(function, value, limit)
     except UsageError as error:
+        from outlast.toolsets.json_forms import is_plain, untyped
+
         with suppress(UsageError, RecursionError):
             if is_plain(value):  # The annotation is wrong, which Python allows.
                 return Succeeded(as_json(for_journal(value, _WHAT, untyped, limit)), "verbatim")

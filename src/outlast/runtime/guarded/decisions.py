@@ -115,7 +115,8 @@ class Decider:
             self.leave()
             self.operation = None
             return FinishedElsewhere(known.id, self._offset)
-        tree.record(tree.root, calls.newly_seen(request.seen or ()))
+        if request.seen:
+            tree.record(tree.root, calls.newly_seen(request.seen))
         if request.call_id and request.call_id not in self._shown:
             for name in self._tool.names:
                 if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
