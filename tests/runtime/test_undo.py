@@ -2,10 +2,12 @@
 
 import asyncio
 import shutil
+from contextlib import asynccontextmanager
 
 import pytest
 
-from outlast import Happened, NotHappened, NotPending, OutcomeUnknown, Session, ToolError, UsageError
+from outlast import Agent, Happened, NotHappened, NotPending, OutcomeUnknown, Session, ToolError, UsageError
+from outlast.toolsets.tool import Toolset
 from tests.server.chat.desk import serving
 from tests.support.agents import Crash, call, until
 from tests.support.command import Outlast
@@ -232,3 +234,28 @@ async def test_a_step_that_was_undone_no_longer_counts_as_done(tmp_path):
     await session.undo((await session.run("Stop.")).unknown[0].id)
     await session.run("Only book it.")
     assert depot.ledger == ["book", "unbook", "book"]
+
+
+@pytest.mark.parametrize("command", ["undo", "run"])
+async def test_a_toolset_that_never_connects_does_not_hang_a_cancelled_caller(tmp_path, command):
+    depot, session, id = await partly_done(tmp_path, "Noted.")
+    connecting, reachable = asyncio.Event(), asyncio.Event()
+
+    class Remote(Toolset):
+        @asynccontextmanager
+        async def connect(self):
+            connecting.set()
+            await reachable.wait()
+            yield session._agent.functions
+
+    remote = Agent(depot.model, name="clerk", tools=[Remote()]).session("s", store=tmp_path)
+    if command == "run":
+        await bare(session).undo(id)
+    task = asyncio.create_task(remote.undo(id) if command == "undo" else remote.run("Well?"))
+    await connecting.wait()
+    task.cancel()
+    stopped, _ = await asyncio.wait([task], timeout=10)
+    reachable.set()
+    assert stopped and depot.ledger == STEPS
+    await remote.resume()
+    assert depot.ledger == [*STEPS, "unbill", "unbook"]

@@ -18,8 +18,8 @@ class ToolsetHolder:
         self._open = self.ready = False
         self._changed, self._release = Wakeup(), asyncio.Event()
 
-    async def open(self) -> bool:
-        """Fill in `scope.tools`. False if the turn was paused first."""
+    async def connect(self) -> bool:
+        """Fill in `run.tools`. False if the run was paused first."""
         run = self._run
         if not self._open and (run.parent or run.agent.deps_from):
             await run.journal.sync()
@@ -34,9 +34,13 @@ class ToolsetHolder:
             if self._task.done():
                 task, self._task = self._task, None
                 task.result()
-        if self._open and not self.ready:
+        return self._open
+
+    async def open(self) -> bool:
+        """Connect, and prepare the turn. False if it was paused first."""
+        if await self.connect() and not self.ready:
             try:
-                await turns.prepare(run)
+                await turns.prepare(self._run)
             except Interrupted:
                 return False
             self.ready = True

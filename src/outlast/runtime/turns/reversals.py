@@ -1,6 +1,6 @@
 """Carrying out a reversal: the undo of a partly done call, which a person has asked for."""
 
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from outlast.runtime.operations.relations import RepeatFinder
 from outlast.runtime.sessions import processes
 from outlast.runtime.sessions.recovery import recover
 from outlast.runtime.turns.calls import CallDriver
+from outlast.runtime.turns.connection import ToolsetHolder
 from outlast.runtime.turns.folder_order import FolderOrder
 from outlast.toolsets.context import ToolContext
 
@@ -56,12 +57,14 @@ async def carry_out(root: AgentRun, call: Operation) -> None:
     run.session_id = doubt.session_id if doubt.owner else root.journal.id
     await root.journal.sync()
     await run.make_deps()
-    async with AsyncExitStack() as stack:
-        if run.agent.toolsets and not run.tool(call.tool):
-            run.tools = await stack.enter_async_context(run.agent.connected())
-        tool = run.tool(call.tool)
-        relations = RepeatFinder(run, tool) if tool else None
-        await _ReversalDriver(run, call, relations, _never_delegates, FolderOrder(run.tool)).drive()
+    toolsets = ToolsetHolder(run)
+    try:
+        if not run.agent.toolsets or run.tool(call.tool) or await toolsets.connect():
+            tool = run.tool(call.tool)
+            relations = RepeatFinder(run, tool) if tool else None
+            await _ReversalDriver(run, call, relations, _never_delegates, FolderOrder(run.tool)).drive()
+    finally:
+        await toolsets.close()
     if root.tree.failure:
         raise root.tree.failure
 
