@@ -362,6 +362,7 @@ def queries(monkeypatch):
 
     monkeypatch.setattr(psycopg.AsyncRawCursor, "execute", noting)
     monkeypatch.setattr(group_commit, "execute", noting_all)
+    monkeypatch.setattr(ledger, "execute", noting_all)
     monkeypatch.setattr(ledger, "_TRUSTED_SECONDS", 600)
     return made
 
@@ -566,7 +567,7 @@ async def test_a_lost_lock_is_kept_for_the_grace_and_its_writer_may_then_be_aliv
     assert (await try_acquire(other), await is_running(other), await other.process_state(process)) == (
         None,
         True,
-        "alive",
+        "silent",
     )
     assert (await other.sessions(SessionQuery(ready_at=datetime.now(UTC)))).sessions == []
 

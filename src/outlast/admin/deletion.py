@@ -11,6 +11,7 @@ from outlast.core.tree import pending
 from outlast.errors import JournalDamaged, JournalTooNew, SessionBusy, UsageError
 from outlast.journal import Store, codec
 from outlast.journal.query import NOT_DELETED, SessionQuery
+from outlast.journal.store import KEEPS_ITS_WORK
 from outlast.journal.summary import Summary
 from outlast.reports.listing import each_session
 from outlast.runtime.sessions import processes, scratch
@@ -77,7 +78,7 @@ async def _still_runs(store: Store, doubt: Doubt) -> bool:
                 writer = event.process
             elif isinstance(event, ev.CallStarted) and event.call == doubt.id:
                 others.add(event.owner or writer)
-    return any([await store.process_state(id) == "alive" for id in others - processes.current.ids if id])
+    return any([await store.process_state(id) in KEEPS_ITS_WORK for id in others - processes.current.ids if id])
 
 
 async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[Pruned]:

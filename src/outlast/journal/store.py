@@ -9,9 +9,10 @@ from outlast.journal.effect_query import EffectQuery, Listed
 from outlast.journal.query import Page, SessionQuery
 from outlast.journal.summary import Summary
 
-ProcessState = Literal["alive", "ended", "lost"]
-"""`alive`: the process has its lock, or lost it so recently that it may take it again. `ended`: it is known to be dead.
-`lost`: the lock is gone but the process may be alive, so what it started may still take effect."""
+ProcessState = Literal["alive", "silent", "ended", "lost"]
+"""`alive`: the process shows that it lives. `silent`: it has stopped doing so, but keeps its work for a grace period.
+`ended`: it is known to be dead. `lost`: its grace is over, but what it started may still take effect."""
+KEEPS_ITS_WORK: tuple[ProcessState, ...] = ("alive", "silent")
 
 
 class Log(Protocol):

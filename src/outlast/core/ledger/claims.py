@@ -86,7 +86,8 @@ class Rival(Struct, frozen=True, kw_only=True):
     - With the claim's identity: the newest success that `done_since` and `series` admit, in another tree.
     - The same two in its own tree, if `own_tree` is set, but neither unknown nor ruled out.
     - In another tree, with equal arguments and context: unknown since less than `HOLD_SECONDS` ago, or a resumable call
-      that began in that time and whose body was cut off, by a suspend or the end of its process.
+      that began in that time and whose body was cut off, by a suspend or the end of its process. Or running, in a
+      process that is `silent`.
     - Named by `held_by`.
 
     A call is unknown also if its process has ended and nobody has yet recorded the doubt.

@@ -5,6 +5,7 @@ of the entry, so they may be read in any order. An entry holds no text, only fin
 """
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct
 
@@ -12,6 +13,8 @@ from outlast import events as ev
 from outlast.core.ledger.claims import Claim, Rival
 
 OPEN: tuple[ev.EffectState, ...] = ("running", "parked", "unknown")
+Trouble = Literal["abandoned", "silent"]
+"""Of a running attempt: nobody will finish it, or its process may have died."""
 
 
 class Subject(Struct, frozen=True, array_like=True):
@@ -94,7 +97,7 @@ class Standing(Struct, frozen=True):
     state: ev.EffectState | None
     """None if it is no effect."""
     since: datetime | None = None
-    """When it was found to be done, or fell into doubt. For a body that was cut off, when its call started."""
+    """When it was found to be done, or fell into doubt. For a body cut off, or a silent process, when it began."""
     finding: Finding | None = None
     """The resolution that decided the state."""
     found_in: str = ""
@@ -164,15 +167,14 @@ class LedgerEntry(Struct, omit_defaults=True):
         subject = self.subject
         return [id for id in (*self.doubts, subject.root_id, subject.session_id) if id] if subject else []
 
-    def standing(self, abandoned: bool = False) -> Standing:
-        """`abandoned` says that nobody will finish its latest attempt."""
-        found = self._recorded(abandoned)
+    def standing(self, trouble: Trouble | None = None) -> Standing:
+        found = self._recorded(trouble)
         if found.state == "done":
             return Standing("undone", found.since, found.finding, found.found_in) if self.undone_by else found
         return Standing("running") if self.reservation else found
 
-    def _recorded(self, abandoned: bool) -> Standing:
-        own = self.progress
+    def _recorded(self, trouble: Trouble | None) -> Standing:
+        own, abandoned = self.progress, trouble == "abandoned"
         if own is None and self.retained and (self.retained[1].done or not self.doubts):
             return Standing("done" if self.retained[1].done else "unknown", self.retained[1].at)
         if own is None:
@@ -193,7 +195,7 @@ class LedgerEntry(Struct, omit_defaults=True):
             return found
         if own.waits or (abandoned and own.resumable):
             return Standing("parked", None if own.waits else own.at)
-        return found if abandoned else Standing("running")
+        return found if abandoned else Standing("running", own.at if trouble else None)
 
     def _by_doubts(self, attempt: int) -> Standing:
         """Whoever says that it happened is believed. That it did not is believed only about the latest attempt."""

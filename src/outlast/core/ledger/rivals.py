@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
 from outlast.core.ledger.claims import HOLD_SECONDS, Claim, Refusal
-from outlast.core.ledger.entries import LedgerEntry, Standing
+from outlast.core.ledger.entries import OPEN, LedgerEntry, Standing
 
 Known = Mapping[str, tuple[LedgerEntry, Standing]]
 
@@ -46,7 +46,7 @@ def _matching(claim: Claim, known: Known) -> Iterator[str]:
             if is_recent and not (claim.series and subject.root_id.startswith(claim.series)):
                 successes[is_own].append((since, id))
         is_alike = subject.context == claim.context and not set(subject.arguments).isdisjoint(claim.arguments)
-        # A parked call has a time only if its body was cut off.
-        if is_alike and state in ("unknown", "parked") and not is_own and since and since > doubted_since:
+        # A parked call has a time only if its body was cut off, and a running one only if its process is silent.
+        if is_alike and state in OPEN and not is_own and since and since > doubted_since:
             yield id
     yield from (max(each)[1] for each in successes.values() if each)

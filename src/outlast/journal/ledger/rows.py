@@ -125,7 +125,7 @@ def _put(change: LedgerChange, entry: LedgerEntry, text: str) -> None:
     if started and state in ("running", "unknown") and subject.arguments:
         alike = likeness(subject.context, subject.arguments)
         row.given, row.validated = alike[0], alike[-1]
-        row.doubted = microseconds(entry.standing(abandoned=True).since or (own.at if own else started))
+        row.doubted = microseconds(entry.standing("abandoned").since or (own.at if own else started))
     charges, at = entry.charged(standing)
     if at:
         change.charges += [

@@ -9,7 +9,7 @@ from typing import TypeVar
 from outlast import events as ev
 from outlast.core.ledger import retention, rivals
 from outlast.core.ledger.claims import Claim, EndedHold, Refusal
-from outlast.core.ledger.entries import LedgerEntry, Reservation, Standing
+from outlast.core.ledger.entries import LedgerEntry, Reservation, Standing, Trouble
 from outlast.core.ledger.words import checksums, words_in
 from outlast.errors import SessionExists, WriterDisplaced
 from outlast.journal import codec, data
@@ -18,7 +18,7 @@ from outlast.journal.ledger.reading import JournalReader
 from outlast.journal.ledger.rows import Draft, LedgerChange, bookmarks, entries
 from outlast.journal.ledger.tables import CapWindow, Probe, Replaced, Tables
 from outlast.journal.query import microseconds
-from outlast.journal.store import ProcessState
+from outlast.journal.store import KEEPS_ITS_WORK, ProcessState
 
 T = TypeVar("T")
 _EVER = -(2**62)
@@ -135,20 +135,21 @@ class Ledger:
                 await draft.load(wanted)
                 wanted = {other for entry in draft.entries.values() for other in entry.successors}
             # First who has gone, then the journals: whoever had gone by then has written all that it ever will.
-            void, abandoned = await self._left_behind(draft.entries.values())
+            void, attempts = await self._left_behind(draft.entries.values())
             if journals := {id for entry in draft.entries.values() for id in entry.journals}:
                 await self.catch_up(journals)
                 if await self.tables.entries(draft.seen) != {id: text for id, text in draft.seen.items() if text}:
                     continue
             if not void:
-                return draft, {id: (entry, entry.standing(id in abandoned)) for id, entry in draft.entries.items()}
+                return draft, {id: (entry, entry.standing(attempts.get(id))) for id, entry in draft.entries.items()}
             for id in void:
                 draft.edit(id).reservation = None
             await self.tables.save(await draft.change())
 
-    async def _left_behind(self, found: Iterable[LedgerEntry]) -> tuple[set[str], set[str]]:
-        """The claims whose writer has stopped, and the attempts that nobody will finish."""
-        void, abandoned, asked = set[str](), set[str](), dict[object, bool]()
+    async def _left_behind(self, found: Iterable[LedgerEntry]) -> tuple[set[str], dict[str, Trouble]]:
+        """The claims whose writer has stopped, and the attempts that may never be finished."""
+        void, attempts = set[str](), dict[str, Trouble]()
+        asked, states = dict[object, bool](), dict[str | None, ProcessState]()
 
         async def is_writing(root_id: str, writer: str | None = None) -> bool:
             if (root_id, writer) not in asked:
@@ -160,13 +161,14 @@ class Ledger:
                 if not await is_writing(reservation.claim.root_id, reservation.writer):
                     void.add(entry.id)
             elif (own := entry.progress) and entry.standing().state == "running":
-                if own.process and own.process not in asked:
-                    asked[own.process] = await self._store.process_state(own.process) == "alive"
-                if not asked.get(own.process, not own.is_guarded) or not (
-                    own.is_guarded or await is_writing(own.subject.root_id)
-                ):
-                    abandoned.add(entry.id)
-        return void, abandoned
+                if own.process and own.process not in states:
+                    states[own.process] = await self._store.process_state(own.process)
+                state = states.get(own.process, "lost" if own.is_guarded else "alive")
+                if state not in KEEPS_ITS_WORK or not (own.is_guarded or await is_writing(own.subject.root_id)):
+                    attempts[entry.id] = "abandoned"
+                elif state == "silent":
+                    attempts[entry.id] = "silent"
+        return void, attempts
 
     async def claim(self, claim: Claim, writer: str | None) -> Refusal | None:
         probe, ids, has_read_all = Probe.of(claim), {claim.id, *claim.held_by, *claim.replaces}, False

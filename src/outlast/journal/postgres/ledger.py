@@ -1,12 +1,14 @@
 """The ledger's tables in PostgreSQL.
 
 A round trip for every claim would cost a step too much. So a process relies on one look at the doubts for a moment, and
-an append that adds one is not finished until that moment has passed.
+an append that adds one is not finished until that moment has passed. A death waits for nobody, so each use of a look
+also tests the other processes of this machine.
 """
 
 import asyncio
+import os
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -19,16 +21,31 @@ from outlast.journal.ledger.looks import DOUBTS, Doubts
 from outlast.journal.ledger.rows import LedgerChange, as_text
 from outlast.journal.ledger.tables import Answer, Probe, Tables, Unread, doubted_since
 from outlast.journal.postgres import processes
-from outlast.journal.postgres.pool import Cursor
+from outlast.journal.postgres.pipeline import Statement, execute
+from outlast.journal.postgres.pool import Cursor, Row
 
 Run = Callable[[Callable[[Cursor], Awaitable[Any]]], Awaitable[Any]]
 _TRUSTED_SECONDS = 0.03
 _MARK = "session_id, outlast.size_of(session_id), urgency"
-_LOOK = f"""
-    select exists (select from outlast.urgent),
-        array(select array[given, validated] from ({DOUBTS}) as doubts),
-        array(select pid from outlast.processes where machine = $2 and not dead)
+_URGENT = f"""
+    with silent as materialized ({processes.SILENT}),
+        held as materialized (select id from outlast.trees where holder = any (array(select holder from silent)))
+    select session_id, urgency from outlast.urgent
+    union select session_id, urgency from outlast.unread
+    where outlast.size_of(session_id) <> read_size and exists (select from silent) and session_id = any (array(
+        select id from held
+        union all select id from outlast.sessions where not is_root and root_id = any (array(select id from held))
+        union all select id from outlast.sessions where position('"running_in":' in rest) > 0
+            and exists (select from silent where strpos(encode(rest, 'escape'), 'postgres-' || holder) > 0)
+    ))
 """
+"""The view has the journals of processes that are gone. This adds those of the silent ones."""
+_LOOK = f"""
+    select exists ({_URGENT}),
+        array(select array[given, validated] from ({DOUBTS.replace("$1", "$3")}) as doubts),
+        array(select pid from outlast.processes where machine = $4 and not dead and pid <> $5)
+"""
+_NO_JIT = Statement("select set_config('jit', 'off', true)")
 _answers = msgspec.json.Decoder(Answer)
 
 
@@ -36,10 +53,17 @@ async def let_looks_expire() -> None:
     await asyncio.sleep(_TRUSTED_SECONDS)
 
 
+async def _without_jit(cursor: Cursor, query: str, *parameters: object) -> list[Row]:
+    """The planner takes a third of all sessions for urgent, and would spend far longer compiling than searching."""
+    return (await execute([_NO_JIT, Statement(query, *parameters)], cursor))[1]
+
+
 class PostgresLook(NamedTuple):
     trusted_until: float
     has_urgent: bool
     doubts: Doubts
+    neighbours: Sequence[int] = ()
+    """The ids of the other processes of this machine."""
 
     def clears(self, claim: Claim) -> bool:
         return not (self.has_urgent or self.doubts.may_hold(claim))
@@ -55,6 +79,7 @@ class PostgresLooks:
     def __init__(self) -> None:
         self._last = PostgresLook(0, True, Doubts(0, None))
         self._under_way: dict[asyncio.AbstractEventLoop, _LookUnderWay] = {}
+        self._is_new = True
 
     async def take(self, run: Run, claim: Claim) -> PostgresLook:
         since = doubted_since(claim.at)
@@ -79,17 +104,21 @@ class PostgresLooks:
 
     def _trusted(self, since: int) -> PostgresLook | None:
         last = self._last
-        return last if time.monotonic() < last.trusted_until and since >= last.doubts.since else None
+        is_recent = time.monotonic() < last.trusted_until and since >= last.doubts.since
+        return last if is_recent and not any(map(processes.has_ended, last.neighbours)) else None
 
     async def _look(self, cursor: Cursor, since: int) -> PostgresLook:
         """Its moment begins only now, since in a busy process the wait for a connection would outlast it."""
         if look := self._trusted(since):
             return look
         began = time.monotonic()
-        await cursor.execute(_LOOK, (since, processes.machine()))
-        [(has_urgent, doubts, pids)] = await cursor.fetchall()
+        parameters = *processes.silent_parameters(cursor, []), since, processes.machine(), os.getpid()
+        [(has_urgent, doubts, pids)] = await _without_jit(cursor, _LOOK, *parameters)
+        if self._is_new and pids:  # Their looks may be older than this process, and would then miss its death.
+            await let_looks_expire()
+        self._is_new = False
         has_urgent = has_urgent or any(map(processes.has_ended, pids))
-        look = PostgresLook(began + _TRUSTED_SECONDS, has_urgent, Doubts.of(since, doubts))
+        look = PostgresLook(began + _TRUSTED_SECONDS, has_urgent, Doubts.of(since, doubts), pids)
         if not look.has_urgent:
             self._last = look
         return look
@@ -113,8 +142,12 @@ class PostgresTables(Tables):
     async def urgent(self) -> list[Unread]:
         if not self.has_urgent:
             return []
-        await self._run(processes.mark_dead)
-        return _unread(await self.rows(f"select {_MARK} from outlast.urgent"))
+
+        async def work(cursor: Cursor) -> list[Any]:
+            parameters = processes.silent_parameters(cursor, await processes.mark_dead(cursor))
+            return await _without_jit(cursor, f"select {_MARK} from ({_URGENT}) as urgent", *parameters)
+
+        return _unread(await self._run(work))
 
     async def unread(self, among: Collection[str] | None = None) -> list[Unread]:
         if among is None:

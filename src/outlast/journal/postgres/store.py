@@ -30,7 +30,7 @@ from outlast.journal.postgres.ledger import PostgresLooks, PostgresTables, let_l
 from outlast.journal.postgres.pool import RETRY_SECONDS, Cursor, Pool, Row, describe, parse_url, threads, value
 from outlast.journal.postgres.presence import POLL_SECONDS, RELEASE, Lease, Presence
 from outlast.journal.query import ListsById, Page, SessionQuery
-from outlast.journal.store import ProcessState
+from outlast.journal.store import KEEPS_ITS_WORK, ProcessState
 from outlast.journal.summary import Closing, Summary, last_line, newest_format, read_closing
 
 T = TypeVar("T")
@@ -195,7 +195,7 @@ class PostgresStore(TreeData, ListsById, LedgerStore):
     async def _free_if_abandoned(self, root_id: str, epoch: UUID, holder: int) -> bool:
         """Returns whether it is worth asking for the tree again."""
         if holder != self._presence.holder:
-            return await self._run(lambda cursor: processes.state(cursor, holder)) != "alive"
+            return await self._run(lambda cursor: processes.state(cursor, holder)) not in KEEPS_ITS_WORK
         if epoch in self._presence.leases:
             return False
         await self._run(lambda cursor: cursor.execute(RELEASE, [root_id, epoch]))  # Our release is late, or was lost.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from outlast.core.tree.state import TreeState
 from outlast.journal import ProcessState, Store
+from outlast.journal.store import KEEPS_ITS_WORK
 
 
 @dataclass
@@ -57,7 +58,7 @@ async def abandoned_attempts(
         if (name := operation.process) not in states:
             # If it is this one, the tables above say what still runs. Earlier formats name no process.
             states[name] = await store.process_state(name) if name and name not in current.ids else "ended"
-        if operation.needs_writer or states[name] != "alive":
+        if operation.needs_writer or states[name] not in KEEPS_ITS_WORK:
             attempt = operation.id, operation.attempt
             found[attempt] = states[name] != "ended" or attempt in current.running
     return found
