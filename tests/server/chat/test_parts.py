@@ -4,7 +4,7 @@ import pytest
 
 from outlast import events as ev
 from outlast.core.state.turn_index import TurnIndex
-from outlast.journal import codec
+from outlast.journal import FileStore, codec
 from outlast.server.chat.conversation import Conversation
 from outlast.server.runner import ServerRunner
 from tests.runtime.test_snapshots import simulated_journals
@@ -48,6 +48,18 @@ async def test_a_request_to_a_chat_reads_no_turn_before_the_one_that_it_is_about
         assert continued[0]["messageId"] == started["messageId"]
         assert "old message 28." in text_in(await chat(desk, user("old message 28.", "m28")))
     assert b"old message 28." in b"".join(read) and b"old message 9." not in b"".join(read)
+
+
+async def test_a_server_opens_a_chat_once_for_all_its_messages_and_reloads(tmp_path, monkeypatch):
+    opened, load = [], FileStore.load_snapshot
+    async with serving(tmp_path, token="t") as client:
+        desk = Desk(client, tmp_path)
+        await chat(desk, user("first", "m"))
+        monkeypatch.setattr(FileStore, "load_snapshot", lambda *given: opened.append(given) or load(*given))
+        for number in range(10):
+            assert f"message {number}" in text_in(await chat(desk, user(f"message {number}", f"m{number}")))
+            assert f"message {number}" in (await desk.http.get("/chat/s?turns=1")).text
+    assert len(opened) < 10  # A request that meets a run still opens the chat for itself.
 
 
 def shown(events):

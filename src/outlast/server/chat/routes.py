@@ -18,7 +18,7 @@ from outlast.server import schemas, verbs
 from outlast.server.api import EVENT_STREAM, pending_rows
 from outlast.server.callers import Access, Admitted
 from outlast.server.chat.conversation import QUESTION, RELAYED, ChatPart, Conversation
-from outlast.server.chat.stream import StreamRequest, Until, frames, relay_pending, start_of_part, with_data
+from outlast.server.chat.stream import StreamRequest, Until, frames, located, relay_pending, start_of_part, with_data
 from outlast.server.feed import FeedResponse
 from outlast.server.runner import ServerRunner
 from outlast.server.schemas import Id
@@ -98,9 +98,14 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
                 raise RequestConflict(_NOT_NEWEST)
             if request.agent is not None or request.context is not None:  # They must agree with the session's.
                 await verbs.session_for_message(runner, access, request.id, request.agent, request.context)
-            sent = await _decide(runner, access, summary, [*_questions_in(request.messages, message), *message.parts])
+            parts = [*_questions_in(request.messages, message), *message.parts]
             has = [scrub(part.model_dump(exclude_none=True)) for part in message.parts]
-            return respond(summary, StreamRequest(until, access.operator, message.id, has, sent))
+            try:
+                sent = await _decide(runner, access, summary, parts)
+                wanted = StreamRequest(until, access.operator, message.id, has, sent)
+                return respond(summary, await located(runner, summary, wanted))
+            finally:
+                runner.wake(summary.id)
         prompt, id = _prompt(message), scrub(message.id)
         session = await verbs.session_for_message(runner, access, request.id, request.agent, request.context)
         may_be_old = regenerates or request.messageId is not None
@@ -115,7 +120,8 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
                 return respond(found, StreamRequest(until, access.operator, id, failed_seq=conversation.failed_seq))
         with runner.place_for(session.id):
             await send_interactive(session, prompt, id)
-        return respond(await access.find(request.id), StreamRequest(until, access.operator, id, sent=[id]))
+            summary, wanted = await access.find(request.id), StreamRequest(until, access.operator, id, sent=[id])
+            return respond(summary, await located(runner, summary, wanted))
 
     @router.get("/chat/{id}", response_model_exclude_unset=True)
     async def chat_history(
@@ -124,13 +130,17 @@ def add_routes(router: APIRouter, runner: ServerRunner) -> None:
         """The whole conversation, or a part of it. A chat that has not begun has no messages."""
         if (summary := await access.look_up(id)) is None:
             return ChatHistory(messages=[])
-        journal = Journal(runner.store, summary.id)
+        first, messages = 1, []
         if turns or before:
-            await journal.refresh()
-        if before and before not in journal.index.turns.starts:
-            raise RequestConflict(f"No part of the chat begins at {before}. It may have been rewound: reload it.")
-        first = journal.index.turns.start_of_last(turns, before) if turns else 1
-        conversation, messages = await _read(journal, first, before), []
+            async with runner.journal(summary) as journal:
+                if before and before not in journal.index.turns.starts:
+                    raise RequestConflict(
+                        f"No part of the chat begins at {before}. It may have been rewound: reload it."
+                    )
+                first = journal.index.turns.start_of_last(turns, before) if turns else 1
+                conversation = await _read(journal, first, before)
+        else:
+            conversation = await _read(Journal(runner.store, summary.id))
         if not before:
             await relay_pending(runner, summary, conversation)
         for message in conversation.shown:
@@ -201,16 +211,13 @@ async def _decide(runner: ServerRunner, access: Access, summary: Summary, parts:
                 raise HTTPException(422, "A question takes an `output`. To drop it, send a message or cancel the turn.")
             answers[id] = part.output
     session = runner.session(summary)
-    try:
-        for id, value in answers.items():
-            await session.answer(id, value, by=access.by())
-        for id, approval in approvals.items():
-            if approval.approved:
-                await session.approve(id, by=access.by())
-            else:
-                await session.deny(id, approval.reason, by=access.by())
-    finally:
-        runner.wake(summary.id)
+    for id, value in answers.items():
+        await session.answer(id, value, by=access.by())
+    for id, approval in approvals.items():
+        if approval.approved:
+            await session.approve(id, by=access.by())
+        else:
+            await session.deny(id, approval.reason, by=access.by())
     return [*answers, *approvals]
 
 

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import msgspec
@@ -12,6 +12,7 @@ from outlast import events as ev
 from outlast.core.values import Pending
 from outlast.errors import OutlastError
 from outlast.journal import Summary, attachments
+from outlast.journal.codec import Place
 from outlast.reports.pending import pending as pending_items
 from outlast.runtime.sessions.journal import Journal
 from outlast.runtime.sessions.tree import load_tree
@@ -38,6 +39,8 @@ class StreamRequest:
     """The request ids and pending ids that the request has stored. They may still be in the inbox."""
     failed_seq: int = 0
     """A failure up to this `seq` is being retried, and does not end the stream."""
+    start: tuple[int, Place] | None = None
+    """The first `seq` to show, and where to read from for it."""
 
 
 async def relay_pending(runner: ServerRunner, summary: Summary, conversation: Conversation) -> list[Pending]:
@@ -72,6 +75,17 @@ def start_of_part(journal: Journal, message_id: str | None, is_sent: bool = Fals
     return journal.index.turns.start_of_last(1, before=seq + 1)
 
 
+async def start_of_stream(runner: ServerRunner, summary: Summary, wanted: StreamRequest) -> tuple[int, Place]:
+    async with runner.journal(summary) as journal:
+        first = start_of_part(journal, wanted.message_id, is_sent=wanted.message_id in wanted.sent)
+        return first, journal.index.before(first)
+
+
+async def located(runner: ServerRunner, summary: Summary, wanted: StreamRequest) -> StreamRequest:
+    """Call it before waking the session. Its run takes the folded journal, and the stream would fold another."""
+    return replace(wanted, start=await start_of_stream(runner, summary, wanted))
+
+
 async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) -> AsyncGenerator[bytes]:
     async def encoded(chunks: Iterable[Chunk]) -> bytes:
         lines = [msgspec.json.encode(await with_data(runner, summary, chunk)) for chunk in chunks]
@@ -80,9 +94,7 @@ async def frames(runner: ServerRunner, summary: Summary, wanted: StreamRequest) 
     follower, caught_up = _ChatFollower(wanted), False
     conversation, last = follower.conversation, [_error("The server is stopping. The turn is kept.")]
     try:
-        async with runner.journal(summary) as journal:
-            first = start_of_part(journal, wanted.message_id, is_sent=wanted.message_id in wanted.sent)
-            start = journal.index.before(first)
+        first, start = wanted.start or await start_of_stream(runner, summary, wanted)
         async with aclosing(followed(runner, summary.id, start)) as batches:
             async for batch in batches:
                 follower.add(event for event in batch if event.seq >= first)
