@@ -16,8 +16,8 @@ from outlast.journal.summary import Summary
 from outlast.reports.listing import each_session
 from outlast.runtime.sessions import processes, scratch
 from outlast.runtime.sessions.journal import Journal
-from outlast.runtime.sessions.locking import check_nothing_runs, check_root
-from outlast.runtime.sessions.tree import TreeReader
+from outlast.runtime.sessions.locking import check_nothing_runs
+from outlast.runtime.sessions.tree import TreeReader, load_tree
 
 
 class Pruned(NamedTuple):
@@ -26,7 +26,7 @@ class Pruned(NamedTuple):
     """None if it was deleted, or would have been."""
 
 
-async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journal], object] = check_root) -> None:
+async def delete(store: Store, root_id: str, force: bool, check: Callable[[Journal], object]) -> None:
     """`check` raises if the session is not the caller's to delete."""
     view = TreeReader(Journal(store, root_id))  # Its own, so no `Session` keeps the text.
     try:
@@ -97,8 +97,7 @@ async def prune(store: Store, before: datetime, dry_run: bool) -> AsyncIterator[
 async def _prune_one(store: Store, listed: Summary, dry_run: bool) -> str | None:
     if listed.is_scope:  # Its host may come back at any time, and a tombstone would refuse all its calls.
         return "it is a guard's scope"
-    view = TreeReader(Journal(store, listed.id))
-    await view.load()
+    view = await load_tree(Journal(store, listed.id))
     now = await store.summary(listed.id)
     if now is None or now.updated != listed.updated:
         return "it has just been used"

@@ -83,7 +83,11 @@ class NotHappened:
 
 @dataclass(frozen=True)
 class Pending:
-    """A question for a person."""
+    """A question for a person, about the call of `tool` with `arguments` in the session `session_id`.
+
+    Show the person its `message`, and pass its `id` with their answer to the root session. `kind` says which methods
+    of `Session` answer it.
+    """
 
     id: str
     kind: Literal["approval", "repeat", "unknown_outcome", "question"]
@@ -107,7 +111,9 @@ class Pending:
     undoable: bool = False
     """Whether it is a partly done call whose steps `Session.undo` can undo."""
     earlier: Effect | None = None
-    """For a `repeat`: the call that holds this one. Only an operator, or a `Session` with no `created_by`, gets it."""
+    """For a `repeat`: the call that holds this one, whose `state` says whether it has succeeded. It may be another
+    user's, so only an operator, or a `Session` with no `created_by`, gets it.
+    """
     approvers: int = 1
     """How many different people must approve."""
     approved_by: tuple[str, ...] = ()

@@ -31,7 +31,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     runnable: bool = False
     """Whether `resume` has work to do."""
     undecided: int = 0
-    """How many approvals and unknown outcomes the last writer left for a person."""
+    """How many items its last writer left for a person. One that crashed left no count, so filter on `settled`."""
     detail: str | None = None
     """Why it stopped or failed."""
     wake_at: datetime | None = None
