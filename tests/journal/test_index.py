@@ -249,6 +249,18 @@ async def test_sixteen_forked_processes_make_and_share_one_database(tmp_path):
     assert len(await listed(store)) == 2 * 16 * 8
 
 
+async def test_a_file_that_a_killed_process_had_just_made_is_noticed_while_another_writes(store, folder):
+    class DyingDisk(Disk):
+        def lock(self, descriptor):
+            os._exit(9)
+
+    writer = await store.acquire("b")
+    os.waitpid(in_child(lambda: FileStore(folder, DyingDisk()).post("a", b"{}")), 0)
+    await writer.release()
+    assert (folder / "a.inbox").exists()
+    await assert_agrees_with_the_journals(store)
+
+
 @pytest.mark.slow
 async def test_the_index_agrees_with_the_journals_after_kills_at_any_instant(store, folder):
     async def work():

@@ -1,6 +1,6 @@
 """Keeping the file store's database in step with its journals, which do not commit together with it.
 
-A journal is *noted* in the transaction that takes its lock, and so before it can change. Whoever needs the tables
+A journal is *noted* by the time that its lock is taken, and so before it can change. Whoever needs the tables
 first reads the noted journals again, and drops the notes of those that nobody holds. The folder's *stamp* shows
 changes that were never noted, and then every journal is compared with its row.
 """
@@ -50,27 +50,34 @@ class FolderIndex:
 
     async def lock(self, root_id: str, path: str) -> int | None:
         """Lock a root's journal or its inbox, and note the journal. None if another has the lock."""
-        descriptor = None
+        descriptor, is_new = None, False
 
-        def work(db: Connection) -> int:
-            nonlocal descriptor
+        def work(db: Connection) -> tuple[int, bool]:
+            nonlocal descriptor, is_new
             stamp, unexplained, is_noted, has_claimant = db.execute(_BEFORE_LOCKING, (root_id,)).fetchone()
             if is_stale := stamp != self._disk.stamp(self._folder):
                 unexplained = self._check_stamp(db)
+            if not (is_noted or self._disk.exists(path)):  # A kill would take the note back, and leave the new file.
+                self._note(db, root_id)
+                is_new = True
+                return unexplained, False
             if descriptor is None:
                 descriptor = open_locked(self._disk, path)
             if descriptor is not None:
-                if is_stale or not is_noted:
+                if is_stale or is_new or not is_noted:
                     self._note(db, root_id)
                 else:
                     self._stamp = stamp
                 if has_claimant and path.endswith(".jsonl"):
                     db.execute("delete from claimants where root_id = ?", (root_id,))
-            return int(unexplained)
+            return unexplained, True
 
         try:
-            if await self.database.transact(work):
-                self.database.announce()
+            has_tried = False
+            while not has_tried:
+                unexplained, has_tried = await self.database.transact(work)
+                if unexplained:
+                    self.database.announce()
         except BaseException:
             if descriptor is not None:
                 close_locked(self._disk, descriptor)
