@@ -5,6 +5,9 @@ import asyncio
 import pytest
 
 from outlast import Agent, Happened, Limits, ModelError, NotHappened, Session, ToolContext, Usage, UsageError, tool
+from outlast.errors import JournalWriteError
+from outlast.journal import FileStore
+from outlast.journal.disk import Disk
 from tests.support.agents import Crash, Watched, call, events_of, until
 
 
@@ -206,3 +209,22 @@ async def test_a_call_that_runs_again_is_not_repeated_by_the_sibling_that_it_hel
     await session.resolve(own.id, NotHappened())
     await session.resume()
     assert held.held and keys == [keys[0]] * 2
+
+
+async def test_a_turn_is_listed_as_failed_if_a_waiting_child_could_not_be_written(tmp_path):
+    class Failing(Disk):
+        has_failed = False
+
+        def append(self, descriptor, data):
+            if b"Asked." in data and not self.has_failed:
+                self.has_failed = True
+                raise JournalWriteError("The disk is gone.")
+            return super().append(descriptor, data)
+
+    pay = tool(lambda: "Paid.", name="pay", approval=True, background=True)
+    agent, store = family([[ask()]], [[call("pay")], "Asked."], [pay]), FileStore(tmp_path, Failing())
+    with pytest.raises(JournalWriteError):
+        await agent.run("Go", session="s", store=store)
+    summary = await store.summary("s")
+    assert (summary.state, summary.runnable) == ("failed", True)
+    assert (await agent.session("s", store=store).resume()).status == (await store.summary("s")).state == "waiting"

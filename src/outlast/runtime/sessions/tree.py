@@ -313,6 +313,7 @@ class TreeWriter(TreeReader):
             self._note_waits()
         runnable = tree_state.runnable(state)
         waiting = tree_state.waiting(state) if state.end else not runnable
+        may_be_ahead = is_root and self.failure  # A child whose write has failed may wait only in memory.
         # A call that runs on with no writer counts too. If its process is killed, nothing else puts it on a list.
         running = [] if state.turn else [each.process for each in state.open.values() if each.may_be_acting]
         if state.ended_turn and (end := state.ended_turn.record.end):
@@ -321,7 +322,7 @@ class TreeWriter(TreeReader):
         elif not state.turn:
             reason = "waiting" if is_root and any(item.operation for item in pending.holding_up(tree_state)) else "idle"
             detail = f"{len(running)} started, with no result yet" if running else None
-        elif waiting and not (reason == "failed" and tree_state.runnable(state, clock.now())):
+        elif waiting and not (reason == "failed" and (may_be_ahead or tree_state.runnable(state, clock.now()))):
             reason, detail, wake_at = "waiting", None, tree_state.wake_at(state)
         runnable = runnable or reason == "failed"
         undecided = len(running)
