@@ -408,7 +408,7 @@ class Session(Generic[OutputT]):
         listeners, may_create = (listener,) if listener else (), content is not None
         if agent.on_waiting is None or in_runner:  # A runner's `Notifier` delivers, and pauses after a failure.
             return await self._write(work, listeners, may_create=may_create, takeover=takeover)
-        async with notifications.around_run(self.store, self.id, agent.on_waiting) as listen:
+        async with notifications.around_run(self.store, self.id, agent.on_waiting, self._journals) as listen:
             return await self._write(work, (*listeners, listen), may_create=may_create, takeover=takeover)
 
     async def _advance_or_join(
@@ -475,13 +475,12 @@ class Session(Generic[OutputT]):
     @contextmanager
     def _journal(self, above: tuple[Listener, ...] = ()) -> Iterator[Journal]:
         """Each use has a folded journal to itself, so a call from another task or thread shares no state."""
-        journal = self._journals.take(self.store, self.id)
-        journal.listeners = self._agent.listeners(above) if self._agent else above
-        try:
-            yield journal
-        finally:
-            journal.listeners = ()
-            self._journals.give_back(journal)
+        with self._journals.borrowed(self.store, self.id) as journal:
+            journal.listeners = self._agent.listeners(above) if self._agent else above
+            try:
+                yield journal
+            finally:
+                journal.listeners = ()
 
     async def _view(self, journal: Journal, may_create: bool = False) -> TreeReader:
         view = await load_tree(journal)

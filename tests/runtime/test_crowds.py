@@ -168,7 +168,7 @@ class Watching(FileStore):
 @pytest.mark.parametrize("by_another", [False, True])
 async def test_the_resume_after_one_approval_reads_and_looks_at_no_other_sub_agent(tmp_path, monkeypatch, by_another):
     store, paid, looked_at, deadline = Watching(tmp_path), [], set(), TreeState.deadline
-    agent = with_clerks(paying(paid, approval_timeout=3600), 10)
+    agent = with_clerks(paying(paid, approval_timeout=3600), 10, on_waiting=(told := []).append)
     pending = (await agent.run("Pay all.", session="s", store=store)).pending
     monkeypatch.setattr(TreeState, "deadline", lambda *given: looked_at.add(given[1].id) or deadline(*given))
     for done, each in enumerate(pending[:3], 1):
@@ -181,6 +181,7 @@ async def test_the_resume_after_one_approval_reads_and_looks_at_no_other_sub_age
         assert paid == [each.arguments["order"] for each in pending[:done]]
         summary = await store.summary("s")
         assert (summary.undecided, summary.wake_at) == (10 - done, min(each.expires_at for each in result.pending))
+    assert [each.pending for each in told] == pending
 
 
 async def test_a_sub_agent_that_another_process_has_moved_is_not_run_again(any_store):

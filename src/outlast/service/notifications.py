@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 from outlast import events as ev
@@ -17,10 +17,12 @@ from outlast.runtime.jobs import called, in_background
 from outlast.runtime.sessions import inbox
 from outlast.runtime.sessions.journal import Journal, Listener, log
 from outlast.runtime.sessions.locking import deliver_mail
+from outlast.runtime.sessions.recent import RecentJournals
 from outlast.runtime.sessions.tree import load_tree
 from outlast.service.webhooks import Webhook
 
 Receiver = Callable[[Notification], object]
+_Borrow = Callable[[], AbstractAsyncContextManager[Journal]]
 
 RECEIVER_SECONDS = 15.0
 PATIENCE_SECONDS = 2.0
@@ -31,27 +33,38 @@ _FRESH_SECONDS = 0.5
 _delivering: WeakValueDictionary[tuple[object, str, str], asyncio.Lock] = WeakValueDictionary()
 
 
-async def deliver(store: Store, session_id: str, receivers: Sequence[Receiver | None]) -> bool:
+async def deliver(
+    store: Store, session_id: str, receivers: Sequence[Receiver | None], journals: RecentJournals | None = None
+) -> bool:
     """Give each receiver what it has not had yet. False if something is still owed, and is to be tried again.
 
     A function's deliveries are recorded under its position, so None keeps the place of one that is absent.
     """
     named = {_name(each, position): each for position, each in enumerate(receivers) if each is not None}
-    return all(await asyncio.gather(*(_deliver_to(store, session_id, *entry) for entry in named.items())))
+    kept, lock = journals or RecentJournals(), asyncio.Lock()
+
+    @asynccontextmanager
+    async def journal() -> AsyncIterator[Journal]:
+        """It is given back while a receiver is called, since a run that finds it taken has to fold another."""
+        async with lock:
+            with kept.borrowed(store, session_id) as root:
+                yield root
+
+    return all(await asyncio.gather(*(_deliver_to(store, session_id, journal, *entry) for entry in named.items())))
 
 
 def _name(receiver: Receiver, position: int) -> str:
     return f"webhook {digest(receiver.url)[:16]}" if isinstance(receiver, Webhook) else f"function {position}"
 
 
-async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiver) -> bool:
-    root, delivered_all = Journal(store, session_id), True
+async def _deliver_to(store: Store, session_id: str, journal: _Borrow, name: str, receiver: Receiver) -> bool:
+    delivered_all = True
     async with _delivering.setdefault((asyncio.get_running_loop(), store.locate(session_id), name), asyncio.Lock()):
         try:
-            owed, read_at = await _owed(root, name), time.monotonic()
+            owed, read_at = await _owed(journal, name), time.monotonic()
             for key, notification in list(owed.items()):
                 if time.monotonic() - read_at > _FRESH_SECONDS:
-                    owed, read_at = await _owed(root, name), time.monotonic()
+                    owed, read_at = await _owed(journal, name), time.monotonic()
                 if key not in owed:
                     continue  # It was decided, or its session deleted, while the receiver was slow.
                 try:
@@ -61,20 +74,24 @@ async def _deliver_to(store: Store, session_id: str, name: str, receiver: Receiv
                     delivered_all = False  # The others are still tried: the receiver may refuse only this one.
                 else:
                     await inbox.post(store, session_id, ev.Notified(notification.id, name))
-                    await deliver_mail(root)
+                    async with journal() as root:
+                        await deliver_mail(root)
         except OutlastError as error:
             log.warning("The notifications of session %s have to wait: %s", session_id, error)
             return False
     return delivered_all
 
 
-async def _owed(root: Journal, name: str) -> dict[str, Notification]:
-    """The inbox is read first, since an item moves from there to the journal."""
-    mail = [codec.decode_mail(item, root.id) for item in await root.store.inbox(root.id)]
-    view = await load_tree(root)
-    recorded, on_their_way = root.state.shared.notified, {m.delivery for m in mail if isinstance(m, ev.Notified)}
-    current = {ev.Notified(each.id, name).delivery: each for each in notifications.current(view.state)}
-    return {key: each for key, each in current.items() if key not in recorded and key not in on_their_way}
+async def _owed(journal: _Borrow, name: str) -> dict[str, Notification]:
+    """By id. The inbox is read first, since an item moves from there to the journal."""
+    async with journal() as root:
+        mail = [codec.decode_mail(item, root.id) for item in await root.store.inbox(root.id)]
+        view, on_their_way = await load_tree(root), {m.delivery for m in mail if isinstance(m, ev.Notified)}
+
+        def is_delivered(id: str) -> bool:
+            return (key := ev.Notified(id, name).delivery) in on_their_way or key in root.state.shared.notified
+
+        return {each.id: each for each in notifications.owed(view.state, is_delivered)}
 
 
 async def give_up(store: Store, session_id: str, reason: str) -> None:
@@ -94,14 +111,16 @@ def asks_a_person(event: ev.Event) -> bool:
 
 
 @asynccontextmanager
-async def around_run(store: Store, session_id: str, receiver: Receiver) -> AsyncIterator[Listener]:
+async def around_run(
+    store: Store, session_id: str, receiver: Receiver, journals: RecentJournals
+) -> AsyncIterator[Listener]:
     """Deliver what a run leaves pending. The listener also reports a wait that begins while other calls go on."""
     loop, timer = asyncio.get_running_loop(), None
 
     def start() -> asyncio.Future[bool]:
         nonlocal timer
         timer = None
-        return in_background(deliver(store, session_id, [receiver]))
+        return in_background(deliver(store, session_id, [receiver], journals))
 
     def listen(event: ev.Event) -> None:
         nonlocal timer

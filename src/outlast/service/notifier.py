@@ -29,8 +29,8 @@ class Notifier:
     def __init__(self, store: Store, agents: Iterable[AgentDefinition], webhook: Receiver | None = None) -> None:
         if not (webhook is None or callable(webhook)):
             raise UsageError("webhook takes a Webhook(url, secret), or another function of a Notification.")
-        receivers = {agent.name: (agent.on_waiting, webhook) for agent in agents}
-        self._store, self._receivers = store, {name: pair for name, pair in receivers.items() if pair != (None, None)}
+        self._store, self._webhook = store, webhook
+        self._agents = {agent.name: agent for agent in agents if (agent.on_waiting, webhook) != (None, None)}
         self._owing: dict[str, tuple[str, datetime, float]] = {}
         """By session: its agent, when to try it, and the pause that its last failure caused."""
         self._sending: set[str] = set()
@@ -40,12 +40,12 @@ class Notifier:
 
     def check(self, session_id: str, agent: str) -> None:
         """Deliver what the session owes, soon. One that is pausing after a failure keeps its pause."""
-        if agent in self._receivers:
+        if agent in self._agents:
             self._owing.setdefault(session_id, (agent, clock.now(), 0))
 
     def notice(self, session_id: str, agent: str, event: ev.Event) -> None:
         """Take an event of a running turn, so that a request is not kept until the turn's other calls have ended."""
-        if agent in self._receivers and notifications.asks_a_person(event):
+        if agent in self._agents and notifications.asks_a_person(event):
             asyncio.get_running_loop().call_later(notifications.MID_RUN_SECONDS, self.check, session_id, agent)
 
     async def give_up(self, session_id: str, agent: str, reason: str) -> None:
@@ -58,7 +58,7 @@ class Notifier:
 
     async def keep(self) -> None:
         """Go on delivering, without end."""
-        if not self._receivers:
+        if not self._agents:
             await asyncio.Event().wait()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_looking())
@@ -74,7 +74,8 @@ class Notifier:
         agent, _, pause = self._owing.pop(id)
         delivered = False
         try:
-            delivered = await notifications.deliver(self._store, id, self._receivers[agent])
+            receivers, journals = (self._agents[agent].on_waiting, self._webhook), self._agents[agent].recent_journals
+            delivered = await notifications.deliver(self._store, id, receivers, journals)
         except Exception as error:
             log.warning("The notifications of session %s have to wait: %s", id, describe(error))
         if not delivered:
@@ -96,7 +97,7 @@ class Notifier:
 
     async def _changed(self) -> list[Summary]:
         """At first all that are unsettled. After that, those that have been written to since the last look."""
-        query = SessionQuery(agents=self._receivers.keys(), unsettled=True, active_since=self._since)
+        query = SessionQuery(agents=self._agents.keys(), unsettled=True, active_since=self._since)
         found = (await self._store.sessions(query)).sessions
         if found:  # One session with a time in the future, as after a clock was put back, must not hide later changes.
             self._since = min(found[0].updated, datetime.now(UTC)) - _OVERLAP

@@ -1,6 +1,6 @@
 """What a person must be told about. It follows from the journal, so no crash can lose a notification."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -37,22 +37,23 @@ def work_in_hand(root: State) -> int:
     return root.inputs.queue[0].seq if root.inputs.queue else next((undo.seq for undo in root.undos.values()), 0)
 
 
-def current(tree: TreeState) -> Iterator[Notification]:
-    """All that holds now, whether or not it has been delivered."""
+def owed(tree: TreeState, is_delivered: Callable[[str], bool]) -> Iterator[Notification]:
+    """All that holds now, except for the ids that have been delivered."""
     root = tree.root
     if root.end:
         return
 
-    def made(kind: Literal["pending", "given_up"], *name: object) -> Notification:
+    def made(kind: Literal["pending", "given_up"], *name: object) -> Notification | None:
         id = f"msg_{digest(root.start.nonce, kind, *name)}"
-        return Notification(id, kind, root.id, root.start.agent, mask_data(root.context))
+        return None if is_delivered(id) else Notification(id, kind, root.id, root.start.agent, mask_data(root.context))
 
     # Before a run has ended, a doubt that holds nothing up may yet be settled by `verify` or by a retry.
     for question in pending.undecided(tree) if root.runs.last_stop else pending.holding_up(tree):
-        notification = made("pending", question.pending.id, question.wait and question.wait.question)
-        yield replace(notification, pending=_without_tokens(question.pending))
-    if (gave_up := root.shared.gave_up) and gave_up.turn == work_in_hand(root):
-        yield replace(made("given_up", gave_up.turn), reason=mask(gave_up.reason))
+        if notification := made("pending", question.pending.id, question.wait and question.wait.question):
+            yield replace(notification, pending=_without_tokens(question.pending))
+    gave_up = root.shared.gave_up
+    if gave_up and gave_up.turn == work_in_hand(root) and (notification := made("given_up", gave_up.turn)):
+        yield replace(notification, reason=mask(gave_up.reason))
 
 
 def _without_tokens(found: Pending) -> Pending:

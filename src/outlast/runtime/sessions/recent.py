@@ -1,5 +1,7 @@
 """The folded journals of an agent's most recent sessions, so that the next turn of a chat reads only what is new."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 
 from outlast.journal import Store
@@ -18,6 +20,14 @@ class RecentJournals:
         self._idle: dict[str, Journal] = {}
         self._sizes: dict[str, int] = {}
         """Oldest first. Each is added after its journal and removed before it, so that no journal stays uncounted."""
+
+    @contextmanager
+    def borrowed(self, store: Store, session_id: str) -> Iterator[Journal]:
+        journal = self.take(store, session_id)
+        try:
+            yield journal
+        finally:
+            self.give_back(journal)
 
     def take(self, store: Store, session_id: str) -> Journal:
         """The caller has it to itself until it gives it back."""
