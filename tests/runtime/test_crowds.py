@@ -13,7 +13,7 @@ from outlast.errors import NotPending
 from outlast.journal import FileStore
 from outlast.runtime import clock
 from outlast.runtime.agent_run import AgentRun
-from outlast.runtime.sessions import inbox, snapshots
+from outlast.runtime.sessions import inbox, recent, snapshots
 from outlast.testing import ScriptedModel
 from tests.support.agents import events_of
 from tests.toolsets.workspace.rig import read, results_of, write
@@ -260,3 +260,14 @@ async def test_a_resting_sub_agent_runs_its_tool_as_it_is_defined_now(tmp_path):
         await session.approve(each.id)
         await by.resume()
     assert (old, new) == ([first.arguments["order"]], [second.arguments["order"]])
+
+
+async def test_the_sub_agents_of_waiting_sessions_count_towards_the_memory_that_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(recent, "_MOST_BYTES", 100_000)
+    agent, store = with_clerks(paying([]), 5), Watching(tmp_path)
+    for id in "s", "t":
+        await agent.run("Pay all.", session=id, store=store)
+    for id, journals_read in ("t", 1), ("s", 6):
+        store.was_read.clear()
+        assert len(await agent.session(id, store=store).pending()) == 5
+        assert len(store.was_read) == journals_read

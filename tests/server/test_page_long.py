@@ -1,6 +1,7 @@
 """The page reads only the newest part of a long session, and shows what it would show had it read all."""
 
 import asyncio
+import gc
 import re
 import sys
 from contextlib import asynccontextmanager
@@ -14,9 +15,11 @@ from outlast import events as ev
 from outlast.journal import FileStore, codec
 from outlast.journal.disk import Disk
 from outlast.messages import Reply, Text, UserMessage, text_of
-from outlast.runtime.sessions import snapshots
+from outlast.runtime.sessions import recent, snapshots
+from outlast.runtime.sessions.journal import Journal
 from outlast.server.page import attention, transcript, window
 from outlast.testing import ScriptedModel
+from tests.runtime.test_crowds import paying, with_clerks
 from tests.runtime.test_snapshots import simulated_journals
 from tests.server.chat.desk import serving
 
@@ -140,3 +143,14 @@ def test_after_a_storm_the_newest_part_looks_as_it_does_in_the_whole(store, forg
                     assert pages[0] == pages[1] == pages[2]
 
     asyncio.run(compare())
+
+
+async def test_the_cards_keep_no_more_sub_agents_in_memory_than_an_agent_would(store, monkeypatch):
+    monkeypatch.setattr(recent, "_MOST_BYTES", 1)
+    for id in "crowd-1", "crowd-2", "crowd-3":
+        await with_clerks(paying([]), 2).run("Pay all.", session=id, store=store)
+    async with serving(store, None, token="t") as client:
+        assert (await client("t").get("/view/")).json()["title"] == "(6) Attention"
+        gc.collect()
+        kept = [each for each in gc.get_objects() if type(each) is Journal and each.id.startswith("crowd-")]
+        assert sum(len(each.children) for each in kept) == 2

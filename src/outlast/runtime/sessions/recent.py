@@ -10,6 +10,8 @@ from outlast.runtime.sessions.journal import Journal
 _MOST = 128
 _MOST_BYTES = 64 * 2**20
 """Of their journals together. A state is never much larger than its journal, and compaction makes it far smaller."""
+_CHILD_BYTES = 16 * 2**10
+"""What a folded sub-agent takes, however short its journal."""
 _size = attrgetter("size")
 
 
@@ -38,7 +40,8 @@ class RecentJournals:
         if not journal.is_reusable:
             return
         place = journal.store.locate(journal.id)
-        self._idle[place], self._sizes[place] = journal, journal.size + sum(map(_size, journal.children.values()))
+        children = _CHILD_BYTES * len(journal.children) + sum(map(_size, journal.children.values()))
+        self._idle[place], self._sizes[place] = journal, journal.size + children
         for oldest in list(self._sizes)[:-1]:
             if len(self._sizes) <= _MOST and sum(self._sizes.values()) <= _MOST_BYTES:
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outlast.journal import SessionQuery, Summary
 from outlast.reports.pending import may_be_outdated
-from outlast.runtime.sessions.journal import Journal
+from outlast.runtime.sessions.recent import RecentJournals
 from outlast.server.page.cards import Card, cards_of
 from outlast.server.page.transcript import Transcripts
 from outlast.server.runner import ServerRunner
@@ -26,15 +26,15 @@ class Attention:
     def __init__(self, runner: ServerRunner, transcripts: Transcripts) -> None:
         self._runner, self._transcripts = runner, transcripts
         self._readings: dict[str, _Reading] = {}
-        self._journal = lru_cache(128)(lambda id: (Journal(runner.store, id), asyncio.Lock()))
+        self._journals, self._lock = RecentJournals(), lru_cache(128)(lambda _: asyncio.Lock())
 
     async def of(self, summary: Summary) -> list[Card]:
         """The cards of one session, as they are now."""
-        journal, lock = self._journal(summary.id)
-        async with lock:
+        async with self._lock(summary.id):
             if self._is_current(summary):
                 return self._readings[summary.id].cards
-            cards = await cards_of(self._transcripts, journal, summary, summary.agent in self._runner.agents)
+            with self._journals.borrowed(self._runner.store, summary.id) as journal:
+                cards = await cards_of(self._transcripts, journal, summary, summary.agent in self._runner.agents)
             if cards or not summary.settled:
                 self._readings[summary.id] = _Reading(summary, monotonic(), cards)
             else:
