@@ -73,10 +73,9 @@ class ServerRunner:
     @asynccontextmanager
     async def journal(self, summary: Summary) -> AsyncIterator[Journal]:
         """Its folded journal, up to date. It is the caller's only inside the block."""
-        journal = self._journals(summary).take(self.store, summary.id)
-        await journal.refresh()
-        yield journal
-        self._journals(summary).give_back(journal)
+        with self._journals(summary).borrowed(self.store, summary.id) as journal:
+            await journal.refresh()
+            yield journal
 
     async def find(self, id: str) -> Summary:
         if summary := await self.store.summary(id):
