@@ -556,6 +556,28 @@ async def test_a_notice_about_a_lost_result_counts_once_the_history_has_it(tmp_p
     assert await shop.call("d", note="reworded", reply="r4", seen=["c"]) == {"refund": 2}
 
 
+async def lose_a_result_twice(shop):
+    for id, reply in ("a", "r1"), ("b", "r2"), ("c", "r3"):
+        assert await shop.call(id, reply=reply, seen=[]) == {"refund": 1}
+
+
+async def test_a_result_that_was_lost_twice_counts_once_the_history_has_it(tmp_path):
+    await lose_a_result_twice(shop := Shop(tmp_path))
+    assert await shop.call("d", reply="r4", seen=["c"]) == {"refund": 2}
+
+
+async def test_a_reply_has_not_seen_its_own_answer_however_often_that_was_lost_before(tmp_path):
+    await lose_a_result_twice(shop := Shop(tmp_path))
+    await shop.notice("d", reply="r3", seen=["b", "c"])
+    assert shop.ledger == ["7"]
+
+
+async def test_a_call_that_was_answered_does_not_run_when_a_second_worker_makes_it(tmp_path):
+    await lose_a_result_twice(shop := Shop(tmp_path))
+    await shop.notice("b", reply="r2", seen=["a"])  # The first worker has saved "a" after all.
+    assert shop.ledger == ["7"]
+
+
 async def test_a_reused_id_does_not_make_a_lost_result_seen(tmp_path):
     shop = Shop(tmp_path)
     await shop.call("call_0", reply="r1", seen=[])

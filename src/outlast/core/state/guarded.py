@@ -80,6 +80,9 @@ class GuardedCalls(Struct, eq=False):
     replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
     deliveries: Archive[Delivery] = field(default_factory=lambda: Archive(Delivery))
+    """By the call that really ran."""
+    sources: Archive[str] = field(default_factory=lambda: Archive(str))
+    """For each call that was answered with another's result, the call that really ran."""
     dropped: list[str] = []
     """The calls that have stopped mattering during this write."""
 
@@ -91,7 +94,7 @@ class GuardedCalls(Struct, eq=False):
             case ev.Claimed():
                 self._claimed(self._call(event.call), event)
             case ev.Seen(process=str()):
-                self._given_again(self.deliveries[event.call], event)
+                self._given_again(self.source_of(event.call), event)
             case ev.Seen():
                 self._drop(self._call(event.call))
             case ev.CallWaiting(doubt=str(earlier)) if earlier in self.calls:
@@ -105,11 +108,11 @@ class GuardedCalls(Struct, eq=False):
             case ev.InFlightEnd():
                 self._forget_doubts(shared)
 
-    def _given_again(self, before: Delivery, event: ev.Seen) -> None:
+    def _given_again(self, id: str, event: ev.Seen) -> None:
         if event.process == FOR_GOOD:
-            self.deliveries[event.call] = replace(before, process=None)
+            self.deliveries[id] = replace(self.deliveries[id], process=None)
         else:
-            self.deliveries[event.call] = replace(before, process=event.process, at=event.ts.timestamp())
+            self.deliveries[id] = replace(self.deliveries[id], process=event.process, at=event.ts.timestamp())
 
     def _forget_doubts(self, shared: SharedState) -> None:
         """A scope has no turn to end, and no model to tell. So a resolved doubt goes when its call does."""
@@ -175,8 +178,10 @@ class GuardedCalls(Struct, eq=False):
             return
         claim = call.claims[-1] if call.claims else ev.Claimed(operation.id)
         source = operation.id if operation.started else claim.repeats
-        if not operation.started and (answered_from := self.calls.get(source or "")):
-            self._replace(answered_from, call)
+        if source and not operation.started:
+            self.sources[operation.id] = self.source_of(source)
+            if answered_from := self.calls.get(source):
+                self._replace(answered_from, call)
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
         if source and not only_reads:
@@ -198,7 +203,7 @@ class GuardedCalls(Struct, eq=False):
     def _delivered(self, id: str, call: GuardedCall, process: str | None, given: ev.CallResult) -> None:
         """`call` was given the result of the call `id`, or a notice about it."""
         askers, seen_as = [(each.reply, each.call_id) for each in call.claims if each.reply], list(call.awaited)
-        if before := self.deliveries.get(id):
+        if before := self.deliveries.get(id := self.source_of(id)):
             askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
         call_id = call.claims[-1].call_id if call.claims else None
         self.deliveries[id] = Delivery(
@@ -227,6 +232,10 @@ class GuardedCalls(Struct, eq=False):
             self._drop(call)
 
     # Questions about the state
+
+    def source_of(self, id: str) -> str:
+        """The call that gave this one's result. A recorded result can be lost and given again any number of times."""
+        return self.sources.get(id) or id
 
     def newly_seen(self, seen: Sequence[str]) -> list[ev.Seen]:
         """`seen` has the call id of each result in the host's history."""

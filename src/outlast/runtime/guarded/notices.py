@@ -47,7 +47,8 @@ def _confirm_all() -> None:
 async def _confirm(scope: ScopeJournal, calls: set[str]) -> None:
     def confirmations(tree: TreeState) -> list[ev.Event]:
         deliveries, own = calls_of(tree).deliveries, processes.current.ids
-        return [ev.Seen(id, FOR_GOOD) for id in sorted(calls) if id in deliveries and deliveries[id].process in own]
+        sources = sorted(set(map(calls_of(tree).source_of, calls)))
+        return [ev.Seen(id, FOR_GOOD) for id in sources if id in deliveries and deliveries[id].process in own]
 
     if await scope.read(confirmations):  # A write would make a lost store anew.
         await scope.write(lambda tree: tree.record(tree.root, confirmations(tree.state)))

@@ -68,7 +68,9 @@ class ScopeRepeatFinder:
         if request.visible is not None:
             return delivery.call_id in request.visible
         if request.keeps_trimmed_ids and delivery.seen_as:
-            return any(id in self.history for id in delivery.seen_as)
+            # This very call may have been given it before, in another worker. Then its reply was written without it.
+            is_replay = (request.reply, request.call_id) in delivery.askers and request.call_id not in self.history
+            return not is_replay and any(id in self.history for id in delivery.seen_as)
         if delivery.at > self._arrived:
             return False
         return delivery.process is None or age >= LOST_RESULT_SECONDS or self._is_alive(delivery.process)
