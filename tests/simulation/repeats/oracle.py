@@ -259,7 +259,9 @@ class RepeatOracle:
         """Here it is not enough that a model knows. Only a person can let the repeat run."""
         if rivals := [each for each in earlier if self._holds(each, payment)]:
             # A person is shown the success that was confirmed last, which may be of a doubt that began earlier.
-            newest = [each for each in rivals[:-1] if each.confirmed_at and each.confirmed_at > rivals[-1].began]
+            # That one may seem to have lapsed, if an earlier answer about it came too late to be recorded.
+            before = earlier[: earlier.index(rivals[-1])]
+            newest = [each for each in before if each.confirmed_at and each.confirmed_at > rivals[-1].began]
             if not any(self._is_freed(payment, each) for each in (*newest, rivals[-1])):
                 self._fail(ONCE, f"{payment} repeats {rivals[-1]}, and no person was asked about that")
             self._count("paid again: a person freed it from another session's call")
