@@ -574,8 +574,66 @@ async def test_a_reply_has_not_seen_its_own_answer_however_often_that_was_lost_b
 
 async def test_a_call_that_was_answered_does_not_run_when_a_second_worker_makes_it(tmp_path):
     await lose_a_result_twice(shop := Shop(tmp_path))
-    await shop.notice("b", reply="r2", seen=["a"])  # The first worker has saved "a" after all.
+    assert await shop.call("b", reply="r2", seen=["a"]) == {"refund": 1}  # The first worker has saved "a" after all.
     assert shop.ledger == ["7"]
+
+
+@pytest.mark.parametrize("trims", [False, True])
+async def test_a_slow_worker_gets_its_own_result_and_not_a_later_one_that_was_lost(tmp_path, trims):
+    shop = Shop(tmp_path)
+
+    async def call(id, seen):
+        if not trims:
+            return await shop.call(id, reply=f"reply-{id}", seen=seen)
+        request = HostCall("s", "refund", {"order": "7"}, id, f"reply-{id}", seen, visible=seen)
+        answer = await Host(shop.guard).run(request, lambda arguments: shop.refund.function(**arguments))
+        return answer.value if isinstance(answer, RecordedResult) else answer
+
+    answers = [await call("a", []), await call("b", ["a"]), await call("a", []), await call("c", ["a"])]
+    assert [answer["refund"] for answer in answers] == [1, 2, 1, 2]
+
+
+async def test_a_reply_cannot_ask_twice_although_another_has_acted_in_between(tmp_path):
+    shop = Shop(tmp_path, identity=["order"])
+    await shop.call("a", reply="r1")
+    await shop.call("b", reply="r2")
+    await shop.notice("c", note="reworded", reply="r1")
+    assert await shop.call("d", reply="r3") == {"refund": 3}
+
+
+class CancellingShop(Shop):
+    def __init__(self, folder):
+        self.tasks = []
+        self.disk = CancellingDisk(folder, b"", self.tasks)
+        super().__init__(FileStore(folder, self.disk), identity=["order"])
+
+    async def cancelled(self, once_stored, id, **how):
+        self.disk._mark = once_stored
+        self.tasks.append(task := asyncio.create_task(self.call(id, **how)))
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+
+async def test_a_reply_that_got_a_cancelled_callers_result_cannot_ask_twice(tmp_path):
+    await (shop := CancellingShop(tmp_path)).cancelled(b"call_result", "a", reply="r1")
+    assert await shop.call("b", reply="r2") == {"refund": 1}
+    await shop.notice("c", reply="r2")
+    assert await shop.call("d", reply="r3") == {"refund": 2}
+
+
+@pytest.mark.parametrize(("once_stored", "id", "note"), [(b'"seen"', "a", ""), (b"was not run", "b", "reworded")])
+async def test_a_result_is_not_seen_after_two_callers_were_cancelled(tmp_path, once_stored, id, note):
+    await (shop := CancellingShop(tmp_path)).cancelled(b"call_result", "a")
+    await shop.cancelled(once_stored, id, note=note)
+    await shop.notice("c")
+    assert await shop.call("d") == {"refund": 2}
+
+
+async def test_replaying_an_earlier_call_does_not_deliver_a_cancelled_callers_result(tmp_path):
+    await (shop := CancellingShop(tmp_path)).call("a")
+    await shop.cancelled(rb"refund\":2", "b")
+    assert await shop.call("a") == {"refund": 1}
+    assert '{"refund":2}' in await shop.notice("c")
 
 
 async def test_a_reused_id_does_not_make_a_lost_result_seen(tmp_path):

@@ -15,6 +15,7 @@ from outlast import events as ev
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.archive import Archive
+from outlast.core.state.matches import match_keys
 from outlast.core.state.shared import SharedState
 from outlast.core.text import digest
 
@@ -79,6 +80,10 @@ class GuardedCalls(Struct, eq=False):
     """The calls that still matter, oldest first."""
     replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
+    shown_replays: Archive[int] = field(default_factory=lambda: Archive(int))
+    """The same for the requests that came with a history. A host that trims its history may reuse their keys."""
+    answered: Archive[None] = field(default_factory=lambda: Archive(None))
+    """By the digest of a reply and a match key, the actions that a reply with no history has had an answer to."""
     deliveries: Archive[Delivery] = field(default_factory=lambda: Archive(Delivery))
     """By the call that really ran."""
     sources: Archive[str] = field(default_factory=lambda: Archive(str))
@@ -184,7 +189,10 @@ class GuardedCalls(Struct, eq=False):
                 self._replace(answered_from, call)
         self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
-        if source and not only_reads:
+        if source and call.is_undelivered:
+            ran = self.source_of(source)
+            self.deliveries[ran] = replace(self.deliveries[ran], process=NOBODY)
+        elif source and not only_reads:
             process = None if tracked else claim.process or operation.process
             self._delivered(source, call, process, result)
         if not tracked or only_reads:
@@ -205,6 +213,13 @@ class GuardedCalls(Struct, eq=False):
         askers, seen_as = [(each.reply, each.call_id) for each in call.claims if each.reply], list(call.awaited)
         if before := self.deliveries.get(id := self.source_of(id)):
             askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
+        operation = call.operation
+        for claim in call.claims:
+            if claim.reply and claim.call_id and claim.shown is not None:
+                self.shown_replays[replay_key(claim.call_id, claim.reply, operation.tool, call.asked)] = given.seq
+            elif claim.reply and claim.call_id:
+                for key in operation.match_keys or match_keys((operation.tool,), operation.fingerprint, None):
+                    self.answered[digest(claim.reply, key)[:20]] = None
         call_id = call.claims[-1].call_id if call.claims else None
         self.deliveries[id] = Delivery(
             process,
@@ -236,6 +251,10 @@ class GuardedCalls(Struct, eq=False):
     def source_of(self, id: str) -> str:
         """The call that gave this one's result. A recorded result can be lost and given again any number of times."""
         return self.sources.get(id) or id
+
+    def has_answered(self, reply: str, keys: Sequence[str]) -> bool:
+        """Whether the reply has had a result of this action. It was then written before any later one."""
+        return any(digest(reply, key)[:20] in self.answered for key in keys)
 
     def newly_seen(self, seen: Sequence[str]) -> list[ev.Seen]:
         """`seen` has the call id of each result in the host's history."""

@@ -119,7 +119,7 @@ class Decider:
             tree.record(tree.root, calls.newly_seen(request.seen))
         if request.call_id and request.call_id not in self._shown:
             for name in self._tool.names:
-                if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
+                if seq := self._replayed(calls, replay_key(request.call_id, request.reply, name, self._given)):
                     kept = (id for id, each in calls.calls.items() if each.is_undelivered and self._is_equal(each))
                     tree.record(tree.root, [ev.Seen(id) for id in kept])
                     self._note_delivery(tree, name, seq)
@@ -130,6 +130,16 @@ class Decider:
             tree.root.record(claim)
         self.operation, self._offset = call.operation, tree.root.size
         return call
+
+    def _replayed(self, calls: GuardedCalls, key: str) -> int | None:
+        """What this very request was given before. A later call's result would count as seen under its id.
+
+        If the history may have dropped that id, the request may be a new one. It is taken for that once no call of the
+        tool is open or lost.
+        """
+        unseen = (each for each in calls.calls.values() if each.operation.tool in self._tool.names)
+        is_replay = self._request.keeps_trimmed_ids or any(not each.reviewed for each in unseen)
+        return calls.replays.get(key) or (calls.shown_replays.get(key) if is_replay else None)
 
     def _note_delivery(self, tree: TreeWriter, name: str, result: int) -> None:
         success = tree.state.newest_success(match_keys((name,), fingerprint(self._given), None))
@@ -298,7 +308,7 @@ class Decider:
     def keep_undelivered(self, tree: TreeWriter, result: ev.CallResult) -> None:
         """The caller was cancelled before it got this result, which must therefore still answer or hold a repeat."""
         id = self._propose(tree).operation.id
-        tree.record(tree.root, [ev.Claimed(id, None, shown=0), replace(result, call=id)])
+        tree.record(tree.root, [ev.Claimed(id, None, shown=0, repeats=result.call), replace(result, call=id)])
 
     def hand_back(self, tree: TreeWriter, start: ev.CallStarted) -> None:
         """The attempt neither failed nor finished. The host may make the call again, under its key and its approval."""

@@ -54,9 +54,10 @@ class ScopeRepeatFinder:
             if (earlier := self._describe(other, likeness, calls.calls.get(other.id), asker))
         ]
         found.sort(key=lambda earlier: earlier.standing != "running")
-        success = tree.newest_success(match_keys(self._tool.names, asker.operation.fingerprint, match))
+        success = tree.newest_success(keys := match_keys(self._tool.names, asker.operation.fingerprint, match))
         if success and (delivery := calls.deliveries.get(success.call)):
-            shown = self._was_shown(delivery, now.timestamp() - success.at)
+            is_second = self._request.call_id and self._request.reply and calls.has_answered(self._request.reply, keys)
+            shown = not is_second and self._was_shown(delivery, now.timestamp() - success.at)
             found.append(EarlierCall(success.call, "done", "arguments", shown, success=success))
         return found
 
@@ -68,9 +69,7 @@ class ScopeRepeatFinder:
         if request.visible is not None:
             return delivery.call_id in request.visible
         if request.keeps_trimmed_ids and delivery.seen_as:
-            # This very call may have been given it before, in another worker. Then its reply was written without it.
-            is_replay = (request.reply, request.call_id) in delivery.askers and request.call_id not in self.history
-            return not is_replay and any(id in self.history for id in delivery.seen_as)
+            return any(id in self.history for id in delivery.seen_as)
         if delivery.at > self._arrived:
             return False
         return delivery.process is None or age >= LOST_RESULT_SECONDS or self._is_alive(delivery.process)
