@@ -63,7 +63,7 @@ class ForgetfulModel(Model):
         oracle, knowing = self._shop.oracle, set()
         for message, text in texts:
             is_result = isinstance(message, ToolMessage) and message.name not in SUBAGENTS
-            if is_result and text.startswith(NOTICE):
+            if is_result and NOTICE in text:  # A note on edited arguments may come first.
                 if asked := self._asked.pop(message.label, None):
                     action, held = asked
                     oracle.refused_as_repeat(text, held & knowing)  # A compaction may have come in between.
