@@ -94,6 +94,8 @@ class Business:
         self._refunds = defaultdict(list)
         """By the receipt of the payment."""
         self._failed, self._shown, self._cancel_asked = set(), set(), False
+        self._checked = set()
+        """The keys of the payments that a person was told had landed after they were ruled out."""
         self._false_results = []
         """These do harm only if they are recorded. A body also runs to its end when its undos are looked for."""
         self._approvals = Counter()
@@ -129,8 +131,10 @@ class Business:
     def cancel_asked(self):
         self._cancel_asked = True
 
-    def shown(self, arguments):
-        self._shown.add(arguments.get("order"))
+    def shown(self, pending):
+        self._shown.add(pending.arguments.get("order"))
+        if "needs checking" in pending.message:
+            self._checked.add(pending.idempotency_key)
 
     def approved(self, shown):
         self._approvals[frozenset(shown.items())] += 1
@@ -247,5 +251,5 @@ class Business:
                 if not (told or paid.key in keys):
                     self._fail(ACCOUNTED_FOR, f"the session shows no trace of the payment by {paid}")
                 alone = len(payments) == 1 and order != whole(order)
-                if alone and paid.key not in keys and whole(order) not in finished | asked_about:
+                if alone and paid.key not in keys | self._checked and whole(order) not in finished | asked_about:
                     self._fail(ACCOUNTED_FOR, f"nobody is told that an unfinished order left the payment by {paid}")

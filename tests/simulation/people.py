@@ -10,7 +10,7 @@ from tests.simulation.workflows import WORKFLOW
 async def answer_one(world, session, pending):
     random = world.random
     await asyncio.sleep(world.pause() * random.choice((1, 1, 20)))
-    world.business.shown(pending.arguments)
+    world.business.shown(pending)
     if pending.kind == "question":
         value = world.unique("reply")
         await session.answer(pending.id, value)
