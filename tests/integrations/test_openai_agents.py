@@ -47,6 +47,19 @@ def test_a_replayed_approval_does_not_approve_a_repeat(tmp_path, flaky, ledger, 
     assert ledger == ["A"] and "held until a person decides" in app.results[0]
 
 
+@pytest.mark.parametrize("message", ["Hello?", []], ids=["new message", "no input"])
+@pytest.mark.parametrize("newer_reply", ["Wait.", [A]], ids=["text", "the call again"])
+def test_approvals_that_come_after_a_newer_run_leave_a_valid_history(tmp_path, charge, ledger, message, newer_reply):
+    app = OpenAIAgents(tmp_path, replies([A], newer_reply), [charge], options={"charge": {"approval": True}})
+    app.send("Go.")
+    older = app.paused
+    app.send(message)
+    for paused in filter(None, [older, app.paused]):
+        app.paused = paused
+        assert app.answer(True) == "Done."
+    assert app.send("And now?") == "Done." and ledger == ["A"] and app.results[0] == "charged A"
+
+
 @dataclass
 class Receipt:
     cents: int

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -158,7 +159,8 @@ class _HistoryHooks(AgentHooks[Any]):
                 await self.host.reject(scope, item["call_id"], note.pending_id, str(item["output"]))
 
     async def _mend(self, scope: str, items: list[Any]) -> None:
-        """Give each dangling call an output. This list is the one that the SDK is about to send."""
+        """Follow each call with an output. This list is the one that the SDK is about to send."""
+        items[:] = _in_order(items)
         seen = _successes(items)
         for index, [call] in reversed(dangling(map(_entry, items)).items()):
             output = decode(await self.host.recorded(scope, call.id, call.tool, seen))
@@ -177,6 +179,21 @@ def _entry(item: Any) -> HostMessage:
         name = ".".join(filter(None, (item.get("namespace"), item["name"])))
         return HostMessage([CallRef(item["call_id"], name, item.get("arguments"))])
     return HostMessage(answers=[item["call_id"]], successes=_successes([item])) if _is_output(item) else HostMessage()
+
+
+def _in_order(items: list[Any]) -> list[Any]:
+    """Move each output back to its call. A paused run that is resumed after a newer one saves its outputs too late."""
+    steps: list[list[Any]] = [[]]
+    step_of_call: dict[str, list[Any]] = {}
+    for previous, item in pairwise([None, *items]):
+        if _is_output(item):
+            step_of_call.pop(item["call_id"], steps[-1]).append(item)
+            continue
+        if _is_output(previous) or (isinstance(item, dict) and item.get("role") == "user"):
+            steps.append([])
+        steps[-1].append(item)
+        step_of_call.update((call.id, steps[-1]) for call in _entry(item).calls)
+    return [item for step in steps for item in step]
 
 
 def _since_compaction(items: list[Any]) -> list[Any]:
