@@ -173,3 +173,14 @@ def test_a_tool_that_hands_off_to_the_parent_graph_uses_up_its_approval(tmp_path
     state = run(Command(resume=True))
     assert ledger == ["A"] and "receipts" in [message.content for message in state["messages"]]
     assert state["__interrupt__"][0].value["outlast"] == "approval"
+
+
+@pytest.mark.parametrize("replayed", [(0, 1), (0, 1, 2), (1, 0, 1, 2), (2, 0, 1)], ids=str)
+def test_replaying_checkpoints_runs_no_call_again(tmp_path, charge, ledger, replayed):
+    app = LangChain(tmp_path, replies([A], [A], [A]), [charge])
+    graph, config = app.graph(InMemorySaver()), {"configurable": {"thread_id": "ticket"}}
+    graph.invoke({"messages": [("user", "Charge it three times.")]}, config)
+    before_calls = [each.config for each in graph.get_state_history(config) if each.next == ("tools",)][::-1]
+    for index in replayed:
+        graph.invoke(None, before_calls[index])
+    assert ledger == ["A"] * 3

@@ -171,3 +171,14 @@ def test_the_guard_s_own_words_reach_the_model_of_a_tool_with_an_output_schema(t
     assert app.send("Go.") is None and "was not run" in " ".join(app.results[:2])
     app.decide("resolve", app.pending()[0].id, Happened("I found it."))
     assert app.resume() == "Done." and ledger == ["A", "A"] and app.results[-1] == "I found it."
+
+
+def test_old_pauses_that_are_approved_again_run_nothing(tmp_path, charge, ledger):
+    app = OpenAIAgents(tmp_path, replies([A], [A]), [charge], options={"charge": {"approval": True}}, has_session=False)
+    app.send("Go.")
+    first = app.paused
+    app.answer(True)
+    for paused in [app.paused, first, app.paused]:
+        app.paused = paused
+        assert app.answer(True) == "Done." and app.results[-1] == "charged A"
+    assert ledger == ["A", "A"]

@@ -1,6 +1,7 @@
 """A repeat runs only if its request held the earlier result or a notice, and a trimmed result is not a lost one."""
 
 import asyncio
+from pathlib import Path
 
 import agents
 import pydantic_ai
@@ -150,3 +151,19 @@ def test_a_history_processor_makes_no_result_look_lost(tmp_path, charge, ledger,
     capabilities = [ProcessHistory(trim), GuardCapability(app.guard)]
     app.agent = pydantic_ai.Agent(app.agent.model, tools=[charge], capabilities=capabilities)
     assert [app.send("Go."), app.send("Again.")] == ["One.", "Two."] and ledger == list("ABA" if kept else "AB")
+
+
+@pytest.mark.parametrize("host", ["langchain", "pydantic-ai"])
+def test_a_new_reply_that_looks_like_a_forgotten_one_is_not_taken_for_its_replay(tmp_path, charge, ledger, host):
+    told = []
+
+    def asks_until_it_has_charged(results):
+        told.append(results[-1:])
+        return "Done." if results[-1:] == ["charged A"] else [A]
+
+    app = APPS[host](tmp_path, asks_until_it_has_charged, [charge], call_id="0")
+    for _ in range(2):
+        assert app.send("Go.") == "Done."
+        for history in filter(Path.is_file, tmp_path.iterdir()):
+            history.unlink()
+    assert ledger == ["A", "A"] and "was not run" in told[3][0]

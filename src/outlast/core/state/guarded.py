@@ -80,8 +80,6 @@ class GuardedCalls(Struct, eq=False):
     """The calls that still matter, oldest first."""
     replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
-    shown_replays: Archive[int] = field(default_factory=lambda: Archive(int))
-    """The same for the requests that came with a history. A host that trims its history may reuse their keys."""
     answered: Archive[None] = field(default_factory=lambda: Archive(None))
     """By the digest of a reply and a match key, the actions that a reply with no history has had an answer to."""
     deliveries: Archive[Delivery] = field(default_factory=lambda: Archive(Delivery))
@@ -176,7 +174,7 @@ class GuardedCalls(Struct, eq=False):
         if result.is_error:
             call.awaited = {}  # Whatever the host shows for this call, it is not the output.
             if operation.review.answers and not operation.started:  # A denial stands when the same request is replayed.
-                self._remember(call, [claim for claim in call.claims if claim.shown is None or claim.reply], result)
+                self._remember(call, result)
             may_yet_act = operation.doubt and operation.doubt.event.left_running and not operation.happened
             if not (operation.unresolved or operation.success or may_yet_act):
                 self._drop(call)
@@ -187,20 +185,21 @@ class GuardedCalls(Struct, eq=False):
             self.sources[operation.id] = self.source_of(source)
             if answered_from := self.calls.get(source):
                 self._replace(answered_from, call)
-        self._remember(call, [claim for claim in call.claims if claim.shown is None], result)
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
-        if source and call.is_undelivered:
+        if not (tracked and only_reads):
+            self._remember(call, result)
+        if source and not only_reads:
             ran = self.source_of(source)
-            self.deliveries[ran] = replace(self.deliveries[ran], process=NOBODY)
-        elif source and not only_reads:
-            process = None if tracked else claim.process or operation.process
-            self._delivered(source, call, process, result)
+            if not (call.is_undelivered and ran in self.deliveries):  # A repaired journal may have no earlier one.
+                self._delivered(ran, call, None if tracked else claim.process or operation.process, result)
+            if call.is_undelivered:
+                self.deliveries[ran] = replace(self.deliveries[ran], process=NOBODY)
         if not tracked or only_reads:
             self._drop(call)
 
     def _noticed(self, call: GuardedCall, id: str, notice: ev.CallResult) -> None:
         """A notice stands for the earlier result: once the host has either, a repeat is a new action."""
-        self._remember(call, [claim for claim in call.claims if claim.shown is None], notice)
+        self._remember(call, notice)
         self._delivered(id, call, call.claims[-1].process if call.claims else NOBODY, notice)
         if (earlier := self.calls.get(id)) and call.awaited:
             earlier.awaited = call.awaited | earlier.awaited
@@ -215,9 +214,7 @@ class GuardedCalls(Struct, eq=False):
             askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
         operation = call.operation
         for claim in call.claims:
-            if claim.reply and claim.call_id and claim.shown is not None:
-                self.shown_replays[replay_key(claim.call_id, claim.reply, operation.tool, call.asked)] = given.seq
-            elif claim.reply and claim.call_id:
+            if claim.reply and claim.call_id and claim.shown is None:
                 for key in operation.match_keys or match_keys((operation.tool,), operation.fingerprint, None):
                     self.answered[digest(claim.reply, key)[:20]] = None
         call_id = call.claims[-1].call_id if call.claims else None
@@ -230,9 +227,10 @@ class GuardedCalls(Struct, eq=False):
             tuple(dict.fromkeys(seen_as)),
         )
 
-    def _remember(self, call: GuardedCall, claims: list[ev.Claimed], result: ev.CallResult) -> None:
-        for claim in claims:
-            if claim.call_id is not None:
+    def _remember(self, call: GuardedCall, result: ev.CallResult) -> None:
+        """A history may reuse a call id, so a request that comes with one is known again only by its reply."""
+        for claim in call.claims:
+            if claim.call_id is not None and (claim.shown is None or claim.reply):
                 self.replays[replay_key(claim.call_id, claim.reply, call.operation.tool, call.asked)] = result.seq
 
     def _resolved(self, call: GuardedCall, resolution: ev.Resolved) -> None:

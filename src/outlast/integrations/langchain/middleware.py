@@ -201,7 +201,7 @@ class _ToolRequest:
                 self._delivered.before = _successes(earlier)
             shown = Results(_successes(earlier)) if _saves_each_step(config) else _by_turn(earlier)
             shown.unsaved += self._delivered.trimmed(map(_entry, earlier), self._step)
-            asked_in = reply_id(len(earlier), _entry(reply).calls)
+            asked_in = reply_id(len(earlier), reply.id, _entry(reply).calls)
             sent = reply.response_metadata.get(_SENT, self._delivered.sent)
             held = visible(list(map(_entry, history)), call.id, host.identity_of(self.host_call), sent)
             self.host_call = replace(

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from agents import Agent, AgentHooks, FunctionTool, ItemHelpers, ModelResponse, RunContextWrapper
 
 from outlast.errors import UsageError
 from outlast.guard import Guard
 from outlast.guard.host import Host
-from outlast.integrations.history import CallRef, HostMessage, dangling, reply_id
+from outlast.integrations.history import CallRef, HostMessage, dangling
 from outlast.integrations.openai_agents import internals, runs
 from outlast.integrations.openai_agents.attempts import HOST_ERRORS, HandlerOutcome, SubAgentPaused
 from outlast.integrations.openai_agents.tools import NO_RESULT, GuardedTool, OutlastTool, decode
@@ -127,19 +128,19 @@ class _HistoryHooks(AgentHooks[Any]):
         self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
     ) -> None:
         run = runs.run_of(context)
-        if run.position is None:
+        if run.reply is None:
             run.results.saved = list((Counter(_successes(input_items)) - Counter(run.results.unsaved)).elements())
             await self.host.mark_seen(run.scope, run.results.saved)
             await self._record_rejections(run.scope, context, input_items)
         await self._mend(run.scope, input_items)
         run.results.show(_successes(input_items))
-        run.position, run.exchange = len(input_items), list(map(_entry, _since_compaction(input_items)))
+        run.exchange = list(map(_entry, _since_compaction(input_items)))
         await self.own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
         run = runs.run_of(context)
         calls = [item for item in response.output if item.type == "function_call"]
-        run.reply = reply_id(run.position or 0, [CallRef(call.call_id, call.name, call.arguments) for call in calls])
+        run.reply = uuid4().hex  # The SDK replays a reply only from a `RunState`, which keeps this.
         asked = [_entry(call.model_dump()).calls[0] for call in calls]
         run.exchange.append(HostMessage(asked))
         await self.own.on_llm_end(context, agent, response)

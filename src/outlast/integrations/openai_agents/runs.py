@@ -19,9 +19,8 @@ _NOTES = "outlast_note"
 class HostRun:
     scope: str
     results: Results = field(default_factory=Results)
-    position: int | None = None
-    """The length of the last request's history. None until the run makes a request."""
     reply: str | None = None
+    """Names the model's last reply. None until this run has had one."""
     exchange: list[HostMessage] = field(default_factory=list)
     """The last request, and then its reply."""
     tools: dict[str, Any] = field(default_factory=dict)

@@ -114,7 +114,7 @@ class GuardedTool:
     async def invoke(self, context: ToolContext[Any], input: str) -> Any:
         run, call_id, given = runs.run_of(context), context.tool_call_id, parsed(input)
         note = self._note(run, call_id)
-        if run.position is None and (kept := runs.read_note(context, call_id)):
+        if run.reply is None and (kept := runs.read_note(context, call_id)):
             note = kept
             run.results.show(note.unsaved)
             if note.pending_id:  # Only an approval resumes a paused call.

@@ -119,7 +119,7 @@ class Decider:
             tree.record(tree.root, calls.newly_seen(request.seen))
         if request.call_id and request.call_id not in self._shown:
             for name in self._tool.names:
-                if seq := self._replayed(calls, replay_key(request.call_id, request.reply, name, self._given)):
+                if seq := calls.replays.get(replay_key(request.call_id, request.reply, name, self._given)):
                     kept = (id for id, each in calls.calls.items() if each.is_undelivered and self._is_equal(each))
                     tree.record(tree.root, [ev.Seen(id) for id in kept])
                     self._note_delivery(tree, name, seq)
@@ -130,16 +130,6 @@ class Decider:
             tree.root.record(claim)
         self.operation, self._offset = call.operation, tree.root.size
         return call
-
-    def _replayed(self, calls: GuardedCalls, key: str) -> int | None:
-        """What this very request was given before. A later call's result would count as seen under its id.
-
-        If the history may have dropped that id, the request may be a new one. It is taken for that once no call of the
-        tool is open or lost.
-        """
-        unseen = (each for each in calls.calls.values() if each.operation.tool in self._tool.names)
-        is_replay = self._request.keeps_trimmed_ids or any(not each.reviewed for each in unseen)
-        return calls.replays.get(key) or (calls.shown_replays.get(key) if is_replay else None)
 
     def _note_delivery(self, tree: TreeWriter, name: str, result: int) -> None:
         success = tree.state.newest_success(match_keys((name,), fingerprint(self._given), None))

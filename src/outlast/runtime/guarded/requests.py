@@ -44,7 +44,7 @@ class HostCall:
     arguments: Mapping[str, Any]
     call_id: str | None = None
     reply: str | None = None
-    """Names the model's reply. A call cannot have seen the results of the others in its reply."""
+    """Names the model's reply, and no other. A call cannot have seen the results of the others in its reply."""
     seen: Sequence[str] | None = None
     """The call id of each real, successful result in the host's history. None if the history is not visible."""
     definition: AnyTool | ToolOptions | None = None
