@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 
@@ -188,6 +190,56 @@ async def test_a_repaired_scope_repeats_no_call_and_runs_new_ones(tmp_path, how)
         assert (till.paid["a"], till.paid["b"]) == (1, 1), line
         answered += outputs[-1] == "paid b"
     assert answered > 10
+
+
+@pytest.mark.parametrize("reply", ["first", "second"], ids=["a notice", "the lost result"])
+async def test_a_repaired_scope_repeats_no_call_that_has_answered_another(tmp_path, reply):
+    till = Till()
+
+    async def ask(guard, call_id, reply):
+        with suppress(Held, CallRefused):
+            await guard.call(till.pay, {"order": "a"}, scope="till", call_id=call_id, reply=reply, seen=[])
+
+    await ask(guard := Guard(tmp_path / "store"), "1", "first")
+    await ask(guard, "2", reply)
+    for copy, line in damaged_copies(tmp_path / "store"):
+        scope = (guard := Guard(copy)).session("till")
+        await salvage(scope.store, scope.id)
+        await ask(guard, "3", "third")
+        for pending in await scope.pending():
+            if pending.kind == "unknown_outcome":
+                await scope.resolve(pending.id, NotHappened() if pending.tool == "*" else Happened("paid a"))
+        await ask(guard, "3", "third")
+        assert till.paid == {"a": 1}, line
+
+
+async def test_a_seen_call_whose_start_is_lost_is_not_repeated_after_a_rewind(tmp_path):
+    till, guard, journal = Till(), Guard(tmp_path), tmp_path / f"{session_id('till')}.jsonl"
+    await till.ask(guard, "a", seen=[])
+    await guard.call(
+        tool(lambda: 0, name="look", read_only=True), {}, scope="till", call_id="2", reply="2", seen=["id-a"]
+    )
+    journal.write_bytes(journal.read_bytes().replace(b'"call_started"', b'"call_starte\0"', 1))
+    scope = (guard := Guard(tmp_path)).session("till")
+    await salvage(scope.store, scope.id)
+    for pending in await scope.pending():
+        await scope.resolve(pending.id, NotHappened())
+    with pytest.raises(CallRefused, match="paid a"):
+        await guard.call(till.pay, {"order": "a"}, scope="till", call_id="new", reply="new", seen=[])
+    assert till.paid == {"a": 1}
+
+
+async def test_a_scope_is_repaired_after_another_process_was_given_a_result(tmp_path):
+    program = """
+import outlast
+outlast.Guard("store").call_sync(outlast.tool(lambda: "paid", name="pay"), {}, scope="till", call_id="1")
+"""
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert b'"seen"' in (tmp_path / "store" / f"{session_id('till')}.jsonl").read_bytes()
+    for copy, line in damaged_copies(tmp_path / "store"):
+        report = await salvage(Guard(copy).session("till").store, session_id("till"))
+        assert report.losses, line
 
 
 async def test_a_guard_that_is_running_goes_on_after_its_scope_is_repaired(tmp_path):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from outlast import events as ev
 from outlast.admin.salvage.outcomes import SalvagedOutcomes
 from outlast.admin.salvage.readable import ReadableEvents
+from outlast.core.operations import doubts
 from outlast.core.operations.operation import Operation
 from outlast.core.operations.phases import Inconsistent
 from outlast.core.state.session import State
@@ -38,7 +39,8 @@ class ScopeSalvage:
         self._events: list[ev.Event] = []
         self._proposed: set[str] = set()
         self._doubted: set[str] = set()
-        self._claimed: set[str] = set()
+        self._repeats: dict[str, str | None] = {}
+        """For each call that has been claimed, the earlier call that its last claim names."""
 
     def events(self) -> list[ev.Event]:
         readable, state = self._readable, self._state
@@ -66,7 +68,7 @@ class ScopeSalvage:
             case ev.Proposed():
                 return True
             case ev.Claimed():
-                self._claimed.add(id)
+                self._repeats[id] = event.repeats
                 # Its replay would otherwise pass for another call of the same reply.
                 is_lost = call is not None and call.arguments is _LOST_ARGUMENTS
                 return self._add_if_legal(replace(event, reply=None) if is_lost else event)
@@ -87,7 +89,14 @@ class ScopeSalvage:
     def _close(self, call: Operation) -> None:
         result = self._outcomes.results[call.id]
         self._add_doubt(call.id)
-        if not result.is_error and (call.id not in self._claimed or self._readable.lacks_any(call.seq, result.seq)):
+        source = result.repeats or (None if call.started else self._repeats.get(call.id))
+        has_gap = self._readable.lacks_any(call.seq, result.seq)
+        if source in self._state.open:
+            # It was answered from a call whose own result is lost. That one must go on holding repeats.
+            result = doubts.synthetic(call, "exception-before-results", "not_started")
+        if not result.is_error and has_gap and not (call.started or source):
+            self._add_if_legal(ev.CallStarted(call.id, call.tool))  # Only a call that has started counts as an effect.
+        if not result.is_error and (has_gap or call.id not in self._repeats):
             # The host may replay it under an id that is lost, so it counts as a result that was never delivered.
             self._add(ev.Claimed(call.id, None, shown=0))
         self._add(result)

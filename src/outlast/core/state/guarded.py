@@ -112,10 +112,12 @@ class GuardedCalls(Struct, eq=False):
                 self._forget_doubts(shared)
 
     def _given_again(self, id: str, event: ev.Seen) -> None:
+        if (delivery := self.deliveries.get(id)) is None:
+            raise Inconsistent(f"call {id} has no result that was given to a host")
         if event.process == FOR_GOOD:
-            self.deliveries[id] = replace(self.deliveries[id], process=None)
+            self.deliveries[id] = replace(delivery, process=None)
         else:
-            self.deliveries[id] = replace(self.deliveries[id], process=event.process, at=event.ts.timestamp())
+            self.deliveries[id] = replace(delivery, process=event.process, at=event.ts.timestamp())
 
     def _forget_doubts(self, shared: SharedState) -> None:
         """A scope has no turn to end, and no model to tell. So a resolved doubt goes when its call does."""
