@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -186,7 +185,7 @@ def _in_order(items: list[Any]) -> list[Any]:
     """Move each output back to its call. A paused run that is resumed after a newer one saves its outputs too late."""
     steps: list[list[Any]] = [[]]
     step_of_call: dict[str, list[Any]] = {}
-    for previous, item in pairwise([None, *items]):
+    for previous, item in zip([None, *items], items, strict=False):
         if _is_output(item):
             step_of_call.pop(item["call_id"], steps[-1]).append(item)
             continue
