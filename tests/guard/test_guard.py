@@ -486,7 +486,7 @@ async def test_a_seen_result_is_never_returned_again_even_if_the_history_is_trim
     await shop.call("c1", reply="r1", seen=[])
     await Host(shop.guard).mark_seen("s", ["c1"])
     again = HostCall("s", "refund", {"order": "7", "note": ""}, "c1", "r2", seen=[])
-    assert await Host(shop.guard).run(again, lambda _: "a new action") == "a new action"
+    assert (await Host(shop.guard).run(again, lambda _: "a new action")).is_notice
 
 
 async def test_a_loop_that_has_gone_back_to_before_a_seen_result_gets_a_notice(tmp_path):

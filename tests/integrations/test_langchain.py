@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import RemoveMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, StructuredTool, ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import ParentCommand
@@ -176,11 +176,14 @@ def test_a_tool_that_hands_off_to_the_parent_graph_uses_up_its_approval(tmp_path
 
 
 @pytest.mark.parametrize("replayed", [(0, 1), (0, 1, 2), (1, 0, 1, 2), (2, 0, 1)], ids=str)
-def test_replaying_checkpoints_runs_no_call_again(tmp_path, charge, ledger, replayed):
+@pytest.mark.parametrize("forks", [False, True])
+def test_replaying_checkpoints_runs_no_call_again(tmp_path, charge, ledger, replayed, forks):
     app = LangChain(tmp_path, replies([A], [A], [A]), [charge])
     graph, config = app.graph(InMemorySaver()), {"configurable": {"thread_id": "ticket"}}
-    graph.invoke({"messages": [("user", "Charge it three times.")]}, config)
-    before_calls = [each.config for each in graph.get_state_history(config) if each.next == ("tools",)][::-1]
-    for index in replayed:
-        graph.invoke(None, before_calls[index])
+    graph.invoke({"messages": [("user", "Hello."), ("user", "Charge it three times.")]}, config)
+    before_calls = [each for each in graph.get_state_history(config) if each.next == ("tools",)][::-1]
+    for checkpoint in (before_calls[index] for index in replayed):
+        shorter = {"messages": [RemoveMessage(checkpoint.values["messages"][0].id)]}
+        graph.invoke(None, graph.update_state(checkpoint.config, shorter, "model") if forks else checkpoint.config)
+        assert app.results[-1] == "charged A"
     assert ledger == ["A"] * 3

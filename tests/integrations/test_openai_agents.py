@@ -173,6 +173,16 @@ def test_the_guard_s_own_words_reach_the_model_of_a_tool_with_an_output_schema(t
     assert app.resume() == "Done." and ledger == ["A", "A"] and app.results[-1] == "I found it."
 
 
+def test_a_pause_that_is_approved_three_times_leaves_a_valid_history(tmp_path, charge, ledger):
+    app = OpenAIAgents(tmp_path, replies([A]), [charge], options={"charge": {"approval": True}})
+    app.send("Go.")
+    paused = app.paused
+    for _ in range(3):
+        app.paused = paused
+        app.answer(True)
+    assert app.send("And now?") == "Done." and ledger == ["A"] and app.results == ["charged A"]
+
+
 def test_old_pauses_that_are_approved_again_run_nothing(tmp_path, charge, ledger):
     app = OpenAIAgents(tmp_path, replies([A], [A]), [charge], options={"charge": {"approval": True}}, has_session=False)
     app.send("Go.")

@@ -1,5 +1,8 @@
 """What is particular to Pydantic AI."""
 
+from dataclasses import replace
+from datetime import UTC, datetime
+
 import pydantic_ai
 import pytest
 from pydantic_ai import ApprovalRequired, BinaryContent, ModelRetry, RunContext, ToolReturn
@@ -105,3 +108,22 @@ def test_a_new_prompt_after_one_of_two_calls_was_held(tmp_path, charge, ledger):
     app = PydanticAI(tmp_path, replies([A, ("charge", {"order": "B"})]), [charge], options=options)
     assert app.send("Go.") is None and app.send("Never mind.") == "Done."
     assert ledger == ["A"] and len(app.results) == 2 and "charged A" in app.results
+
+
+def test_old_approvals_run_nothing_when_a_front_end_has_lost_the_times(tmp_path, charge, ledger):
+    app = PydanticAI(tmp_path, replies([A], "One.", [A]), [pydantic_ai.Tool(charge, requires_approval=True)])
+
+    def approve(paused):
+        app.result = paused
+        times = {pydantic_ai.ModelResponse: {"timestamp": datetime.now(UTC)}}
+        app.save([replace(message, **times.get(type(message), {})) for message in paused.all_messages()])
+        app.answer(True)
+
+    pauses = []
+    for _ in range(2):
+        app.send("Go.")
+        pauses.append(app.result)
+        approve(app.result)
+    for paused in pauses * 2:
+        approve(paused)
+    assert ledger == ["A", "A"]

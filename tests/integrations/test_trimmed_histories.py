@@ -167,3 +167,10 @@ def test_a_new_reply_that_looks_like_a_forgotten_one_is_not_taken_for_its_replay
         for history in filter(Path.is_file, tmp_path.iterdir()):
             history.unlink()
     assert ledger == ["A", "A"] and "was not run" in told[3][0]
+
+
+def test_a_graph_that_forgets_each_turn_can_act_again(tmp_path, charge, ledger):
+    app = APPS["graph"](tmp_path, replies([A], "One.", [A], [A]), [charge])
+    for _ in range(2):
+        app.run({"messages": [RemoveMessage(id=REMOVE_ALL_MESSAGES), HumanMessage("Go.")]})
+    assert ledger == ["A", "A"] and "was not run" in app.results[0]

@@ -86,12 +86,9 @@ def parsed(arguments: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {MALFORMED: arguments}
 
 
-def reply_id(position: int, stamp: str | float | None, calls: Iterable[CallRef]) -> str:
-    """The same when a host replays a reply, and different for a later reply that reuses the call ids.
-
-    `stamp` is the message's own id or time. In a history that is trimmed, two replies can have one position.
-    """
-    return digest(position, stamp, [[call.id, call.tool, repr(call.arguments)] for call in calls])[:20]
+def reply_id(stamp: object, calls: Iterable[CallRef]) -> str:
+    """The same when a host replays a reply. `stamp`, such as its id or time, tells it from one that reuses its ids."""
+    return digest(stamp, [[call.id, call.tool, repr(call.arguments)] for call in calls])[:20]
 
 
 @dataclass

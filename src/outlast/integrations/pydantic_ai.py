@@ -187,8 +187,7 @@ class _GuardedToolset(WrapperToolset[Any]):
         index, response = _last_response(ctx.messages)
         earlier = ctx.messages[:index]
         self.results.show(_successes(earlier) + self.delivered.trimmed(map(_entry, earlier), ctx.run_step))
-        stamp, calls = (response.timestamp.timestamp(), _entry(response).calls) if response else (ctx.run_id, [call])
-        reply = reply_id(index, stamp, calls)
+        reply = reply_id(response.timestamp.timestamp(), _entry(response).calls) if response else ctx.run_id
         saved, unsaved = self.results.saved, self.results.unsaved
 
         async def run(arguments: dict[str, Any]) -> Any:

@@ -81,7 +81,10 @@ class GuardedCalls(Struct, eq=False):
     replays: Archive[int] = field(default_factory=lambda: Archive(int))
     """By `replay_key`, the `seq` of the result that the same request gets again."""
     answered: Archive[None] = field(default_factory=lambda: Archive(None))
-    """By the digest of a reply and a match key, the actions that a reply with no history has had an answer to."""
+    """By the digest of an asker and a match key, the actions that the asker has had an answer to.
+
+    The asker is a call id if the request came with a history, and otherwise a reply.
+    """
     deliveries: Archive[Delivery] = field(default_factory=lambda: Archive(Delivery))
     """By the call that really ran."""
     sources: Archive[str] = field(default_factory=lambda: Archive(str))
@@ -216,9 +219,10 @@ class GuardedCalls(Struct, eq=False):
             askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
         operation = call.operation
         for claim in call.claims:
-            if claim.reply and claim.call_id and claim.shown is None:
+            if claim.reply and claim.call_id:
+                asker = claim.reply if claim.shown is None else claim.call_id
                 for key in operation.match_keys or match_keys((operation.tool,), operation.fingerprint, None):
-                    self.answered[digest(claim.reply, key)[:20]] = None
+                    self.answered[digest(asker, key)[:20]] = None
         call_id = call.claims[-1].call_id if call.claims else None
         self.deliveries[id] = Delivery(
             process,
@@ -252,9 +256,9 @@ class GuardedCalls(Struct, eq=False):
         """The call that gave this one's result. A recorded result can be lost and given again any number of times."""
         return self.sources.get(id) or id
 
-    def has_answered(self, reply: str, keys: Sequence[str]) -> bool:
-        """Whether the reply has had a result of this action. It was then written before any later one."""
-        return any(digest(reply, key)[:20] in self.answered for key in keys)
+    def has_answered(self, asker: str, keys: Sequence[str]) -> bool:
+        """Whether the asker has had a result of this action. It was then written before any later one."""
+        return any(digest(asker, key)[:20] in self.answered for key in keys)
 
     def newly_seen(self, seen: Sequence[str]) -> list[ev.Seen]:
         """`seen` has the call id of each result in the host's history."""

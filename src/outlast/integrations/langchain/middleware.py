@@ -84,7 +84,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any, Any]):
             mended.append(message)
             for call in missing.get(index, ()):
                 mended.append(results.message_for(await self._host.recorded(scope, call.id, call.tool, seen), call))
-        await self._host.mark_seen(scope, _by_turn(mended).saved)
+        has_landed = _saves_each_step(config) and config["configurable"].get(internals.DURABILITY) == "sync"
+        saved = Counter(_by_turn(mended).saved) | Counter(seen if has_landed else ())
+        await self._host.mark_seen(scope, list(saved.elements()))
         _delivered(config).sent = _readable(mended)
         return mended
 
@@ -201,7 +203,7 @@ class _ToolRequest:
                 self._delivered.before = _successes(earlier)
             shown = Results(_successes(earlier)) if _saves_each_step(config) else _by_turn(earlier)
             shown.unsaved += self._delivered.trimmed(map(_entry, earlier), self._step)
-            asked_in = reply_id(len(earlier), reply.id, _entry(reply).calls)
+            asked_in = reply_id(reply.id or [len(earlier), self._step], _entry(reply).calls)
             sent = reply.response_metadata.get(_SENT, self._delivered.sent)
             held = visible(list(map(_entry, history)), call.id, host.identity_of(self.host_call), sent)
             self.host_call = replace(

@@ -174,6 +174,10 @@ def _is_output(item: Any) -> bool:
     return isinstance(item, dict) and item.get("type") == "function_call_output"
 
 
+def _role(item: Any) -> str | None:
+    return item.get("role") if isinstance(item, dict) else None
+
+
 def _entry(item: Any) -> HostMessage:
     if isinstance(item, dict) and item.get("type") == "function_call":
         name = ".".join(filter(None, (item.get("namespace"), item["name"])))
@@ -189,7 +193,7 @@ def _in_order(items: list[Any]) -> list[Any]:
         if _is_output(item):
             step_of_call.pop(item["call_id"], steps[-1]).append(item)
             continue
-        if _is_output(previous) or (isinstance(item, dict) and item.get("role") == "user"):
+        if _is_output(previous) or _role(item) == "user" or (_role(item) and _role(previous)):
             steps.append([])
         steps[-1].append(item)
         step_of_call.update((call.id, steps[-1]) for call in _entry(item).calls)

@@ -56,10 +56,17 @@ class ScopeRepeatFinder:
         found.sort(key=lambda earlier: earlier.standing != "running")
         success = tree.newest_success(keys := match_keys(self._tool.names, asker.operation.fingerprint, match))
         if success and (delivery := calls.deliveries.get(success.call)):
-            is_second = self._request.call_id and self._request.reply and calls.has_answered(self._request.reply, keys)
+            is_second = (asked_by := self._asked_by()) and calls.has_answered(asked_by, keys)
             shown = not is_second and self._was_shown(delivery, now.timestamp() - success.at)
             found.append(EarlierCall(success.call, "done", "arguments", shown, success=success))
         return found
+
+    def _asked_by(self) -> str | None:
+        """An id that the history holds is being reused. One that it lacks may be replayed, with its reply renamed."""
+        request = self._request
+        if request.call_id is None or request.call_id in self.history:
+            return None
+        return request.reply if request.seen is None else request.call_id
 
     def _was_shown(self, delivery: Delivery, age: float) -> bool:
         request = self._request
