@@ -94,7 +94,7 @@ async def test_regenerating_a_message_that_a_fork_has_inherited_runs_nothing(tmp
 @pytest.mark.slow
 def test_no_cut_changes_a_conversation_that_has_been_through_a_storm(monkeypatch):
     cuts = 0
-    for events in simulated_journals(range(40), monkeypatch):
+    for events in simulated_journals(range(120), monkeypatch):
         index = TurnIndex()
         for event in events:
             index.note(event)
