@@ -255,6 +255,15 @@ def test_bad_input_is_refused_and_nothing_is_stored(server, id, request_, status
     assert not list(Path(server.store).glob("bad*"))
 
 
+@pytest.mark.parametrize("route", ["sessions/gone/messages", "sessions/gone/resume", "chat"])
+def test_a_client_that_leaves_in_mid_request_is_no_error(server, route):
+    head = f"POST /{route} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n"
+    with socket.create_connection(("127.0.0.1", server.client.base_url.port)) as client:
+        client.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+        assert b"100 Continue" in client.recv(100)  # The route is reading the body now.
+    assert server.client.get("sessions/gone").status_code == 404 and "Traceback" not in server.log
+
+
 def test_a_key_with_other_text_is_a_conflict(server):
     server.send("keyed", "one", key="k")
     seq = server.settled("keyed")["seq"]

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 
 from outlast.core.text import clip, scrub
@@ -57,6 +58,10 @@ def add_handlers(app: FastAPI) -> None:
         if isinstance(error.body, bytes):
             return problem(422, "Send the body as JSON, with Content-Type: application/json.")
         return problem(422, "; ".join(map(_fault, error.errors()[:5])))
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(_: Request, __: ClientDisconnect) -> JSONResponse:
+        return problem(400, "The connection closed before the request was whole.")
 
     @app.exception_handler(HTTPException)
     async def other(request: Request, error: HTTPException) -> JSONResponse:
