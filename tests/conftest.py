@@ -55,7 +55,7 @@ def postgres_url(postgres_cluster):
     sql(postgres_cluster.url(), f"drop database {url.rpartition('/')[2]} with (force)")
 
 
-@pytest.fixture(params=["files", "postgres"])
+@pytest.fixture(params=["files", pytest.param("postgres", marks=pytest.mark.slow)])
 def any_store(request, tmp_path):
     """An empty store of each kind, as the string that `store=` and `--store` take."""
     return str(tmp_path / "store") if request.param == "files" else request.getfixturevalue("postgres_url")

@@ -18,7 +18,7 @@ def sqlite(tmp_path):
     return with_credits(f"sqlite:///{tmp_path}/shop.db")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def url(request):
     return request.getfixturevalue(request.param)
 
