@@ -22,9 +22,10 @@ from tests.toolsets.workspace.rig import read, results_of, write
 class Counting(FileStore):
     def __init__(self, folder):
         super().__init__(folder)
-        self.folds = Counter()
+        self.folds, self.was_read = Counter(), set()
 
     async def read(self, session_id, offset=0):
+        self.was_read.add(session_id)
         if session_id != "s" and not offset:
             self.folds[session_id] += 1
         return await super().read(session_id, offset)
@@ -155,19 +156,9 @@ async def test_a_cancel_that_arrives_with_a_decision_keeps_a_sub_agents_newest_l
     assert (await store.summary(child.id)).state == (await store.summary("s")).state == "cancelled" and not paid
 
 
-class Watching(FileStore):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.was_read = set()
-
-    async def read(self, session_id, offset=0):
-        self.was_read.add(session_id)
-        return await super().read(session_id, offset)
-
-
 @pytest.mark.parametrize("by_another", [False, True])
 async def test_the_resume_after_one_approval_reads_and_looks_at_no_other_sub_agent(tmp_path, monkeypatch, by_another):
-    store, paid, looked_at, deadline = Watching(tmp_path), [], set(), TreeState.deadline
+    store, paid, looked_at, deadline = Counting(tmp_path), [], set(), TreeState.deadline
     agent = with_clerks(paying(paid, approval_timeout=3600), 10, on_waiting=(told := []).append)
     pending = (await agent.run("Pay all.", session="s", store=store)).pending
     monkeypatch.setattr(TreeState, "deadline", lambda *given: looked_at.add(given[1].id) or deadline(*given))
@@ -264,7 +255,7 @@ async def test_a_resting_sub_agent_runs_its_tool_as_it_is_defined_now(tmp_path):
 
 async def test_the_sub_agents_of_waiting_sessions_count_towards_the_memory_that_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(recent, "_MOST_BYTES", 100_000)
-    agent, store = with_clerks(paying([]), 5), Watching(tmp_path)
+    agent, store = with_clerks(paying([]), 5), Counting(tmp_path)
     for id in "s", "t":
         await agent.run("Pay all.", session=id, store=store)
     for id, journals_read in ("t", 1), ("s", 6):

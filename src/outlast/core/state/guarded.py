@@ -29,6 +29,10 @@ def replay_key(call_id: str, reply: str | None, tool: str, arguments: dict[str, 
     return digest(call_id, reply, tool, to_builtins(arguments, order="sorted"))[:20]
 
 
+def _answer_key(asker: str, match_key: str) -> str:
+    return digest(asker, match_key)[:20]
+
+
 class GuardedCall(Struct, eq=False):
     operation: Operation
     claims: list[ev.Claimed] = []
@@ -185,16 +189,15 @@ class GuardedCalls(Struct, eq=False):
                 self._drop(call)
             return
         claim = call.claims[-1] if call.claims else ev.Claimed(operation.id)
-        source = operation.id if operation.started else claim.repeats
-        if source and not operation.started:
-            self.sources[operation.id] = self.source_of(source)
-            if answered_from := self.calls.get(source):
+        ran = operation.id if operation.started else None
+        if claim.repeats and not operation.started:
+            ran = self.sources[operation.id] = self.source_of(claim.repeats)
+            if answered_from := self.calls.get(claim.repeats):
                 self._replace(answered_from, call)
         tracked, only_reads = call.awaited or claim.shown is not None, operation.started and operation.started.read_only
         if not (tracked and only_reads):
             self._remember(call, result)
-        if source and not only_reads:
-            ran = self.source_of(source)
+        if ran and not only_reads:
             if not (call.is_undelivered and ran in self.deliveries):  # A repaired journal may have no earlier one.
                 self._delivered(ran, call, None if tracked else claim.process or operation.process, result)
             if call.is_undelivered:
@@ -205,7 +208,7 @@ class GuardedCalls(Struct, eq=False):
     def _noticed(self, call: GuardedCall, id: str, notice: ev.CallResult) -> None:
         """A notice stands for the earlier result: once the host has either, a repeat is a new action."""
         self._remember(call, notice)
-        self._delivered(id, call, call.claims[-1].process if call.claims else NOBODY, notice)
+        self._delivered(self.source_of(id), call, call.claims[-1].process if call.claims else NOBODY, notice)
         if (earlier := self.calls.get(id)) and call.awaited:
             earlier.awaited = call.awaited | earlier.awaited
         elif earlier:
@@ -213,16 +216,11 @@ class GuardedCalls(Struct, eq=False):
         self._drop(call)
 
     def _delivered(self, id: str, call: GuardedCall, process: str | None, given: ev.CallResult) -> None:
-        """`call` was given the result of the call `id`, or a notice about it."""
+        """`call` was given the result of `id`, the call that really ran, or a notice about it."""
         askers, seen_as = [(each.reply, each.call_id) for each in call.claims if each.reply], list(call.awaited)
-        if before := self.deliveries.get(id := self.source_of(id)):
+        if before := self.deliveries.get(id):
             askers, seen_as = [*before.askers, *askers], [*before.seen_as, *seen_as]
-        operation = call.operation
-        for claim in call.claims:
-            if claim.reply and claim.call_id:
-                asker = claim.reply if claim.shown is None else claim.call_id
-                for key in operation.match_keys or match_keys((operation.tool,), operation.fingerprint, None):
-                    self.answered[digest(asker, key)[:20]] = None
+        self._note_answered(call)
         call_id = call.claims[-1].call_id if call.claims else None
         self.deliveries[id] = Delivery(
             process,
@@ -232,6 +230,15 @@ class GuardedCalls(Struct, eq=False):
             tuple(dict.fromkeys(askers)),
             tuple(dict.fromkeys(seen_as)),
         )
+
+    def _note_answered(self, call: GuardedCall) -> None:
+        operation = call.operation
+        keys = operation.match_keys or match_keys((operation.tool,), operation.fingerprint, None)
+        for claim in call.claims:
+            if claim.reply and claim.call_id:
+                asker = claim.reply if claim.shown is None else claim.call_id
+                for key in keys:
+                    self.answered[_answer_key(asker, key)] = None
 
     def _remember(self, call: GuardedCall, result: ev.CallResult) -> None:
         """A history may reuse a call id, so a request that comes with one is known again only by its reply."""
@@ -258,7 +265,7 @@ class GuardedCalls(Struct, eq=False):
 
     def has_answered(self, asker: str, keys: Sequence[str]) -> bool:
         """Whether the asker has had a result of this action. It was then written before any later one."""
-        return any(digest(asker, key)[:20] in self.answered for key in keys)
+        return any(_answer_key(asker, key) in self.answered for key in keys)
 
     def newly_seen(self, seen: Sequence[str]) -> list[ev.Seen]:
         """`seen` has the call id of each result in the host's history."""
