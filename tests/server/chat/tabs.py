@@ -34,7 +34,8 @@ class Tab:
         return self.do("sendMessage", {"text": text, **more})
 
     def double_click(self, text):
-        self._node(f"void [1, 2].map(() => {self._chat}.sendMessage({json.dumps({'text': text})}))")
+        """It waits for both streams. The chat counts as at rest after one, while the other rewrites the answer."""
+        self._node(f"Promise.all([1, 2].map(() => {self._chat}.sendMessage({json.dumps({'text': text})})))")
         return self
 
     def decide(self, part, approved=True):
